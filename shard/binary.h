@@ -1,0 +1,79 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <shardwright/box.h>
+
+namespace shardwright {
+
+static_assert(std::endian::native == std::endian::little, "payload is moved as little-endian");
+
+inline std::span<const std::byte> bytes_of(std::string_view text) {
+  return std::as_bytes(std::span(text));
+}
+inline std::span<std::byte> writable_bytes_of(std::string& text) {
+  return std::as_writable_bytes(std::span(text));
+}
+
+/// Builds the compact encoding of native indexes and of messages between ranks.
+class BinaryWriter {
+ public:
+  /// Unsigned LEB128.
+  void number(std::uint64_t value);
+  /// Zigzag, then LEB128.
+  void integer(std::int64_t value);
+  /// A number for the length, then the bytes.
+  void text(std::string_view value);
+  /// A number for the dimensions, then a number for each size.
+  void shape(const Shape& value);
+  /// The little-endian bytes of T.
+  template <class T>
+  void fixed(const T& value) {
+    bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
+
+  const std::string& bytes() const { return bytes_; }
+  std::string take() { return std::move(bytes_); }
+
+ private:
+  std::string bytes_;
+};
+
+/// Reads what BinaryWriter wrote, from bytes that outlive it and may be hostile: any fault is a
+/// FormatError that starts with `origin`.
+class BinaryReader {
+ public:
+  explicit BinaryReader(std::string_view bytes, std::string origin = "a message between ranks")
+      : rest_(bytes), origin_(std::move(origin)) {}
+
+  std::uint64_t number();
+  /// A number less than `limit`.
+  std::size_t index(std::size_t limit);
+  /// A number of items that follow, each at least one byte long.
+  std::size_t count() { return index(rest_.size()); }
+  std::int64_t integer();
+  std::string_view text();
+  Shape shape();
+  template <class T>
+  T fixed() {
+    T value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+
+  bool done() const { return rest_.empty(); }
+  [[noreturn]] void corrupt(std::string_view cause) const;
+
+ private:
+  std::string_view take(std::size_t size);
+
+  std::string_view rest_;
+  std::string origin_;
+};
+
+}  // namespace shardwright

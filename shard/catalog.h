@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_map>
+
+#include <shardwright/value.h>
+
+#include "shard/entry.h"
+
+namespace shardwright {
+
+/// How a policy arrived at a name.
+struct Origin {
+  std::string stored_name;  ///< The name in the file.
+  std::string rule;         ///< The last rule that changed it, such as "remap.yaml:7 (rename)".
+};
+
+/// What a checkpoint holds, known without reading payload.
+struct Catalog {
+  /// The state tree: plain values in place, and a StoredTensor for each tensor.
+  Value root;
+  /// The format's name as `convert --to` spells it.
+  std::string format;
+  /// Text that the file carries beside the tree, such as safetensors' `__metadata__`.
+  std::map<std::string, std::string> metadata;
+  /// For each leaf that a policy has moved, by its present name.
+  std::unordered_map<std::string, Origin> origins;
+};
+
+}  // namespace shardwright

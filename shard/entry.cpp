@@ -1,0 +1,146 @@
+#include "shard/entry.h"
+
+#include <algorithm>
+
+#include <shardwright/value.h>
+
+#include "shard/fail.h"
+#include "shard/geometry.h"
+
+namespace shardwright {
+namespace {
+
+class ChunkedEntry final : public Entry {
+ public:
+  ChunkedEntry(DType dtype, Shape shape, Role role, std::vector<Chunk> chunks)
+      : Entry(dtype, std::move(shape), role), chunks_(std::move(chunks)) {
+    std::erase_if(chunks_, [](const Chunk& chunk) { return chunk.box.empty(); });
+  }
+
+  void append_pieces(const Box& box, const Destination& destination,
+                     std::vector<Piece>& pieces) const override {
+    for (const Chunk& chunk : chunks_) append_overlap(chunk, dtype, box, destination, pieces);
+  }
+
+  std::vector<Box> stored_boxes() const override {
+    std::vector<Box> boxes;
+    boxes.reserve(chunks_.size());
+    for (const Chunk& chunk : chunks_) boxes.push_back(chunk.box);
+    return boxes;
+  }
+
+ private:
+  std::vector<Chunk> chunks_;
+};
+
+class DefectiveEntry final : public Entry {
+ public:
+  DefectiveEntry(DType dtype, Shape shape, std::string defect)
+      : Entry(dtype, std::move(shape), Role::plain), defect_(std::move(defect)) {}
+
+  void append_pieces(const Box&, const Destination&, std::vector<Piece>&) const override {
+    throw FormatError(defect_);
+  }
+  std::string defect() const override { return defect_; }
+
+ private:
+  std::string defect_;
+};
+
+class CastEntry final : public Entry {
+ public:
+  CastEntry(EntryPtr base, DType dtype)
+      : Entry(dtype, base->shape, base->role), base_(std::move(base)) {}
+
+  void append_pieces(const Box& box, const Destination& destination,
+                     std::vector<Piece>& pieces) const override {
+    const std::size_t first = pieces.size();
+    base_->append_pieces(box, destination, pieces);
+    for (Piece& piece : std::span(pieces).subspan(first)) piece.conversion.cast_to(dtype);
+  }
+  std::vector<Box> stored_boxes() const override { return base_->stored_boxes(); }
+  std::string defect() const override { return base_->defect(); }
+
+ private:
+  EntryPtr base_;
+};
+
+Chunk memory_chunk(const Box& box, const Tensor& tensor) {
+  Chunk chunk{box, {}};
+  // A view of its own, so that the memory outlives a set_data() on the caller's tensor.
+  const auto owner = std::make_shared<Tensor>(tensor.slice(Box::whole(tensor.shape())));
+  chunk.view.source.memory = {owner, tensor.data()};
+  chunk.view.strides = tensor.strides();
+  for (std::int64_t& stride : chunk.view.strides) stride *= size_of(tensor.dtype());
+  return chunk;
+}
+
+}  // namespace
+
+DType StoredTensor::dtype() const { return entry_->dtype; }
+const Shape& StoredTensor::shape() const { return entry_->shape; }
+
+std::vector<Box> Entry::stored_boxes() const {
+  if (numel(shape) == 0) return {};
+  return {Box::whole(shape)};
+}
+
+void append_overlap(const Chunk& chunk, DType dtype, const Box& box, const Destination& destination,
+                    std::vector<Piece>& pieces) {
+  const auto common = intersect(chunk.box, box);
+  if (!common) return;
+  Piece& piece = pieces.emplace_back();
+  piece.source = chunk.view.source;
+  piece.offset = chunk.view.offset;
+  piece.target = destination.data;
+  piece.conversion = Conversion(dtype, chunk.view.ops);
+  piece.axes.reserve(box.shape.size());
+  for (std::size_t d = 0; d < box.shape.size(); ++d) {
+    piece.offset += (common->offset[d] - chunk.box.offset[d]) * chunk.view.strides[d];
+    piece.target += (common->offset[d] - box.offset[d]) * destination.strides[d];
+    if (common->shape[d] > 1) {
+      piece.axes.push_back({common->shape[d], chunk.view.strides[d], destination.strides[d]});
+    }
+  }
+}
+
+EntryPtr make_entry(DType dtype, Shape shape, StoredView view, Role role) {
+  std::vector<Chunk> chunks;
+  chunks.push_back({Box::whole(shape), std::move(view)});
+  return std::make_shared<ChunkedEntry>(dtype, std::move(shape), role, std::move(chunks));
+}
+
+EntryPtr make_chunked_entry(DType dtype, Shape shape, std::vector<Chunk> chunks,
+                            std::string_view origin, Role role) {
+  auto entry = std::make_shared<ChunkedEntry>(dtype, std::move(shape), role, std::move(chunks));
+  if (const auto fault = find_coverage_fault(entry->shape, entry->stored_boxes())) {
+    return make_defective_entry(dtype, entry->shape,
+                                fmt::format("{}: {}", printable(origin), *fault));
+  }
+  return entry;
+}
+
+EntryPtr make_defective_entry(DType dtype, Shape shape, std::string defect) {
+  return std::make_shared<DefectiveEntry>(dtype, std::move(shape), std::move(defect));
+}
+
+EntryPtr make_memory_entry(const Tensor& tensor) {
+  return make_entry(tensor.dtype(), tensor.shape(),
+                    memory_chunk(Box::whole(tensor.shape()), tensor).view, tensor.role());
+}
+
+EntryPtr make_memory_entry(const ShardedTensor& tensor) {
+  std::vector<Chunk> chunks;
+  for (const LocalShard& shard : tensor.local_shards()) {
+    chunks.push_back(memory_chunk(shard.box, shard.tensor));
+  }
+  return std::make_shared<ChunkedEntry>(tensor.dtype(), tensor.shape(), tensor.role(),
+                                        std::move(chunks));
+}
+
+EntryPtr make_cast_entry(EntryPtr base, DType dtype) {
+  if (base->dtype == dtype) return base;
+  return std::make_shared<CastEntry>(std::move(base), dtype);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <string_view>
+
+#include <shardwright/error.h>
+
+namespace shardwright {
+
+/// Throws an error of type E with a formatted message.
+template <class E, class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+  throw E(fmt::vformat(format, fmt::make_format_args(args...)));
+}
+
+/// Text from a file or a user in double quotes, with control characters escaped.
+std::string quote(std::string_view text);
+/// The same without the quotes.
+std::string printable(std::string_view text);
+
+}  // namespace shardwright

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shard/entry.h"
+
+namespace shardwright {
+
+/// A non-empty box of a tensor, written row-major in the entry's dtype.
+struct Slot {
+  EntryPtr entry;
+  Box box;
+};
+
+/// A run of payload in an output file: its slots, back to back, all of one element size.
+struct Region {
+  std::int64_t offset = 0;
+  std::vector<Slot> slots;
+  /// None, or blocks over exactly this region, whose table the engine then fills.
+  Checksum checksum;
+};
+
+/// Bytes that a format makes itself, such as a header.
+struct Literal {
+  std::int64_t offset = 0;
+  std::string bytes;
+};
+
+/// Where everything goes in one output file. What nothing covers reads as zeros.
+struct FileLayout {
+  std::string path;
+  std::int64_t size = 0;
+  std::vector<Literal> literals;
+  std::vector<Region> regions;
+  /// What the format wants to know of this file when it commits, perhaps on another rank.
+  std::string receipt;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <shardwright/box.h>
+#include <shardwright/dtype.h>
+
+namespace shardwright {
+
+// Offsets, sizes and strides in this file count bytes.
+
+/// A file that holds payload. A catalog has one of these for each file; the engine opens it only
+/// if it takes something from it.
+struct SourceFile {
+  std::string path;
+  /// File::version() when the catalog was read from this very file, else 0. The engine refuses a
+  /// file that has changed since.
+  std::uint64_t version = 0;
+};
+
+/// The CRC-32 (zlib's) that guards bytes `begin` to `end` of a file.
+struct Checksum {
+  enum class Kind : std::uint8_t {
+    none,
+    whole,   ///< One sum, `expected`, of the whole range.
+    blocks,  ///< A sum for each `block_size` bytes from `begin` (the last may be short), as
+             ///< little-endian uint32 at `table_offset` of the same file. See block_crc().
+  };
+  Kind kind = Kind::none;
+  std::uint32_t expected = 0;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  std::int64_t block_size = 0;
+  std::int64_t table_offset = 0;
+  std::uint64_t salt = 0;
+
+  friend bool operator==(const Checksum&, const Checksum&) = default;
+};
+
+class Frame;
+
+/// Where stored bytes are: in `file`, or else in `memory`. With zero strides, a few bytes of memory
+/// make a constant.
+struct Source {
+  std::shared_ptr<const SourceFile> file;
+  std::shared_ptr<const std::byte> memory;
+  Checksum checksum;
+  /// If set, offsets and strides refer to an imagined row-major copy of the frame's tensor,
+  /// starting at 0, until the engine has read the frame's header.
+  std::shared_ptr<const Frame> frame;
+};
+
+/// What stored elements still need, in this order, before they are values of their dtype.
+struct ElementOps {
+  bool byte_swap = false;
+  bool conjugate = false;
+  bool negate = false;
+  friend bool operator==(const ElementOps&, const ElementOps&) = default;
+};
+
+/// A strided array in a source. Whoever makes one has checked that it stays inside its storage.
+struct StoredView {
+  Source source;
+  std::int64_t offset = 0;  ///< Of the first element, from the start of the file or memory.
+  Strides strides;          ///< Not negative.
+  ElementOps ops;
+};
+
+/// Random access to the bytes of one file.
+class ByteSource {
+ public:
+  virtual ~ByteSource() = default;
+  /// Fills `out` from `offset`, or throws.
+  virtual void read(std::int64_t offset, std::span<std::byte> out) const = 0;
+};
+
+/// A byte range that says in its own header where its tensor lies, as a DCP item does.
+class Frame {
+ public:
+  Frame(std::int64_t offset, std::int64_t size, Shape shape)
+      : offset(offset), size(size), shape(std::move(shape)) {}
+  virtual ~Frame() = default;
+  /// Parses the header, reading only inside the range, and returns a view of `shape` whose source
+  /// has just its checksum set. Offsets are the file's. Called from many threads at once.
+  virtual StoredView resolve(const ByteSource& bytes, const SourceFile& file) const = 0;
+
+  const std::int64_t offset;
+  const std::int64_t size;
+  const Shape shape;
+};
+
+/// The way from stored elements to wanted ones: `ops`, then a cast to each later dtype in turn.
+class Conversion {
+ public:
+  Conversion() = default;
+  explicit Conversion(DType stored, ElementOps ops = {}) : ops(ops), dtypes_{stored} {}
+
+  /// Appends a cast, unless the result has that dtype already.
+  void cast_to(DType dtype);
+  std::span<const DType> dtypes() const { return {dtypes_.data(), count_}; }
+  DType stored() const { return dtypes_[0]; }
+  DType result() const { return dtypes_[count_ - 1]; }
+  bool is_identity() const { return count_ == 1 && ops == ElementOps{}; }
+
+  ElementOps ops;
+
+ private:
+  std::array<DType, 8> dtypes_{};
+  std::uint8_t count_ = 1;
+};
+
+/// One loop of a strided copy.
+struct Axis {
+  std::int64_t extent = 1;
+  std::int64_t source_stride = 0;
+  std::int64_t target_stride = 0;
+};
+
+/// A strided copy from a source into memory. No axes means one element.
+struct Piece {
+  Source source;
+  std::int64_t offset = 0;
+  std::byte* target = nullptr;
+  std::vector<Axis> axes;
+  Conversion conversion;
+  /// The tensor's name, for messages; the caller of the planner keeps the text alive.
+  std::string_view name;
+};
+
+/// Replaces the imagined layout of a framed piece by the real one that its frame resolved to.
+void apply_frame(Piece& piece, const StoredView& resolved);
+
+}  // namespace shardwright

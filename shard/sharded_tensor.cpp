@@ -1,0 +1,91 @@
+#include <shardwright/sharded_tensor.h>
+
+#include <cstring>
+
+#include "shard/fail.h"
+#include "shard/geometry.h"
+
+namespace shardwright {
+
+struct ShardedTensor::State {
+  DType dtype;
+  Shape shape;
+  Sharding sharding;
+  int rank;
+  std::vector<LocalShard> shards;
+  Role role = Role::plain;
+};
+
+ShardedTensor::ShardedTensor(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+ShardedTensor ShardedTensor::empty(Shape shape, DType dtype, Sharding sharding, int rank) {
+  const std::vector<Box> boxes = sharding.boxes(shape, rank);
+  std::int64_t total = 0;
+  for (const Box& box : boxes) total += numel(box.shape);
+  const auto buffer = std::make_shared<Tensor>(Tensor::empty({total}, dtype));
+  std::vector<Tensor> tensors;
+  std::byte* next = buffer->data();
+  for (const Box& box : boxes) {
+    next += tensors.emplace_back(Tensor::from_blob(next, box.shape, dtype, {}, buffer)).nbytes();
+  }
+  return from_local(std::move(shape), dtype, std::move(sharding), rank, std::move(tensors));
+}
+
+ShardedTensor ShardedTensor::zeros(Shape shape, DType dtype, Sharding sharding, int rank) {
+  ShardedTensor tensor = empty(std::move(shape), dtype, std::move(sharding), rank);
+  for (const LocalShard& shard : tensor.local_shards()) {
+    std::memset(shard.tensor.data(), 0, shard.tensor.nbytes());
+  }
+  return tensor;
+}
+
+ShardedTensor ShardedTensor::from_local(Shape shape, DType dtype, Sharding sharding, int rank,
+                                        std::vector<Tensor> tensors) {
+  if (!checked_nbytes(shape, dtype)) fail<UsageError>("{} is not a valid shape", to_string(shape));
+  std::vector<Box> boxes = sharding.boxes(shape, rank);
+  if (boxes.size() != tensors.size()) {
+    fail<UsageError>("rank {} holds {} shards, but {} tensors were given", rank, boxes.size(),
+                     tensors.size());
+  }
+  std::vector<LocalShard> shards;
+  for (std::size_t i = 0; i < boxes.size(); ++i) {
+    if (tensors[i].shape() != boxes[i].shape || tensors[i].dtype() != dtype) {
+      fail<UsageError>("shard {} on rank {} must be {} {}, not {} {}", to_string(boxes[i]), rank,
+                       to_string(dtype), to_string(boxes[i].shape), to_string(tensors[i].dtype()),
+                       to_string(tensors[i].shape()));
+    }
+    shards.push_back({std::move(boxes[i]), std::move(tensors[i])});
+  }
+  return ShardedTensor(std::make_shared<State>(
+      State{dtype, std::move(shape), std::move(sharding), rank, std::move(shards)}));
+}
+
+DType ShardedTensor::dtype() const { return state_->dtype; }
+const Shape& ShardedTensor::shape() const { return state_->shape; }
+const Sharding& ShardedTensor::sharding() const { return state_->sharding; }
+int ShardedTensor::rank() const { return state_->rank; }
+const std::vector<LocalShard>& ShardedTensor::local_shards() const { return state_->shards; }
+Role ShardedTensor::role() const { return state_->role; }
+void ShardedTensor::set_role(Role role) const { state_->role = role; }
+
+const Tensor& ShardedTensor::local() const {
+  if (local_shards().size() != 1) {
+    fail<UsageError>("rank {} holds {} shards, not one; use local_shards()", rank(),
+                     local_shards().size());
+  }
+  return local_shards().front().tensor;
+}
+
+ShardedTensor ShardedTensor::clone() const {
+  auto copy = std::make_shared<State>(*state_);
+  for (LocalShard& shard : copy->shards) shard.tensor = shard.tensor.clone();
+  return ShardedTensor(std::move(copy));
+}
+
+void ShardedTensor::set_data(const ShardedTensor& other) const {
+  const Role kept = role();
+  *state_ = *other.state_;
+  set_role(kept);
+}
+
+}  // namespace shardwright

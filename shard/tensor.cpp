@@ -1,0 +1,126 @@
+#include <shardwright/tensor.h>
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "shard/fail.h"
+#include "shard/geometry.h"
+#include "shard/strided_loop.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+std::int64_t valid_nbytes(const Shape& shape, DType dtype) {
+  const auto size = checked_nbytes(shape, dtype);
+  if (!size) fail<UsageError>("{} is not a valid shape", to_string(shape));
+  return *size;
+}
+
+}  // namespace
+
+struct Tensor::State {
+  DType dtype;
+  Shape shape;
+  Strides strides;
+  std::byte* data;
+  std::shared_ptr<void> owner;
+  Role role = Role::plain;
+};
+
+Tensor::Tensor() : Tensor(from_blob(nullptr, {0}, DType::float32)) {}
+Tensor::Tensor(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+Tensor Tensor::empty(Shape shape, DType dtype) {
+  const std::shared_ptr<void> memory(::operator new(valid_nbytes(shape, dtype), kCacheLine),
+                                     [](void* data) { ::operator delete(data, kCacheLine); });
+  return from_blob(memory.get(), std::move(shape), dtype, {}, memory);
+}
+
+Tensor Tensor::zeros(Shape shape, DType dtype) {
+  Tensor tensor = empty(std::move(shape), dtype);
+  std::memset(tensor.data(), 0, tensor.nbytes());
+  return tensor;
+}
+
+Tensor Tensor::from_blob(void* data, Shape shape, DType dtype, Strides strides,
+                         std::shared_ptr<void> owner) {
+  if (valid_nbytes(shape, dtype) > 0 && data == nullptr) {
+    fail<UsageError>("a tensor of shape {} needs memory", to_string(shape));
+  }
+  if (strides.empty()) strides = row_major_strides(shape);
+  if (strides.size() != shape.size() ||
+      std::any_of(strides.begin(), strides.end(), [](std::int64_t step) { return step < 0; })) {
+    fail<UsageError>("strides {} do not suit the shape {}", to_string(strides), to_string(shape));
+  }
+  return Tensor(std::make_shared<State>(State{dtype, std::move(shape), std::move(strides),
+                                              static_cast<std::byte*>(data), std::move(owner)}));
+}
+
+DType Tensor::dtype() const { return state_->dtype; }
+const Shape& Tensor::shape() const { return state_->shape; }
+const Strides& Tensor::strides() const { return state_->strides; }
+std::int64_t Tensor::numel() const { return shardwright::numel(shape()); }
+std::int64_t Tensor::nbytes() const { return numel() * size_of(dtype()); }
+std::byte* Tensor::data() const { return state_->data; }
+Role Tensor::role() const { return state_->role; }
+void Tensor::set_role(Role role) const { state_->role = role; }
+
+bool Tensor::is_contiguous() const {
+  std::int64_t dense = 1;
+  for (std::size_t d = shape().size(); d-- > 0; dense *= shape()[d]) {
+    if (shape()[d] != 1 && strides()[d] != dense) return numel() == 0;
+  }
+  return true;
+}
+
+void Tensor::require_contiguous(DType wanted) const {
+  if (wanted != dtype()) {
+    fail<UsageError>("a {} tensor was used as {}", to_string(dtype()), to_string(wanted));
+  }
+  if (!is_contiguous()) fail<UsageError>("the tensor is not contiguous; clone() it first");
+}
+
+Tensor Tensor::slice(const Box& box) const {
+  if (!fits(box, shape())) {
+    fail<UsageError>("{} lies outside the shape {}", to_string(box), to_string(shape()));
+  }
+  std::byte* first = box.empty() ? data() : data() + dot(box.offset, strides()) * size_of(dtype());
+  return from_blob(first, box.shape, dtype(), strides(), state_->owner);
+}
+
+Tensor Tensor::transpose(int dim0, int dim1) const {
+  if (std::min(dim0, dim1) < 0 || std::max(dim0, dim1) >= std::ssize(shape())) {
+    fail<UsageError>("cannot swap dimensions {} and {} of {}", dim0, dim1, to_string(shape()));
+  }
+  Tensor view = slice(Box::whole(shape()));
+  std::swap(view.state_->shape[dim0], view.state_->shape[dim1]);
+  std::swap(view.state_->strides[dim0], view.state_->strides[dim1]);
+  return view;
+}
+
+Tensor Tensor::clone() const {
+  Tensor copy = empty(shape(), dtype());
+  copy.set_role(role());
+  if (numel() == 0) return copy;
+  const std::int64_t element = size_of(dtype());
+  std::vector<Axis> axes;
+  for (std::size_t d = 0; d < shape().size(); ++d) {
+    axes.push_back({shape()[d], strides()[d] * element, copy.strides()[d] * element});
+  }
+  simplify_axes(axes, element, element);
+  for_each_index(
+      std::span(axes).first(axes.size() - 1), data(), copy.data(),
+      [&](const std::byte* from, std::byte* to) { copy_strided(axes.back(), element, from, to); });
+  return copy;
+}
+
+void Tensor::set_data(const Tensor& other) const {
+  const Role kept = role();
+  *state_ = *other.state_;
+  set_role(kept);
+}
+
+}  // namespace shardwright
