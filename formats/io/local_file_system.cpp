@@ -1,0 +1,213 @@
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "formats/io/file_system.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+[[noreturn]] void fail_io(const std::string& path, std::string_view action, int code = errno) {
+  fail<IoError>("{}: cannot {}: {}", printable(path), action,
+                std::generic_category().message(code));
+}
+
+class Descriptor {
+ public:
+  Descriptor(const std::string& path, int flags, std::string_view action)
+      : fd_(::open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+    if (fd_ < 0) fail_io(path, action);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (fd_ >= 0) ::close(fd_);
+  }
+  int get() const { return fd_; }
+  bool close() { return ::close(std::exchange(fd_, -1)) == 0; }
+
+ private:
+  int fd_;
+};
+
+// A list of what is known to be local: an overlay or FUSE mount may hide a network.
+bool is_on_local_disk(int fd) {
+  struct statfs disk {};
+  if (fstatfs(fd, &disk) != 0) return false;
+  const auto type = static_cast<std::uint32_t>(disk.f_type);
+  return type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC || type == BTRFS_SUPER_MAGIC ||
+         type == F2FS_SUPER_MAGIC || type == TMPFS_MAGIC;
+}
+
+class LocalFile final : public File {
+ public:
+  // O_NONBLOCK, or opening a named pipe would wait for a writer.
+  explicit LocalFile(const std::string& path)
+      : path_(path), fd_(path, O_RDONLY | O_NONBLOCK, "open") {
+    if (fstat(fd_.get(), &status_) != 0) fail_io(path, "examine");
+    if (!S_ISREG(status_.st_mode)) fail<IoError>("{}: not a regular file", printable(path));
+    local_ = is_on_local_disk(fd_.get());
+  }
+
+  const std::string& path() const override { return path_; }
+  std::int64_t size() const override { return status_.st_size; }
+
+  std::uint64_t version() const override {
+    std::uint64_t mixed = status_.st_ino;
+    for (const std::int64_t part : {size(), status_.st_mtim.tv_sec, status_.st_mtim.tv_nsec}) {
+      mixed = mixed * 0x9e3779b97f4a7c15U + part;
+    }
+    return mixed;
+  }
+
+  void read(std::int64_t offset, std::span<std::byte> out) const override {
+    require_range(offset, std::ssize(out));
+    while (!out.empty()) {
+      const ssize_t got = pread(fd_.get(), out.data(), out.size(), offset);
+      if (got < 0 && errno == EINTR) continue;
+      if (got < 0) fail_io(path_, "read");
+      if (got == 0) {
+        fail<FormatError>("{}: truncated while it was being read, before offset {}",
+                          printable(path_), offset);
+      }
+      offset += got;
+      out = out.subspan(got);
+    }
+  }
+
+  std::shared_ptr<const std::byte> map(std::int64_t offset, std::int64_t count) const override {
+    if (!local_) return nullptr;
+    require_range(offset, count);
+    const std::int64_t lead = offset % sysconf(_SC_PAGESIZE);
+    const std::size_t length = lead + count;
+    void* base = mmap(nullptr, length, PROT_READ, MAP_SHARED, fd_.get(), offset - lead);
+    if (base == MAP_FAILED) return nullptr;
+    return {static_cast<const std::byte*>(base) + lead,
+            [base, length](const std::byte*) { munmap(base, length); }};
+  }
+
+ private:
+  std::string path_;
+  Descriptor fd_;
+  struct stat status_ {};
+  bool local_ = false;
+};
+
+class LocalOutputFile final : public OutputFile {
+ public:
+  LocalOutputFile(const std::string& path, int flags, std::string_view action)
+      : path_(path), fd_(path, O_WRONLY | flags, action) {}
+
+  void resize(std::int64_t size) {
+    if (ftruncate(fd_.get(), size) != 0) fail_io(path_, "write");
+  }
+
+  void write(std::int64_t offset, std::span<const std::byte> bytes) override {
+    while (!bytes.empty()) {
+      const ssize_t put = pwrite(fd_.get(), bytes.data(), bytes.size(), offset);
+      if (put < 0 && errno == EINTR) continue;
+      if (put < 0) fail_io(path_, "write");
+      offset += put;
+      bytes = bytes.subspan(put);
+    }
+  }
+
+  // Only a hint: finish() reports any failure.
+  void start_sync(std::int64_t offset, std::int64_t size) override {
+    sync_file_range(fd_.get(), offset, size, SYNC_FILE_RANGE_WRITE);
+  }
+
+  void finish(bool sync) override {
+    if (sync && fsync(fd_.get()) != 0) fail_io(path_, "sync");
+    if (!fd_.close()) fail_io(path_, "write");
+  }
+
+ private:
+  std::string path_;
+  Descriptor fd_;
+};
+
+class LocalFileSystem final : public FileSystem {
+ public:
+  PathKind kind(const std::string& path) override {
+    struct stat status {};
+    if (stat(path.c_str(), &status) != 0) {
+      if (errno == ENOENT || errno == ENOTDIR) return PathKind::missing;
+      fail_io(path, "examine");
+    }
+    if (S_ISDIR(status.st_mode)) return PathKind::directory;
+    return S_ISREG(status.st_mode) ? PathKind::file : PathKind::other;
+  }
+
+  std::vector<std::string> list(const std::string& directory) override {
+    std::vector<std::string> names;
+    try {
+      for (const auto& entry : std::filesystem::directory_iterator(directory)) {
+        names.push_back(entry.path().filename());
+      }
+    } catch (const std::filesystem::filesystem_error& error) {
+      fail_io(directory, "list", error.code().value());
+    }
+    std::sort(names.begin(), names.end());
+    return names;
+  }
+
+  std::unique_ptr<File> open(const std::string& path) override {
+    return std::make_unique<LocalFile>(path);
+  }
+
+  std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
+    auto file = std::make_unique<LocalOutputFile>(path, O_CREAT | O_EXCL, "create");
+    file->resize(size);
+    return file;
+  }
+
+  std::unique_ptr<OutputFile> reopen(const std::string& path) override {
+    return std::make_unique<LocalOutputFile>(path, 0, "open for writing");
+  }
+
+  void make_directories(const std::string& path) override {
+    std::error_code error;
+    std::filesystem::create_directories(path, error);
+    if (error) fail_io(path, "make the directory", error.value());
+  }
+
+  void rename(const std::string& from, const std::string& to, bool replace) override {
+    if (!replace) {
+      if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0) return;
+      // NFS and Lustre reject the flag, which leaves only a check before the rename.
+      if (errno != EINVAL && errno != ENOSYS) fail_io(to, "create");
+      if (kind(to) != PathKind::missing) fail_io(to, "create", EEXIST);
+    }
+    if (std::rename(from.c_str(), to.c_str()) != 0) fail_io(to, "replace");
+  }
+
+  void remove(const std::string& path) override {
+    if (std::remove(path.c_str()) != 0 && errno != ENOENT) fail_io(path, "remove");
+  }
+
+  void sync_directory(const std::string& path) override {
+    const Descriptor directory(path, O_RDONLY | O_DIRECTORY, "open");
+    // EINVAL: this file system has no such operation.
+    if (fsync(directory.get()) != 0 && errno != EINVAL) fail_io(path, "sync");
+  }
+};
+
+}  // namespace
+
+FileSystem& local_file_system() {
+  static LocalFileSystem instance;
+  return instance;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "formats/io/file_system.h"
+#include "shard/catalog.h"
+
+namespace shardwright {
+
+/// Recognises the file or directory at `path` by its content and reads its catalog, but no payload.
+/// Throws IoError or FormatError, naming the file and the cause.
+Catalog open_checkpoint(FileSystem& files, const std::string& path);
+
+}  // namespace shardwright

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include <shardwright/sharding.h>
+
+#include "formats/io/file_system.h"
+#include "shard/catalog.h"
+#include "shard/layout.h"
+
+namespace shardwright {
+
+/// What to write. Every rank makes an equal one.
+struct WriteRequest {
+  std::string path;
+  Catalog catalog;
+  /// For sharded formats: how many shards there are, and for every entry which of them stores which
+  /// box. A sharding's ranks are shard numbers, and it holds each element exactly once.
+  int shards = 1;
+  std::unordered_map<const Entry*, Sharding> shardings;
+  /// Random; it keeps the files of this write apart from those of any other.
+  std::uint64_t id = 0;
+  bool overwrite = false;
+  bool sync = true;
+};
+
+/// A format's side of one write. It moves no payload: between prepare() and commit() the engine
+/// creates, fills and syncs the files that file() describes. Until commit() returns, the
+/// destination reads as it did before. Making one refuses what the format cannot hold.
+class Writer {
+ public:
+  virtual ~Writer() = default;
+
+  /// Whether file i holds exactly the boxes of shard i. Otherwise slots are whole tensors.
+  virtual bool is_sharded() const = 0;
+  virtual std::size_t file_count() const = 0;
+  /// Pure: any rank may ask for any file, and gets the same answer.
+  virtual FileLayout file(std::size_t index) const = 0;
+
+  // One rank calls the rest.
+
+  /// Refuses a destination that may not be replaced, and makes the directories.
+  virtual void prepare(FileSystem& files) = 0;
+  /// Publishes the checkpoint by one rename, given each file's receipt, then removes what it
+  /// replaced.
+  virtual void commit(FileSystem& files, const std::vector<std::string>& receipts) = 0;
+  /// After any failure, removes what this write made, unless it has been published.
+  virtual void abandon(FileSystem& files) noexcept = 0;
+};
+
+/// The writer of `format`, or of the format that the path's extension implies if that is empty.
+/// `request` must outlive it. Throws UsageError for a format that cannot be written.
+std::unique_ptr<Writer> make_writer(std::string_view format, const WriteRequest& request);
+
+}  // namespace shardwright

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <shardwright/group.h>
+#include <shardwright/policy.h>
+#include <shardwright/report.h>
+#include <shardwright/value.h>
+
+namespace shardwright {
+
+// Every function here is collective over its options' group: all ranks call it, and all return or
+// all throw. None keeps a reference to its arguments.
+
+inline constexpr std::int64_t kDefaultMemory = std::int64_t{32} << 20;
+
+struct LoadOptions {
+  Group group;
+  /// May differ from rank to rank.
+  Policy policy;
+  /// Whether to check every checksum that the bytes read allow.
+  bool verify = true;
+  /// The most bytes that a rank stages or maps at once; at least 1 MiB.
+  std::int64_t memory = kDefaultMemory;
+  /// Threads for each rank; 0 means its share of the cores that it may run on.
+  int threads = 0;
+};
+
+struct SaveOptions {
+  Group group;
+  /// "hdf5" (the native directory) or "safetensors"; empty means by the path's extension.
+  std::string format;
+  /// Whether an existing checkpoint may be replaced. It stays whole until the new one is.
+  bool overwrite = false;
+  /// Whether to wait until the data is on the disk.
+  bool sync = true;
+  std::int64_t memory = kDefaultMemory;
+  int threads = 0;
+};
+
+struct ConvertOptions {
+  /// How to write; its group does the whole conversion.
+  SaveOptions output;
+  Policy policy;
+  /// Shards of a sharded format; 0 means one for each rank.
+  int shards = 0;
+  /// Casts floating-point weights. Integers, scalars, optimizer state, and float8 tensors with
+  /// their scales stay as they are.
+  std::optional<DType> dtype;
+  /// A checkpoint whose names, shapes and dtypes the result takes; empty for none.
+  std::string like;
+  bool verify = true;
+};
+
+/// Loads a checkpoint of any format into `state`, in place: tensors are filled, plain values are
+/// replaced, and modules and other Stateful objects are loaded. Each rank reads only its slices.
+///
+/// Names, shapes and dtypes are checked on all ranks before the first byte of the target changes;
+/// a MismatchError lists all that disagree. A later error says that the target is partly
+/// overwritten.
+LoadReport load(Dict& state, const std::string& path, const LoadOptions& options = {});
+/// The same for a checkpoint that holds just one module or other Stateful object.
+LoadReport load(Stateful& target, const std::string& path, const LoadOptions& options = {});
+
+/// Reads a whole checkpoint into new memory on every rank, like `torch.load`, running nothing.
+Value read(const std::string& path, const LoadOptions& options = {});
+
+/// Saves the union of what the ranks hold. The destination appears whole or not at all. Tensors
+/// and values that several ranks hold must be equal, unless they are buffers or marked PerRank.
+SaveReport save(const Dict& state, const std::string& path, const SaveOptions& options = {});
+SaveReport save(Stateful& source, const std::string& path, const SaveOptions& options = {});
+
+/// Rewrites a checkpoint in another format or sharding, in flat memory, sharing the work by bytes.
+SaveReport convert(const std::string& source, const std::string& destination,
+                   const ConvertOptions& options = {});
+
+}  // namespace shardwright

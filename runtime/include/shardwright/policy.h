@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace shardwright {
+
+class PolicyRules;
+
+/// How a checkpoint's names are brought into line with a target's; docs/policies.md has the
+/// language. Immutable and cheap to copy. Making one is local, and throws PolicyError with the file
+/// and line of any fault.
+class Policy {
+ public:
+  /// No rules: names match exactly or through wrappers, and any mismatch is an error.
+  Policy();
+  /// Reads a YAML file, or takes the shipped policy of that name.
+  static Policy open(const std::string& path_or_name);
+  /// Parses YAML text. Messages call it `origin`.
+  static Policy parse(std::string_view yaml, const std::string& origin = "policy");
+
+  /// A copy whose `select` is `subtree`.
+  Policy with_select(const std::string& subtree) const;
+
+  /// Opaque to users.
+  const PolicyRules& rules() const { return *rules_; }
+
+ private:
+  explicit Policy(std::shared_ptr<const PolicyRules> rules);
+
+  std::shared_ptr<const PolicyRules> rules_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <shardwright/box.h>
+#include <shardwright/dtype.h>
+
+namespace shardwright {
+
+/// What one rank's part of a load cost.
+struct RankCost {
+  std::int64_t bytes_needed = 0;      ///< Stored bytes of the elements that the rank wanted.
+  std::int64_t bytes_read = 0;        ///< Bytes fetched from files for them, headers included.
+  std::int64_t bytes_unverified = 0;  ///< Payload among those that no checksum covered.
+  std::int64_t reads = 0;             ///< Read requests.
+  std::int64_t files_opened = 0;      ///< Files that the payload came from.
+  double seconds = 0;                 ///< From opening the checkpoint to the rank's last byte.
+};
+
+/// What a load did. The lists of names describe this rank's target, except `unused`, `unexpected`
+/// and `ranks`, which are the same on every rank.
+struct LoadReport {
+  struct Match {
+    std::string name;        ///< In the target.
+    std::string saved_name;  ///< In the file.
+  };
+  struct Resize {
+    std::string name;
+    Shape from;
+    Shape to;
+  };
+  struct Cast {
+    std::string name;
+    DType from;
+    DType to;
+    bool narrows;  ///< Whether values may have been rounded.
+  };
+
+  std::string format;
+  std::int64_t tensors = 0;             ///< How many tensor names were loaded.
+  std::vector<Match> through_wrappers;  ///< Matched by adding or removing wrappers.
+  std::vector<Match> through_rules;     ///< Matched under a name that the policy gave.
+  std::vector<Resize> resized;          ///< Took the saved shape.
+  std::vector<Cast> cast;               ///< Changed dtype on the way.
+  std::vector<std::string> kept;        ///< Left as they were, by the policy's `keep`.
+  std::vector<std::string> missing;     ///< Not in the checkpoint, which the policy allowed.
+  std::vector<std::string> unexpected;  ///< Wanted by no rank, which the policy allowed.
+  std::vector<std::string> unused;      ///< In the checkpoint beside what the target names.
+  std::vector<std::string> warnings;    ///< Sentences for a person.
+  std::vector<RankCost> ranks;
+};
+
+/// What a save or a conversion did. The same on every rank.
+struct SaveReport {
+  std::string format;
+  std::int64_t tensors = 0;  ///< How many tensor names were written.
+  std::int64_t files = 0;    ///< Files that hold payload.
+  std::int64_t bytes_written = 0;
+  std::int64_t bytes_read = 0;        ///< By a conversion, over all ranks.
+  std::int64_t bytes_unverified = 0;  ///< Payload among those that no checksum covered.
+  double seconds = 0;
+  /// Buffers that differed between ranks; the lowest rank's were saved.
+  std::vector<std::string> differing_buffers;
+  std::vector<std::string> warnings;  ///< Sentences for a person.
+};
+
+}  // namespace shardwright

@@ -1,0 +1,7 @@
+#pragma once
+
+// The whole API, but for <shardwright/mpi.h>, which needs MPI's own header.
+#include <shardwright/checkpoint.h>
+#include <shardwright/data_parallel.h>
+#include <shardwright/error.h>
+#include <shardwright/module.h>

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shard/catalog.h"
+
+namespace shardwright {
+
+/// A name on one side of a load.
+struct DescribedName {
+  std::string name;
+  std::string form;  ///< Such as "float32 [4, 8]", or "int" for a plain value.
+};
+
+/// A name that both sides have, in forms that do not fit.
+struct Misfit {
+  std::string name;        ///< In the target.
+  std::string saved_name;  ///< After the policy; differs from `name` only by wrappers.
+  std::string wanted;      ///< The target's form.
+  std::string found;       ///< The checkpoint's form.
+  std::string advice;      ///< What would make it load; may be empty.
+};
+
+/// Everything that keeps a checkpoint from loading into a target.
+struct Mismatch {
+  std::vector<DescribedName> missing;     ///< Target names that the checkpoint lacks.
+  std::vector<DescribedName> unexpected;  ///< Checkpoint names, after the policy, that none wants.
+  std::vector<Misfit> misfits;
+  std::vector<std::string> other;  ///< Whole sentences, such as hooks' errors.
+
+  bool empty() const {
+    return missing.empty() && unexpected.empty() && misfits.empty() && other.empty();
+  }
+};
+
+/// One report that fits a screen however many names there are. `catalog` is the checkpoint at
+/// `path` after the policy: it supplies nearest counterparts and the rules that made them.
+std::string describe_mismatch(const Mismatch& mismatch, const Catalog& catalog,
+                              const std::string& path);
+
+/// At most `max_lines` lines that stand for all of `names`, with numbered components folded, as in
+/// "layers.{0..31}.mlp.weight (32 names)".
+std::vector<std::string> summarise_names(const std::vector<std::string>& names,
+                                         std::size_t max_lines);
+
+}  // namespace shardwright

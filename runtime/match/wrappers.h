@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+/// `name` without the components that wrappers add: `module`, `_orig_mod` and FSDP's. The last
+/// component is never one.
+std::string without_wrappers(std::string_view name);
+
+/// For each wanted name, the position of the saved name that stands for it: the same name, or one
+/// that differs only by wrappers. No saved name is used twice, and nothing ambiguous is matched.
+std::vector<std::optional<std::size_t>> match_through_wrappers(std::span<const std::string> wanted,
+                                                               std::span<const std::string> saved);
+
+}  // namespace shardwright
