@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+
+#include "formats/io/file_system.h"
+#include "shard/catalog.h"
+
+namespace shardwright {
+
+/// Whether a file that starts with `head` (its first 512 bytes, or all of it) is a zip, a legacy
+/// torch.save stream or the still older tar form.
+bool is_torch_file(std::string_view head);
+
+/// Reads a torch.save file's structure. The format is "torch" or "torch-legacy". TorchScript, the
+/// tar form and zips of other programs are FormatErrors that say what the file is.
+Catalog open_torch_file(const File& file);
+
+}  // namespace shardwright
