@@ -15,3 +15,7 @@ foreach(layer shard formats runtime)
     add_test(NAME ${layer} COMMAND ${layer}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   endif()
 endforeach()
+
+if(TARGET shardwright::shardwright)
+  add_subdirectory(tools)
+endif()

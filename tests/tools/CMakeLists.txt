@@ -1,0 +1,6 @@
+find_package(nlohmann_json REQUIRED)
+
+add_executable(load_slices load_slices.cpp)
+target_include_directories(load_slices PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(load_slices PRIVATE shardwright::shardwright nlohmann_json::nlohmann_json)
+target_compile_options(load_slices PRIVATE -O0)
