@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 
 from programs import ROOT as ROOT
 from programs import program, run
+from programs import run_on_gloo as run_on_gloo
 
 
 def shardwright(*arguments, **how):
@@ -22,13 +22,6 @@ def shardwright(*arguments, **how):
 def shardwright_json(*arguments, **how):
     """What the command prints with --json."""
     return json.loads(shardwright(*arguments, "--json", **how).stdout)
-
-
-def run_on_gloo(script, *arguments, ranks):
-    """Runs a Python script on several ranks; it calls init_process_group("gloo") itself."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*launcher, *loopback, script, *arguments, env={"OMP_NUM_THREADS": "1"}, timeout=600)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,20 +10,9 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDWRIGHT_BUILD", ROOT / "build")).resolve()
 TIMEOUT = 120.0
 
-# Open MPI 4 reads the OMPI_ names; 5 reads the PRTE_ ones for its launcher. "^tcp,..." leaves the
-# shared-memory transport, which the two versions name differently.
-LOCAL_ONLY = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "^tcp,openib,ofi,uct,usnic",
-    "OMPI_MCA_mtl": "^ofi,psm,psm2",
-    "OMPI_MCA_osc": "^ucx",
-    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+_SETTINGS = (ROOT / "launch/local-mpi.env").read_text().splitlines()
+LOCAL_ONLY = dict(line.split("=", 1) for line in _SETTINGS if line and not line.startswith("#"))
+LOCAL_ONLY["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def program(name: str) -> Path:
@@ -47,7 +37,7 @@ def run(
     """
     words = [str(word) for word in command]
     if ranks is not None:
-        words = ["mpirun", "--oversubscribe", "-n", str(ranks), *words]
+        words = ["mpirun", "-n", str(ranks), *words]
     with subprocess.Popen(
         words,
         stdin=subprocess.DEVNULL,
@@ -72,3 +62,10 @@ def run(
             f"exit status {process.returncode}, expected {status}: {words}\n{stdout}\n{stderr}"
         )
     return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+
+def run_on_gloo(script: Path, *arguments: object, ranks: int) -> subprocess.CompletedProcess[str]:
+    """Runs a Python script on several ranks; it calls init_process_group("gloo") itself."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run(*launcher, *loopback, script, *arguments, env={"OMP_NUM_THREADS": "1"}, timeout=1800)
