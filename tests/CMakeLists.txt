@@ -18,4 +18,5 @@ endforeach()
 
 if(TARGET shardwright::shardwright)
   add_subdirectory(tools)
+  add_subdirectory(bench)
 endif()

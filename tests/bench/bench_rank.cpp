@@ -1,0 +1,133 @@
+// One rank of one timed run, for bench.py. Its argument is a JSON object that names the operation,
+// and it prints what it measured as a line of JSON.
+
+#include <fcntl.h>
+#include <isa-l/crc.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+#include <iostream>
+
+#include <nlohmann/json.hpp>
+
+#include <shardwright/shardwright.h>
+
+namespace shardwright {
+namespace {
+
+using Json = nlohmann::json;
+
+// Small enough that the checksum finds the bytes in the processor's cache.
+constexpr std::int64_t kReadSize = 256 << 10;
+
+std::int64_t memory_status(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(field + ":")) return std::stoll(line.substr(field.size() + 1)) * 1024;
+  }
+  throw IoError("/proc/self/status has no " + field);
+}
+
+std::uint32_t crc(std::uint32_t before, const std::byte* data, std::int64_t size) {
+  return crc32_gzip_refl(before, reinterpret_cast<const unsigned char*>(data), size);
+}
+
+/// Makes the kernel hand over the pages now, outside the timed part.
+void touch(const Tensor& tensor) { std::memset(tensor.data(), 1, tensor.nbytes()); }
+
+template <class Action>
+Json measure(const Group& group, const Action& action) {
+  const std::int64_t resident = memory_status("VmRSS");
+  group.barrier();
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  const std::int64_t peak = memory_status("VmHWM");
+  group.barrier();
+  return {{"rank", group.rank()}, {"seconds", time.count()}, {"before", resident}, {"peak", peak}};
+}
+
+Json time_load(const Json& request, const Group& group) {
+  const Json manifest = Json::parse(std::ifstream(request.at("manifest").get<std::string>()));
+  Dict state;
+  std::vector<Tensor> slices;
+  for (const Json& tensor : manifest.at("tensors")) {
+    const Shape shape = tensor.at(1);
+    const int dim = request.at("by") == "columns" && shape.size() > 1 ? 1 : 0;
+    const auto target = ShardedTensor::empty(
+        shape, DType::bfloat16, {Mesh::line(group.size()), {Shard{dim}}}, group.rank());
+    state[tensor.at(0).get<std::string>()] = target;
+    touch(slices.emplace_back(target.local()));
+  }
+
+  LoadReport report;
+  Json result = measure(group, [&] { report = load(state, request.at("path"), {.group = group}); });
+
+  std::uint32_t sum = 0;
+  std::int64_t needed = 0;
+  for (const Tensor& slice : slices) {
+    sum = crc(sum, slice.data(), slice.nbytes());
+    needed += slice.nbytes();
+  }
+  const RankCost& cost = report.ranks.at(group.rank());
+  result.update({{"crc", sum},
+                 {"needed", needed},
+                 {"read", cost.bytes_read},
+                 {"unverified", cost.bytes_unverified}});
+  return result;
+}
+
+/// Reads this rank's ranges, each [path, offset, size], round and round a buffer of `target` bytes.
+Json time_bare_read(const Json& request, const Group& group) {
+  const Tensor buffer = Tensor::empty({request.at("target").get<std::int64_t>()}, DType::uint8);
+  touch(buffer);
+  const std::int64_t capacity = buffer.nbytes();
+  const bool checksum = request.at("checksum");
+  std::int64_t total = 0;
+  std::uint32_t sum = 0;
+  Json result = measure(group, [&] {
+    for (const Json& range : request.at("ranges").at(group.rank())) {
+      const std::string path = range.at(0);
+      std::int64_t offset = range.at(1);
+      const std::int64_t end = offset + range.at(2).get<std::int64_t>();
+      const int file = ::open(path.c_str(), O_RDONLY);
+      while (offset < end) {
+        const std::int64_t at = total % capacity;
+        const std::int64_t size = std::min({kReadSize, end - offset, capacity - at});
+        const std::int64_t got = ::pread(file, buffer.data() + at, size, offset);
+        if (got <= 0) throw IoError("cannot read " + path);
+        if (checksum) sum = crc(sum, buffer.data() + at, got);
+        offset += got;
+        total += got;
+      }
+      ::close(file);
+    }
+  });
+  result.update({{"read", total}, {"crc", sum}});
+  return result;
+}
+
+Json time_operation(const Json& request) {
+  const Group group = Group::world();
+  const std::string operation = request.at("operation");
+  if (operation == "load") return time_load(request, group);
+  if (operation == "bare_read") return time_bare_read(request, group);
+  throw UsageError("unknown operation " + operation);
+}
+
+}  // namespace
+}  // namespace shardwright
+
+int main(int argc, char** argv) {
+  try {
+    if (argc != 2) throw std::invalid_argument("expected one argument, a JSON object");
+    std::cout << shardwright::time_operation(nlohmann::json::parse(argv[1])).dump() + "\n";
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "bench_rank: " + std::string(error.what()) + "\n";
+    return 2;
+  }
+}

@@ -1,0 +1,56 @@
+"""The benchmark works, on small workloads. No time is judged here."""
+
+import math
+import shutil
+
+import pytest
+
+import bench
+import workloads
+
+SMALL = ["--scale", "64", "--rounds", "1"]
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("bench")
+
+
+def cells_of(output, name):
+    """The cells of the lines that start with `name`, through all the tables."""
+    lines = [line.split("|")[1:-1] for line in output.splitlines() if line.startswith(f"| {name} ")]
+    return [[cell.strip() for cell in line[1:]] for line in lines]
+
+
+def test_the_full_workloads_have_the_documented_sizes():
+    dense = workloads.dense_shapes(1)
+    assert len(dense) == 146
+    assert sum(map(math.prod, dense.values())) == 1_235_814_400
+    assert len(workloads.many_shapes(1)) == 12_288
+
+
+def test_every_row_loads_the_right_bytes(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--no-peers"])
+    output = capsys.readouterr().out
+    for row in bench.ROWS:
+        _, costs = cells_of(output, row.name)
+        assert float(costs[0]) >= 1
+
+
+def test_the_peers_load_the_same_bytes(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "dense-[ds]*-columns"])
+    output = capsys.readouterr().out
+    assert "`dcp.load`" in cells_of(output, "dense-dcp-columns")[0][1]
+    assert "`get_slice`" in cells_of(output, "dense-safetensors-columns")[0][1]
+    assert cells_of(output, "dense-dcp-rows") == []
+
+
+def test_a_wrong_byte_stops_the_benchmark(scratch, tmp_path):
+    workloads.Workload("dense", 64, scratch).checkpoint("safetensors")
+    shutil.copytree(scratch / "dense-64", tmp_path / "dense-64")
+    file = tmp_path / "dense-64" / "safetensors"
+    data = bytearray(file.read_bytes())
+    data[-1] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(RuntimeError, match="Shardwright loaded the wrong bytes"):
+        bench.main([str(tmp_path), *SMALL, "--no-peers", "--rows", "dense-safetensors-rows"])

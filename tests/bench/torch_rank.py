@@ -1,0 +1,95 @@
+"""One gloo rank of what PyTorch does in the benchmark.
+
+Usage: torch_rank.py save MANIFEST BY SAFETENSORS DESTINATION
+       torch_rank.py PEER MANIFEST BY CHECKPOINT      prints what it measured, as a line of JSON
+"""
+
+import json
+import re
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+# A rank's slice of a tensor, and where that lies in the whole.
+Slices = dict[str, tuple[torch.Tensor, tuple[slice, ...]]]
+State = dict[str, DTensor]
+
+
+def allocate(manifest: Path, by: str) -> tuple[State, Slices]:
+    """DTensors over memory that has been written to, and the same memory as plain tensors."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    mesh = init_device_mesh("cpu", (ranks,))
+    state: State = {}
+    slices: Slices = {}
+    for name, shape in json.loads(manifest.read_text())["tensors"]:
+        dim = 1 if by == "columns" and len(shape) > 1 else 0
+        size = shape[dim] // ranks
+        local = torch.ones([*shape[:dim], size, *shape[dim + 1 :]], dtype=torch.bfloat16)
+        slices[name] = local, (slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)
+        state[name] = DTensor.from_local(local, mesh, [Shard(dim)])
+    return state, slices
+
+
+def load_dcp(path: str, state: State, slices: Slices) -> None:
+    dcp.load(state, checkpoint_id=path)
+
+
+def load_safetensors(path: str, state: State, slices: Slices) -> None:
+    with safe_open(path, "pt") as file:
+        for name, (local, where) in slices.items():
+            local.copy_(file.get_slice(name)[where])
+
+
+PEERS: dict[str, Callable[[str, State, Slices], None]] = {
+    "dcp.load": load_dcp,
+    "get_slice": load_safetensors,
+}
+
+
+def memory_status(field: str) -> int:
+    [kibibytes] = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
+
+
+def time_peer(peer: str, path: str, state: State, slices: Slices) -> dict[str, float]:
+    # The last tensor is a small one. Loading it first keeps lazy imports out of the peer's time.
+    last = next(reversed(state))
+    PEERS[peer](path, {last: state[last]}, {last: slices[last]})
+
+    before = memory_status("VmRSS")
+    dist.barrier()
+    start = time.perf_counter()
+    PEERS[peer](path, state, slices)
+    seconds = time.perf_counter() - start
+    peak = memory_status("VmHWM")
+    dist.barrier()
+
+    crc = 0
+    for local, _ in slices.values():
+        crc = zlib.crc32(local.view(torch.int16).numpy(), crc)
+    return {"rank": dist.get_rank(), "seconds": seconds, "before": before, "peak": peak, "crc": crc}
+
+
+def main(operation: str, manifest: str, by: str, source: str, *destination: str) -> None:
+    dist.init_process_group("gloo")
+    state, slices = allocate(Path(manifest), by)
+    if operation == "save":
+        load_safetensors(source, state, slices)
+        dcp.save(state, checkpoint_id=destination[0])
+    else:
+        # One write, so that the ranks' lines cannot mix.
+        sys.stdout.write(json.dumps(time_peer(operation, source, state, slices)) + "\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,118 @@
+"""The benchmark's checkpoints. Each is made when first asked for, and kept for later runs."""
+
+import json
+import shutil
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from programs import program, run, run_on_gloo
+
+SAVE_RANKS = 4
+LOAD_RANKS = 2
+TORCH_RANK = Path(__file__).with_name("torch_rank.py")
+
+Shapes = dict[str, list[int]]
+
+
+def dense_shapes(scale: int) -> Shapes:
+    """The 146 tensors of Llama-3.2-1B, with every size divided by `scale`."""
+    vocabulary, hidden, key_value, inner = (size // scale for size in (128256, 2048, 512, 8192))
+    layer = {
+        "self_attn.q_proj": [hidden, hidden],
+        "self_attn.k_proj": [key_value, hidden],
+        "self_attn.v_proj": [key_value, hidden],
+        "self_attn.o_proj": [hidden, hidden],
+        "mlp.gate_proj": [inner, hidden],
+        "mlp.up_proj": [inner, hidden],
+        "mlp.down_proj": [hidden, inner],
+        "input_layernorm": [hidden],
+        "post_attention_layernorm": [hidden],
+    }
+    return {
+        "model.embed_tokens.weight": [vocabulary, hidden],
+        **{f"model.layers.{n}.{part}.weight": layer[part] for n in range(16) for part in layer},
+        "model.norm.weight": [hidden],
+    }
+
+
+def many_shapes(scale: int) -> Shapes:
+    """12,288 small tensors, or that many divided by `scale`."""
+    return {
+        f"layers.{n // 256}.experts.{n % 256}.weight": [128, 128] for n in range(12288 // scale)
+    }
+
+
+SHAPES: dict[str, Callable[[int], Shapes]] = {"dense": dense_shapes, "many": many_shapes}
+
+
+def cut_dimension(by: str, dimensions: int) -> int:
+    return 1 if by == "columns" and dimensions > 1 else 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    scale: int
+    scratch: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.scratch / f"{self.name}-{self.scale}"
+
+    @property
+    def manifest(self) -> Path:
+        """JSON: names and shapes, and by sharding the CRC-32 of each loading rank's slices."""
+        return self.folder / "manifest.json"
+
+    def checkpoint(self, format: str) -> Path:
+        path = self.folder / format
+        if not path.exists():
+            print(f"Making {path}", file=sys.stderr)
+            # An interrupted run must leave nothing that looks finished.
+            partial = self.folder / f"{format}.partial"
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            WRITERS[format](self, partial / format)
+            (partial / format).rename(path)
+            partial.rmdir()
+        return path
+
+
+def write_safetensors(workload: Workload, path: Path) -> None:
+    # PyTorch takes seconds to import, and only a first run needs it in this process.
+    import numpy
+    import torch
+    from safetensors.torch import save_file
+
+    shapes = SHAPES[workload.name](workload.scale)
+    generator = numpy.random.default_rng(0)
+    tensors = {}
+    sums = {by: [0] * LOAD_RANKS for by in ("rows", "columns")}
+    for name, shape in shapes.items():
+        noise = torch.from_numpy(generator.integers(-(2**15), 2**15, shape, dtype=numpy.int16))
+        tensors[name] = noise.view(torch.bfloat16)
+        for by, of_rank in sums.items():
+            for rank, part in enumerate(noise.chunk(LOAD_RANKS, cut_dimension(by, len(shape)))):
+                of_rank[rank] = zlib.crc32(part.contiguous().numpy(), of_rank[rank])
+    workload.manifest.write_text(json.dumps({"tensors": list(shapes.items()), "crc": sums}))
+    save_file(tensors, path, {"format": "pt"})
+
+
+def write_dcp(workload: Workload, path: Path) -> None:
+    source = workload.checkpoint("safetensors")
+    run_on_gloo(TORCH_RANK, "save", workload.manifest, "rows", source, path, ranks=SAVE_RANKS)
+
+
+def write_native(workload: Workload, path: Path) -> None:
+    source = workload.checkpoint("safetensors")
+    run(program("shardwright"), "convert", source, path, "--shards", SAVE_RANKS, timeout=1800)
+
+
+WRITERS: dict[str, Callable[[Workload, Path], None]] = {
+    "safetensors": write_safetensors,
+    "dcp": write_dcp,
+    "native": write_native,
+}
