@@ -1,0 +1,80 @@
+#include "formats/recognize.h"
+
+#include <strings.h>
+
+#include <algorithm>
+
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+bool starts_in_any_case(std::string_view text, std::string_view start) {
+  return text.size() >= start.size() && strncasecmp(text.data(), start.data(), start.size()) == 0;
+}
+
+std::string describe(std::string_view head) {
+  if (head.empty()) return "the file is empty";
+  const std::string_view text = skip_text_lead(head);
+  if (text.starts_with("version https://git-lfs")) {
+    return "it is a Git LFS pointer; `git lfs pull` fetches the real file";
+  }
+  if (starts_in_any_case(text, "<!doctype html") || starts_in_any_case(text, "<html")) {
+    return "it is an HTML page, as a failed download leaves behind";
+  }
+  if (head.starts_with("\x1f\x8b")) return "it is compressed with gzip; unpack it first";
+  return fmt::format("it starts with {}, unlike torch.save, safetensors and HDF5 files",
+                     quote(head.substr(0, 16)));
+}
+
+}  // namespace
+
+std::string read_head(const File& file) {
+  return file.read_string(0, std::min<std::int64_t>(file.size(), 512));
+}
+
+std::string_view skip_text_lead(std::string_view text) {
+  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+}
+
+void refuse_unknown_file(const File& file) {
+  fail<FormatError>("{}: not a checkpoint in a known format: {}", printable(file.path()),
+                    describe(read_head(file)));
+}
+
+std::vector<std::string> checkpoint_names(const std::vector<std::string>& names) {
+  const auto where = [&](bool (*test)(std::string_view)) {
+    std::vector<std::string> found;
+    std::copy_if(names.begin(), names.end(), std::back_inserter(found), test);
+    return found;
+  };
+  std::vector<std::string> found = where([](std::string_view name) {
+    return name == "index.h5" || name == ".metadata" || name == "model.safetensors" ||
+           name.ends_with(".safetensors.index.json");
+  });
+  if (!found.empty()) return found;
+  // A model folder often has these beside its safetensors, with the same weights.
+  found = where([](std::string_view name) {
+    return name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json";
+  });
+  if (!found.empty()) return found;
+  found = where([](std::string_view name) {
+    return name.ends_with(".safetensors") && !name.starts_with('.');
+  });
+  // "model-00001-of-00002.safetensors" is only a part.
+  std::erase_if(found, [](std::string_view name) { return name.find("-of-") != name.npos; });
+  return found;
+}
+
+std::string list_briefly(const std::vector<std::string>& names) {
+  constexpr std::size_t kShown = 8;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(names.size(), kShown); ++i) {
+    text += (i == 0 ? "" : ", ") + quote(names[i]);
+  }
+  if (names.size() > kShown) text += fmt::format(" and {} more", names.size() - kShown);
+  return text;
+}
+
+}  // namespace shardwright

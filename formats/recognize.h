@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/io/file_system.h"
+
+namespace shardwright {
+
+/// The first bytes of a file: enough to tell its format.
+std::string read_head(const File& file);
+/// `text` without a byte-order mark and the white space that follows.
+std::string_view skip_text_lead(std::string_view text);
+/// Throws the FormatError for a file that is no checkpoint, saying what it is where that is known.
+[[noreturn]] void refuse_unknown_file(const File& file);
+
+/// Of the names in a directory, each that stands for a whole checkpoint: an index, or the usual
+/// weights file of a model folder.
+std::vector<std::string> checkpoint_names(const std::vector<std::string>& names);
+/// The first few names, quoted, and how many more there are.
+std::string list_briefly(const std::vector<std::string>& names);
+
+}  // namespace shardwright

@@ -1,0 +1,268 @@
+#include "formats/safetensors/header.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+
+#include "formats/recognize.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+
+namespace shardwright::safetensors {
+namespace {
+
+namespace dom = simdjson::dom;
+
+constexpr std::int64_t kLengthSize = 8;
+
+struct TypeName {
+  std::string_view name;
+  DType dtype;
+  int packed_bits = 0;  // Set where shapes count parts of a byte.
+};
+
+// The F6 types have no dtype; they come last, so that uint8 is written as U8.
+constexpr std::array<TypeName, 22> kTypeNames{{
+    {"F32", DType::float32},
+    {"BF16", DType::bfloat16},
+    {"F16", DType::float16},
+    {"F64", DType::float64},
+    {"BOOL", DType::boolean},
+    {"U8", DType::uint8},
+    {"I8", DType::int8},
+    {"U16", DType::uint16},
+    {"I16", DType::int16},
+    {"U32", DType::uint32},
+    {"I32", DType::int32},
+    {"U64", DType::uint64},
+    {"I64", DType::int64},
+    {"C64", DType::complex64},
+    {"F8_E4M3", DType::float8_e4m3fn},
+    {"F8_E4M3FNUZ", DType::float8_e4m3fnuz},
+    {"F8_E5M2", DType::float8_e5m2},
+    {"F8_E5M2FNUZ", DType::float8_e5m2fnuz},
+    {"F8_E8M0", DType::float8_e8m0fnu},
+    {"F4", DType::float4_e2m1fn_x2, 4},
+    {"F6_E2M3", DType::uint8, 6},
+    {"F6_E3M2", DType::uint8, 6},
+}};
+
+class HeaderReader {
+ public:
+  explicit HeaderReader(const File& file) : file_(file) {}
+
+  Header read() const {
+    const auto length =
+        BinaryReader(file_.read_string(0, kLengthSize), file_.path()).fixed<std::uint64_t>();
+    if (length > kMaxHeaderSize) {
+      corrupt(fmt::format("it claims {} bytes, and the limit is {}", length, kMaxHeaderSize));
+    }
+    Header header;
+    header.data_offset = kLengthSize + static_cast<std::int64_t>(length);
+    dom::parser parser;
+    dom::object root;
+    const std::string json = file_.read_string(kLengthSize, header.data_offset - kLengthSize);
+    if (const auto error = parser.parse(json).get(root)) corrupt(simdjson::error_message(error));
+
+    std::unordered_set<std::string_view> names(root.size());
+    header.tensors.reserve(root.size());
+    for (const dom::key_value_pair item : root) {
+      if (!names.insert(item.key).second) corrupt(fmt::format("it has {} twice", quote(item.key)));
+      if (item.key == kMetadataKey) {
+        header.metadata = read_metadata(item.value);
+      } else {
+        header.tensors.push_back(read_tensor(item.key, item.value));
+      }
+    }
+    check_tiling(header);
+    return header;
+  }
+
+ private:
+  [[noreturn]] void corrupt(std::string_view cause) const {
+    fail<FormatError>("{}: corrupt safetensors header: {}", printable(file_.path()), cause);
+  }
+  [[noreturn]] void corrupt(std::string_view tensor, std::string_view cause) const {
+    corrupt(fmt::format("tensor {} {}", quote(tensor), cause));
+  }
+
+  std::map<std::string, std::string> read_metadata(dom::element value) const {
+    std::map<std::string, std::string> metadata;
+    if (value.is_null()) return metadata;
+    dom::object items;
+    if (value.get(items) != simdjson::SUCCESS) corrupt("__metadata__ is not an object");
+    for (const dom::key_value_pair item : items) {
+      std::string_view text;
+      if (item.value.get(text) != simdjson::SUCCESS) {
+        corrupt(fmt::format("the metadata {} is not a string", quote(item.key)));
+      }
+      metadata[std::string(item.key)] = text;
+    }
+    return metadata;
+  }
+
+  Shape read_sizes(std::string_view name, dom::element tensor, std::string_view field) const {
+    dom::array items;
+    if (tensor[field].get(items) != simdjson::SUCCESS) {
+      corrupt(name, fmt::format("has no list {}", quote(field)));
+    }
+    Shape sizes;
+    sizes.reserve(items.size());
+    for (const dom::element item : items) {
+      if (item.get(sizes.emplace_back()) != simdjson::SUCCESS || sizes.back() < 0) {
+        corrupt(name, fmt::format("has something other than a size in {}", quote(field)));
+      }
+    }
+    return sizes;
+  }
+
+  const TypeName& read_type(std::string_view name, dom::element tensor) const {
+    std::string_view text;
+    if (tensor["dtype"].get(text) != simdjson::SUCCESS) corrupt(name, "has no dtype");
+    for (const TypeName& type : kTypeNames) {
+      if (type.name == text) return type;
+    }
+    corrupt(name, "has the unknown dtype " + quote(text));
+  }
+
+  TensorRecord read_tensor(std::string_view name, dom::element tensor) const {
+    const TypeName& type = read_type(name, tensor);
+    const Shape range = read_sizes(name, tensor, "data_offsets");
+    if (range.size() != 2) corrupt(name, "needs exactly two data_offsets");
+    TensorRecord record{std::string(name), type.dtype, read_sizes(name, tensor, "shape"), range[0],
+                        range[1]};
+    auto size = checked_nbytes(record.shape, record.dtype);
+    if (!size) corrupt(name, "has a shape that is too large");
+    if (type.packed_bits != 0) {
+      const std::int64_t odd_bits = *size % 8 * type.packed_bits;
+      if (odd_bits % 8 != 0) corrupt(name, "does not end at a whole byte");
+      size = *size / 8 * type.packed_bits + odd_bits / 8;
+      if (type.packed_bits == 4 && record.shape.back() % 2 == 0) {
+        record.shape.back() /= 2;
+      } else {
+        record.defect =
+            fmt::format("{}: tensor {} is {} of shape {}, which PyTorch cannot hold",
+                        printable(file_.path()), quote(name), type.name, to_string(record.shape));
+      }
+    }
+    if (record.end - record.begin != *size) {
+      corrupt(name, fmt::format("needs {} bytes as {} {}, but its data_offsets are {}", *size,
+                                type.name, to_string(record.shape), to_string(range)));
+    }
+    return record;
+  }
+
+  void check_tiling(const Header& header) const {
+    std::vector<const TensorRecord*> in_order;
+    in_order.reserve(header.tensors.size());
+    for (const TensorRecord& record : header.tensors) in_order.push_back(&record);
+    std::sort(in_order.begin(), in_order.end(), [](const TensorRecord* a, const TensorRecord* b) {
+      return std::tie(a->begin, a->end) < std::tie(b->begin, b->end);
+    });
+    std::int64_t end = 0;
+    for (const TensorRecord* record : in_order) {
+      if (record->begin != end) {
+        corrupt(record->name,
+                fmt::format("starts at {}, but the data before it ends at {}", record->begin, end));
+      }
+      end = record->end;
+    }
+    file_.require_range(header.data_offset, end);
+    if (const std::int64_t extra = file_.size() - header.data_offset - end; extra != 0) {
+      corrupt(fmt::format("{} bytes follow the last tensor", extra));
+    }
+  }
+
+  const File& file_;
+};
+
+std::string json_string(std::string_view text, const std::string& path) {
+  if (!simdjson::validate_utf8(text.data(), text.size())) {
+    fail<FormatError>("{}: safetensors cannot hold {}, which is not UTF-8", printable(path),
+                      quote(text));
+  }
+  std::string json = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') {
+      json += fmt::format("\\u{:04x}", static_cast<int>(c));
+    } else {
+      json += c;
+    }
+  }
+  return json + '"';
+}
+
+std::string encode_tensor(const TensorRecord& record, const std::string& path) {
+  const auto refuse = [&](std::string_view cause) {
+    fail<FormatError>("{}: safetensors cannot hold tensor {}: {}", printable(path),
+                      quote(record.name), cause);
+  };
+  const auto* type = std::find_if(kTypeNames.begin(), kTypeNames.end(), [&](const TypeName& known) {
+    return known.dtype == record.dtype;
+  });
+  if (type == kTypeNames.end()) refuse(fmt::format("it has no dtype {}", to_string(record.dtype)));
+  if (record.name == kMetadataKey) refuse("the name is reserved");
+  Shape shape = record.shape;
+  if (type->packed_bits != 0) {
+    if (shape.empty()) refuse("a float4 pair needs at least one dimension");
+    if (__builtin_mul_overflow(shape.back(), 2, &shape.back())) refuse("its shape is too large");
+  }
+  return fmt::format(R"({}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
+                     json_string(record.name, path), type->name, to_string(shape), record.begin,
+                     record.end);
+}
+
+}  // namespace
+
+Header read_header(const File& file) { return HeaderReader(file).read(); }
+
+std::string encode_header(const Header& header, const std::string& path) {
+  std::string json = fmt::format(R"({{"{}":{{)", kMetadataKey);
+  for (const auto& [key, text] : header.metadata) {
+    if (json.back() != '{') json += ',';
+    json += json_string(key, path) + ':' + json_string(text, path);
+  }
+  json += '}';
+  for (const TensorRecord& record : header.tensors) json += ',' + encode_tensor(record, path);
+  json += '}';
+  json.append((kLengthSize - json.size() % kLengthSize) % kLengthSize, ' ');
+  if (std::ssize(json) > kMaxHeaderSize) {
+    fail<FormatError>(
+        "{}: the names and plain values need a header of {} bytes, and safetensors allows {}",
+        printable(path), json.size(), kMaxHeaderSize);
+  }
+  BinaryWriter length;
+  length.fixed<std::uint64_t>(json.size());
+  return length.take() + json;
+}
+
+std::vector<WeightPlace> read_weight_map(const File& index) {
+  const auto refuse = [&](std::string_view cause) {
+    fail<FormatError>("{}: this JSON is not a checkpoint's index: {}", printable(index.path()),
+                      cause);
+  };
+  if (index.size() > kMaxHeaderSize) refuse(fmt::format("it has over {} bytes", kMaxHeaderSize));
+  const std::string bytes = index.read_string(0, index.size());
+  const std::string_view json = skip_text_lead(bytes);
+  dom::parser parser;
+  dom::element root;
+  if (const auto error = parser.parse(json.data(), json.size()).get(root)) {
+    refuse(simdjson::error_message(error));
+  }
+  dom::object map;
+  if (root["weight_map"].get(map) != simdjson::SUCCESS) refuse("it has no \"weight_map\"");
+  std::vector<WeightPlace> places;
+  std::unordered_set<std::string_view> names(map.size());
+  for (const dom::key_value_pair item : map) {
+    std::string_view file;
+    if (item.value.get(file) != simdjson::SUCCESS) refuse(quote(item.key) + " has no file name");
+    if (!names.insert(item.key).second) refuse(fmt::format("it has {} twice", quote(item.key)));
+    places.push_back({std::string(item.key), std::string(file)});
+  }
+  return places;
+}
+
+}  // namespace shardwright::safetensors

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "formats/writer.h"
+
+namespace shardwright {
+
+/// Whether a file that starts with `head` is safetensors, whole or not.
+bool is_safetensors(std::string_view head);
+Catalog open_safetensors(const File& file);
+/// Opens the files that a JSON index, such as model.safetensors.index.json, lists.
+Catalog open_safetensors_index(FileSystem& files, const File& index);
+
+std::unique_ptr<Writer> make_safetensors_writer(const WriteRequest& request);
+
+}  // namespace shardwright

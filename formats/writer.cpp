@@ -1,0 +1,70 @@
+#include "formats/writer.h"
+
+#include <strings.h>
+
+#include <array>
+
+#include "formats/safetensors/safetensors.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+struct WritableFormat {
+  std::string_view name;
+  std::unique_ptr<Writer> (*make)(const WriteRequest& request);
+};
+
+constexpr std::array kWritableFormats{
+    WritableFormat{"safetensors", make_safetensors_writer},
+};
+
+constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kExtensions{{
+    {".safetensors", "safetensors"},
+    {".h5", "h5"},
+    {".hdf5", "h5"},
+    {".pt", "torch"},
+    {".pth", "torch"},
+    {".bin", "torch"},
+    {".ckpt", "torch"},
+}};
+
+// Any other dot is part of a directory's name, as in "llama-3.2" or "lr0.001".
+std::string_view implied_format(const std::string& path) {
+  for (const auto& [extension, format] : kExtensions) {
+    if (path.size() >= extension.size() && strncasecmp(&path[path.size() - extension.size()],
+                                                       extension.data(), extension.size()) == 0) {
+      return format;
+    }
+  }
+  return "hdf5";
+}
+
+void refuse_defects(const Catalog& catalog) {
+  for (const NamedEntry& tensor : stored_tensors(catalog.root)) {
+    if (const std::string defect = tensor.entry->defect(); !defect.empty()) {
+      fail<FormatError>("tensor {} cannot be read: {}", quote(tensor.name), defect);
+    }
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Writer> make_writer(std::string_view format, const WriteRequest& request) {
+  if (request.path.empty()) fail<UsageError>("the destination's path is empty");
+  const std::string_view chosen = format.empty() ? implied_format(request.path) : format;
+  std::string known;
+  for (const WritableFormat& writable : kWritableFormats) {
+    if (writable.name == chosen) {
+      refuse_defects(request.catalog);
+      return writable.make(request);
+    }
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", writable.name);
+  }
+  fail<UsageError>("{}: cannot write the format {}{}; the formats that can be written are {}",
+                   printable(request.path), quote(chosen),
+                   format.empty() ? ", which its extension implies" : "", known);
+}
+
+}  // namespace shardwright
