@@ -1,0 +1,210 @@
+#include "formats/dcp/dcp.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "formats/dcp/metadata.h"
+#include "formats/pickle/machine.h"
+#include "formats/torch/state_tree.h"
+#include "formats/torch/torch_file.h"
+#include "shard/binary.h"
+
+namespace shardwright {
+namespace {
+
+using dcp::Item;
+
+constexpr std::string_view kMetadataName = ".metadata";
+// Values this small and this near are read together. Larger ones hold tensors' payload.
+constexpr std::int64_t kSmallValue = 64 << 10;
+constexpr std::int64_t kNear = 4 << 10;
+constexpr std::int64_t kLongestRead = 1 << 20;
+// Empty dicts vanish when a state is flattened, and leave gaps in their lists.
+constexpr std::int64_t kMostGaps = 1 << 16;
+
+bool is_rank_metadata(std::string_view name) {
+  return name.starts_with("__") && name.ends_with(kMetadataName);
+}
+
+// A file with one range of it in memory.
+class ReadAhead final : public ByteSource {
+ public:
+  explicit ReadAhead(const File& file) : file_(file) {}
+
+  bool holds(std::int64_t offset, std::int64_t size) const {
+    return offset >= offset_ && offset + size <= offset_ + std::ssize(bytes_);
+  }
+  void hold(std::int64_t offset, std::int64_t size) {
+    bytes_ = file_.read_string(offset, size);
+    offset_ = offset;
+  }
+  void read(std::int64_t offset, std::span<std::byte> out) const override {
+    if (!holds(offset, std::ssize(out))) return file_.read(offset, out);
+    std::copy_n(bytes_of(bytes_).begin() + (offset - offset_), out.size(), out.begin());
+  }
+
+ private:
+  const File& file_;
+  std::int64_t offset_ = 0;
+  std::string bytes_;
+};
+
+struct PendingValue {
+  const Item* item;
+  Value* value;
+  const dcp::ItemRange& range() const { return item->value; }
+};
+
+// How far one read that starts at the first of these values should reach.
+std::int64_t end_of_run(std::span<const PendingValue> values) {
+  const std::int64_t begin = values[0].range().offset;
+  std::int64_t end = begin;
+  for (const PendingValue& next : values) {
+    const dcp::ItemRange& range = next.range();
+    if (range.size > kSmallValue || range.offset - end > kNear || end - begin > kLongestRead) break;
+    end = range.offset + range.size;
+  }
+  return end;
+}
+
+void read_values_of(const File& file, const std::shared_ptr<const SourceFile>& source,
+                    std::span<const PendingValue> values, pickle::CopyBudget& budget) {
+  ReadAhead bytes(file);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const Item& item = *values[i].item;
+    const dcp::ItemRange& range = item.value;
+    file.require_range(range.offset, range.size);
+    if (!bytes.holds(range.offset, range.size)) {
+      bytes.hold(range.offset, end_of_run(values.subspan(i)) - range.offset);
+    }
+    try {
+      const torch_save::ZipContainer container(bytes, range.offset, range.size);
+      *values[i].value = torch_save::build_state_tree(container, source, budget,
+                                                      static_cast<int>(item.path.size()));
+    } catch (const Malformed& fault) {
+      fail<FormatError>("{}: the item {}: {}", printable(file.path()), quote(item.key),
+                        fault.what());
+    }
+  }
+}
+
+// A value for each item, in their order. Opens only the files that hold more than tensors.
+std::vector<Value> read_values(FileSystem& files, const dcp::Metadata& metadata) {
+  std::vector<Value> values(metadata.items.size());
+  std::vector<PendingValue> pending;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (const Item& item = metadata.items[i]; item.tensor) {
+      values[i] = StoredTensor(item.tensor);
+    } else {
+      pending.push_back({&item, &values[i]});
+    }
+  }
+  std::sort(pending.begin(), pending.end(), [](const PendingValue& a, const PendingValue& b) {
+    return std::tie(a.range().file, a.range().offset) < std::tie(b.range().file, b.range().offset);
+  });
+  pickle::CopyBudget budget;
+  for (auto first = pending.begin(); first != pending.end();) {
+    const std::size_t number = first->range().file;
+    const auto last = std::find_if(first, pending.end(), [&](const PendingValue& next) {
+      return next.range().file != number;
+    });
+    const std::shared_ptr<SourceFile>& source = metadata.files[number];
+    const auto file = files.open(source->path);
+    source->version = file->version();
+    read_values_of(*file, source, {first, last}, budget);
+    first = last;
+  }
+  return values;
+}
+
+// Undoes the flattening. A place that is still None has not been taken.
+Value unflatten(std::span<const Item> items, std::vector<Value> values) {
+  Value root = Dict();
+  std::int64_t positions_left = kMostGaps;
+  for (const Item& item : items) positions_left += std::ssize(item.path);
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const auto require = [&](bool free) {
+      if (!free) fail<Malformed>("corrupt: {} has no place of its own", quote(items[i].key));
+    };
+    Value* place = &root;
+    for (const dcp::PathStep& step : items[i].path) {
+      if (const auto* key = std::get_if<std::string_view>(&step)) {
+        if (place->is<None>()) *place = Dict();
+        require(place->is<Dict>());
+        place = &place->as<Dict>()[std::string(*key)];
+        continue;
+      }
+      if (place->is<None>()) *place = List();
+      require(place->is<List>());
+      List& list = place->as<List>();
+      const std::int64_t position = std::get<std::int64_t>(step);
+      if (const std::int64_t gap = position - std::ssize(list); gap >= 0) {
+        if (gap >= positions_left) {
+          fail<Malformed>("corrupt: {} lies far past the end of its list", quote(items[i].key));
+        }
+        positions_left -= gap + 1;
+        list.resize(position + 1);
+      }
+      place = &list[position];
+    }
+    require(place->is<None>());
+    *place = std::move(values[i]);
+  }
+  return root;
+}
+
+// Megatron-LM keeps what is not sharded, such as the iteration and the arguments, beside the rest.
+void add_common_state(FileSystem& files, const std::string& directory, Dict& root) {
+  const std::string path = path_inside(directory, "common.pt", directory);
+  if (files.kind(path) != PathKind::file) return;
+  Value common = open_torch_file(*files.open(path)).root;
+  if (common.is<Dict>() && common.as<Dict>().empty()) return;
+  if (root.contains("common_state")) {
+    fail<FormatError>("{}: would be named common_state, which the checkpoint already has",
+                      printable(path));
+  }
+  root["common_state"] = std::move(common);
+}
+
+[[noreturn]] void explain_missing_metadata(FileSystem& files, const std::string& directory) {
+  const std::vector<std::string> names = files.list(directory);
+  if (const auto own = std::find_if(names.begin(), names.end(), is_rank_metadata);
+      own != names.end()) {
+    fail<FormatError>(
+        "{}: has per-rank metadata ({}, from use_collectives=False), which is not supported",
+        printable(directory), quote(*own));
+  }
+  fail<FormatError>(
+      "{}: has no {} file: the save did not finish, or the copy left out hidden files",
+      printable(directory), kMetadataName);
+}
+
+}  // namespace
+
+bool is_dcp_directory(FileSystem& files, const std::string& directory) {
+  if (files.kind(path_inside(directory, kMetadataName, directory)) == PathKind::file) return true;
+  if (files.kind(directory) != PathKind::directory) return false;
+  const std::vector<std::string> names = files.list(directory);
+  return std::any_of(names.begin(), names.end(), [](const std::string& name) {
+    return name.ends_with(".distcp") || is_rank_metadata(name);
+  });
+}
+
+Catalog open_dcp(FileSystem& files, const std::string& directory) {
+  const std::string path = path_inside(directory, kMetadataName, directory);
+  if (files.kind(path) == PathKind::missing) explain_missing_metadata(files, directory);
+  try {
+    const auto file = files.open(path);
+    pickle::require_size(file->size());
+    const std::string bytes = file->read_string(0, file->size());
+    const pickle::Graph graph = pickle::parse(bytes);
+    const dcp::Metadata metadata = dcp::parse_metadata(graph, directory, path);
+    Catalog catalog{unflatten(metadata.items, read_values(files, metadata)), "dcp"};
+    add_common_state(files, directory, catalog.root.as<Dict>());
+    return catalog;
+  } catch (const Malformed& fault) {
+    fault.blame(path);
+  }
+}
+
+}  // namespace shardwright

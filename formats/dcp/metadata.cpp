@@ -1,0 +1,285 @@
+#include "formats/dcp/metadata.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+#include <unordered_map>
+
+#include "formats/dcp/chunk_frame.h"
+#include "formats/io/file_system.h"
+#include "formats/malformed.h"
+#include "formats/torch/tensor_record.h"
+#include "shard/geometry.h"
+#include "shard/limits.h"
+
+namespace shardwright::dcp {
+namespace {
+
+using pickle::Graph;
+using pickle::Kind;
+using pickle::Ref;
+
+// These keep the work linear when a crafted pickle uses one large value at every place.
+constexpr std::size_t kLongestName = 4096;
+constexpr std::size_t kMostFields = 64;
+
+// An entry of `storage_data`.
+struct Stored {
+  std::size_t item = 0;
+  std::span<const Ref> corner;  // The chunk's offset in its tensor.
+  ItemRange range;
+  Ref transform = pickle::kAbsent;
+};
+
+class MetadataParser {
+ public:
+  MetadataParser(const Graph& graph, const std::string& directory, const std::string& path)
+      : graph_(graph), directory_(directory), path_(path), chunks_left_(graph.size()) {}
+
+  Metadata parse() {
+    if (graph_.type_of(graph_.root()).name != "Metadata") {
+      fail<Malformed>("is not the metadata of a torch.distributed.checkpoint");
+    }
+    const std::span<const Ref> described = dict_field("state_dict_metadata");
+    list_items(described);
+    read_paths();
+    read_storage(dict_field("storage_data"));
+    require_disjoint_ranges();
+    std::sort(stored_.begin(), stored_.end(), [&](const Stored& a, const Stored& b) {
+      return a.item != b.item ? a.item < b.item : precedes(a.corner, b.corner);
+    });
+    auto first = stored_.begin();
+    for (std::size_t i = 0; i < result_.items.size(); ++i) {
+      const auto last =
+          std::find_if(first, stored_.end(), [&](const Stored& other) { return other.item != i; });
+      describe(result_.items[i], described[2 * i + 1], {first, last});
+      first = last;
+    }
+    return std::move(result_);
+  }
+
+ private:
+  Ref field(Ref object, std::string_view name) const {
+    const Ref state = graph_.parts(object).state;
+    if (graph_.items(state).size() > 2 * kMostFields) {
+      fail<Malformed>("corrupt: a record has over {} fields", kMostFields);
+    }
+    return graph_.find(state, name);
+  }
+
+  std::span<const Ref> dict_field(std::string_view name) const {
+    const Ref dict = field(graph_.root(), name);
+    if (graph_.kind(dict) != Kind::dict) fail<Malformed>("corrupt: {} is no dict", name);
+    return graph_.items(dict);
+  }
+
+  std::string_view name(Ref text) const {
+    if (graph_.kind(text) != Kind::text) fail<Malformed>("corrupt: a name is no text");
+    if (graph_.text(text).size() > kLongestName) {
+      fail<Malformed>("a name has {} bytes; the limit is {}", graph_.text(text).size(),
+                      kLongestName);
+    }
+    return graph_.text(text);
+  }
+
+  bool precedes(std::span<const Ref> a, std::span<const Ref> b) const {
+    return std::lexicographical_compare(a.begin(), a.end(), b.begin(), b.end(), [&](Ref x, Ref y) {
+      return graph_.integer(x) < graph_.integer(y);
+    });
+  }
+
+  void list_items(std::span<const Ref> described) {
+    result_.items.reserve(described.size() / 2);
+    item_numbers_.reserve(described.size() / 2);
+    for (std::size_t i = 0; i < described.size(); i += 2) {
+      const std::string_view key = name(described[i]);
+      if (!item_numbers_.emplace(key, i / 2).second) {
+        fail<Malformed>("corrupt: lists {} twice", quote(key));
+      }
+      result_.items.push_back({key, {key}});
+    }
+  }
+
+  // A custom planner may keep anything in `planner_data`. A path that does not spell its key is
+  // therefore passed over, and the key stays flat under the same name.
+  void read_paths() {
+    const Ref paths = field(graph_.root(), "planner_data");
+    if (graph_.kind(paths) != Kind::dict) return;
+    const std::span<const Ref> items = graph_.items(paths);
+    for (std::size_t i = 0; i < items.size(); i += 2) {
+      const auto found = item_numbers_.find(graph_.text(items[i]).substr(0, kLongestName + 1));
+      if (found == item_numbers_.end()) continue;
+      Item& item = result_.items[found->second];
+      std::vector<PathStep> path = parse_path(graph_.items(items[i + 1]), item.key);
+      if (!path.empty()) item.path = std::move(path);
+    }
+  }
+
+  std::vector<PathStep> parse_path(std::span<const Ref> steps, std::string_view key) const {
+    if (steps.size() >= limits::kNesting) {
+      fail<Malformed>("{} is nested too deeply; the limit is {} levels", quote(key),
+                      limits::kNesting);
+    }
+    std::vector<PathStep> path;
+    path.reserve(steps.size());
+    std::string spelled;
+    for (const Ref step : steps) {
+      if (!path.empty()) spelled += '.';
+      if (const auto position = graph_.integer(step); position >= 0 && !path.empty()) {
+        spelled += std::to_string(*position);
+        path.emplace_back(*position);
+      } else if (graph_.kind(step) == Kind::text && spelled.size() <= key.size()) {
+        spelled += name(step);
+        path.emplace_back(name(step));
+      } else {
+        return {};
+      }
+    }
+    if (spelled != key) path.clear();
+    return path;
+  }
+
+  std::size_t file_number(std::string_view relative_path) {
+    const auto [found, is_new] = file_numbers_.try_emplace(relative_path, result_.files.size());
+    if (is_new) {
+      result_.files.push_back(
+          std::make_shared<SourceFile>(SourceFile{path_inside(directory_, relative_path, path_)}));
+    }
+    return found->second;
+  }
+
+  void read_storage(std::span<const Ref> entries) {
+    stored_.reserve(entries.size() / 2);
+    for (std::size_t i = 0; i < entries.size(); i += 2) {
+      const std::string_view key = name(field(entries[i], "fqn"));
+      const auto item = item_numbers_.find(key);
+      if (item == item_numbers_.end()) continue;  // Tools drop a key by deleting its description.
+      const Ref info = entries[i + 1];
+      const std::int64_t offset = graph_.integer(field(info, "offset")).value_or(-1);
+      const std::int64_t size = graph_.integer(field(info, "length")).value_or(-1);
+      if (offset < 0 || size <= 0 || size > std::numeric_limits<std::int64_t>::max() / 2 - offset) {
+        fail<Malformed>("corrupt: {} has no valid place in a data file", quote(key));
+      }
+      Stored& stored = stored_.emplace_back();
+      stored.item = item->second;
+      stored.range = {file_number(name(field(info, "relative_path"))), offset, size};
+      stored.transform = graph_.item(field(info, "transform_descriptors"), 0);
+      const Ref corner = field(entries[i], "offset");
+      if (corner != pickle::kAbsent && corner != pickle::kNone) {
+        stored.corner = torch_save::index_items(graph_, corner);
+      }
+    }
+  }
+
+  // The metadata has no checksum. A damaged offset or file name that points at another chunk of
+  // the same shape would pass every later check, but not this one.
+  void require_disjoint_ranges() {
+    const auto earlier = [](const Stored& a, const Stored& b) {
+      return std::tie(a.range.file, a.range.offset) < std::tie(b.range.file, b.range.offset);
+    };
+    if (!std::is_sorted(stored_.begin(), stored_.end(), earlier)) {
+      std::sort(stored_.begin(), stored_.end(), earlier);
+    }
+    for (std::size_t i = 1; i < stored_.size(); ++i) {
+      const ItemRange& before = stored_[i - 1].range;
+      const ItemRange& range = stored_[i].range;
+      if (before.file == range.file && before.offset + before.size > range.offset) {
+        fail<Malformed>("corrupt: {} and {} both claim byte {} of {}",
+                        quote(result_.items[stored_[i - 1].item].key),
+                        quote(result_.items[stored_[i].item].key), range.offset,
+                        printable(result_.files[range.file]->path));
+      }
+    }
+  }
+
+  std::string describe_transform(const Stored& stored) const {
+    return "an item compressed or transformed by " + quote(name(stored.transform));
+  }
+
+  void describe(Item& item, Ref description, std::span<const Stored> stored) try {
+    const std::string_view type = graph_.type_of(description).name;
+    if (type == "TensorStorageMetadata") {
+      item.tensor = tensor_entry(description, stored);
+    } else if (type != "BytesStorageMetadata") {
+      fail<Malformed>("corrupt: an item is neither a tensor nor bytes");
+    } else if (stored.size() != 1) {
+      fail<Malformed>("corrupt: a value is stored in {} places", stored.size());
+    } else if (stored[0].transform != pickle::kAbsent) {
+      fail<Malformed>("cannot read {}", describe_transform(stored[0]));
+    } else {
+      item.value = stored[0].range;
+    }
+  } catch (const Malformed& fault) {
+    fail<Malformed>("{} (at {})", fault.what(), quote(item.key));
+  }
+
+  EntryPtr tensor_entry(Ref description, std::span<const Stored> stored) {
+    Shape shape = torch_save::parse_indices(graph_, field(description, "size"), "a tensor's shape");
+    // (dtype, layout, requires_grad, ...)
+    const Ref properties = graph_.parts(field(description, "properties")).state;
+    const auto known = torch_save::parse_torch_dtype(graph_, graph_.item(properties, 0));
+    const DType dtype = known.value_or(DType::bits8);
+    if (!checked_nbytes(shape, dtype)) {
+      fail<Malformed>("corrupt: the shape {} is too large", to_string(shape));
+    }
+    const auto refuse = [&](const std::string& what) {
+      return make_defective_entry(dtype, shape,
+                                  fmt::format("{}: cannot read {}", printable(path_), what));
+    };
+    if (!known) {
+      const std::string_view type = graph_.global(graph_.item(properties, 0)).name;
+      return refuse("a tensor of the dtype " + quote(type.substr(0, 100)));
+    }
+    const Ref layout = graph_.item(graph_.parts(graph_.item(properties, 1)).args, 0);
+    if (layout != pickle::kAbsent && name(layout) != "torch.strided") {
+      return refuse("a tensor of the layout " + quote(name(layout)));
+    }
+
+    const std::span<const Ref> listed = graph_.items(field(description, "chunks"));
+    if (listed.size() > chunks_left_) fail<Malformed>("corrupt: tensors share their chunks");
+    chunks_left_ -= listed.size();
+    std::vector<Chunk> chunks;
+    chunks.reserve(std::min(listed.size(), stored.size()));
+    for (const Ref listing : listed) {
+      const Ref offsets = field(listing, "offsets");
+      Box box{torch_save::parse_indices(graph_, offsets, "a chunk's offset"),
+              torch_save::parse_indices(graph_, field(listing, "sizes"), "a chunk's shape")};
+      if (box.empty()) continue;
+      if (!fits(box, shape)) {
+        fail<Malformed>("corrupt: a chunk of shape {} at {} lies outside the shape {}",
+                        to_string(box.shape), to_string(box.offset), to_string(shape));
+      }
+      const std::span<const Ref> corner = torch_save::index_items(graph_, offsets);
+      const auto found =
+          std::partition_point(stored.begin(), stored.end(),
+                               [&](const Stored& other) { return precedes(other.corner, corner); });
+      if (found == stored.end() || precedes(corner, found->corner)) {
+        return refuse("a tensor whose chunk " + to_string(box) + " is in no data file");
+      }
+      if (found->transform != pickle::kAbsent) return refuse(describe_transform(*found));
+      StoredView view{.strides = row_major_strides(box.shape, size_of(dtype))};
+      view.source.file = result_.files[found->range.file];
+      view.source.frame =
+          std::make_shared<ChunkFrame>(found->range.offset, found->range.size, dtype, box.shape);
+      chunks.push_back({std::move(box), std::move(view)});
+    }
+    return make_chunked_entry(dtype, std::move(shape), std::move(chunks), path_);
+  }
+
+  const Graph& graph_;
+  const std::string& directory_;
+  const std::string& path_;
+  std::size_t chunks_left_;
+  Metadata result_;
+  std::unordered_map<std::string_view, std::size_t> item_numbers_;
+  std::unordered_map<std::string_view, std::size_t> file_numbers_;
+  std::vector<Stored> stored_;
+};
+
+}  // namespace
+
+Metadata parse_metadata(const Graph& graph, const std::string& directory, const std::string& path) {
+  return MetadataParser(graph, directory, path).parse();
+}
+
+}  // namespace shardwright::dcp

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "formats/pickle/graph.h"
+#include "shard/entry.h"
+
+namespace shardwright::dcp {
+
+/// The bytes of one chunk or value in a data file.
+struct ItemRange {
+  std::size_t file = 0;  ///< A position in Metadata::files.
+  std::int64_t offset = 0;
+  std::int64_t size = 0;
+};
+
+/// A dict's key or a list's position.
+using PathStep = std::variant<std::string_view, std::int64_t>;
+
+/// One flattened key of the saved state.
+struct Item {
+  std::string_view key;
+  /// Its place in the state before flattening. The steps, joined with dots, give the key.
+  std::vector<PathStep> path;
+  /// Null for any other value, which is a torch.save file at `value`.
+  EntryPtr tensor;
+  ItemRange value;
+};
+
+struct Metadata {
+  std::vector<std::shared_ptr<SourceFile>> files;
+  std::vector<Item> items;
+};
+
+/// Interprets the `.metadata` at `path`, whose bytes the result refers to. Throws Malformed.
+Metadata parse_metadata(const pickle::Graph& graph, const std::string& directory,
+                        const std::string& path);
+
+}  // namespace shardwright::dcp

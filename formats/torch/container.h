@@ -1,0 +1,65 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/pickle/graph.h"
+#include "formats/torch/tensor_record.h"
+#include "formats/zip/zip_reader.h"
+
+namespace shardwright::torch_save {
+
+/// What one torch.save call wrote into a range of a file: a pickle and its storages. The
+/// constructors read no payload, and faults are Malformed.
+class Container {
+ public:
+  Container(const Container&) = delete;
+  Container& operator=(const Container&) = delete;
+
+  const pickle::Graph& graph() const { return graph_; }
+  const StoredRange& storage(std::string_view key) const;
+
+ protected:
+  struct Storage {
+    std::string_view key;
+    StoredRange range;
+  };
+
+  Container() = default;
+  ~Container() = default;
+  /// Makes storages_ searchable.
+  void sort_storages();
+
+  std::string pickle_;
+  pickle::Graph graph_;
+  std::vector<Storage> storages_;
+};
+
+/// The format since PyTorch 1.6.
+class ZipContainer final : public Container {
+ public:
+  ZipContainer(const ByteSource& bytes, std::int64_t offset, std::int64_t size);
+  /// Verifies the small records that loading has no use for.
+  void verify_other_records() const;
+
+ private:
+  const ZipRecord& find_pickle() const;
+  bool is_big_endian(const ZipRecord& byteorder) const;
+
+  ZipReader zip_;
+  std::string_view folder_;
+};
+
+/// The older stream: five pickles, then the storages.
+class LegacyContainer final : public Container {
+ public:
+  LegacyContainer(const ByteSource& bytes, std::int64_t offset, std::int64_t size);
+  static bool starts(std::string_view head);
+
+ private:
+  void find_storages(const ByteSource& bytes, const pickle::Graph& keys, std::int64_t offset,
+                     std::int64_t end);
+};
+
+}  // namespace shardwright::torch_save

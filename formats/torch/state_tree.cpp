@@ -1,0 +1,205 @@
+#include "formats/torch/state_tree.h"
+
+#include <map>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "formats/malformed.h"
+#include "shard/dtype_traits.h"
+#include "shard/entry.h"
+#include "shard/limits.h"
+#include "shard/tree.h"
+
+namespace shardwright::torch_save {
+namespace {
+
+using pickle::Global;
+using pickle::Kind;
+using pickle::Ref;
+
+class StateTreeBuilder final : public pickle::TreeBuilder {
+ public:
+  StateTreeBuilder(const Container& container, std::shared_ptr<const SourceFile> file,
+                   pickle::CopyBudget& budget)
+      : TreeBuilder(container.graph(), budget), container_(container), file_(std::move(file)) {}
+
+ private:
+  // Tensors that agree in all of this are tied.
+  using Identity =
+      std::tuple<std::int64_t, Shape, Strides, DType, std::optional<DType>, bool, bool>;
+
+  struct ModuleFields {
+    Ref parameters = pickle::kAbsent;
+    Ref buffers = pickle::kAbsent;
+    Ref modules = pickle::kAbsent;
+    Ref non_persistent = pickle::kAbsent;
+  };
+
+  std::optional<Value> interpret(Ref ref, int depth) override {
+    if (EntryPtr entry = entry_of(ref, Role::plain)) return StoredTensor(std::move(entry));
+    if (const auto fields = module_fields(ref)) {
+      Dict state;
+      state.set_kind(Dict::Kind::ordered);
+      add_module(*fields, "", state, depth);
+      return state;
+    }
+    if (graph_.type_of(ref) == Global{"collections", "defaultdict"})
+      return default_dict(ref, depth);
+    return std::nullopt;
+  }
+
+  // One that holds tensors gives them the names that a plain dict would.
+  Value default_dict(Ref ref, int depth) {
+    const std::size_t cycles_before = cycles();
+    Object object = convert_object(ref, depth);
+    Value* entries = object.parts.find("entries");
+    if (entries != nullptr && cycles() == cycles_before && contains_tensor(*entries)) {
+      return std::move(*entries);
+    }
+    return object;
+  }
+
+  // Null if `ref` is no tensor.
+  EntryPtr entry_of(Ref ref, Role role) {
+    if (const auto known = by_node_.find(ref); known != by_node_.end()) return known->second;
+    auto tensor = parse_tensor(graph_, ref);
+    if (!tensor) return nullptr;
+    if (role != Role::plain) tensor->role = role;
+    return by_node_[ref] = make(*tensor);
+  }
+
+  EntryPtr refuse(const TensorRecord& tensor, std::string_view what) const {
+    return make_defective_entry(tensor.cast.value_or(tensor.dtype), tensor.shape,
+                                fmt::format("{}: cannot read {}", printable(file_->path), what));
+  }
+
+  EntryPtr make(const TensorRecord& tensor) {
+    if (!tensor.unreadable.empty()) return refuse(tensor, tensor.unreadable);
+    if (tensor.cast && !can_cast(tensor.dtype, *tensor.cast)) {
+      return refuse(tensor, fmt::format("a {} tensor stored as {}", to_string(*tensor.cast),
+                                        to_string(tensor.dtype)));
+    }
+    const StoredRange& storage = container_.storage(tensor.storage.key);
+    const bool empty = numel(tensor.shape) == 0;
+    if (storage.compressed && !empty) {
+      return refuse(tensor, "a compressed (deflated) tensor; zip the file again with `zip -0`");
+    }
+    StoredView view = locate(tensor, storage);
+    view.source.file = file_;
+    EntryPtr alone;
+    EntryPtr& entry = empty ? alone
+                            : by_identity_[{view.offset, tensor.shape, view.strides, tensor.dtype,
+                                            tensor.cast, view.ops.conjugate, view.ops.negate}];
+    if (!entry) {
+      entry = make_cast_entry(make_entry(tensor.dtype, tensor.shape, std::move(view), tensor.role),
+                              tensor.cast.value_or(tensor.dtype));
+    }
+    return entry;
+  }
+
+  // A module is known by its fields, since its class may be anyone's.
+  std::optional<ModuleFields> module_fields(Ref ref) {
+    const Ref state = graph_.parts(ref).state;
+    if (graph_.kind(state) != Kind::dict) return std::nullopt;
+    // These keep their weights outside their parameters, so they are carried whole.
+    const std::string_view package = graph_.type_of(ref).module;
+    if (package.starts_with("torch.") &&
+        package.substr(0, 64).find(".quantized.") != package.npos) {
+      return std::nullopt;
+    }
+    const auto [known, is_new] = by_state_.try_emplace(state);
+    ModuleFields& fields = known->second;
+    if (is_new) {
+      fields = {graph_.find(state, "_parameters"), graph_.find(state, "_buffers"),
+                graph_.find(state, "_modules"), graph_.find(state, "_non_persistent_buffers_set")};
+    }
+    if (fields.parameters == pickle::kAbsent || fields.buffers == pickle::kAbsent ||
+        fields.modules == pickle::kAbsent) {
+      return std::nullopt;
+    }
+    return fields;
+  }
+
+  // Calls `visit(key, value)` for the members in one of a module's dicts that are not None.
+  template <class Visitor>
+  void for_each_member(Ref members, int depth, const Visitor& visit) {
+    const auto items = pickle::mapping_items(graph_, members);
+    if (!items) fail<Malformed>("corrupt: a module's members are not in a dict");
+    if (is_being_converted(members)) fail<Malformed>("a module contains itself");
+    const Visit members_visit(*this, members, depth);
+    spend(items->size() * sizeof(Value));
+    for (std::size_t i = 0; i < items->size(); i += 2) {
+      if (graph_.kind((*items)[i]) != Kind::text) {
+        fail<Malformed>("corrupt: a module's member is not named by text");
+      }
+      if ((*items)[i + 1] != pickle::kNone) visit((*items)[i], (*items)[i + 1]);
+    }
+  }
+
+  std::unordered_set<std::string_view> names_in(Ref set) {
+    // Before protocol 4, a set is a call with a list.
+    if (graph_.is_object(set)) set = graph_.item(graph_.parts(set).args, 0);
+    std::unordered_set<std::string_view> names;
+    if (graph_.items(set).empty() || is_being_converted(set)) return names;
+    const Visit visit(*this, set, 0);
+    for (const Ref name : graph_.items(set)) {
+      spend(sizeof(Value) + graph_.text(name).size());
+      names.insert(member_name(name));
+    }
+    return names;
+  }
+
+  std::string_view member_name(Ref key) const {
+    constexpr std::size_t kLongest = 1024;
+    if (graph_.text(key).size() > kLongest) {
+      fail<Malformed>("a module's member has a name of over {} bytes", kLongest);
+    }
+    return graph_.text(key);
+  }
+
+  // `depth` is that of `state`, into which all the module's descendants are flattened.
+  void add_module(const ModuleFields& fields, const std::string& prefix, Dict& state, int depth) {
+    if (++open_modules_ > limits::kNesting) {
+      fail<Malformed>("modules are nested too deeply; the limit is {} levels", limits::kNesting);
+    }
+    const auto name_of = [&](Ref key) {
+      spend(prefix.size() + graph_.text(key).size());
+      return join_name(prefix, member_name(key));
+    };
+    const auto add = [&](Ref key, Ref member) {
+      Value& place = insert(state, name_of(key));
+      place = convert_at(key, member, depth + 1);
+    };
+    for_each_member(fields.parameters, depth, add);
+    const auto skipped = names_in(fields.non_persistent);
+    for_each_member(fields.buffers, depth, [&](Ref key, Ref buffer) {
+      if (skipped.contains(member_name(key))) return;
+      entry_of(buffer, Role::buffer);
+      add(key, buffer);
+    });
+    for_each_member(fields.modules, depth, [&](Ref key, Ref child) {
+      const auto child_fields = module_fields(child);
+      if (!child_fields || is_being_converted(child)) return add(key, child);
+      const Visit visit(*this, child, depth);
+      add_module(*child_fields, name_of(key), state, depth);
+    });
+    --open_modules_;
+  }
+
+  const Container& container_;
+  std::shared_ptr<const SourceFile> file_;
+  std::unordered_map<Ref, EntryPtr> by_node_;
+  std::map<Identity, EntryPtr> by_identity_;
+  std::unordered_map<Ref, ModuleFields> by_state_;
+  int open_modules_ = 0;
+};
+
+}  // namespace
+
+Value build_state_tree(const Container& container, const std::shared_ptr<const SourceFile>& file,
+                       pickle::CopyBudget& budget, int depth) {
+  return StateTreeBuilder(container, file, budget).build(depth);
+}
+
+}  // namespace shardwright::torch_save
