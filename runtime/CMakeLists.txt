@@ -7,3 +7,5 @@ target_include_directories(shardwright_runtime PUBLIC include)
 target_link_libraries(shardwright_runtime
   PUBLIC shardwright_formats
   PRIVATE yaml-cpp PkgConfig::re2 Threads::Threads ${CMAKE_DL_LIBS})
+
+include(policy/shipped.cmake)

@@ -3,9 +3,16 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace shardwright {
+
+/// The child under which DataParallel keeps a model. A model may also have a real child so named.
+inline constexpr std::string_view kModuleComponent = "module";
+
+/// Whether a component of a name can only be a wrapper's, as `_orig_mod` and FSDP's are.
+bool is_certain_wrapper(std::string_view component);
 
 /// `name` without the components that wrappers add: `module`, `_orig_mod` and FSDP's. The last
 /// component is never one.

@@ -1,0 +1,44 @@
+#include "runtime/policy/flat_tree.h"
+
+#include "runtime/match/components.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+bool is_branch(const Value& value) {
+  if (const auto* dict = value.get_if<Dict>()) {
+    return !dict->empty() && dict->kind() != Dict::Kind::per_rank;
+  }
+  if (const auto* list = value.get_if<List>()) return !list->empty();
+  if (const auto* tuple = value.get_if<Tuple>()) return !tuple->empty();
+  return false;
+}
+
+void add_node(TreeNode node, FlatTree& tree) {
+  if (!is_branch(*node.value)) {
+    tree.leaves.push_back({std::move(node)});
+    return;
+  }
+  const TreeNode& branch = tree.branches.emplace_back(std::move(node));
+  const bool is_dict = branch.value->is<Dict>();
+  std::size_t position = 0;
+  for_each_child(*branch.value, [&](const Value& key, Value& child) {
+    add_node({join_name(branch.name, key_name(key)), &child, &branch, is_dict ? &key : nullptr,
+              position++},
+             tree);
+  });
+}
+
+}  // namespace
+
+std::string_view TreeNode::own_name() const {
+  return parent == nullptr ? name : relative_name(name, parent->name);
+}
+
+FlatTree::FlatTree(Value& root) {
+  if (is_tensor(root)) add_node({std::string(kBareTensorName), &root}, *this);
+  if (is_branch(root)) add_node({"", &root}, *this);
+}
+
+}  // namespace shardwright
