@@ -1,8 +1,9 @@
 #include "formats/open.h"
 
-#include <algorithm>
 #include <array>
 
+#include "formats/hdf5/hdf5_file.h"
+#include "formats/native/native.h"
 #include "formats/recognize.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/fail.h"
@@ -15,11 +16,17 @@ struct FileFormat {
   Catalog (*open)(FileSystem& files, const File& file);
 };
 
+Catalog open_hdf5(FileSystem& /*files*/, const File& file) {
+  if (auto native = open_native_index(file)) return std::move(*native);
+  return open_plain_hdf5(file);
+}
+
 // Strictest test first. The length that starts a safetensors file can read as the start of a
 // pickle, a zip or JSON, and HDF5 may follow a user block that holds anything.
 constexpr std::array kFileFormats{
     FileFormat{[](const File&, std::string_view head) { return is_safetensors(head); },
                [](FileSystem&, const File& file) { return open_safetensors(file); }},
+    FileFormat{[](const File& file, std::string_view) { return is_hdf5_file(file); }, open_hdf5},
     FileFormat{
         [](const File&, std::string_view head) { return skip_text_lead(head).starts_with('{'); },
         open_safetensors_index},

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "formats/native/native.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -17,6 +18,7 @@ struct WritableFormat {
 };
 
 constexpr std::array kWritableFormats{
+    WritableFormat{"hdf5", make_native_writer},
     WritableFormat{"safetensors", make_safetensors_writer},
 };
 

@@ -1,0 +1,144 @@
+#include "formats/hdf5/dataset.h"
+
+#include "shard/binary.h"
+#include "shard/dtype_traits.h"
+#include "shard/entry.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+
+namespace shardwright::hdf5 {
+namespace {
+
+std::shared_ptr<const std::byte> share(std::string bytes) {
+  const auto owner = std::make_shared<const std::string>(std::move(bytes));
+  return {owner, bytes_of(*owner).data()};
+}
+
+// Keras stores bfloat16 as opaque pairs of bytes; the native format stores float8 as integers.
+std::optional<DType> tagged_dtype(const Dict& attributes) {
+  const Value* tag = attributes.find(kDtypeAttribute);
+  if (tag == nullptr || !tag->is<std::string>()) return std::nullopt;
+  const auto dtype = parse_dtype(tag->as<std::string>());
+  if (dtype && (is_tagged(*dtype) || dtype == DType::bfloat16)) return dtype;
+  return std::nullopt;
+}
+
+std::string_view storage_defect(const Session& session, hid_t creation, H5D_layout_t layout) {
+  if (layout == H5D_VIRTUAL) return "is a virtual dataset, and those are not followed";
+  if (session.check(H5Pget_external_count(creation)) > 0) {
+    return "is stored in another file, which is not followed";
+  }
+  if (layout != H5D_CHUNKED) return {};
+  return session.check(H5Pget_nfilters(creation)) > 0
+             ? "is chunked and compressed or filtered; `h5repack -l CONTI` makes it readable"
+             : "is chunked; `h5repack -l CONTI` makes it readable";
+}
+
+}  // namespace
+
+DatasetReader::DatasetReader(const Session& session, const File& file, Budget& budget)
+    : session_(session), file_(file), budget_(budget), source_(file.as_source()) {
+  for (const H5T_order_t order : {H5T_ORDER_LE, H5T_ORDER_BE}) {
+    for (std::uint64_t code = 0; const auto dtype = dtype_from_code(code); ++code) {
+      if (is_tagged(*dtype)) continue;
+      known_types_.emplace_back(make_type(session, *dtype, order),
+                                Element{*dtype, order == H5T_ORDER_BE && size_of(*dtype) > 1});
+    }
+  }
+}
+
+Value DatasetReader::defective(const std::string& name, std::string_view cause, DType dtype,
+                               Shape shape) const {
+  return StoredTensor(
+      make_defective_entry(dtype, std::move(shape),
+                           fmt::format("{}: {} {}", printable(file_.path()), quote(name), cause)));
+}
+
+std::optional<DatasetReader::Element> DatasetReader::match(hid_t type,
+                                                           const Dict& attributes) const {
+  std::optional<DType> tagged = tagged_dtype(attributes);
+  if (tagged && size_of(*tagged) != static_cast<std::int64_t>(H5Tget_size(type))) tagged.reset();
+  const H5T_class_t type_class = H5Tget_class(type);
+  if (tagged && type_class == H5T_OPAQUE) return Element{*tagged, false};
+  for (const auto& [known, element] : known_types_) {
+    if (session_.check(H5Tequal(type, known)) == 0) continue;
+    return tagged && type_class == H5T_INTEGER ? Element{*tagged, element.byte_swap} : element;
+  }
+  return std::nullopt;
+}
+
+Value DatasetReader::read(hid_t dataset, const std::string& name, const Dict& attributes) const {
+  const Id creation = session_.own(H5Dget_create_plist(dataset));
+  const Id type = session_.own(H5Dget_type(dataset));
+  const H5D_layout_t layout = session_.check(H5Pget_layout(creation));
+  // Asking a virtual dataset itself for its extent can open its source files.
+  std::size_t mappings = 0;
+  if (layout == H5D_VIRTUAL) session_.check(H5Pget_virtual_count(creation, &mappings));
+  const Id space =
+      session_.own(mappings > 0 ? H5Pget_virtual_vspace(creation, 0) : H5Dget_space(dataset));
+  const std::optional<Shape> shape = shape_of(session_, space);
+  if (!shape) return {};
+
+  const std::optional<Element> element = match(type, attributes);
+  const DType dtype = element ? element->dtype : DType::uint8;
+  const auto size = checked_nbytes(*shape, dtype);
+  if (!size) return defective(name, "has a shape that is too large");
+  const std::string_view defect = storage_defect(session_, creation, layout);
+  if (!defect.empty() && *size > 0) return defective(name, defect, dtype, *shape);
+  if (element) return read_tensor(dataset, name, creation, type, *element, *shape);
+
+  const auto element_size = static_cast<std::int64_t>(H5Tget_size(type));
+  if (H5Tget_class(type) != H5T_STRING) {
+    return defective(name,
+                     fmt::format("has a {}-byte {} type that is no tensor dtype", element_size,
+                                 class_name(type)),
+                     dtype, *shape);
+  }
+  if (!budget_.allows(*size, element_size + Budget::kNodeCost)) {
+    return defective(name, "has too much text to hold as a plain value", dtype, *shape);
+  }
+  const auto read_all = [&](hid_t as, void* buffer) {
+    return H5Dread(dataset, as, H5S_ALL, H5S_ALL, H5P_DEFAULT, buffer);
+  };
+  return read_value(session_, type, space, read_all, budget_);
+}
+
+Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t creation, hid_t type,
+                                 Element element, const Shape& shape) const {
+  const std::int64_t element_size = size_of(element.dtype);
+  const std::int64_t size = numel(shape) * element_size;
+  StoredView view{.strides = row_major_strides(shape, element_size),
+                  .ops = {.byte_swap = element.byte_swap}};
+  if (size == 0) return StoredTensor(make_entry(element.dtype, shape, std::move(view)));
+
+  const auto stored = static_cast<std::int64_t>(H5Dget_storage_size(dataset));
+  if (stored == 0) {
+    H5D_fill_value_t fill = H5D_FILL_VALUE_UNDEFINED;
+    H5D_fill_time_t fill_time = H5D_FILL_TIME_NEVER;
+    session_.check(H5Pfill_value_defined(creation, &fill));
+    session_.check(H5Pget_fill_time(creation, &fill_time));
+    if (fill == H5D_FILL_VALUE_UNDEFINED || fill_time == H5D_FILL_TIME_NEVER) {
+      return defective(name, "was never written and has no fill value", element.dtype, shape);
+    }
+    std::string constant(element_size, '\0');
+    session_.check(H5Pget_fill_value(creation, type, constant.data()));
+    view.source.memory = share(std::move(constant));
+    view.strides.assign(shape.size(), 0);
+  } else if (stored != size) {
+    fail<FormatError>("{}: corrupt: {} needs {} bytes as {} {}, but has {}",
+                      printable(file_.path()), quote(name), size, to_string(element.dtype),
+                      to_string(shape), stored);
+  } else if (H5Pget_layout(creation) == H5D_COMPACT) {
+    budget_.spend(1, size);
+    std::string bytes(size, '\0');
+    session_.check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, bytes.data()));
+    view.source.memory = share(std::move(bytes));
+  } else {
+    view.source.file = source_;
+    view.offset = static_cast<std::int64_t>(H5Dget_offset(dataset));
+    file_.require_range(view.offset, size);
+  }
+  return StoredTensor(make_entry(element.dtype, shape, std::move(view)));
+}
+
+}  // namespace shardwright::hdf5

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "formats/io/file_system.h"
+#include "shard/catalog.h"
+
+namespace shardwright {
+
+/// Whether the file has HDF5's signature, at its start or after a user block.
+bool is_hdf5_file(const File& file);
+/// Reads any HDF5 file as nested dicts. The format is "h5".
+Catalog open_plain_hdf5(const File& file);
+
+/// What an HDF5 file has at `group` and `group`/`dataset`.
+struct Hdf5Lookup {
+  bool has_group = false;
+  std::optional<std::string> bytes;  ///< Those of the dataset, which must be contiguous.
+};
+Hdf5Lookup look_up_in_hdf5(const File& file, const std::string& group, const std::string& dataset);
+
+}  // namespace shardwright

@@ -1,0 +1,136 @@
+#include "formats/hdf5/library.h"
+
+#include <array>
+
+#include "shard/dtype_traits.h"
+#include "shard/fail.h"
+
+namespace shardwright::hdf5 {
+namespace {
+
+// A file up to this size, such as a native index, is read whole through the door. HDF5 reads the
+// structure of a larger one itself, since an image would hold all its payload too.
+constexpr std::int64_t kMaxImageSize = std::int64_t{8} << 20;
+
+std::mutex& library_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+Id make_half(const Session& session, std::size_t exponent_bits) {
+  Id type = session.own(H5Tcopy(H5T_IEEE_F32LE));
+  const std::size_t mantissa_bits = 15 - exponent_bits;
+  session.check(H5Tset_fields(type, 15, mantissa_bits, exponent_bits, 0, mantissa_bits));
+  session.check(H5Tset_size(type, 2));
+  session.check(H5Tset_ebias(type, (std::size_t{1} << (exponent_bits - 1)) - 1));
+  return type;
+}
+
+Id make_real(const Session& session, DType dtype) {
+  const auto copy = [&](hid_t type) { return session.own(H5Tcopy(type)); };
+  switch (dtype) {
+    case DType::float16:
+      return make_half(session, 5);
+    case DType::bfloat16:
+      return make_half(session, 8);
+    case DType::float32:
+      return copy(H5T_IEEE_F32LE);
+    case DType::float64:
+      return copy(H5T_IEEE_F64LE);
+    case DType::int8:
+      return copy(H5T_STD_I8LE);
+    case DType::int16:
+      return copy(H5T_STD_I16LE);
+    case DType::int32:
+      return copy(H5T_STD_I32LE);
+    case DType::int64:
+      return copy(H5T_STD_I64LE);
+    case DType::uint32:
+      return copy(H5T_STD_U32LE);
+    case DType::uint64:
+      return copy(H5T_STD_U64LE);
+    default:
+      return copy(size_of(dtype) == 1 ? H5T_STD_U8LE : H5T_STD_U16LE);
+  }
+}
+
+}  // namespace
+
+Session::Session(std::string path, Purpose purpose)
+    : lock_(library_mutex()), path_(std::move(path)), purpose_(purpose) {
+  // A printer that the host set through HDF5's first interface cannot be put back, so it stays.
+  unsigned restorable = 0;
+  silenced_ = H5Eauto_is_v2(H5E_DEFAULT, &restorable) >= 0 && restorable != 0 &&
+              H5Eget_auto2(H5E_DEFAULT, &host_printer_, &host_printer_data_) >= 0 &&
+              H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr) >= 0;
+}
+
+Session::~Session() {
+  H5Eclear2(H5E_DEFAULT);
+  if (silenced_) H5Eset_auto2(H5E_DEFAULT, host_printer_, host_printer_data_);
+}
+
+Id Session::file_access() const {
+  Id access = own(H5Pcreate(H5P_FILE_ACCESS));
+  check(H5Pset_file_locking(access, false, true));
+  return access;
+}
+
+void Session::throw_last_error() const {
+  std::string cause;
+  const auto keep_innermost = [](unsigned depth, const H5E_error2_t* error, void* text) -> herr_t {
+    if (depth == 0 && error->desc != nullptr) *static_cast<std::string*>(text) = error->desc;
+    return 0;
+  };
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_innermost, &cause);
+  if (purpose_ == Purpose::write) {
+    fail<IoError>("{}: HDF5 cannot build the file: {}", printable(path_), printable(cause));
+  }
+  fail<FormatError>("{}: truncated or corrupt HDF5 file: {}", printable(path_), printable(cause));
+}
+
+OpenFile::OpenFile(const File& source)
+    : session(source.path(), Session::Purpose::read),
+      link_access(session.own(H5Pcreate(H5P_DATASET_ACCESS))) {
+  const auto refuse = [](const char*, const char*, const char*, const char*, unsigned*, hid_t,
+                         void*) -> herr_t { return -1; };
+  session.check(H5Pset_elink_cb(link_access, refuse, nullptr));
+
+  const Id access = session.file_access();
+  std::string name = source.path();
+  if (source.size() <= kMaxImageSize) {
+    std::string image = source.read_string(0, source.size());
+    session.check(H5Pset_fapl_core(access, 1 << 16, false));
+    session.check(H5Pset_file_image(access, image.data(), image.size()));
+    // HDF5 wants a name that no file has, and takes images of the same name for the same file.
+    static std::uint64_t images = 0;
+    name = fmt::format("/dev/null/image-{}", images++);
+  } else {
+    session.check(H5Pset_fapl_sec2(access));
+  }
+  file = session.own(H5Fopen(name.c_str(), H5F_ACC_RDONLY, access));
+}
+
+bool is_tagged(DType dtype) {
+  if (is_complex(dtype)) return false;
+  return dtype >= DType::float8_e4m3fn;
+}
+
+Id make_type(const Session& session, DType dtype, H5T_order_t order) {
+  if (dtype == DType::boolean) {
+    Id type = session.own(H5Tenum_create(H5T_STD_I8LE));
+    constexpr std::array<std::int8_t, 2> kValues{0, 1};
+    session.check(H5Tenum_insert(type, "FALSE", &kValues[0]));
+    session.check(H5Tenum_insert(type, "TRUE", &kValues[1]));
+    return type;
+  }
+  Id real = make_real(session, component_of(dtype));
+  session.check(H5Tset_order(real, order));
+  if (!is_complex(dtype)) return real;
+  Id type = session.own(H5Tcreate(H5T_COMPOUND, size_of(dtype)));
+  session.check(H5Tinsert(type, "r", 0, real));
+  session.check(H5Tinsert(type, "i", size_of(dtype) / 2, real));
+  return type;
+}
+
+}  // namespace shardwright::hdf5

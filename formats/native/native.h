@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "formats/writer.h"
+
+namespace shardwright {
+
+/// Reads the checkpoint whose index is this HDF5 file, opening no other. Gives nothing for an HDF5
+/// file that is no part of a native checkpoint, and throws for a data file.
+std::optional<Catalog> open_native_index(const File& file);
+
+std::unique_ptr<Writer> make_native_writer(const WriteRequest& request);
+
+}  // namespace shardwright

@@ -1,0 +1,145 @@
+#include <algorithm>
+#include <mutex>
+
+#include "formats/hdf5/hdf5_file.h"
+#include "formats/native/native.h"
+#include "formats/native/tables.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+#include "shard/tree_codec.h"
+
+namespace shardwright {
+namespace native {
+namespace {
+
+// What the entries of one checkpoint share. A shard's offsets are worked out when it is first
+// needed, so a rank pays only for the files that it reads.
+class Store {
+ public:
+  Store(Tables& tables, std::string index_path)
+      : arrangement_(std::move(tables.tensors), std::move(tables.shardings), tables.files.size()),
+        files_(std::move(tables.files)),
+        id_(tables.id),
+        block_size_(tables.block_size),
+        index_path_(std::move(index_path)) {
+    if (const auto fault = arrangement_.find_fault()) corrupt(*fault);
+  }
+
+  const Arrangement& arrangement() const { return arrangement_; }
+
+  StoredView locate(std::size_t tensor, const Part& part) const {
+    const Located& located = locate_shard(part.shard);
+    const auto place =
+        std::partition_point(located.places.begin(), located.places.end(), [&](const Place& other) {
+          return std::tie(other.tensor, other.ordinal) < std::tie(tensor, part.ordinal);
+        });
+    const DType dtype = arrangement_.tensors()[tensor].dtype;
+    const Extent& extent = files_[part.shard].at(dtype);
+    return {.source = {.file = located.file,
+                       .checksum = checksum_of(extent, id_, part.shard, block_size_)},
+            .offset = extent.offset + place->offset,
+            .strides = row_major_strides(part.box.shape, size_of(dtype))};
+  }
+
+ private:
+  struct Place {
+    std::size_t tensor;
+    std::size_t ordinal;
+    std::int64_t offset;
+  };
+  struct Located {
+    std::shared_ptr<const SourceFile> file;
+    std::vector<Place> places;
+  };
+
+  [[noreturn]] void corrupt(std::string_view cause) const {
+    fail<FormatError>("{}: corrupt: {}", printable(index_path_), cause);
+  }
+
+  const Located& locate_shard(std::size_t shard) const {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = located_.find(shard); found != located_.end()) return found->second;
+    const std::string path =
+        path_inside(parent_directory(index_path_), data_file_name(id_, shard), index_path_);
+    Located located{std::make_shared<const SourceFile>(SourceFile{path})};
+    std::map<DType, std::int64_t> sizes;
+    for (const PlacedPart& item : arrangement_.contents(shard)) {
+      located.places.push_back({item.tensor, item.part.ordinal, item.offset});
+      const DType dtype = arrangement_.tensors()[item.tensor].dtype;
+      sizes[dtype] += numel(item.part.box.shape) * size_of(dtype);
+    }
+    for (const auto& [dtype, size] : sizes) {
+      const auto extent = files_[shard].find(dtype);
+      const std::int64_t held = extent == files_[shard].end() ? 0 : extent->second.size;
+      if (held != size) {
+        corrupt(fmt::format("shard {} needs {} bytes of {}, but its dataset has {}", shard, size,
+                            to_string(dtype), held));
+      }
+    }
+    return located_[shard] = std::move(located);
+  }
+
+  Arrangement arrangement_;
+  std::vector<FileRow> files_;
+  std::uint64_t id_;
+  std::int64_t block_size_;
+  std::string index_path_;
+  mutable std::mutex mutex_;
+  mutable std::unordered_map<std::size_t, Located> located_;
+};
+
+class NativeEntry final : public Entry {
+ public:
+  NativeEntry(std::shared_ptr<const Store> store, std::size_t number, const TensorRow& row)
+      : Entry(row.dtype, row.shape, row.role), store_(std::move(store)), number_(number) {}
+
+  void append_pieces(const Box& box, const Destination& destination,
+                     std::vector<Piece>& pieces) const override {
+    for (Part& part : store_->arrangement().overlapping(number_, box)) {
+      StoredView view = store_->locate(number_, part);
+      append_overlap({std::move(part.box), std::move(view)}, dtype, box, destination, pieces);
+    }
+  }
+
+  std::vector<Box> stored_boxes() const override {
+    std::vector<Box> boxes;
+    for (Part& part : store_->arrangement().overlapping(number_, Box::whole(shape))) {
+      boxes.push_back(std::move(part.box));
+    }
+    return boxes;
+  }
+
+ private:
+  std::shared_ptr<const Store> store_;
+  std::size_t number_;
+};
+
+Catalog make_catalog(Tables tables, const std::string& path) {
+  const auto store = std::make_shared<const Store>(tables, path);
+  std::vector<Value> tensors;
+  tensors.reserve(store->arrangement().tensors().size());
+  for (const TensorRow& row : store->arrangement().tensors()) {
+    tensors.emplace_back(StoredTensor(std::make_shared<NativeEntry>(store, tensors.size(), row)));
+  }
+  BinaryReader in(tables.tree, path);
+  Value root = decode_tree(in, tensors);
+  if (!in.done()) in.corrupt("bytes follow the state tree");
+  return {.root = std::move(root), .format = "hdf5", .metadata = std::move(tables.metadata)};
+}
+
+}  // namespace
+}  // namespace native
+
+std::optional<Catalog> open_native_index(const File& file) {
+  const Hdf5Lookup found = look_up_in_hdf5(file, native::kReservedGroup, native::kTablesName);
+  if (!found.has_group) return std::nullopt;
+  if (!found.bytes) {
+    fail<FormatError>(
+        "{}: this is one data file of a native checkpoint; give the directory that holds all of "
+        "them and {}",
+        printable(file.path()), native::kIndexName);
+  }
+  return native::make_catalog(native::decode_tables(*found.bytes, file.path()), file.path());
+}
+
+}  // namespace shardwright

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "formats/native/arrangement.h"
+#include "shard/binary.h"
+#include "shard/piece.h"
+
+// The names and stored tables of the native format, which docs/formats/native.md specifies.
+namespace shardwright::native {
+
+inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::int64_t kBlockSize = 16 << 10;
+inline constexpr const char* kIndexName = "index.h5";
+/// Every file of a checkpoint has this group; only the index has kTablesName in it.
+inline constexpr const char* kReservedGroup = ".shardwright";
+inline constexpr const char* kTablesName = "tables";
+
+std::string data_file_name(std::uint64_t id, std::size_t shard);
+bool is_data_file_name(std::string_view name);
+
+/// Where a data file has the elements of one dtype, and their checksums.
+struct Extent {
+  std::int64_t offset = 0;
+  std::int64_t size = 0;
+  std::int64_t checksums_offset = 0;
+};
+
+/// Empty for a shard that has no file.
+using FileRow = std::map<DType, Extent>;
+
+void encode_file_row(const FileRow& row, BinaryWriter& out);
+FileRow decode_file_row(BinaryReader& in);
+Checksum checksum_of(const Extent& extent, std::uint64_t id, std::size_t shard,
+                     std::int64_t block_size);
+
+struct Tables {
+  std::uint64_t id = 0;
+  std::int64_t block_size = kBlockSize;
+  std::vector<FileRow> files;
+  std::vector<Sharding> shardings;  ///< No two are equal.
+  std::vector<TensorRow> tensors;
+  std::map<std::string, std::string> metadata;
+  std::string tree;  ///< Encoded, with the tensors by their number.
+};
+
+std::string encode_tables(const Tables& tables);
+/// Checks the version, the checksum, and that the files have as many bytes as the tensors need.
+Tables decode_tables(std::string_view bytes, const std::string& path);
+
+}  // namespace shardwright::native

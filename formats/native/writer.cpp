@@ -1,0 +1,198 @@
+#include "formats/hdf5/skeleton.h"
+#include "formats/native/destination.h"
+#include "formats/native/native.h"
+#include "formats/native/tables.h"
+#include "formats/native/view.h"
+#include "shard/fail.h"
+#include "shard/limits.h"
+#include "shard/sharding_table.h"
+#include "shard/tree.h"
+#include "shard/tree_codec.h"
+
+namespace shardwright {
+namespace native {
+namespace {
+
+std::string reserved_name(std::string_view name) {
+  return fmt::format("{}/{}", kReservedGroup, name);
+}
+
+// The tensors of a request, numbered in the order of the tree, and the tree over those numbers.
+struct Contents {
+  explicit Contents(const WriteRequest& request) {
+    if (request.shards < 1 || request.shards > limits::kRanks) {
+      fail<UsageError>("{}: a checkpoint has 1 to {} shards, not {}", printable(request.path),
+                       limits::kRanks, request.shards);
+    }
+    BinaryWriter out;
+    encode_tree(
+        request.catalog.root, [&](const Value& tensor) { return number(request, tensor); }, out);
+    tree = out.take();
+  }
+
+  std::size_t number(const WriteRequest& request, const Value& tensor) {
+    const auto* stored = tensor.get_if<StoredTensor>();
+    if (stored == nullptr || !request.shardings.contains(stored->entry().get())) {
+      fail<UsageError>("{}: a {} that is a dict's key or attribute cannot be written",
+                       printable(request.path), repr(tensor));
+    }
+    const EntryPtr& entry = stored->entry();
+    const auto [known, added] = numbers.emplace(entry.get(), entries.size());
+    if (added) {
+      entries.push_back(entry);
+      rows.push_back({entry->dtype, entry->shape, entry->role,
+                      sharding_number(request.shardings.at(entry.get()))});
+    }
+    return known->second;
+  }
+
+  std::size_t sharding_number(const Sharding& sharding) {
+    // Encoding a mesh takes as long as it has ranks, and neighbours usually share theirs.
+    if (!rows.empty() && shardings[rows.back().sharding] == sharding) return rows.back().sharding;
+    const std::size_t found = sharding_table.add(sharding);
+    if (found == shardings.size()) shardings.push_back(sharding);
+    return found;
+  }
+
+  std::vector<EntryPtr> entries;
+  std::unordered_map<const Entry*, std::size_t> numbers;
+  std::vector<TensorRow> rows;
+  ShardingTable sharding_table;
+  std::vector<Sharding> shardings;
+  std::string tree;
+};
+
+class NativeWriter final : public Writer {
+ public:
+  explicit NativeWriter(const WriteRequest& request)
+      : request_(request),
+        contents_(request),
+        arrangement_(contents_.rows, contents_.shardings, request.shards),
+        publication_(request, request.path, path_of(kIndexName)) {
+    if (const auto fault = arrangement_.find_fault()) {
+      fail<UsageError>("{}: cannot be sharded in this way: {}", printable(request.path), *fault);
+    }
+  }
+
+  bool is_sharded() const override { return true; }
+  std::size_t file_count() const override { return request_.shards; }
+
+  // A shard that holds nothing has a layout of size 0, which stands for no file.
+  FileLayout file(std::size_t shard) const override {
+    std::map<DType, Region> regions;
+    FileRow row;
+    std::int64_t payload = 0;
+    for (PlacedPart& item : arrangement_.contents(shard)) {
+      const EntryPtr& entry = contents_.entries[item.tensor];
+      const std::int64_t size = numel(item.part.box.shape) * size_of(entry->dtype);
+      row[entry->dtype].size += size;
+      payload += size;
+      regions[entry->dtype].slots.push_back({entry, std::move(item.part.box)});
+    }
+    FileLayout layout{.path = data_path(shard)};
+    if (!row.empty()) layout = build_data_file(layout.path, payload, row);
+    for (auto& [dtype, region] : regions) {
+      region.offset = row[dtype].offset;
+      region.checksum = checksum_of(row[dtype], request_.id, shard, kBlockSize);
+      layout.regions.push_back(std::move(region));
+    }
+    BinaryWriter receipt;
+    encode_file_row(row, receipt);
+    layout.receipt = receipt.take();
+    return layout;
+  }
+
+  void prepare(FileSystem& files) override {
+    obsolete_ = examine_destination(files, request_, publication_);
+    publication_.begin(files);
+  }
+
+  void commit(FileSystem& files, const std::vector<std::string>& receipts) override {
+    std::vector<FileRow> rows;
+    for (std::size_t shard = 0; shard < file_count(); ++shard) {
+      BinaryReader receipt(receipts.at(shard));
+      rows.push_back(decode_file_row(receipt));
+    }
+    const FileLayout index = build_index(rows);
+    const auto output = files.create(publication_.temporary_path(), index.size);
+    for (const Literal& literal : index.literals) {
+      output->write(literal.offset, bytes_of(literal.bytes));
+    }
+    output->finish(request_.sync);
+    require_data_files(files, rows);
+    publication_.publish(files);
+    // The checkpoint stands even if these stay; the next overwrite tries again.
+    remove_quietly(files, obsolete_);
+  }
+
+  void abandon(FileSystem& files) noexcept override {
+    std::vector<std::string> paths;
+    for (std::size_t shard = 0; shard < file_count(); ++shard) paths.push_back(data_path(shard));
+    publication_.abandon(files, paths);
+  }
+
+ private:
+  std::string path_of(std::string_view name) const {
+    return path_inside(request_.path, name, request_.path);
+  }
+  std::string data_path(std::size_t shard) const {
+    return path_of(data_file_name(request_.id, shard));
+  }
+
+  // Takes the sizes from `row` and fills in its offsets.
+  static FileLayout build_data_file(const std::string& path, std::int64_t payload, FileRow& row) {
+    hdf5::Skeleton skeleton(path, payload + payload / kBlockSize * size_of(DType::uint32));
+    skeleton.add_group(kReservedGroup);
+    for (auto& [dtype, extent] : row) {
+      const std::string name(to_string(dtype));
+      extent.offset = skeleton.add_flat(name, dtype, extent.size / size_of(dtype));
+      extent.checksums_offset = skeleton.add_flat(reserved_name(name + ".crc32"), DType::uint32,
+                                                  (extent.size + kBlockSize - 1) / kBlockSize);
+    }
+    return skeleton.finish();
+  }
+
+  FileLayout build_index(const std::vector<FileRow>& rows) const {
+    std::string tables = encode_tables({.id = request_.id,
+                                        .files = rows,
+                                        .shardings = contents_.shardings,
+                                        .tensors = contents_.rows,
+                                        .metadata = request_.catalog.metadata,
+                                        .tree = contents_.tree});
+    hdf5::Skeleton skeleton(path_of(kIndexName), std::ssize(tables));
+    skeleton.add_group(kReservedGroup);
+    const std::int64_t offset =
+        skeleton.add_flat(reserved_name(kTablesName), DType::uint8, std::ssize(tables));
+    add_view(skeleton, request_.catalog.root, contents_.numbers, arrangement_, rows, request_.id);
+    FileLayout layout = skeleton.finish();
+    layout.literals.push_back({offset, std::move(tables)});
+    return layout;
+  }
+
+  // Ranks may have written to directories of their own, or another write may have tidied up here.
+  void require_data_files(FileSystem& files, const std::vector<FileRow>& rows) const {
+    for (std::size_t shard = 0; shard < rows.size(); ++shard) {
+      if (!rows[shard].empty() && files.kind(data_path(shard)) != PathKind::file) {
+        fail<IoError>(
+            "{}: was written but is not there: either the ranks do not share this directory, or "
+            "another job writes to it",
+            printable(data_path(shard)));
+      }
+    }
+  }
+
+  const WriteRequest& request_;
+  Contents contents_;
+  Arrangement arrangement_;
+  Publication publication_;
+  std::vector<std::string> obsolete_;
+};
+
+}  // namespace
+}  // namespace native
+
+std::unique_ptr<Writer> make_native_writer(const WriteRequest& request) {
+  return std::make_unique<native::NativeWriter>(request);
+}
+
+}  // namespace shardwright
