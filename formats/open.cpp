@@ -2,10 +2,12 @@
 
 #include <array>
 
+#include "formats/dcp/dcp.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
 #include "formats/recognize.h"
 #include "formats/safetensors/safetensors.h"
+#include "formats/torch/torch_file.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -26,6 +28,8 @@ Catalog open_hdf5(FileSystem& /*files*/, const File& file) {
 constexpr std::array kFileFormats{
     FileFormat{[](const File&, std::string_view head) { return is_safetensors(head); },
                [](FileSystem&, const File& file) { return open_safetensors(file); }},
+    FileFormat{[](const File&, std::string_view head) { return is_torch_file(head); },
+               [](FileSystem&, const File& file) { return open_torch_file(file); }},
     FileFormat{[](const File& file, std::string_view) { return is_hdf5_file(file); }, open_hdf5},
     FileFormat{
         [](const File&, std::string_view head) { return skip_text_lead(head).starts_with('{'); },
@@ -34,6 +38,8 @@ constexpr std::array kFileFormats{
 
 Catalog open_file(FileSystem& files, const std::string& path) {
   const auto file = files.open(path);
+  // DCP's metadata is a bare pickle, which only its name and neighbours tell apart.
+  if (("/" + path).ends_with("/.metadata")) return open_dcp(files, parent_directory(path));
   const std::string head = read_head(*file);
   for (const FileFormat& format : kFileFormats) {
     if (format.recognizes(*file, head)) return format.open(files, *file);
@@ -49,6 +55,7 @@ Catalog open_directory(FileSystem& files, const std::string& directory) {
                       printable(directory), list_briefly(found));
   }
   if (found.size() == 1) return open_file(files, path_inside(directory, found[0], directory));
+  if (is_dcp_directory(files, directory)) return open_dcp(files, directory);
   if (names.empty()) {
     fail<FormatError>("{}: not a checkpoint: the directory is empty", printable(directory));
   }

@@ -1,6 +1,7 @@
 #include "formats/hdf5/library.h"
 
 #include <array>
+#include <cstdlib>
 
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
@@ -15,6 +16,13 @@ constexpr std::int64_t kMaxImageSize = std::int64_t{8} << 20;
 std::mutex& library_mutex() {
   static std::mutex mutex;
   return mutex;
+}
+
+// HDF5 leaks when it meets a corrupt file, and its exit handler then prints a complaint unless
+// printing is off. This handler is registered later, so it runs first.
+void silence_at_exit() {
+  [[maybe_unused]] static const int registered =
+      std::atexit([] { H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr); });
 }
 
 Id make_half(const Session& session, std::size_t exponent_bits) {
@@ -83,6 +91,7 @@ void Session::throw_last_error() const {
     return 0;
   };
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_innermost, &cause);
+  silence_at_exit();
   if (purpose_ == Purpose::write) {
     fail<IoError>("{}: HDF5 cannot build the file: {}", printable(path_), printable(cause));
   }

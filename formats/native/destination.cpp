@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/dcp/dcp.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/tables.h"
 #include "formats/recognize.h"
@@ -52,9 +53,10 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
     if (!request.overwrite) publication.refuse_existing();
     return obsolete;
   }
-  if (const auto others = checkpoint_names(foreign); !others.empty()) {
+  if (const auto others = checkpoint_names(foreign);
+      !others.empty() || is_dcp_directory(files, directory)) {
     fail<UsageError>("{}: holds a checkpoint of another format ({}), which is never overwritten",
-                     printable(directory), list_briefly(others));
+                     printable(directory), list_briefly(others.empty() ? foreign : others));
   }
   if (!foreign.empty() && !request.overwrite) {
     fail<UsageError>(

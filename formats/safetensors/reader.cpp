@@ -4,6 +4,7 @@
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/safetensors/tree_entry.h"
+#include "formats/torch/torch_file.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -75,6 +76,12 @@ OpenedFile open_listed_file(FileSystem& files, const File& index, const std::str
   const auto file = files.open(path);
   const std::string head = read_head(*file);
   if (is_safetensors(head)) return OpenedFile(*file);
+  if (is_torch_file(head)) {
+    fail<FormatError>(
+        "{}: an index of torch.save files, such as pytorch_model.bin.index.json, cannot be read; "
+        "each file that it lists can, on its own",
+        printable(index.path()));
+  }
   refuse_unknown_file(*file);
 }
 
