@@ -1,6 +1,7 @@
 #include "formats/torch/container.h"
 
 #include <algorithm>
+#include <charconv>
 #include <unordered_map>
 
 #include "formats/pickle/machine.h"
@@ -14,12 +15,14 @@ using pickle::Ref;
 
 constexpr std::string_view kPickleRecord = "data.pkl";
 constexpr std::string_view kStorageFolder = "data/";
-constexpr std::int64_t kSmallRecord = 4096;
+constexpr int kNewestVersion = 10;
 
 // The number 0x1950a86a20f9469cfc6c, as protocols 2 to 5 and as protocols 0 and 1 write it.
 constexpr std::string_view kBinaryMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.";
 constexpr std::string_view kTextMagic = "L119547037146038801333356L\n.";
 constexpr std::int64_t kLegacyVersion = 1001;
+
+bool is_small(const ZipRecord& record) { return std::max(record.size, record.stored_size) <= 4096; }
 
 // A legacy file refers to a module's class as ("module", class, file, source).
 Ref load_module_class(const Graph& graph, Ref id) {
@@ -124,7 +127,7 @@ const ZipRecord& ZipContainer::find_pickle() const {
 }
 
 bool ZipContainer::is_big_endian(const ZipRecord& byteorder) const {
-  const std::string order = byteorder.size <= kSmallRecord ? zip_.read(byteorder) : "...";
+  const std::string order = is_small(byteorder) ? zip_.read(byteorder) : "...";
   if (order != "little" && order != "big") {
     fail<Malformed>("corrupt: the byte order {} is neither little nor big", quote(order));
   }
@@ -133,10 +136,16 @@ bool ZipContainer::is_big_endian(const ZipRecord& byteorder) const {
 
 void ZipContainer::verify_other_records() const {
   for (const ZipRecord& record : zip_.records()) {
-    if (record.name.starts_with(folder_) &&
-        std::max(record.size, record.stored_size) <= kSmallRecord &&
-        !record.name.substr(folder_.size()).starts_with(kStorageFolder)) {
-      zip_.read(record);
+    if (!record.name.starts_with(folder_)) continue;
+    const std::string_view name = record.name.substr(folder_.size());
+    if (name.starts_with(kStorageFolder) || !is_small(record)) continue;
+    const std::string content = zip_.read(record);
+    if (name != "version" && name != ".data/version") continue;
+    int version = 0;
+    std::from_chars(content.data(), content.data() + content.size(), version);
+    if (version < 1 || version > kNewestVersion) {
+      fail<Malformed>("has the torch.save version {}; 1 to {} are known", quote(content),
+                      kNewestVersion);
     }
   }
 }

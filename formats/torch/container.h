@@ -40,7 +40,7 @@ class Container {
 class ZipContainer final : public Container {
  public:
   ZipContainer(const ByteSource& bytes, std::int64_t offset, std::int64_t size);
-  /// Verifies the small records that loading has no use for.
+  /// Verifies the version, and the small records that loading has no use for.
   void verify_other_records() const;
 
  private:

@@ -18,6 +18,9 @@ using pickle::Global;
 using pickle::Kind;
 using pickle::Ref;
 
+// Every member of a module repeats the names of the modules around it.
+constexpr std::size_t kLongestName = 1024;
+
 class StateTreeBuilder final : public pickle::TreeBuilder {
  public:
   StateTreeBuilder(const Container& container, std::shared_ptr<const SourceFile> file,
@@ -126,8 +129,11 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
   void for_each_member(Ref members, int depth, const Visitor& visit) {
     const auto items = pickle::mapping_items(graph_, members);
     if (!items) fail<Malformed>("corrupt: a module's members are not in a dict");
-    if (is_being_converted(members)) fail<Malformed>("a module contains itself");
-    const Visit members_visit(*this, members, depth);
+    // Python 2 keeps the members in an argument, which other dicts could share.
+    const Ref pairs = graph_.item(graph_.parts(members).args, 0);
+    const Ref holder = pairs != pickle::kAbsent ? pairs : members;
+    if (is_being_converted(holder)) fail<Malformed>("a module contains itself");
+    const Visit members_visit(*this, holder, depth);
     spend(items->size() * sizeof(Value));
     for (std::size_t i = 0; i < items->size(); i += 2) {
       if (graph_.kind((*items)[i]) != Kind::text) {
@@ -144,18 +150,10 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
     if (graph_.items(set).empty() || is_being_converted(set)) return names;
     const Visit visit(*this, set, 0);
     for (const Ref name : graph_.items(set)) {
-      spend(sizeof(Value) + graph_.text(name).size());
-      names.insert(member_name(name));
+      spend(sizeof(Value));
+      names.insert(graph_.text(name).substr(0, kLongestName));
     }
     return names;
-  }
-
-  std::string_view member_name(Ref key) const {
-    constexpr std::size_t kLongest = 1024;
-    if (graph_.text(key).size() > kLongest) {
-      fail<Malformed>("a module's member has a name of over {} bytes", kLongest);
-    }
-    return graph_.text(key);
   }
 
   // `depth` is that of `state`, into which all the module's descendants are flattened.
@@ -164,8 +162,12 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
       fail<Malformed>("modules are nested too deeply; the limit is {} levels", limits::kNesting);
     }
     const auto name_of = [&](Ref key) {
-      spend(prefix.size() + graph_.text(key).size());
-      return join_name(prefix, member_name(key));
+      const std::size_t size = prefix.size() + graph_.text(key).size();
+      if (size >= kLongestName) {
+        fail<Malformed>("a name in a module is too long; the limit is {} bytes", kLongestName);
+      }
+      spend(size);
+      return join_name(prefix, graph_.text(key));
     };
     const auto add = [&](Ref key, Ref member) {
       Value& place = insert(state, name_of(key));
@@ -174,7 +176,7 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
     for_each_member(fields.parameters, depth, add);
     const auto skipped = names_in(fields.non_persistent);
     for_each_member(fields.buffers, depth, [&](Ref key, Ref buffer) {
-      if (skipped.contains(member_name(key))) return;
+      if (skipped.contains(graph_.text(key).substr(0, kLongestName))) return;
       entry_of(buffer, Role::buffer);
       add(key, buffer);
     });

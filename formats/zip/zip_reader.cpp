@@ -33,8 +33,9 @@ constexpr std::int64_t kFirstTail = 1024;
 // Headers this near are read together, with the payload between them.
 constexpr std::int64_t kNear = 4096;
 constexpr std::int64_t kLongestRead = 1 << 20;
-// Pickles deflate about tenfold.
-constexpr std::int64_t kHighestRatio = 100;
+// Pickles deflate about tenfold. Small records may do better.
+constexpr std::int64_t kHighestRatio = 32;
+constexpr std::int64_t kAlwaysInflated = 256 << 10;
 
 template <class T>
 T field(std::string_view bytes, std::size_t offset) {
@@ -75,7 +76,7 @@ bool ends_properly(const ZipRecord& record, std::string_view trailer) {
 }
 
 std::string inflate_record(const ZipRecord& record, std::string_view stored) {
-  if (record.size > kLongestRead + kHighestRatio * record.stored_size) {
+  if (record.size > kAlwaysInflated + kHighestRatio * record.stored_size) {
     fail<Malformed>("the zip record {} inflates from {} to {} bytes; the limit is {} times",
                     quote(record.name), record.stored_size, record.size, kHighestRatio);
   }
