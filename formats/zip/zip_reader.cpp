@@ -69,10 +69,9 @@ void widen(ZipRecord& record, std::string_view extra) {
 // payload must end exactly at its descriptor, or else at what follows it.
 bool ends_properly(const ZipRecord& record, std::string_view trailer) {
   if (trailer.empty()) return (record.flags & kHasDescriptor) == 0 || record.stored_size == 0;
-  if (trailer.size() % 8 == 0 && trailer.starts_with(kDescriptor)) trailer.remove_prefix(4);
-  return (trailer.size() == 12 || trailer.size() == 20) &&
-         field<std::uint32_t>(trailer, 0) == record.crc &&
-         field<std::uint32_t>(trailer, 4) == static_cast<std::uint32_t>(record.stored_size);
+  // The standard lets the signature go, but then a shift of four bytes would pass.
+  return (trailer.size() == 16 || trailer.size() == kLongestDescriptor) &&
+         trailer.starts_with(kDescriptor) && field<std::uint32_t>(trailer, 4) == record.crc;
 }
 
 std::string inflate_record(const ZipRecord& record, std::string_view stored) {
