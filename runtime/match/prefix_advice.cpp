@@ -78,6 +78,15 @@ bool is_container(const Value& root, std::string_view wanted) {
   return found;
 }
 
+// Whether a place that has `wanted` of the names looked for holds little else.
+bool is_whole_subtree(const Place& place, const std::vector<DescribedName>& saved,
+                      std::size_t wanted) {
+  const auto held = std::count_if(saved.begin(), saved.end(), [&](const DescribedName& name) {
+    return is_below(name.name, place.prefix);
+  });
+  return static_cast<std::size_t>(held) < 2 * wanted;
+}
+
 // What to select for a place, which `select` knows by its name in the file; empty if a rule has
 // changed more than the start of its names.
 std::string stored_prefix(const Place& place, const Catalog& catalog) {
@@ -86,6 +95,17 @@ std::string stored_prefix(const Place& place, const Catalog& catalog) {
   const std::string& stored = origin->second.stored_name;
   const std::string_view rest = relative_name(place.example, place.prefix);
   return ends_in(stored, rest) ? stored.substr(0, stored.size() - rest.size() - 1) : "";
+}
+
+// The rule that changed the first of the `wanted` names, if the file has them all as they are.
+const std::string* rule_at_fault(const std::vector<std::string>& wanted, const Catalog& catalog) {
+  std::unordered_map<std::string, const std::string*> rules;
+  for (const auto& moved : catalog.origins) {
+    const std::string*& rule = rules[without_wrappers(moved.second.stored_name)];
+    if (rule == nullptr || moved.second.rule < *rule) rule = &moved.second.rule;
+  }
+  const auto was_moved = [&](const std::string& name) { return rules.contains(name); };
+  return std::all_of(wanted.begin(), wanted.end(), was_moved) ? rules.at(wanted[0]) : nullptr;
 }
 
 std::string finding(const std::vector<Place>& places) {
@@ -141,6 +161,10 @@ std::vector<std::string> advise_on_prefix(const Mismatch& mismatch, const Catalo
   std::vector<std::string> wanted;
   wanted.reserve(mismatch.missing.size());
   for (const DescribedName& name : mismatch.missing) wanted.push_back(without_wrappers(name.name));
+  if (const std::string* rule = rule_at_fault(wanted, catalog)) {
+    return {
+        fmt::format("The file has every missing name until the policy changes it: see {}.", *rule)};
+  }
   std::string_view common = parent_name(wanted[0]);
   for (const std::string& name : wanted) {
     while (!is_below(name, common)) common = parent_name(common);
@@ -150,7 +174,11 @@ std::vector<std::string> advise_on_prefix(const Mismatch& mismatch, const Catalo
   // most names in the pool are already matched, and only whole subtrees are worth pointing at.
   const bool whole_subtrees = mismatch.unexpected.empty();
   const Pool pool(whole_subtrees ? saved : mismatch.unexpected);
-  if (const auto places = pool.places_of(wanted, ""); !places.empty()) {
+  const auto is_plausible = [&](const std::vector<Place>& places) {
+    return !places.empty() &&
+           (!whole_subtrees || is_whole_subtree(places[0], saved, wanted.size()));
+  };
+  if (const auto places = pool.places_of(wanted, ""); is_plausible(places)) {
     return advise_to_strip(places, catalog);
   }
   if (common.empty()) return {};
@@ -160,10 +188,7 @@ std::vector<std::string> advise_on_prefix(const Mismatch& mismatch, const Catalo
   for (const std::string_view component : components) {
     prefix = join_name(prefix, component);
     const auto places = pool.places_of(wanted, prefix);
-    if (places.size() != 1) continue;
-    if (!whole_subtrees || is_container(catalog.root, places[0].prefix)) {
-      return advise_to_rename(places[0], prefix);
-    }
+    if (places.size() == 1 && is_plausible(places)) return advise_to_rename(places[0], prefix);
   }
   return {};
 }

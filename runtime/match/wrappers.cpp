@@ -135,7 +135,8 @@ void match_family(Family& family, Matches& matches) {
 
 bool is_certain_wrapper(std::string_view component) {
   return component == "_orig_mod" || component == "_fsdp_wrapped_module" ||
-         component == "_fpw_module" || component == "_checkpoint_wrapped_module";
+         component == "_fpw_module" || component == "_dmp_wrapped_module" ||
+         component == "_checkpoint_wrapped_module";
 }
 
 std::string without_wrappers(std::string_view name) {

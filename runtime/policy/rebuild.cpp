@@ -227,7 +227,7 @@ class Rebuilder {
       for (const TreeNode& branch : tree_.branches) {
         const auto found = owners_.find(&branch);
         if (found == owners_.end() || staying_.contains(&branch) != stays) continue;
-        carry_attributes(attributes_of(branch), found->second);
+        carry_attributes(branch.value->as<Dict>(), found->second);
       }
     }
   }
@@ -238,15 +238,18 @@ class Rebuilder {
     bool changed = false;
   };
 
-  static void carry_attributes(const Dict& attributes, const Owner& owner) {
-    for (const DictItem& item : attributes) {
+  static void carry_attributes(const Dict& source, const Owner& owner) {
+    for (const DictItem& item : source.attributes()) {
       const bool is_metadata = item.key == Value(kMetadataAttribute) && item.value.is<Dict>();
       if (is_metadata && (owner.changed || owner.homes.empty() || has(*owner.homes[0], item.key))) {
         carry_metadata(item.value.as<Dict>(), owner.moves);
         continue;
       }
       for (Container* home : owner.homes) {
-        if (!has(*home, item.key)) home->value->as<Dict>().attributes()[item.key] = item.value;
+        if (has(*home, item.key)) continue;
+        Dict& dict = home->value->as<Dict>();
+        dict.attributes()[item.key] = item.value;
+        if (source.kind() == Dict::Kind::ordered) dict.set_kind(source.kind());
       }
     }
   }

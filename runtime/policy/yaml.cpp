@@ -40,6 +40,11 @@ class Builder final : public YAML::EventHandler {
                 const std::string& value) override {
     Setting setting = make(Kind::scalar, mark, tag);
     setting.scalar = value;
+    // yaml-cpp lets a quote run to the end of the file, where it takes in the last line break.
+    if (value.ends_with(' ') || value.ends_with('\n')) {
+      setting.reject(
+          fmt::format("\"{}\" ends in white space; is a quote left open?", show_name(value)));
+    }
     add(std::move(setting), anchor);
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
@@ -173,8 +178,11 @@ std::string explain(const std::string& message) {
   if (message == msg::END_OF_MAP_FLOW || message == msg::END_OF_SEQ_FLOW) {
     return text + "; close each bracket, and put patterns in quotes";
   }
-  if (message == msg::END_OF_MAP || message == msg::END_OF_SEQ || message == msg::MAP_VALUE) {
+  if (message == msg::END_OF_MAP || message == msg::END_OF_SEQ || message == msg::BLOCK_ENTRY) {
     return text + "; check the indentation (spaces, not tabs), and put patterns in quotes";
+  }
+  if (message == msg::MAP_VALUE) {
+    return text + "; check the indentation, and that the line above has its colon (`- unwrap:`)";
   }
   return text;
 }
