@@ -224,9 +224,11 @@ def test_an_unreadable_tensor_is_refused_by_kind_and_the_rest_loads(save, tmp_pa
     assert_same_tensors(load_tensors(path, policy=policy), {"w": w})
 
 
-def test_other_archives_are_refused_by_name(save, tmp_path):
-    path = tmp_path / "other.pt"
-    torch.jit.script(nn.Linear(2, 2)).save(path)
+def test_other_archives_are_refused_by_name(save):
+    # PyTorch no longer writes TorchScript; this record is how torch.load recognises it.
+    path = save({})
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("saved/constants.pkl", b"\x80\x02).")
     assert "TorchScript" in load_error(path)
     with tarfile.open(path, "w") as archive:
         archive.addfile(tarfile.TarInfo("sys_info"), io.BytesIO())
