@@ -36,12 +36,12 @@ std::string_view storage_defect(const Session& session, hid_t creation, H5D_layo
 
 }  // namespace
 
-DatasetReader::DatasetReader(const Session& session, const File& file, Budget& budget)
-    : session_(session), file_(file), budget_(budget), source_(file.as_source()) {
+DatasetReader::DatasetReader(const File& file, ValueReader& values)
+    : session_(values.session), file_(file), values_(values), source_(file.as_source()) {
   for (const H5T_order_t order : {H5T_ORDER_LE, H5T_ORDER_BE}) {
     for (std::uint64_t code = 0; const auto dtype = dtype_from_code(code); ++code) {
       if (is_tagged(*dtype)) continue;
-      known_types_.emplace_back(make_type(session, *dtype, order),
+      known_types_.emplace_back(make_type(session_, *dtype, order),
                                 Element{*dtype, order == H5T_ORDER_BE && size_of(*dtype) > 1});
     }
   }
@@ -94,13 +94,13 @@ Value DatasetReader::read(hid_t dataset, const std::string& name, const Dict& at
                                  class_name(type)),
                      dtype, *shape);
   }
-  if (!budget_.allows(*size, element_size + Budget::kNodeCost)) {
+  if (!values_.budget.allows(*size, element_size + Budget::kNodeCost)) {
     return defective(name, "has too much text to hold as a plain value", dtype, *shape);
   }
   const auto read_all = [&](hid_t as, void* buffer) {
     return H5Dread(dataset, as, H5S_ALL, H5S_ALL, H5P_DEFAULT, buffer);
   };
-  return read_value(session_, type, space, read_all, budget_);
+  return values_.read_value(type, space, read_all);
 }
 
 Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t creation, hid_t type,
@@ -129,7 +129,7 @@ Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t c
                       printable(file_.path()), quote(name), size, to_string(element.dtype),
                       to_string(shape), stored);
   } else if (H5Pget_layout(creation) == H5D_COMPACT) {
-    budget_.spend(1, size);
+    values_.budget.spend(1, size);
     std::string bytes(size, '\0');
     session_.check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, bytes.data()));
     view.source.memory = share(std::move(bytes));

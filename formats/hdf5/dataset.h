@@ -9,7 +9,7 @@ namespace shardwright::hdf5 {
 /// Turns the datasets of one file into stored tensors, or into plain values where they are text.
 class DatasetReader {
  public:
-  DatasetReader(const Session& session, const File& file, Budget& budget);
+  DatasetReader(const File& file, ValueReader& values);
 
   /// `name` is the dataset's path in the file. What cannot be read becomes a defective entry.
   Value read(hid_t dataset, const std::string& name, const Dict& attributes) const;
@@ -29,7 +29,7 @@ class DatasetReader {
 
   const Session& session_;
   const File& file_;
-  Budget& budget_;
+  ValueReader& values_;
   std::shared_ptr<const SourceFile> source_;
   std::vector<std::pair<Id, Element>> known_types_;
 };

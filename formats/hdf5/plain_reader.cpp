@@ -22,7 +22,7 @@ struct Link {
 class TreeReader {
  public:
   explicit TreeReader(const File& file)
-      : file_(file), opened_(file), budget_(file), datasets_(session(), file, budget_) {}
+      : file_(file), opened_(file), values_(opened_, file), datasets_(file, values_) {}
 
   Value read() {
     Value root;
@@ -78,13 +78,13 @@ class TreeReader {
 
   // Returns the group's height.
   int read_group(hid_t group, const std::string& path, int depth, Dict& dict) {
-    if (Dict own = read_attributes(session(), group, budget_); !own.empty()) {
+    if (Dict own = values_.read_attributes(group); !own.empty()) {
       dict.attributes() = std::move(own);
     }
     int height = 0;
     for (const Link& link : links_of(group)) {
       const std::string name = path + "/" + link.name;
-      budget_.spend(1, Budget::kNodeCost + std::ssize(name));
+      values_.budget.spend(1, Budget::kNodeCost + std::ssize(name));
       if (dict.contains(link.name)) {
         fail<FormatError>("{}: corrupt: it has {} twice", printable(file_.path()), quote(name));
       }
@@ -114,32 +114,32 @@ class TreeReader {
     }
     if (seen.value != nullptr) {
       check_depth(depth + seen.height);
-      budget_.spend(1, seen.cost);
+      values_.budget.spend(1, seen.cost);
       out = *seen.value;
       return seen;
     }
     seen.value = &out;
     seen.depth = depth;
-    const std::int64_t spent_before = budget_.spent();
+    const std::int64_t spent_before = values_.budget.spent();
     int height = 0;
     const H5I_type_t kind = H5Iget_type(object);
     if (kind == H5I_GROUP) {
       out = Dict();
       height = read_group(object, path, depth, out.as<Dict>());
     } else if (kind == H5I_DATASET) {
-      seen.attributes = read_attributes(session(), object, budget_);
+      seen.attributes = values_.read_attributes(object);
       out = datasets_.read(object, path, seen.attributes);
     } else {
       out = Object{.module = "hdf5", .name = "datatype"};
     }
     seen.height = height;
-    seen.cost = budget_.spent() - spent_before;
+    seen.cost = values_.budget.spent() - spent_before;
     return seen;
   }
 
   const File& file_;
   OpenFile opened_;
-  Budget budget_;
+  ValueReader values_;
   DatasetReader datasets_;
   std::map<std::string, Seen> seen_;
 };

@@ -21,6 +21,7 @@ struct ElementReader {
   const Session& session;
   const ReadElements& read;
   Budget& budget;
+  TextHeap& heap;
   std::int64_t count;
 
   template <class Stored, class Result = Stored>
@@ -32,17 +33,16 @@ struct ElementReader {
     return values;
   }
 
-  List variable_texts(hid_t type) const {
-    struct Pointers : std::vector<char*> {
-      using vector::vector;
-      ~Pointers() { std::for_each(begin(), end(), H5free_memory); }
-    } texts(count);
-    session.check(read(type, static_cast<void*>(texts.data())));
+  List variable_texts() const {
+    const std::size_t size = heap.reference_size();
+    std::string references(count * size, '\0');
+    session.check(read(heap.reference_type(), references.data()));
     List values;
-    for (const char* text : texts) {
-      const std::string_view view = text != nullptr ? text : "";
-      budget.spend(1, std::ssize(view));
-      values.push_back(text_value(view));
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::string_view text =
+          heap.resolve(std::string_view(references).substr(i * size, size));
+      budget.spend(1, std::ssize(text));
+      values.push_back(text_value(text));
     }
     return values;
   }
@@ -73,7 +73,7 @@ struct ElementReader {
 
   std::optional<List> elements(hid_t type) const {
     if (H5Tget_class(type) == H5T_STRING) {
-      return session.check(H5Tis_variable_str(type)) > 0 ? variable_texts(type) : fixed_texts(type);
+      return session.check(H5Tis_variable_str(type)) > 0 ? variable_texts() : fixed_texts(type);
     }
     if (is_one_of(type, {DType::float64, DType::float32, DType::float16, DType::bfloat16})) {
       return numbers<double>(H5T_NATIVE_DOUBLE);
@@ -129,8 +129,7 @@ std::string_view class_name(hid_t type) {
   return number < kNames.size() ? kNames[number] : "unknown";
 }
 
-Value read_value(const Session& session, hid_t type, hid_t space, const ReadElements& read,
-                 Budget& budget) {
+Value ValueReader::read_value(hid_t type, hid_t space, const ReadElements& read) {
   const std::optional<Shape> shape = shape_of(session, space);
   if (!shape) return {};
   // Every level of lists counts: [n, 0] has no elements, but n nodes.
@@ -140,13 +139,13 @@ Value read_value(const Session& session, hid_t type, hid_t space, const ReadElem
     budget.spend(count, sizeof(Value));
   }
   std::optional<List> elements = List{};
-  if (count > 0) elements = ElementReader{session, read, budget, count}.elements(type);
+  if (count > 0) elements = ElementReader{session, read, budget, heap, count}.elements(type);
   if (!elements) return Object{.module = "hdf5", .name = std::string(class_name(type))};
   auto next = elements->begin();
   return nest(*shape, next);
 }
 
-Dict read_attributes(const Session& session, hid_t object, Budget& budget) {
+Dict ValueReader::read_attributes(hid_t object) {
   std::vector<std::string> names;
   const auto collect = [](hid_t, const char* name, const H5A_info_t*, void* list) -> herr_t {
     static_cast<std::vector<std::string>*>(list)->emplace_back(name);
@@ -160,7 +159,7 @@ Dict read_attributes(const Session& session, hid_t object, Budget& budget) {
     const Id type = session.own(H5Aget_type(attribute));
     const Id space = session.own(H5Aget_space(attribute));
     const auto read = [&](hid_t as, void* buffer) { return H5Aread(attribute, as, buffer); };
-    attributes[name] = read_value(session, type, space, read, budget);
+    attributes[name] = read_value(type, space, read);
   }
   return attributes;
 }

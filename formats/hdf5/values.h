@@ -5,7 +5,7 @@
 
 #include <shardwright/value.h>
 
-#include "formats/hdf5/library.h"
+#include "formats/hdf5/text_heap.h"
 
 // HDF5 attributes and text as plain values.
 namespace shardwright::hdf5 {
@@ -37,10 +37,19 @@ std::string_view class_name(hid_t type);
 /// Fills a buffer with all the elements of an attribute or dataset, converted to a type.
 using ReadElements = std::function<herr_t(hid_t memory_type, void* buffer)>;
 
-/// Text, numbers and booleans, as nested lists where there are dimensions. Anything else becomes an
-/// inert object that names its class, such as `hdf5.reference`.
-Value read_value(const Session& session, hid_t type, hid_t space, const ReadElements& read,
-                 Budget& budget);
-Dict read_attributes(const Session& session, hid_t object, Budget& budget);
+/// Reads the plain values of one file.
+struct ValueReader {
+  ValueReader(const OpenFile& opened, const File& file)
+      : session(opened.session), budget(file), heap(opened, file) {}
+
+  /// Text, numbers and booleans, as nested lists where there are dimensions. Anything else becomes
+  /// an inert object that names its class, such as `hdf5.reference`.
+  Value read_value(hid_t type, hid_t space, const ReadElements& read);
+  Dict read_attributes(hid_t object);
+
+  const Session& session;
+  Budget budget;
+  TextHeap heap;
+};
 
 }  // namespace shardwright::hdf5
