@@ -17,8 +17,8 @@ using dcp::Item;
 constexpr std::string_view kMetadataName = ".metadata";
 // Values this small and this near are read together. Larger ones hold tensors' payload.
 constexpr std::int64_t kSmallValue = 64 << 10;
-constexpr std::int64_t kNear = 4 << 10;
-constexpr std::int64_t kLongestRead = 1 << 20;
+constexpr std::int64_t kNearValue = 4 << 10;
+constexpr std::int64_t kLongestRun = 1 << 20;
 // Empty dicts vanish when a state is flattened, and leave gaps in their lists.
 constexpr std::int64_t kMostGaps = 1 << 16;
 
@@ -61,7 +61,8 @@ std::int64_t end_of_run(std::span<const PendingValue> values) {
   std::int64_t end = begin;
   for (const PendingValue& next : values) {
     const dcp::ItemRange& range = next.range();
-    if (range.size > kSmallValue || range.offset - end > kNear || end - begin > kLongestRead) break;
+    if (range.size > kSmallValue || range.offset - end > kNearValue || end - begin > kLongestRun)
+      break;
     end = range.offset + range.size;
   }
   return end;

@@ -20,7 +20,7 @@ using pickle::Kind;
 using pickle::Ref;
 
 // These keep the work linear when a crafted pickle uses one large value at every place.
-constexpr std::size_t kLongestName = 4096;
+constexpr std::size_t kLongestKey = 4096;
 constexpr std::size_t kMostFields = 64;
 
 // An entry of `storage_data`.
@@ -75,9 +75,9 @@ class MetadataParser {
 
   std::string_view name(Ref text) const {
     if (graph_.kind(text) != Kind::text) fail<Malformed>("corrupt: a name is no text");
-    if (graph_.text(text).size() > kLongestName) {
+    if (graph_.text(text).size() > kLongestKey) {
       fail<Malformed>("a name has {} bytes; the limit is {}", graph_.text(text).size(),
-                      kLongestName);
+                      kLongestKey);
     }
     return graph_.text(text);
   }
@@ -107,7 +107,7 @@ class MetadataParser {
     if (graph_.kind(paths) != Kind::dict) return;
     const std::span<const Ref> items = graph_.items(paths);
     for (std::size_t i = 0; i < items.size(); i += 2) {
-      const auto found = item_numbers_.find(graph_.text(items[i]).substr(0, kLongestName + 1));
+      const auto found = item_numbers_.find(graph_.text(items[i]).substr(0, kLongestKey + 1));
       if (found == item_numbers_.end()) continue;
       Item& item = result_.items[found->second];
       std::vector<PathStep> path = parse_path(graph_.items(items[i + 1]), item.key);

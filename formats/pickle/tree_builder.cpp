@@ -79,13 +79,13 @@ TreeBuilder::Visit::~Visit() {
 }
 
 TreeBuilder::TreeBuilder(const Graph& graph, CopyBudget& budget)
-    : graph_(graph), budget_(budget), open_at_(graph.node_count()), seen_(graph.node_count()) {
+    : graph(graph), budget_(budget), open_at_(graph.node_count()), seen_(graph.node_count()) {
   budget.allow_for(graph);
 }
 
 Value TreeBuilder::build(int depth) {
   try {
-    return convert(graph_.root(), depth);
+    return convert(graph.root(), depth);
   } catch (const Malformed& fault) {
     if (keys_.empty()) throw;
     fail<Malformed>("{} (at {})", fault.what(), quote(place()));
@@ -96,8 +96,8 @@ std::string TreeBuilder::place() const {
   constexpr std::size_t kLongest = 200;
   std::string name;
   for (const Ref key : keys_) {
-    const auto number = graph_.integer(key);
-    name = join_name(name, number ? std::to_string(*number) : graph_.text(key).substr(0, kLongest));
+    const auto number = graph.integer(key);
+    name = join_name(name, number ? std::to_string(*number) : graph.text(key).substr(0, kLongest));
     if (name.size() > kLongest) return name + "...";
   }
   return name;
@@ -137,7 +137,7 @@ Value TreeBuilder::convert(Ref ref, int depth) {
   if (depth > limits::kNesting - 2) {
     fail<Malformed>("the state is nested too deeply; the limit is {} levels", limits::kNesting - 2);
   }
-  if (const auto number = graph_.integer(ref)) return *number;
+  if (const auto number = graph.integer(ref)) return *number;
   if (is_being_converted(ref)) {
     spend(kDictItemCost);
     ++cycles_;
@@ -148,33 +148,33 @@ Value TreeBuilder::convert(Ref ref, int depth) {
 }
 
 Value TreeBuilder::convert_node(Ref ref, int depth) {
-  switch (graph_.kind(ref)) {
+  switch (graph.kind(ref)) {
     case Kind::boolean:
       return ref == kTrue;
     case Kind::real:
-      return graph_.real(ref);
+      return graph.real(ref);
     case Kind::big_integer:
-      return BigInt{copy(graph_.data(ref))};
+      return BigInt{copy(graph.data(ref))};
     case Kind::text:
-      return copy(graph_.data(ref));
+      return copy(graph.data(ref));
     case Kind::bytes:
-      return Bytes{copy(graph_.data(ref))};
+      return Bytes{copy(graph.data(ref))};
     case Kind::tuple:
       return convert_items<Tuple>(ref, depth);
     case Kind::list:
       return convert_items<List>(ref, depth);
     case Kind::dict:
-      return convert_entries(graph_.items(ref), depth);
+      return convert_entries(graph.items(ref), depth);
     case Kind::global:
       return convert_global(ref);
     // These three take the form that the older protocols give them.
     case Kind::bytearray:
       spend(kDictItemCost + sizeof(Value));
-      return builtin_call("bytearray", Bytes{copy(graph_.data(ref))});
+      return builtin_call("bytearray", Bytes{copy(graph.data(ref))});
     case Kind::set:
     case Kind::frozenset:
       spend(kDictItemCost + sizeof(Value));
-      return builtin_call(graph_.kind(ref) == Kind::set ? "set" : "frozenset",
+      return builtin_call(graph.kind(ref) == Kind::set ? "set" : "frozenset",
                           convert_items<List>(ref, depth + 2));
     case Kind::persistent:
     case Kind::call:
@@ -187,7 +187,7 @@ Value TreeBuilder::convert_node(Ref ref, int depth) {
 
 template <class Sequence>
 Sequence TreeBuilder::convert_items(Ref ref, int depth) {
-  const std::span<const Ref> items = graph_.items(ref);
+  const std::span<const Ref> items = graph.items(ref);
   spend(items.size() * (sizeof(Value) + 16));
   Sequence values;
   values.reserve(items.size());
@@ -207,7 +207,7 @@ Dict TreeBuilder::convert_entries(std::span<const Ref> items, int depth) {
 }
 
 Object TreeBuilder::convert_global(Ref ref) {
-  const Global type = modern(graph_.global(ref));
+  const Global type = modern(graph.global(ref));
   // The names are nodes of their own, which any number of globals can share.
   const std::size_t size = type.module.size() + type.name.size();
   if (size > 4 * kShortText || copying_) budget_.spend(size);
@@ -216,21 +216,21 @@ Object TreeBuilder::convert_global(Ref ref) {
 
 Value TreeBuilder::convert_call(Ref ref, int depth) {
   if (auto value = interpret(ref, depth)) return *std::move(value);
-  if (graph_.kind(ref) == Kind::persistent) {
+  if (graph.kind(ref) == Kind::persistent) {
     fail<Malformed>("the pickle refers to something outside itself that is no storage");
   }
-  const Parts parts = graph_.parts(ref);
-  const Global type = modern(graph_.global(parts.callable));
-  const Ref first = graph_.item(parts.args, 0);
+  const Parts parts = graph.parts(ref);
+  const Global type = modern(graph.global(parts.callable));
+  const Ref first = graph.item(parts.args, 0);
   if (type == Global{"builtins", "bytes"} && first == kAbsent) return Bytes{};
-  if (type == Global{"_codecs", "encode"} && graph_.kind(first) == Kind::text &&
-      graph_.text(graph_.item(parts.args, 1)) == "latin1") {
+  if (type == Global{"_codecs", "encode"} && graph.kind(first) == Kind::text &&
+      graph.text(graph.item(parts.args, 1)) == "latin1") {
     const Visit visit(*this, first, depth);
-    spend(graph_.text(first).size());
-    if (auto bytes = to_latin1(graph_.text(first))) return Bytes{*std::move(bytes)};
+    spend(graph.text(first).size());
+    if (auto bytes = to_latin1(graph.text(first))) return Bytes{*std::move(bytes)};
   }
-  if (parts.state == kAbsent || graph_.kind(parts.state) == Kind::dict) {
-    if (const auto items = mapping_items(graph_, ref)) {
+  if (parts.state == kAbsent || graph.kind(parts.state) == Kind::dict) {
+    if (const auto items = mapping_items(graph, ref)) {
       const auto convert_part = [&](Ref part, std::span<const Ref> entries) {
         if (part == kAbsent) return convert_entries(entries, depth);
         if (is_being_converted(part)) fail<Malformed>("corrupt: an OrderedDict is made of itself");
@@ -239,8 +239,8 @@ Value TreeBuilder::convert_call(Ref ref, int depth) {
       };
       Dict dict = convert_part(first, *items);
       dict.set_kind(Dict::Kind::ordered);
-      if (!graph_.items(parts.state).empty()) {
-        dict.attributes() = convert_part(parts.state, graph_.items(parts.state));
+      if (!graph.items(parts.state).empty()) {
+        dict.attributes() = convert_part(parts.state, graph.items(parts.state));
       }
       return dict;
     }
@@ -249,14 +249,14 @@ Value TreeBuilder::convert_call(Ref ref, int depth) {
 }
 
 Object TreeBuilder::convert_object(Ref ref, int depth) {
-  const Parts parts = graph_.parts(ref);
+  const Parts parts = graph.parts(ref);
   Object object = convert_global(parts.callable);
-  object.kind = graph_.kind(ref) == Kind::call ? Object::Kind::call : Object::Kind::instance;
+  object.kind = graph.kind(ref) == Kind::call ? Object::Kind::call : Object::Kind::instance;
   const auto add = [&](const char* name, Ref part) {
     if (part != kAbsent) insert(object.parts, name) = convert(part, depth + 1);
   };
-  if (graph_.kind(parts.callable) != Kind::global) add("callable", parts.callable);
-  if (!graph_.items(parts.args).empty()) add("args", parts.args);
+  if (graph.kind(parts.callable) != Kind::global) add("callable", parts.callable);
+  if (!graph.items(parts.args).empty()) add("args", parts.args);
   add("kwargs", parts.kwargs);
   add("state", parts.state);
   add("items", parts.items);

@@ -66,7 +66,7 @@ class TreeBuilder {
   bool is_being_converted(Ref ref) const;
   std::size_t cycles() const { return cycles_; }
 
-  const Graph& graph_;
+  const Graph& graph;
 
  private:
   Value convert_node(Ref ref, int depth);

@@ -54,20 +54,20 @@ Graph read_pickle(const ByteSource& bytes, std::int64_t& offset, std::int64_t en
 }  // namespace
 
 void Container::sort_storages() {
-  std::sort(storages_.begin(), storages_.end(),
+  std::sort(storages.begin(), storages.end(),
             [](const Storage& a, const Storage& b) { return a.key < b.key; });
   const auto twin =
-      std::adjacent_find(storages_.begin(), storages_.end(),
+      std::adjacent_find(storages.begin(), storages.end(),
                          [](const Storage& a, const Storage& b) { return a.key == b.key; });
-  if (twin != storages_.end()) {
+  if (twin != storages.end()) {
     fail<Malformed>("corrupt: holds the storage {} twice", quote(twin->key));
   }
 }
 
 const StoredRange& Container::storage(std::string_view key) const {
-  const auto found = std::partition_point(storages_.begin(), storages_.end(),
+  const auto found = std::partition_point(storages.begin(), storages.end(),
                                           [&](const Storage& other) { return other.key < key; });
-  if (found == storages_.end() || found->key != key) {
+  if (found == storages.end() || found->key != key) {
     fail<Malformed>("corrupt: the storage {} is missing", quote(key));
   }
   return found->range;
@@ -88,7 +88,7 @@ ZipContainer::ZipContainer(const ByteSource& bytes, std::int64_t offset, std::in
         range.checksum = {Checksum::Kind::whole, record.crc, range.offset,
                           range.offset + range.size};
       }
-      storages_.push_back({name.substr(kStorageFolder.size()), range});
+      storages.push_back({name.substr(kStorageFolder.size()), range});
     } else if (name == "byteorder") {
       big_endian = is_big_endian(record);
     } else if (name == "constants.pkl") {
@@ -96,11 +96,11 @@ ZipContainer::ZipContainer(const ByteSource& bytes, std::int64_t offset, std::in
           "is a TorchScript program, not a checkpoint; save its state_dict() with torch.save");
     }
   }
-  for (Storage& storage : storages_) storage.range.big_endian = big_endian;
+  for (Storage& storage : storages) storage.range.big_endian = big_endian;
   sort_storages();
   pickle::require_size(std::max(main.size, main.stored_size));
-  pickle_ = zip_.read(main);
-  graph_ = pickle::parse(pickle_);
+  main_pickle = zip_.read(main);
+  main_graph = pickle::parse(main_pickle);
 }
 
 // The folder around the records is named after the file as it was first saved.
@@ -167,7 +167,7 @@ LegacyContainer::LegacyContainer(const ByteSource& bytes, std::int64_t offset, s
   }
   // The writer's byte order and type sizes do not matter: this format is always little-endian.
   read_pickle(bytes, offset, end, buffer);
-  graph_ = read_pickle(bytes, offset, end, pickle_);
+  main_graph = read_pickle(bytes, offset, end, main_pickle);
   const Graph keys = read_pickle(bytes, offset, end, buffer);
   find_storages(bytes, keys, offset, end);
   sort_storages();
@@ -177,8 +177,8 @@ void LegacyContainer::find_storages(const ByteSource& bytes, const Graph& keys, 
                                     std::int64_t end) {
   // The stream counts elements, and only the references know how large those are.
   std::unordered_map<std::string_view, StorageId> ids;
-  for (const Ref ref : graph_.persistent_ids()) {
-    const StorageId id = parse_storage_id(graph_, ref);
+  for (const Ref ref : main_graph.persistent_ids()) {
+    const StorageId id = parse_storage_id(main_graph, ref);
     ids.emplace(id.key, id);
   }
   for (const Ref key : keys.items(keys.root())) {
@@ -200,7 +200,7 @@ void LegacyContainer::find_storages(const ByteSource& bytes, const Graph& keys, 
       fail<Malformed>("corrupt: the storage {} has {} elements, but {} are expected", quote(id.key),
                       count, expected);
     }
-    storages_.push_back({id.key, {offset, id.size}});
+    storages.push_back({id.key, {offset, id.size}});
     offset += id.size;
   }
 }

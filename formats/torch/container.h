@@ -17,7 +17,7 @@ class Container {
   Container(const Container&) = delete;
   Container& operator=(const Container&) = delete;
 
-  const pickle::Graph& graph() const { return graph_; }
+  const pickle::Graph& graph() const { return main_graph; }
   const StoredRange& storage(std::string_view key) const;
 
  protected:
@@ -28,12 +28,12 @@ class Container {
 
   Container() = default;
   ~Container() = default;
-  /// Makes storages_ searchable.
+  /// Makes `storages` searchable.
   void sort_storages();
 
-  std::string pickle_;
-  pickle::Graph graph_;
-  std::vector<Storage> storages_;
+  std::string main_pickle;
+  pickle::Graph main_graph;
+  std::vector<Storage> storages;
 };
 
 /// The format since PyTorch 1.6.

@@ -47,8 +47,7 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
       add_module(*fields, "", state, depth);
       return state;
     }
-    if (graph_.type_of(ref) == Global{"collections", "defaultdict"})
-      return default_dict(ref, depth);
+    if (graph.type_of(ref) == Global{"collections", "defaultdict"}) return default_dict(ref, depth);
     return std::nullopt;
   }
 
@@ -66,7 +65,7 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
   // Null if `ref` is no tensor.
   EntryPtr entry_of(Ref ref, Role role) {
     if (const auto known = by_node_.find(ref); known != by_node_.end()) return known->second;
-    auto tensor = parse_tensor(graph_, ref);
+    auto tensor = parse_tensor(graph, ref);
     if (!tensor) return nullptr;
     if (role != Role::plain) tensor->role = role;
     return by_node_[ref] = make(*tensor);
@@ -103,10 +102,10 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
 
   // A module is known by its fields, since its class may be anyone's.
   std::optional<ModuleFields> module_fields(Ref ref) {
-    const Ref state = graph_.parts(ref).state;
-    if (graph_.kind(state) != Kind::dict) return std::nullopt;
+    const Ref state = graph.parts(ref).state;
+    if (graph.kind(state) != Kind::dict) return std::nullopt;
     // These keep their weights outside their parameters, so they are carried whole.
-    const std::string_view package = graph_.type_of(ref).module;
+    const std::string_view package = graph.type_of(ref).module;
     if (package.starts_with("torch.") &&
         package.substr(0, 64).find(".quantized.") != package.npos) {
       return std::nullopt;
@@ -114,8 +113,8 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
     const auto [known, is_new] = by_state_.try_emplace(state);
     ModuleFields& fields = known->second;
     if (is_new) {
-      fields = {graph_.find(state, "_parameters"), graph_.find(state, "_buffers"),
-                graph_.find(state, "_modules"), graph_.find(state, "_non_persistent_buffers_set")};
+      fields = {graph.find(state, "_parameters"), graph.find(state, "_buffers"),
+                graph.find(state, "_modules"), graph.find(state, "_non_persistent_buffers_set")};
     }
     if (fields.parameters == pickle::kAbsent || fields.buffers == pickle::kAbsent ||
         fields.modules == pickle::kAbsent) {
@@ -127,16 +126,16 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
   // Calls `visit(key, value)` for the members in one of a module's dicts that are not None.
   template <class Visitor>
   void for_each_member(Ref members, int depth, const Visitor& visit) {
-    const auto items = pickle::mapping_items(graph_, members);
+    const auto items = pickle::mapping_items(graph, members);
     if (!items) fail<Malformed>("corrupt: a module's members are not in a dict");
     // Python 2 keeps the members in an argument, which other dicts could share.
-    const Ref pairs = graph_.item(graph_.parts(members).args, 0);
+    const Ref pairs = graph.item(graph.parts(members).args, 0);
     const Ref holder = pairs != pickle::kAbsent ? pairs : members;
     if (is_being_converted(holder)) fail<Malformed>("a module contains itself");
     const Visit members_visit(*this, holder, depth);
     spend(items->size() * sizeof(Value));
     for (std::size_t i = 0; i < items->size(); i += 2) {
-      if (graph_.kind((*items)[i]) != Kind::text) {
+      if (graph.kind((*items)[i]) != Kind::text) {
         fail<Malformed>("corrupt: a module's member is not named by text");
       }
       if ((*items)[i + 1] != pickle::kNone) visit((*items)[i], (*items)[i + 1]);
@@ -145,13 +144,13 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
 
   std::unordered_set<std::string_view> names_in(Ref set) {
     // Before protocol 4, a set is a call with a list.
-    if (graph_.is_object(set)) set = graph_.item(graph_.parts(set).args, 0);
+    if (graph.is_object(set)) set = graph.item(graph.parts(set).args, 0);
     std::unordered_set<std::string_view> names;
-    if (graph_.items(set).empty() || is_being_converted(set)) return names;
+    if (graph.items(set).empty() || is_being_converted(set)) return names;
     const Visit visit(*this, set, 0);
-    for (const Ref name : graph_.items(set)) {
+    for (const Ref name : graph.items(set)) {
       spend(sizeof(Value));
-      names.insert(graph_.text(name).substr(0, kLongestName));
+      names.insert(graph.text(name).substr(0, kLongestName));
     }
     return names;
   }
@@ -162,12 +161,12 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
       fail<Malformed>("modules are nested too deeply; the limit is {} levels", limits::kNesting);
     }
     const auto name_of = [&](Ref key) {
-      const std::size_t size = prefix.size() + graph_.text(key).size();
+      const std::size_t size = prefix.size() + graph.text(key).size();
       if (size >= kLongestName) {
         fail<Malformed>("a name in a module is too long; the limit is {} bytes", kLongestName);
       }
       spend(size);
-      return join_name(prefix, graph_.text(key));
+      return join_name(prefix, graph.text(key));
     };
     const auto add = [&](Ref key, Ref member) {
       Value& place = insert(state, name_of(key));
@@ -176,7 +175,7 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
     for_each_member(fields.parameters, depth, add);
     const auto skipped = names_in(fields.non_persistent);
     for_each_member(fields.buffers, depth, [&](Ref key, Ref buffer) {
-      if (skipped.contains(graph_.text(key).substr(0, kLongestName))) return;
+      if (skipped.contains(graph.text(key).substr(0, kLongestName))) return;
       entry_of(buffer, Role::buffer);
       add(key, buffer);
     });

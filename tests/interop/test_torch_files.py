@@ -13,17 +13,16 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from harness import assert_same_tensors, dtype_name, load_error, load_slices, load_tensors
+from harness import assert_same_tensors, load_error, load_slices, load_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
-DTYPES = [
-    getattr(torch, name)
-    for name in """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32
-    float64 complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2
-    float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2 bcomplex32 bits8 bits16 bits1x8 bits2x4
-    bits4x2""".split()
-]
+DTYPE_NAMES = """
+bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32
+float64 complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2
+float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2 bcomplex32 bits8 bits16 bits1x8 bits2x4
+bits4x2
+"""
 
 both_containers = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -56,7 +55,7 @@ def rezip(path, change=lambda name, content: content, **options):
 
 @both_containers
 def test_every_dtype(save, zipped):
-    state = {dtype_name(dtype): random_bits(dtype) for dtype in DTYPES}
+    state = {name: random_bits(getattr(torch, name)) for name in DTYPE_NAMES.split()}
     assert_same_tensors(load_tensors(save(state, zipped)), state)
 
 
