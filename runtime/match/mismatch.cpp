@@ -6,6 +6,7 @@
 #include "runtime/match/name_groups.h"
 #include "runtime/match/nearest.h"
 #include "runtime/match/prefix_advice.h"
+#include "runtime/match/show.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
@@ -49,16 +50,6 @@ std::vector<DescribedName> describe_leaves(const Value& root) {
 std::string_view shape_part(std::string_view form) { return form.substr(form.find(' ') + 1); }
 
 std::string show_form(std::string_view form) { return shorten(printable(form), kFormWidth); }
-
-// Escapes control characters, but leaves a sentence's own quotes and escapes as they are.
-std::string show_sentence(std::string_view text, std::size_t width) {
-  std::string shown;
-  for (std::size_t end = 0; (end = text.find_first_of("\"\\")) != std::string_view::npos;) {
-    shown += printable(text.substr(0, end)) + text[end];
-    text.remove_prefix(end + 1);
-  }
-  return shorten(shown + printable(text), width);
-}
 
 std::size_t height(const std::string& line) {
   return std::max<std::size_t>(1, (line.size() + kWidth - 1) / kWidth);
@@ -171,7 +162,7 @@ class Report {
     const auto found = catalog_.origins.find(saved_name);
     if (found == catalog_.origins.end()) return;
     const std::string start = fmt::format("made from {} by ", show_name(found->second.stored_name));
-    add_detail(start + show_sentence(found->second.rule, kWidth - kIndent.size() - start.size()),
+    add_detail(start + show_text(found->second.rule, kWidth - kIndent.size() - start.size()),
                lines);
   }
 
@@ -180,19 +171,19 @@ class Report {
     const std::string& form = items[group.members[0]].form;
     const bool one_form = std::all_of(group.members.begin(), group.members.end(),
                                       [&](std::size_t i) { return items[i].form == form; });
-    const std::string suffix = one_form && !form.empty() ? ": " + show_form(form) : "";
-    lines.push_back("  " + shorten(group.label, kWidth - 2 - suffix.size()) + suffix);
+    std::string text = "  " + group.label;
+    if (!group.hidden.empty()) text += ", such as * = " + show_name(group.hidden);
+    if (one_form && !form.empty() && text.size() + 2 + show_form(form).size() <= kWidth) {
+      text += ": " + show_form(form);
+    }
+    lines.push_back(shorten(text, kWidth));
   }
 
-  static void add_nearest(const NameGroup& group, const DescribedName& example,
-                          const DescribedName* nearest, std::string_view side, Lines& lines) {
-    if (nearest == nullptr) {
-      if (group.has_wildcard) add_detail("such as " + show_name(example.name), lines);
-      return;
-    }
+  static void add_nearest(const DescribedName& example, const DescribedName* nearest,
+                          std::string_view side, Lines& lines) {
+    if (nearest == nullptr) return;
     std::string text = fmt::format("nearest in the {}: {}", side, show_name(nearest->name));
     if (nearest->form != example.form) text += fmt::format(" ({})", show_form(nearest->form));
-    if (group.has_wildcard) text = fmt::format("such as {}; {}", show_name(example.name), text);
     add_detail(text, lines);
   }
 
@@ -203,7 +194,7 @@ class Report {
       const DescribedName* nearest = unexpected_.nearest(example);
       if (nearest == nullptr) nearest = saved_.nearest(example);
       add_heading(group, mismatch_.missing, lines);
-      add_nearest(group, example, nearest, "checkpoint", lines);
+      add_nearest(example, nearest, "checkpoint", lines);
       if (nearest != nullptr) add_origin(nearest->name, lines);
     }
     return lines;
@@ -215,7 +206,7 @@ class Report {
       const DescribedName& example = mismatch_.unexpected[group.members[0]];
       add_heading(group, mismatch_.unexpected, lines);
       add_origin(example.name, lines);
-      add_nearest(group, example, missing_.nearest(example), "target", lines);
+      add_nearest(example, missing_.nearest(example), "target", lines);
     }
     return lines;
   }
@@ -238,7 +229,7 @@ class Report {
       lines.push_back("  " + group.label);
       add_detail(text, lines);
       add_origin(example.saved_name, lines);
-      if (!example.advice.empty()) add_detail(show_sentence(example.advice, kWidth), lines);
+      if (!example.advice.empty()) add_detail(show_text(example.advice, kWidth), lines);
     }
     return lines;
   }
@@ -247,7 +238,7 @@ class Report {
     Lines lines;
     std::size_t used = 0;
     for (const std::string& sentence : mismatch_.other) {
-      std::string line = "  " + show_sentence(sentence, kSentenceLines * kWidth - 2);
+      std::string line = "  " + show_text(sentence, kSentenceLines * kWidth - 2);
       const std::size_t left = mismatch_.other.size() - lines.size();
       used += height(line);
       if (!lines.empty() && used + (left > 1 ? 1 : 0) > max_lines) {

@@ -7,12 +7,12 @@
 #include <unordered_set>
 
 #include "runtime/match/components.h"
+#include "runtime/match/show.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 namespace {
 
-constexpr std::size_t kNameWidth = 80;
 constexpr std::size_t kListedNumbers = 4;
 
 using Positions = std::vector<std::size_t>;
@@ -90,7 +90,7 @@ class Grouper {
   std::vector<NameGroup> run() {
     if (names_.size() <= max_groups_) fold(Folding::none);
     if (stencils_.empty()) fold(Folding::numbered_components);
-    if (stencils_.size() > max_groups_) fold(Folding::digits);
+    if (stencils_.size() > max_groups_ && has_digits_in_words()) fold(Folding::digits);
     std::vector<NameGroup> groups;
     for (const Cluster& cluster : clusters()) groups.push_back(describe(cluster));
     return groups;
@@ -105,11 +105,17 @@ class Grouper {
     bool is_remainder = false;
   };
 
+  bool has_digits_in_words() const {
+    return std::any_of(stencils_.begin(), stencils_.end(), [](const Stencil& stencil) {
+      return stencil.text.find_first_of("123456789") != std::string::npos;
+    });
+  }
+
   void fold(Folding folding) {
     folding_ = folding;
     stencils_.clear();
     stencils_.reserve(names_.size());  // The index points into them.
-    std::unordered_map<std::string_view, std::size_t> index;
+    std::unordered_map<std::string_view, std::size_t> index(names_.size());
     for (std::size_t i = 0; i < names_.size(); ++i) {
       std::string text = replace_numbers(names_[i], folding, [](std::size_t) { return '0'; });
       auto found = index.find(text);
@@ -134,14 +140,16 @@ class Grouper {
     return cluster;
   }
 
-  // Divides a cluster by the component that follows its prefix.
-  std::vector<Cluster> split(const Cluster& cluster) const {
+  // Divides a cluster by the component that follows its prefix. Gives up, with no parts, once there
+  // are more than `most`.
+  std::vector<Cluster> split(const Cluster& cluster, std::size_t most) const {
     std::unordered_map<std::string_view, std::size_t> index;
     std::vector<Positions> parts;
     for (const std::size_t s : cluster.stencils) {
       const std::string_view text = stencils_[s].text;
       const std::size_t end = std::min(text.find('.', cluster.prefix), text.size()) + 1;
       const std::size_t part = index.emplace(text.substr(0, end), parts.size()).first->second;
+      if (part == most) return {};
       if (part == parts.size()) parts.emplace_back();
       parts[part].push_back(s);
     }
@@ -163,8 +171,8 @@ class Grouper {
       const auto largest = std::min_element(open.begin(), open.end(), is_larger);
       Cluster cluster = std::move(*largest);
       open.erase(largest);
-      std::vector<Cluster> parts = split(cluster);
-      if (parts.size() == 1 || done.size() + open.size() + parts.size() > max_groups_) {
+      std::vector<Cluster> parts = split(cluster, max_groups_ - done.size() - open.size());
+      if (parts.size() <= 1) {
         done.push_back(std::move(cluster));
       } else {
         std::move(parts.begin(), parts.end(), std::back_inserter(open));
@@ -184,7 +192,7 @@ class Grouper {
         clusters.begin(), clusters.end(),
         [](const Cluster& a, const Cluster& b) { return a.stencils.size() < b.stencils.size(); });
     if (spare == 0 || rest.stencils.size() == 1) return;
-    std::vector<Cluster> parts = split(rest);
+    std::vector<Cluster> parts = split(rest, rest.stencils.size());
     std::stable_sort(parts.begin(), parts.end(), is_larger);
     Positions others;
     for (const Cluster& part : std::span(parts).subspan(spare)) {
@@ -198,7 +206,7 @@ class Grouper {
 
   NameGroup describe(const Cluster& cluster) const {
     NameGroup group;
-    group.has_wildcard = cluster.stencils.size() > 1;
+    const bool has_wildcard = cluster.stencils.size() > 1;
     for (const std::size_t s : cluster.stencils) {
       const Positions& members = stencils_[s].members;
       group.members.insert(group.members.end(), members.begin(), members.end());
@@ -206,7 +214,7 @@ class Grouper {
     std::sort(group.members.begin(), group.members.end());
 
     std::string_view shown = stencils_[cluster.stencils[0]].text;
-    if (group.has_wildcard) shown = shown.substr(0, cluster.prefix);
+    if (has_wildcard) shown = shown.substr(0, cluster.prefix);
     std::vector<std::unordered_set<std::string_view>> numbers;
     for_each_number(shown, folding_,
                     [&](std::size_t, std::string_view) { numbers.emplace_back(); });
@@ -218,7 +226,13 @@ class Grouper {
     }
     std::string text = replace_numbers(shown, folding_,
                                        [&](std::size_t n) { return describe_numbers(numbers[n]); });
-    group.label = show_name(group.has_wildcard ? text + '*' : text);
+    group.label = show_name(has_wildcard ? text + '*' : text);
+    if (has_wildcard) {
+      group.hidden = names_[group.members[0]];
+      for (auto dots = std::count(shown.begin(), shown.end(), '.'); dots > 0; --dots) {
+        group.hidden.remove_prefix(group.hidden.find('.') + 1);
+      }
+    }
     if (cluster.names > 1) {
       group.label +=
           fmt::format(" ({} {}names)", cluster.names, cluster.is_remainder ? "other " : "");
@@ -238,22 +252,6 @@ std::vector<NameGroup> group_names(std::span<const std::string_view> names,
                                    std::size_t max_groups) {
   if (names.empty() || max_groups == 0) return {};
   return Grouper(names, max_groups).run();
-}
-
-std::string shorten(std::string text, std::size_t width) {
-  constexpr std::string_view kGap = "[...]";
-  if (text.size() <= width) return text;
-  const auto inside_character = [&](std::size_t i) { return (text[i] & 0xc0) == 0x80; };
-  std::size_t head = (width - kGap.size()) / 2;
-  std::size_t tail = text.size() - (width - kGap.size() - head);
-  while (head > 0 && inside_character(head)) --head;
-  while (tail < text.size() && inside_character(tail)) ++tail;
-  text.replace(head, tail - head, kGap);
-  return text;
-}
-
-std::string show_name(std::string_view name) {
-  return name.empty() ? quote(name) : shorten(printable(name), kNameWidth);
 }
 
 }  // namespace shardwright

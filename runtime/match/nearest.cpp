@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cstdint>
 #include <numeric>
 
@@ -15,6 +16,7 @@ constexpr std::size_t kShortlist = 64;
 constexpr std::size_t kComparedLength = 160;
 // Distances run from 0, for equal names, to 1.
 constexpr double kFarthest = 0.5;
+constexpr double kFarthestFromPattern = 0.3;
 constexpr double kPreference = 0.15;
 
 struct Scored {
@@ -34,11 +36,10 @@ class Trigrams {
     scan(name, [&](std::size_t slot) { present_[slot] = 1; });
   }
 
-  double distance(std::string_view other) const {
+  std::size_t shared_with(std::string_view other) const {
     std::size_t shared = 0;
     scan(other, [&](std::size_t slot) { shared += present_[slot]; });
-    return 1 - 2 * static_cast<double>(std::min(shared, size_)) /
-                   static_cast<double>(size_ + other.size() + 1);
+    return std::min(shared, size_);
   }
 
  private:
@@ -77,17 +78,68 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+double ratio(std::size_t part, std::size_t whole) {
+  return static_cast<double>(part) / static_cast<double>(std::max<std::size_t>(whole, 1));
+}
+
+double spelling_distance(std::string_view a, std::string_view b) {
+  return ratio(edit_distance(a, b), std::max(a.size(), b.size()));
+}
+
+std::vector<std::string_view> words_of(std::string_view name) {
+  std::vector<std::string_view> words;
+  std::size_t begin = 0;
+  for (std::size_t i = 0; i <= name.size(); ++i) {
+    if (i < name.size() && std::ispunct(static_cast<unsigned char>(name[i])) == 0) continue;
+    if (i > begin) words.push_back(name.substr(begin, i - begin));
+    begin = i + 1;
+  }
+  return words;
+}
+
+// How far the words of `a` are, on average, from the nearest word of `b`.
+double word_distance(std::string_view a, std::string_view b) {
+  const std::vector<std::string_view> words = words_of(a);
+  const std::vector<std::string_view> others = words_of(b);
+  double total = 0;
+  for (const std::string_view word : words) {
+    double best = 1;
+    for (const std::string_view other : others)
+      best = std::min(best, spelling_distance(word, other));
+    total += best;
+  }
+  return words.empty() ? 1 : total / static_cast<double>(words.size());
+}
+
 double distance_between(std::string_view a, std::string_view b) {
-  const double distance = static_cast<double>(edit_distance(a, b)) /
-                          static_cast<double>(std::max({a.size(), b.size(), std::size_t{1}}));
+  const double spelling = spelling_distance(a, b);
   // A prefix is one difference, however long it is.
-  return ends_in(a, b) || ends_in(b, a) ? distance / 8 : distance;
+  if (ends_in(a, b) || ends_in(b, a)) return spelling / 8;
+  // Spelling alone favours short names, and words alone ignore their order.
+  return spelling / 2 + (word_distance(a, b) + word_distance(b, a)) / 4;
 }
 
 void keep_best(std::vector<Scored>& scored, std::size_t count) {
   const auto end = scored.begin() + static_cast<std::ptrdiff_t>(std::min(count, scored.size()));
   std::partial_sort(scored.begin(), end, scored.end());
   scored.erase(end, scored.end());
+}
+
+// Shortlists the positions below `size` by a rough distance, then ranks them by the true one.
+template <class Rough, class Exact>
+std::vector<std::size_t> search(std::size_t size, std::size_t count, double farthest,
+                                const Rough& rough, const Exact& exact) {
+  std::vector<Scored> scored;
+  scored.reserve(size);
+  for (std::size_t i = 0; i < size; ++i) scored.push_back({rough(i), i});
+  keep_best(scored, kShortlist);
+  for (Scored& one : scored) one.distance = exact(one.position);
+  std::erase_if(scored, [&](const Scored& one) { return one.distance > farthest; });
+  keep_best(scored, count);
+  std::vector<std::size_t> positions;
+  positions.reserve(scored.size());
+  for (const Scored& one : scored) positions.push_back(one.position);
+  return positions;
 }
 
 }  // namespace
@@ -98,24 +150,29 @@ std::vector<std::size_t> nearest_names(std::string_view name,
                                        const std::function<bool(std::size_t)>& preferred) {
   name = compared_part(name);
   const Trigrams trigrams(name);
-  std::vector<Scored> scored;
-  scored.reserve(candidates.size());
-  for (std::size_t i = 0; i < candidates.size(); ++i) {
+  const auto rough = [&](std::size_t i) {
     const std::string_view other = compared_part(candidates[i]);
     const bool differs_by_prefix = ends_in(name, other) || ends_in(other, name);
-    scored.push_back({trigrams.distance(other) - (differs_by_prefix ? 1 : 0), i});
-  }
-  keep_best(scored, kShortlist);
-  for (Scored& one : scored) {
-    one.distance = distance_between(name, compared_part(candidates[one.position]));
-    if (preferred && preferred(one.position)) one.distance -= kPreference;
-  }
-  std::erase_if(scored, [](const Scored& one) { return one.distance > kFarthest; });
-  keep_best(scored, count);
-  std::vector<std::size_t> positions;
-  positions.reserve(scored.size());
-  for (const Scored& one : scored) positions.push_back(one.position);
-  return positions;
+    return -ratio(trigrams.shared_with(other), name.size() + other.size()) -
+           (differs_by_prefix ? 1 : 0);
+  };
+  return search(candidates.size(), count, kFarthest, rough, [&](std::size_t i) {
+    return distance_between(name, compared_part(candidates[i])) -
+           (preferred && preferred(i) ? kPreference : 0);
+  });
+}
+
+std::vector<std::size_t> nearest_to_pattern(std::string_view pattern,
+                                            std::span<const std::string_view> candidates,
+                                            std::size_t count) {
+  pattern = compared_part(pattern);
+  const Trigrams trigrams(pattern);
+  const auto rough = [&](std::size_t i) {
+    return -static_cast<double>(trigrams.shared_with(compared_part(candidates[i])));
+  };
+  return search(candidates.size(), count, kFarthestFromPattern, rough, [&](std::size_t i) {
+    return word_distance(pattern, compared_part(candidates[i]));
+  });
 }
 
 }  // namespace shardwright

@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "runtime/match/components.h"
-#include "runtime/match/name_groups.h"
+#include "runtime/match/show.h"
 #include "runtime/match/wrappers.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -39,13 +39,11 @@ class Pool {
   explicit Pool(const std::vector<DescribedName>& names) : names_(names) {
     bare_.reserve(names.size());
     for (const DescribedName& name : names) bare_.push_back(without_wrappers(name.name));
-    index_.insert(bare_.begin(), bare_.end());
   }
 
   // The places that have each of `wanted`, less its prefix `from`. Linear, since every look-up
   // but the last for a place finds a name of its own.
-  std::vector<Place> places_of(const std::vector<std::string>& wanted,
-                               std::string_view from) const {
+  std::vector<Place> places_of(const std::vector<std::string>& wanted, std::string_view from) {
     const std::string_view first = relative_name(wanted[0], from);
     std::vector<Place> places;
     std::unordered_set<std::string_view> tried;
@@ -53,6 +51,7 @@ class Pool {
       std::string_view prefix = bare_[i];
       if (prefix != first && !ends_in(prefix, first)) continue;
       prefix.remove_suffix(std::min(prefix.size(), first.size() + 1));
+      if (index_.empty()) index_.insert(bare_.begin(), bare_.end());
       const auto is_there = [&](const std::string& name) {
         return index_.contains(join_name(prefix, relative_name(name, from)));
       };
@@ -99,13 +98,18 @@ std::string stored_prefix(const Place& place, const Catalog& catalog) {
 
 // The rule that changed the first of the `wanted` names, if the file has them all as they are.
 const std::string* rule_at_fault(const std::vector<std::string>& wanted, const Catalog& catalog) {
-  std::unordered_map<std::string, const std::string*> rules;
+  const std::string* rule = nullptr;
+  std::vector<std::string> stored;
+  stored.reserve(catalog.origins.size());
   for (const auto& moved : catalog.origins) {
-    const std::string*& rule = rules[without_wrappers(moved.second.stored_name)];
-    if (rule == nullptr || moved.second.rule < *rule) rule = &moved.second.rule;
+    const Origin& origin = moved.second;
+    stored.push_back(without_wrappers(origin.stored_name));
+    if (stored.back() == wanted[0] && (rule == nullptr || origin.rule < *rule)) rule = &origin.rule;
   }
-  const auto was_moved = [&](const std::string& name) { return rules.contains(name); };
-  return std::all_of(wanted.begin(), wanted.end(), was_moved) ? rules.at(wanted[0]) : nullptr;
+  if (rule == nullptr) return nullptr;
+  const std::unordered_set<std::string_view> index(stored.begin(), stored.end());
+  const auto was_moved = [&](const std::string& name) { return index.contains(name); };
+  return std::all_of(wanted.begin(), wanted.end(), was_moved) ? rule : nullptr;
 }
 
 std::string finding(const std::vector<Place>& places) {
@@ -173,7 +177,7 @@ std::vector<std::string> advise_on_prefix(const Mismatch& mismatch, const Catalo
   // With no unexpected names, the counterparts may be among those that the load passed over. Then
   // most names in the pool are already matched, and only whole subtrees are worth pointing at.
   const bool whole_subtrees = mismatch.unexpected.empty();
-  const Pool pool(whole_subtrees ? saved : mismatch.unexpected);
+  Pool pool(whole_subtrees ? saved : mismatch.unexpected);
   const auto is_plausible = [&](const std::vector<Place>& places) {
     return !places.empty() &&
            (!whole_subtrees || is_whole_subtree(places[0], saved, wanted.size()));

@@ -23,6 +23,8 @@ constexpr int kMereAncestor = 1 << 30;
 
 class Claims {
  public:
+  explicit Claims(std::size_t leaves) { by_source_.reserve(leaves); }
+
   void add_leaf(const LeafMove& move) {
     std::string_view from = parent_name(move.from);
     for (std::string_view path = from; by_source_.try_emplace(path).second;) {
@@ -82,14 +84,16 @@ void give(Dict& home, const Value& path, const Value& facts) {
     home.set_kind(Dict::Kind::ordered);  // A plain Python dict cannot have attributes.
   }
   Dict& metadata = attribute.as<Dict>();
-  if (!metadata.contains(path)) metadata[path] = facts;
+  const std::size_t before = metadata.size();
+  Value& slot = metadata[path];
+  if (metadata.size() > before) slot = facts;
 }
 
 }  // namespace
 
 void carry_metadata(const Dict& metadata, std::span<const LeafMove> moves) {
   if (moves.empty()) return;
-  Claims claims;
+  Claims claims(moves.size());
   for (const LeafMove& move : moves) claims.add_leaf(move);
   claims.settle();
   for (const DictItem& item : metadata) {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "runtime/match/name_groups.h"
+#include "runtime/match/show.h"
 #include "shard/fail.h"
 
 namespace shardwright {

@@ -5,6 +5,7 @@
 #include "runtime/match/components.h"
 #include "runtime/match/name_groups.h"
 #include "runtime/match/nearest.h"
+#include "runtime/match/show.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -13,6 +14,7 @@ namespace {
 
 constexpr std::size_t kListedGroups = 10;
 constexpr std::size_t kNearestNames = 3;
+constexpr std::size_t kPatternWidth = 200;
 
 std::vector<std::string_view> names_of(const std::vector<Leaf*>& leaves, std::string_view under) {
   std::vector<std::string_view> names;
@@ -30,7 +32,7 @@ std::string explain_names(std::string_view pattern, const std::vector<Leaf*>& le
     return fmt::format("A pattern matches whole names; for all in that subtree, write \"{}.*\".",
                        show_name(pattern));
   }
-  const auto nearest = nearest_names(pattern, names, kNearestNames);
+  const auto nearest = nearest_to_pattern(pattern, names, kNearestNames);
   if (nearest.empty()) return "The names at this point are:" + list_names(leaves, under);
   std::string text = "The nearest names at this point are:";
   for (const std::size_t i : nearest) text += "\n  " + show_name(names[i]);
@@ -83,7 +85,7 @@ void Scope::matched_nothing(std::string_view pattern, const std::string& place,
     reject(fmt::format("there is nothing under {}. The names at this point are:{}\n{}",
                        quote(under()), list_names(all, ""), kAdvice));
   }
-  reject(fmt::format("\"{}\" matches no {}{}. {}\n{}", shorten(printable(pattern), 200), kind,
+  reject(fmt::format("\"{}\" matches no {}{}. {}\n{}", show_text(pattern, kPatternWidth), kind,
                      under().empty() ? "" : " under " + quote(under()),
                      explain_names(pattern, leaves_, under()), kAdvice),
          place);

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/match/name_groups.h"
+#include "runtime/match/show.h"
 #include "runtime/policy/rule.h"
 #include "shard/fail.h"
 

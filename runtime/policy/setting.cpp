@@ -4,8 +4,8 @@
 #include <cctype>
 #include <charconv>
 
-#include "runtime/match/name_groups.h"
 #include "runtime/match/nearest.h"
+#include "runtime/match/show.h"
 #include "shard/fail.h"
 
 namespace shardwright {

@@ -9,7 +9,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "runtime/match/name_groups.h"
+#include "runtime/match/show.h"
 #include "runtime/policy/setting.h"
 #include "shard/fail.h"
 

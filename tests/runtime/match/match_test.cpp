@@ -183,6 +183,16 @@ TEST(MismatchReport, PrefersAnUnclaimedNameOfTheSameShape) {
   EXPECT_THAT(report({"step"}, {}, catalog), Not(HasSubstr("nearest")));
 }
 
+TEST(MismatchReport, AFoldedLineGivesAnExample) {
+  Names names;
+  for (char letter = 'a'; letter <= 'z'; ++letter) {
+    names = names + numbered("layers.", 4, std::string(".") + letter + ".w");
+  }
+  EXPECT_THAT(report(names, {}, {}),
+              AllOf(HasSubstr("\n  layers.{0..3}.a.w (4 names): float32 [4, 8]\n"),
+                    HasSubstr("layers.{0..3}.* (36 other names), such as * = r.w")));
+}
+
 TEST(MismatchReport, ShowsMisfitsAndOtherErrors) {
   Mismatch mismatch;
   mismatch.misfits.push_back({"w", "module.w", "int8 [2]", "int8 [3]", "list it under `resize`"});

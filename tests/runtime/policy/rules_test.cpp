@@ -105,6 +105,8 @@ TEST(Rules, OneThatMatchesNothingShowsWhatIsThere) {
   EXPECT_THAT(apply_error("rules:\n- unwrap\n- drop: model.head.baias", root),
               AllOf(StartsWith("p.yaml:3 (drop): "), HasSubstr("\n  model.head.bias\n"),
                     HasSubstr("optional: true")));
+  EXPECT_THAT(apply_error("rules: [drop: '*.faetures.*']", root),
+              HasSubstr("nearest names at this point are:\n  model.features.0.weight\nIf"));
   EXPECT_THAT(apply_error("rules: [drop: model]", root), HasSubstr(R"(write "model.*")"));
   EXPECT_THAT(apply_error("rules: [strip_prefix: mod]", root), HasSubstr("model.head.bias"));
   EXPECT_THAT(apply_error("rules: [{add_prefix: a, under: net}]", root),
