@@ -29,6 +29,7 @@ find_package(fmt 9 REQUIRED)
 add_subdirectory(shard)
 add_subdirectory(formats)
 add_subdirectory(runtime)
+add_subdirectory(launch)
 
 if(SHARDWRIGHT_TESTS)
   enable_testing()

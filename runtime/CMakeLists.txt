@@ -1,11 +1,30 @@
 find_package(yaml-cpp REQUIRED)
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/runtime/mpi/[^/]*$")
 add_library(shardwright_runtime STATIC ${sources})
 target_include_directories(shardwright_runtime PUBLIC include)
 target_link_libraries(shardwright_runtime
   PUBLIC shardwright_formats
   PRIVATE yaml-cpp PkgConfig::re2 Threads::Threads ${CMAKE_DL_LIBS})
+# So that the loops vectorise; no code reads the floating-point status flags.
+set_source_files_properties(engine/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 include(policy/shipped.cmake)
+
+add_library(shardwright_mpi MODULE mpi/mpi_channel.cpp)
+target_include_directories(shardwright_mpi PRIVATE ${PROJECT_SOURCE_DIR} ../shard/include)
+target_link_libraries(shardwright_mpi PRIVATE MPI::MPI_CXX)
+
+# What programs link: the three layers as one shared library, beside which its modules lie.
+add_library(shardwright SHARED $<TARGET_OBJECTS:shardwright_shard>
+  $<TARGET_OBJECTS:shardwright_formats> $<TARGET_OBJECTS:shardwright_runtime>)
+add_library(shardwright::shardwright ALIAS shardwright)
+target_link_libraries(shardwright PRIVATE shardwright_runtime)
+target_link_options(shardwright PRIVATE LINKER:-Bsymbolic-functions)
+target_include_directories(shardwright INTERFACE include ../shard/include)
+target_compile_features(shardwright INTERFACE cxx_std_20)
+add_dependencies(shardwright shardwright_mpi)

@@ -11,6 +11,10 @@ namespace shardwright {
 struct Slot {
   EntryPtr entry;
   Box box;
+
+  std::int64_t nbytes() const { return numel(box.shape) * size_of(entry->dtype); }
+  /// Appends bytes `begin` to `end` of this slot, which are whole elements, as a few slots.
+  void append_range(std::int64_t begin, std::int64_t end, std::vector<Slot>& slots) const;
 };
 
 /// A run of payload in an output file: its slots, back to back, all of one element size.

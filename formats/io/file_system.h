@@ -20,8 +20,10 @@ class File : public ByteSource {
   /// Differs once the file has been rewritten or replaced; 0 if that cannot be told.
   virtual std::uint64_t version() const = 0;
   /// Maps a range for as long as the result lives, or returns null where mapping is not safe, as
-  /// on a network file system. Touch the bytes only under guard_mapped_reads().
+  /// on a network file system. Touch the bytes only under a MappedReadGuard.
   virtual std::shared_ptr<const std::byte> map(std::int64_t offset, std::int64_t size) const;
+  /// Throws if the open file has been cut short or written to since it was opened.
+  virtual void require_unchanged() const {}
 
   /// Checks the range against size() before it allocates.
   std::string read_string(std::int64_t offset, std::int64_t size) const;

@@ -96,6 +96,19 @@ class LocalFile final : public File {
             [base, length](const std::byte*) { munmap(base, length); }};
   }
 
+  void require_unchanged() const override {
+    struct stat now {};
+    if (fstat(fd_.get(), &now) != 0) fail_io(path_, "examine");
+    if (now.st_size < size()) {
+      fail<FormatError>("{}: truncated while it was being read, from {} to {} bytes",
+                        printable(path_), size(), now.st_size);
+    }
+    if (now.st_mtim.tv_sec != status_.st_mtim.tv_sec ||
+        now.st_mtim.tv_nsec != status_.st_mtim.tv_nsec) {
+      fail<IoError>("{}: changed while it was being read", printable(path_));
+    }
+  }
+
  private:
   std::string path_;
   Descriptor fd_;

@@ -44,4 +44,8 @@ class Group {
   std::shared_ptr<Communicator> communicator_;
 };
 
+namespace detail {
+Group group_from_mpi_handle(int handle);
+}  // namespace detail
+
 }  // namespace shardwright

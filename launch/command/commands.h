@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include <shardwright/checkpoint.h>
+
+namespace shardwright::command {
+
+/// The command line; each subcommand takes some of it.
+struct Arguments {
+  std::string source;
+  std::string destination;
+  std::string policy;
+  std::string select;
+  std::string like;
+  std::string format;
+  std::string dtype;
+  int shards = 0;
+  int threads = 0;
+  std::int64_t memory = kDefaultMemory;
+  double timeout = 0;
+  bool json = false;
+  bool no_verify = false;
+  bool no_sync = false;
+  bool overwrite = false;
+};
+
+/// What a subcommand has to say. Only rank 0's is printed.
+struct Output {
+  std::string text;
+  std::vector<std::string> warnings;
+};
+
+// Each is collective.
+Output inspect(const Arguments& arguments, const Policy& policy, const Group& group);
+Output load(const Arguments& arguments, const Policy& policy, const Group& group);
+Output convert(const Arguments& arguments, const Policy& policy, const Group& group);
+
+}  // namespace shardwright::command

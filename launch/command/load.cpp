@@ -1,0 +1,146 @@
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "formats/open.h"
+#include "launch/command/commands.h"
+#include "launch/command/resident_memory.h"
+#include "launch/command/text.h"
+#include "runtime/group/communicator.h"
+#include "runtime/load/load.h"
+#include "shard/fail.h"
+
+namespace shardwright::command {
+namespace {
+
+// Zeroed, so that the time and memory of the load are not those of first touching the target.
+Dict make_target(const Arguments& arguments, const Policy& policy, const Group& group) {
+  const Catalog model =
+      arguments.like.empty()
+          ? policy.rules().apply(open_checkpoint(local_file_system(), arguments.source))
+          : open_checkpoint(local_file_system(), arguments.like);
+  const Mesh line = Mesh::line(group.size());
+  return target_like(model.root, [&](const std::string& name, const EntryPtr& entry) {
+    if (arguments.like.empty() && !entry->defect().empty()) {
+      fail<FormatError>("cannot read tensor {}: {}", quote(name), entry->defect());
+    }
+    group.communicator().pulse();
+    const Sharding sharding(line, {policy.rules().placement(name, entry->shape)});
+    return ShardedTensor::zeros(entry->shape, entry->dtype, sharding, group.rank());
+  });
+}
+
+std::string format_matches(std::string_view heading,
+                           const std::vector<LoadReport::Match>& matches) {
+  constexpr std::size_t kExamples = 3;
+  if (matches.empty()) return {};
+  std::string text = fmt::format("{} ({}):\n", heading, matches.size());
+  for (const auto& match : std::span(matches).first(std::min(matches.size(), kExamples))) {
+    text += fmt::format("  {} <- {}\n", printable(match.name), printable(match.saved_name));
+  }
+  if (matches.size() > kExamples)
+    text += fmt::format("  and {} more\n", matches.size() - kExamples);
+  return text;
+}
+
+template <class Change>
+std::vector<std::string> names_of(const std::vector<Change>& changes) {
+  std::vector<std::string> names;
+  names.reserve(changes.size());
+  for (const Change& change : changes) names.push_back(change.name);
+  return names;
+}
+
+std::string as_text(const std::string& path, const LoadReport& report,
+                    const std::vector<std::int64_t>& extra_memory) {
+  std::vector<std::vector<std::string>> rows{
+      {"rank", "needed", "read", "unverified", "time", "extra memory"}};
+  double slowest = 0;
+  for (std::size_t rank = 0; rank < report.ranks.size(); ++rank) {
+    const RankCost& cost = report.ranks[rank];
+    slowest = std::max(slowest, cost.seconds);
+    rows.push_back({std::to_string(rank), format_bytes(cost.bytes_needed),
+                    format_bytes(cost.bytes_read), format_bytes(cost.bytes_unverified),
+                    fmt::format("{:.3f} s", cost.seconds), format_bytes(extra_memory[rank])});
+  }
+  return fmt::format("Loaded {} from {} ({}) on {} in {:.3f} s\n",
+                     count_of(report.tensors, "tensor"), printable(path), report.format,
+                     count_of(report.ranks.size(), "rank"), slowest) +
+         format_table(rows, ">>>>>>") +
+         format_matches("Matched through wrappers", report.through_wrappers) +
+         format_matches("Matched through the policy's rules", report.through_rules) +
+         format_names("Resized", names_of(report.resized)) +
+         format_names("Cast", names_of(report.cast)) + format_names("Kept", report.kept) +
+         format_names("Missing", report.missing) + format_names("Unexpected", report.unexpected) +
+         format_names("In the checkpoint beside the target", report.unused);
+}
+
+template <class Item, class Describe>
+Json json_array(const std::vector<Item>& items, const Describe& describe) {
+  Json array = Json::array();
+  for (const Item& item : items) array.push_back(describe(item));
+  return array;
+}
+
+std::string as_json(const std::string& path, const LoadReport& report,
+                    const std::vector<std::int64_t>& extra_memory) {
+  const auto match = [](const LoadReport::Match& item) {
+    return Json{{"name", item.name}, {"saved_name", item.saved_name}};
+  };
+  const auto resize = [](const LoadReport::Resize& item) {
+    return Json{{"name", item.name}, {"from", item.from}, {"to", item.to}};
+  };
+  const auto cast = [](const LoadReport::Cast& item) {
+    return Json{{"name", item.name},
+                {"from", to_string(item.from)},
+                {"to", to_string(item.to)},
+                {"narrows", item.narrows}};
+  };
+  const auto cost = [&](const RankCost& item) {
+    const std::size_t rank = &item - report.ranks.data();
+    return Json{{"rank", rank},
+                {"bytes_needed", item.bytes_needed},
+                {"bytes_read", item.bytes_read},
+                {"bytes_unverified", item.bytes_unverified},
+                {"reads", item.reads},
+                {"files_opened", item.files_opened},
+                {"seconds", item.seconds},
+                {"extra_memory", extra_memory[rank]}};
+  };
+  return format_json({{"path", path},
+                      {"format", report.format},
+                      {"tensors", report.tensors},
+                      {"ranks", json_array(report.ranks, cost)},
+                      {"through_wrappers", json_array(report.through_wrappers, match)},
+                      {"through_rules", json_array(report.through_rules, match)},
+                      {"resized", json_array(report.resized, resize)},
+                      {"cast", json_array(report.cast, cast)},
+                      {"kept", report.kept},
+                      {"missing", report.missing},
+                      {"unexpected", report.unexpected},
+                      {"unused", report.unused},
+                      {"warnings", report.warnings}});
+}
+
+}  // namespace
+
+Output load(const Arguments& arguments, const Policy& policy, const Group& group) {
+  Communicator& communicator = group.communicator();
+  Dict target;
+  communicator.together("making the target",
+                        [&] { target = make_target(arguments, policy, group); });
+
+  const ResidentMemory memory;
+  const LoadReport report =
+      shardwright::load(target, arguments.source,
+                        {group, policy, !arguments.no_verify, arguments.memory, arguments.threads});
+  std::vector<std::int64_t> extra_memory;
+  for (const std::string& bytes :
+       communicator.all_gather("reporting", [&] { return std::to_string(memory.peak_growth()); })) {
+    extra_memory.push_back(std::stoll(bytes));
+  }
+  if (group.rank() != 0) return {};
+  return {(arguments.json ? as_json : as_text)(arguments.source, report, extra_memory),
+          report.warnings};
+}
+
+}  // namespace shardwright::command

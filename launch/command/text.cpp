@@ -1,0 +1,56 @@
+#include "launch/command/text.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "runtime/match/mismatch.h"
+
+namespace shardwright::command {
+
+std::string format_bytes(std::int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  auto size = static_cast<double>(bytes) / 1024;
+  std::string_view prefixes = "KMGTPE";
+  for (; size >= 1024; size /= 1024) prefixes.remove_prefix(1);
+  return fmt::format("{:.{}f} {}iB", size, size < 10 ? 2 : 1, prefixes[0]);
+}
+
+std::string count_of(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string format_table(const std::vector<std::vector<std::string>>& rows,
+                         std::string_view alignment) {
+  constexpr std::size_t kWidest = 72;  // One long cell must not push every row off the screen.
+  std::vector<std::size_t> widths(alignment.size());
+  for (const auto& row : rows) {
+    // A last cell to the left has nothing to line up after it.
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      if (i + 1 == row.size() && alignment[i] == '<') break;
+      widths[i] = std::max(widths[i], std::min(row[i].size(), kWidest));
+    }
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      text += alignment[i] == '<' ? fmt::format("{:<{}}  ", row[i], widths[i])
+                                  : fmt::format("{:>{}}  ", row[i], widths[i]);
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
+}
+
+std::string format_names(std::string_view heading, const std::vector<std::string>& names) {
+  constexpr std::size_t kMostLines = 5;
+  if (names.empty()) return {};
+  return fmt::format("{} ({}):\n  {}\n", heading, names.size(),
+                     fmt::join(summarise_names(names, kMostLines), "\n  "));
+}
+
+std::string format_json(const Json& json) {
+  return json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace shardwright::command

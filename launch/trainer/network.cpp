@@ -1,0 +1,95 @@
+#include "network.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+namespace {
+
+constexpr std::int64_t kInputs = 2;
+constexpr std::int64_t kHidden = 50;
+constexpr int kBatch = 120;
+
+std::shared_ptr<sw::Module> make_layer(std::int64_t inputs, std::int64_t outputs,
+                                       const sw::Group& group, std::mt19937& random) {
+  const sw::Sharding by_rows(sw::Mesh::line(group.size()), {sw::Shard{0}});
+  auto layer = std::make_shared<sw::Module>();
+  const sw::ShardedTensor weight = layer->register_sharded(
+      "weight",
+      sw::ShardedTensor::empty({outputs, inputs}, sw::DType::float32, by_rows, group.rank()));
+  layer->register_sharded(
+      "bias", sw::ShardedTensor::zeros({outputs}, sw::DType::float32, by_rows, group.rank()));
+
+  // Every rank draws the whole matrix and keeps its rows, so the start does not depend on the
+  // ranks.
+  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(inputs)));
+  std::vector<float> whole(outputs * inputs);
+  std::generate(whole.begin(), whole.end(), [&] { return normal(random); });
+  const std::span<float> own = weight.local().values<float>();
+  std::copy_n(whole.begin() + weight.local_shards()[0].box.offset[0] * inputs, own.size(),
+              own.begin());
+  return layer;
+}
+
+// Collective. Each rank puts its rows among zeros, so the sum is the whole tensor.
+sw::Tensor gather(const sw::ShardedTensor& sharded, const sw::Group& group) {
+  sw::Tensor whole = sw::Tensor::zeros(sharded.shape());
+  const std::span<float> own = sharded.local().values<float>();
+  std::copy(own.begin(), own.end(),
+            whole.slice(sharded.local_shards()[0].box).values<float>().begin());
+  group.all_reduce(whole);
+  return whole;
+}
+
+}  // namespace
+
+std::shared_ptr<sw::Module> make_network(const sw::Group& group) {
+  std::mt19937 random(1);
+  auto network = std::make_shared<sw::Module>();
+  network->register_module("hidden", make_layer(kInputs, kHidden, group, random));
+  network->register_module("output", make_layer(kHidden, 1, group, random));
+  return network;
+}
+
+double backward(const sw::Module& network, std::int64_t step, const sw::Group& group,
+                sw::Dict& gradients) {
+  std::vector<sw::Tensor> gathered;
+  std::vector<std::span<float>> value;
+  std::vector<std::span<float>> gradient;
+  for (const auto& [name, parameter] : network.named_parameters()) {
+    const sw::Tensor& whole =
+        gathered.emplace_back(gather(parameter.as<sw::ShardedTensor>(), group));
+    value.push_back(whole.values<float>());
+    gradients[name] = sw::Tensor::zeros(whole.shape());
+    gradient.push_back(gradients[name].as<sw::Tensor>().values<float>());
+  }
+  enum { kHiddenWeight, kHiddenBias, kOutputWeight, kOutputBias };
+
+  std::mt19937 random(step);
+  std::uniform_real_distribution<float> uniform(-2, 2);
+  std::vector<float> hidden(kHidden);
+  const sw::Tensor loss = sw::Tensor::zeros({}, sw::DType::float64);
+  for (int sample = 0; sample < kBatch; ++sample) {
+    const float x = uniform(random);
+    const float y = uniform(random);
+    if (sample % group.size() != group.rank()) continue;
+    float error = value[kOutputBias][0] - std::sin(1.5F * x) * std::cos(y);
+    for (std::int64_t h = 0; h < kHidden; ++h) {
+      hidden[h] = std::tanh(value[kHiddenWeight][2 * h] * x + value[kHiddenWeight][2 * h + 1] * y +
+                            value[kHiddenBias][h]);
+      error += value[kOutputWeight][h] * hidden[h];
+    }
+    loss.values<double>()[0] += error * error / kBatch;
+    const float slope = 2 * error * static_cast<float>(group.size()) / kBatch;
+    gradient[kOutputBias][0] += slope;
+    for (std::int64_t h = 0; h < kHidden; ++h) {
+      const float inner = slope * value[kOutputWeight][h] * (1 - hidden[h] * hidden[h]);
+      gradient[kOutputWeight][h] += slope * hidden[h];
+      gradient[kHiddenWeight][2 * h] += inner * x;
+      gradient[kHiddenWeight][2 * h + 1] += inner * y;
+      gradient[kHiddenBias][h] += inner;
+    }
+  }
+  group.all_reduce(loss);
+  return loss.values<double>()[0];
+}

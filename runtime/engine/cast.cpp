@@ -1,0 +1,162 @@
+#include "runtime/engine/cast.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+
+#include "runtime/engine/cpu.h"
+#include "runtime/engine/small_floats.h"
+#include "shard/dtype_traits.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+// A cast is at most two loops: widening to float, double or a 64-bit integer, which loses nothing,
+// and going from there to the target.
+using Loop = void (*)(const std::byte*, std::byte*, std::int64_t);
+
+// Any non-zero byte of a file is true; a C++ bool may only hold 0 or 1.
+struct Boolean {
+  std::uint8_t bits;
+};
+
+template <class T>
+using Widened = std::conditional_t<
+    std::is_same_v<T, double> || std::is_same_v<T, std::uint64_t>, T,
+    std::conditional_t<std::is_integral_v<T> || std::is_same_v<T, Boolean>, std::int64_t, float>>;
+
+// Out of range, C++ leaves the result undefined; this gives what PyTorch gives on x86.
+template <class To, class From>
+To truncate(From value) {
+  if constexpr (std::is_same_v<To, std::uint64_t>) {
+    if (value >= From{0x1p63} && value < From{0x1p64}) return static_cast<To>(value);
+  }
+  using Via =
+      std::conditional_t<std::is_signed_v<To> && sizeof(To) <= 4, std::int32_t, std::int64_t>;
+  constexpr Via kLeast = std::numeric_limits<Via>::min();
+  const bool fits = value >= static_cast<From>(kLeast) && value < -static_cast<From>(kLeast);
+  return static_cast<To>(fits ? static_cast<Via>(value) : kLeast);
+}
+
+template <class To, class From>
+To convert(From value) {
+  if constexpr (std::is_same_v<From, Boolean>) {
+    return value.bits != 0;
+  } else if constexpr (std::is_class_v<From>) {
+    return value.to_float();
+  } else if constexpr (std::is_same_v<To, Boolean>) {
+    return {value != 0};
+  } else if constexpr (std::is_class_v<To>) {
+    return To::from(static_cast<float>(value));  // PyTorch, too, rounds twice from float64.
+  } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
+    return truncate<To>(value);
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+template <class From, class To>
+[[gnu::always_inline]] inline void convert_each(const std::byte* __restrict source,
+                                                std::byte* __restrict target, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    From value;
+    std::memcpy(&value, source + i * sizeof(From), sizeof(From));
+    const To result = convert<To>(value);
+    std::memcpy(target + i * sizeof(To), &result, sizeof(To));
+  }
+}
+
+template <class From, class To>
+void portable_loop(const std::byte* source, std::byte* target, std::int64_t count) {
+  convert_each<From, To>(source, target, count);
+}
+
+template <class From, class To>
+SHARDWRIGHT_AVX2 void avx2_loop(const std::byte* source, std::byte* target, std::int64_t count) {
+#if defined(__x86_64__)
+  if constexpr (std::is_same_v<From, Float16> || std::is_same_v<To, Float16>) {
+    for (; count >= 8; count -= 8, source += 8 * sizeof(From), target += 8 * sizeof(To)) {
+      if constexpr (std::is_same_v<From, Float16>) {
+        const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
+        _mm256_storeu_ps(reinterpret_cast<float*>(target), _mm256_cvtph_ps(halves));
+      } else {
+        const __m256 floats = _mm256_loadu_ps(reinterpret_cast<const float*>(source));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                         _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+      }
+    }
+  }
+#endif
+  convert_each<From, To>(source, target, count);
+}
+
+template <class From, class To>
+Loop loop_for() {
+  if constexpr (std::is_same_v<From, To>) {
+    return nullptr;
+  } else if constexpr (std::is_same_v<From, float> || std::is_same_v<To, float>) {
+    return has_avx2() ? avx2_loop<From, To> : portable_loop<From, To>;
+  } else {
+    return portable_loop<From, To>;
+  }
+}
+
+template <class Visit>
+auto with_type(DType dtype, const Visit& visit) {
+  // clang-format off
+  switch (dtype) {
+    case DType::boolean: return visit(Boolean{});
+    case DType::uint8: return visit(std::uint8_t{});
+    case DType::int8: return visit(std::int8_t{});
+    case DType::uint16: return visit(std::uint16_t{});
+    case DType::int16: return visit(std::int16_t{});
+    case DType::uint32: return visit(std::uint32_t{});
+    case DType::int32: return visit(std::int32_t{});
+    case DType::uint64: return visit(std::uint64_t{});
+    case DType::int64: return visit(std::int64_t{});
+    case DType::float16: return visit(Float16{});
+    case DType::bfloat16: return visit(BFloat16{});
+    case DType::float32: return visit(float{});
+    case DType::float64: return visit(double{});
+    case DType::float8_e4m3fn: return visit(Float8E4M3Fn{});
+    case DType::float8_e4m3fnuz: return visit(Float8E4M3Fnuz{});
+    case DType::float8_e5m2: return visit(Float8E5M2{});
+    case DType::float8_e5m2fnuz: return visit(Float8E5M2Fnuz{});
+    case DType::float8_e8m0fnu: return visit(Float8E8M0{});
+    default: fail<UsageError>("{} cannot be cast", to_string(dtype));
+  }
+  // clang-format on
+}
+
+template <class Wide>
+Loop loop_from_wide(DType to) {
+  return with_type(to, []<class To>(To) { return loop_for<Wide, To>(); });
+}
+
+}  // namespace
+
+void cast_elements(DType from, const std::byte* source, DType to, std::byte* target,
+                   std::int64_t count) {
+  if (is_complex(from)) {
+    return cast_elements(component_of(from), source, component_of(to), target, 2 * count);
+  }
+  const auto [widen, finish] = with_type(from, [to]<class From>(From) {
+    return std::pair(loop_for<From, Widened<From>>(), loop_from_wide<Widened<From>>(to));
+  });
+  if (widen == nullptr || finish == nullptr) {
+    return (widen != nullptr ? widen : finish)(source, target, count);
+  }
+  constexpr std::int64_t kBatch = 1024;
+  alignas(64) std::array<std::byte, kBatch * sizeof(double)> wide;
+  const std::int64_t from_size = size_of(from);
+  const std::int64_t to_size = size_of(to);
+  for (std::int64_t done = 0; done < count; done += kBatch) {
+    const std::int64_t batch = std::min(kBatch, count - done);
+    widen(source + done * from_size, wide.data(), batch);
+    finish(wide.data(), target + done * to_size, batch);
+  }
+}
+
+}  // namespace shardwright

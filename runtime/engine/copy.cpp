@@ -1,0 +1,118 @@
+#include "runtime/engine/copy.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "runtime/engine/cast.h"
+#include "runtime/engine/cpu.h"
+#include "shard/dtype_traits.h"
+#include "shard/strided_loop.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::int64_t kCacheLine = 64;
+// Shorter runs would mostly write partial lines, which streaming makes slower.
+constexpr std::int64_t kLeastStreamedRun = 512;
+constexpr std::int64_t kBatchBytes = 8192;
+
+SHARDWRIGHT_AVX2 void stream_bytes(const std::byte* source, std::byte* target, std::int64_t size) {
+  std::int64_t done = 0;
+#if defined(__x86_64__)
+  done = static_cast<std::int64_t>((0 - reinterpret_cast<std::uintptr_t>(target)) % kCacheLine);
+  if (done > 0) std::memcpy(target, source, done);
+  for (; done + kCacheLine <= size; done += kCacheLine) {
+    const auto* from = reinterpret_cast<const __m256i*>(source + done);
+    auto* to = reinterpret_cast<__m256i*>(target + done);
+    _mm256_stream_si256(to, _mm256_loadu_si256(from));
+    _mm256_stream_si256(to + 1, _mm256_loadu_si256(from + 1));
+  }
+#endif
+  if (done < size) std::memcpy(target + done, source + done, size - done);
+}
+
+void copy_run(const Axis& run, std::int64_t element, const std::byte* source, std::byte* target,
+              bool streaming) {
+  if (streaming && run.source_stride == element && run.target_stride == element &&
+      run.extent * element >= kLeastStreamedRun) {
+    stream_bytes(source, target, run.extent * element);
+  } else {
+    copy_strided(run, element, source, target);
+  }
+}
+
+void negate_integer(std::span<std::byte> number) {
+  bool carry = true;
+  for (std::byte& byte : number) {
+    byte = static_cast<std::byte>(std::to_integer<int>(~byte) + (carry ? 1 : 0));
+    carry = carry && byte == std::byte{0};
+  }
+}
+
+void apply_ops(const ElementOps& ops, DType dtype, std::span<std::byte> elements) {
+  const auto size = static_cast<std::size_t>(size_of(component_of(dtype)));
+  const bool has_sign_bit = is_floating_point(component_of(dtype));
+  for (std::size_t i = 0; i * size < elements.size(); ++i) {
+    const std::span<std::byte> number = elements.subspan(i * size, size);
+    if (ops.byte_swap) std::reverse(number.begin(), number.end());
+    const bool conjugated = ops.conjugate && is_complex(dtype) && i % 2 == 1;
+    if (conjugated == ops.negate) continue;
+    if (has_sign_bit) {
+      number.back() ^= std::byte{0x80};
+    } else {
+      negate_integer(number);
+    }
+  }
+}
+
+// Takes a run through the conversion in batches that stay in the first-level cache.
+void convert_run(const Axis& run, const Conversion& conversion, const std::byte* source,
+                 std::byte* target, bool streaming) {
+  const std::span<const DType> dtypes = conversion.dtypes();
+  const std::int64_t stored = size_of(dtypes.front());
+  const std::int64_t result = size_of(dtypes.back());
+  std::int64_t widest = 1;
+  for (const DType dtype : dtypes) widest = std::max(widest, size_of(dtype));
+  alignas(kCacheLine) std::array<std::array<std::byte, kBatchBytes>, 2> buffers;
+
+  for (std::int64_t done = 0; done < run.extent; done += kBatchBytes / widest) {
+    const std::int64_t count = std::min(kBatchBytes / widest, run.extent - done);
+    const std::byte* values = source + done * run.source_stride;
+    if (run.source_stride != stored || conversion.ops != ElementOps{}) {
+      copy_strided({count, run.source_stride, stored}, stored, values, buffers[0].data());
+      if (conversion.ops != ElementOps{}) {
+        apply_ops(conversion.ops, dtypes.front(), std::span(buffers[0]).first(count * stored));
+      }
+      values = buffers[0].data();
+    }
+    for (std::size_t step = 1; step < dtypes.size(); ++step) {
+      cast_elements(dtypes[step - 1], values, dtypes[step], buffers[step % 2].data(), count);
+      values = buffers[step % 2].data();
+    }
+    copy_run({count, result, run.target_stride}, result, values, target + done * run.target_stride,
+             streaming);
+  }
+}
+
+}  // namespace
+
+void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
+                   const std::byte* source, std::byte* target, Stores stores) {
+  const bool streaming = stores == Stores::streaming && has_avx2();
+  const bool identity = conversion.is_identity();
+  const std::int64_t element = size_of(conversion.stored());
+  for_each_index(axes.first(axes.size() - 1), source, target,
+                 [&](const std::byte* from, std::byte* to) {
+                   if (identity) {
+                     copy_run(axes.back(), element, from, to, streaming);
+                   } else {
+                     convert_run(axes.back(), conversion, from, to, streaming);
+                   }
+                 });
+#if defined(__x86_64__)
+  if (streaming) _mm_sfence();  // Streamed stores are not ordered with later ones.
+#endif
+}
+
+}  // namespace shardwright

@@ -1,0 +1,222 @@
+#include "runtime/engine/engine.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "shard/crc.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+#include "shard/strided_loop.h"
+
+namespace shardwright {
+namespace {
+
+// A thread holds one read and one extent, of half of this each at the least.
+constexpr std::int64_t kLeastMemory = std::int64_t{1} << 20;
+// A frame up to this size is fetched whole, header and payload in one request.
+constexpr std::int64_t kSmallFrame = std::int64_t{128} << 10;
+
+bool is_large(const Frame* frame) { return frame != nullptr && frame->size > kSmallFrame; }
+
+class CountingSource final : public ByteSource {
+ public:
+  CountingSource(const File& file, Tally& tally) : file_(file), tally_(tally) {}
+  void read(std::int64_t offset, std::span<std::byte> out) const override {
+    file_.read(offset, out);
+    tally_.bytes_read += std::ssize(out);
+    ++tally_.reads;
+  }
+
+ private:
+  const File& file_;
+  Tally& tally_;
+};
+
+}  // namespace
+
+Engine::Engine(FileSystem& file_system, EngineOptions options)
+    : options_(std::move(options)), files_(file_system) {
+  if (options_.memory < kLeastMemory) {
+    fail<UsageError>("the memory budget is {} bytes, but must be at least 1 MiB", options_.memory);
+  }
+  const auto threads =
+      std::clamp<std::int64_t>(options_.threads, 1, options_.memory / kLeastMemory);
+  // A power of two, so that extents are whole numbers of elements and of checksum blocks.
+  while (2 * limits_.read_size * threads > options_.memory) limits_.read_size /= 2;
+  for (std::int64_t i = 0; i < threads; ++i) {
+    workers_.push_back({ReadRunner(options_.verify, ledger_, tally_), {}});
+  }
+}
+
+void Engine::work(std::size_t threads, const std::function<bool(Worker&)>& step) {
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
+  const auto loop = [&](std::size_t index) {
+    try {
+      while (!failed && step(workers_[index])) {
+        if (index == 0) options_.pulse();
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  {
+    std::vector<std::jthread> helpers;
+    for (std::size_t i = 1; i < std::min(threads, workers_.size()); ++i)
+      helpers.emplace_back(loop, i);
+    loop(0);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Engine::for_each(std::size_t count, const std::function<void(Worker&, std::size_t)>& step) {
+  std::atomic<std::size_t> next = 0;
+  work(count, [&](Worker& worker) {
+    const std::size_t index = next++;
+    if (index < count) step(worker, index);
+    return index < count;
+  });
+}
+
+void Engine::collect(const Entry& entry, const Box& box, const Destination& destination,
+                     std::vector<Piece>& pieces) const {
+  const auto name = names_.find(&entry);
+  collect_pieces(entry, name == names_.end() ? std::string_view() : name->second, box, destination,
+                 pieces);
+}
+
+void Engine::collect(const Entry& entry, const Box& box, const Tensor& target,
+                     std::vector<Piece>& pieces) const {
+  Destination destination{target.data(), target.strides()};
+  for (std::int64_t& stride : destination.strides) stride *= size_of(target.dtype());
+  collect(entry, box, destination, pieces);
+}
+
+void Engine::resolve_if_large(Piece& piece) {
+  if (!is_large(piece.source.frame.get())) return;
+  std::unique_lock lock(frames_mutex_);
+  auto known = frames_.find(piece.source.frame);
+  if (known == frames_.end()) {
+    lock.unlock();
+    const auto file = files_.get(*piece.source.file);
+    StoredView view =
+        piece.source.frame->resolve(CountingSource(*file, tally_), *piece.source.file);
+    lock.lock();
+    known = frames_.emplace(piece.source.frame, std::move(view)).first;
+  }
+  apply_frame(piece, known->second);
+}
+
+Plan Engine::plan_resolved(std::vector<Piece> pieces) {
+  if (!options_.verify) {
+    for (Piece& piece : pieces) piece.source.checksum = {};
+  }
+  Plan plan = make_plan(std::move(pieces), limits_);
+  tally_.bytes_needed += plan.bytes_needed;
+  return plan;
+}
+
+Plan Engine::prepare(std::vector<Piece> pieces) {
+  std::vector<Piece*> framed;
+  for (Piece& piece : pieces) {
+    if (is_large(piece.source.frame.get())) framed.push_back(&piece);
+  }
+  for_each(framed.size(), [&](Worker&, std::size_t i) { resolve_if_large(*framed[i]); });
+  Plan plan = plan_resolved(std::move(pieces));
+  for (const Read& read : plan.reads) {
+    files_.get(read.file())->require_range(read.begin, read.end - read.begin);
+  }
+  return plan;
+}
+
+void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Stores stores) {
+  if (step < plan.reads.size()) {
+    const Read& read = plan.reads[step];
+    worker.runner.run(read, *files_.get(read.file()), stores);
+  } else {
+    const Piece& piece = plan.copies[step - plan.reads.size()];
+    copy_elements(piece.axes, piece.conversion, piece.source.memory.get() + piece.offset,
+                  piece.target, stores);
+  }
+}
+
+void Engine::run(const Plan& plan) {
+  for_each(plan.reads.size() + plan.copies.size(), [&](Worker& worker, std::size_t step) {
+    run_step(plan, step, worker, Stores::streaming);
+  });
+}
+
+void Engine::produce(const Extent& extent, Worker& worker) {
+  std::int64_t size = 0;
+  for (const Slot& slot : extent.slots) size += slot.nbytes();
+  const std::span<std::byte> bytes = worker.extent.take(size);
+  std::vector<Piece> pieces;
+  std::byte* next = bytes.data();
+  for (const Slot& slot : extent.slots) {
+    collect(*slot.entry, slot.box,
+            Destination{next, row_major_strides(slot.box.shape, size_of(slot.entry->dtype))},
+            pieces);
+    next += slot.nbytes();
+  }
+  if (pieces.size() == 1 && !pieces[0].source.file) {
+    Part part{pieces[0], pieces[0].offset, pieces[0].offset + size};
+    const Conversion& conversion = part.piece.conversion;
+    simplify_axes(part.piece.axes, size_of(conversion.stored()), size_of(conversion.result()));
+    if (part.is_verbatim()) {
+      return extent.consume({part.piece.source.memory.get() + part.begin, bytes.size()});
+    }
+  }
+  for (Piece& piece : pieces) resolve_if_large(piece);
+  const Plan plan = plan_resolved(std::move(pieces));
+  for (std::size_t step = 0; step < plan.reads.size() + plan.copies.size(); ++step) {
+    run_step(plan, step, worker, Stores::cached);
+  }
+  extent.consume(bytes);
+}
+
+void Engine::stream(const std::function<std::optional<Extent>()>& next) {
+  std::mutex turn;
+  work(workers_.size(), [&](Worker& worker) {
+    std::unique_lock lock(turn);
+    const std::optional<Extent> extent = next();
+    lock.unlock();
+    if (extent) produce(*extent, worker);
+    return extent.has_value();
+  });
+}
+
+std::vector<std::uint32_t> Engine::digests(const std::vector<Slot>& slots) {
+  struct Stretch {
+    std::size_t slot;
+    std::int64_t begin;
+    std::int64_t end;
+    std::uint32_t crc = 0;
+  };
+  std::vector<Stretch> stretches;
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    const std::int64_t size = slots[i].nbytes();
+    for (std::int64_t at = 0; at < size; at += extent_size()) {
+      stretches.push_back({i, at, std::min(at + extent_size(), size)});
+    }
+  }
+  for_each(stretches.size(), [&](Worker& worker, std::size_t i) {
+    Stretch& stretch = stretches[i];
+    Extent extent{{}, [&](std::span<const std::byte> bytes) { stretch.crc = crc32_of(bytes); }};
+    slots[stretch.slot].append_range(stretch.begin, stretch.end, extent.slots);
+    produce(extent, worker);
+  });
+  std::vector<std::uint32_t> sums(slots.size());
+  for (const Stretch& stretch : stretches) {
+    sums[stretch.slot] = crc32_join(sums[stretch.slot], stretch.crc, stretch.end - stretch.begin);
+  }
+  return sums;
+}
+
+RankCost Engine::finish() {
+  files_.require_unchanged();
+  ledger_.settle();
+  return {tally_.bytes_needed, tally_.bytes_read, tally_.bytes_unchecked, tally_.reads,
+          files_.count()};
+}
+
+}  // namespace shardwright

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <unordered_map>
+
+#include <shardwright/report.h>
+
+#include "runtime/engine/open_files.h"
+#include "runtime/engine/read_runner.h"
+#include "shard/layout.h"
+
+namespace shardwright {
+
+struct EngineOptions {
+  /// The most bytes staged or mapped at once, over all threads.
+  std::int64_t memory = std::int64_t{32} << 20;
+  int threads = 1;
+  bool verify = true;
+  /// Called on the caller's thread between steps. What it throws stops the work.
+  std::function<void()> pulse = [] {};
+};
+
+/// Boxes that the engine lays end to end, row-major, and hands over.
+struct Extent {
+  std::vector<Slot> slots;
+  /// Called on any thread; the bytes last for the call.
+  std::function<void(std::span<const std::byte>)> consume;
+};
+
+/// Moves all payload, for one job on one rank. Not collective, and for one caller at a time.
+class Engine {
+ public:
+  Engine(FileSystem& file_system, EngineOptions options);
+
+  /// Tells what messages should call an entry.
+  void set_name(const Entry& entry, const std::string& name) { names_.emplace(&entry, name); }
+  /// Appends the pieces that fill `target` with a box of an entry, which has its dtype.
+  void collect(const Entry& entry, const Box& box, const Tensor& target,
+               std::vector<Piece>& pieces) const;
+  /// Reads the headers of large frames, makes the plan, and checks that the files are there and
+  /// long enough. Touches no target.
+  Plan prepare(std::vector<Piece> pieces);
+  void run(const Plan& plan);
+
+  /// The size that no extent should exceed.
+  std::int64_t extent_size() const { return limits_.read_size; }
+  /// Produces each extent that `next` gives, until it gives none. `next` is called by one thread at
+  /// a time.
+  void stream(const std::function<std::optional<Extent>()>& next);
+  /// The CRC-32 of each slot's row-major bytes.
+  std::vector<std::uint32_t> digests(const std::vector<Slot>& slots);
+
+  /// Ends the reading: checks that no file changed meanwhile, and the sums that this rank can join
+  /// alone. What is left in ledger() counts as unverified only once all ranks have been heard.
+  RankCost finish();
+  Ledger& ledger() { return ledger_; }
+
+ private:
+  struct Worker {
+    ReadRunner runner;
+    Buffer extent;
+  };
+
+  /// Calls `step` on up to `threads` threads, the caller's among them, until it returns false.
+  void work(std::size_t threads, const std::function<bool(Worker&)>& step);
+  void for_each(std::size_t count, const std::function<void(Worker&, std::size_t)>& step);
+  void collect(const Entry& entry, const Box& box, const Destination& destination,
+               std::vector<Piece>& pieces) const;
+  void resolve_if_large(Piece& piece);
+  Plan plan_resolved(std::vector<Piece> pieces);
+  void run_step(const Plan& plan, std::size_t step, Worker& worker, Stores stores);
+  void produce(const Extent& extent, Worker& worker);
+
+  EngineOptions options_;
+  PlanLimits limits_;
+  OpenFiles files_;
+  Ledger ledger_;
+  Tally tally_;
+  std::vector<Worker> workers_;
+  std::unordered_map<const Entry*, std::string> names_;
+  std::mutex frames_mutex_;
+  std::unordered_map<std::shared_ptr<const Frame>, StoredView> frames_;
+};
+
+}  // namespace shardwright

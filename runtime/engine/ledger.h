@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "shard/piece.h"
+
+namespace shardwright {
+
+/// The CRC-32 of some bytes under a Checksum::Kind::whole.
+struct Segment {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  std::uint32_t crc = 0;
+  int rank = 0;
+};
+
+/// Joins the sums of parts of checksummed ranges, as threads and ranks have read them. So a range
+/// is verified whenever the job as a whole reads all of it, with no byte read for the purpose.
+class Ledger {
+ public:
+  /// Thread-safe. A segment that is the whole range is checked at once.
+  void add(const std::string& path, std::string_view name, const Checksum& checksum,
+           const Segment& segment);
+  /// Checks and forgets every segment that, with others, spans its range. Throws FormatError if a
+  /// sum is wrong.
+  void settle();
+  /// The bytes of the segments that are left, for each of `ranks` ranks.
+  std::vector<std::int64_t> unsettled_bytes(int ranks) const;
+
+  std::string encode() const;
+  /// Adds what encode() gave on `rank`.
+  void merge(std::string_view encoded, int rank);
+
+ private:
+  struct Range {
+    Checksum checksum;
+    std::string name;
+    std::vector<Segment> segments;
+  };
+
+  std::mutex mutex_;
+  std::map<std::pair<std::string, std::int64_t>, Range> ranges_;
+};
+
+[[noreturn]] void fail_checksum(const std::string& path, std::string_view name, std::int64_t begin,
+                                std::int64_t end, std::uint32_t expected, std::uint32_t found);
+
+}  // namespace shardwright

@@ -1,0 +1,41 @@
+#include "runtime/engine/open_files.h"
+
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+// Well below the usual limit of 1,024 descriptors.
+constexpr std::size_t kMostOpen = 256;
+
+}  // namespace
+
+std::shared_ptr<const File> OpenFiles::get(const SourceFile& source) {
+  const std::lock_guard lock(mutex_);
+  Known& known = known_.try_emplace(source.path, Known{source.version}).first->second;
+  if (known.file) return known.file;
+  if (open_.size() == kMostOpen) {
+    open_.front()->file->require_unchanged();
+    open_.front()->file = nullptr;
+    open_.pop_front();
+  }
+  std::shared_ptr<const File> file = file_system_.open(source.path);
+  if (known.version != 0 && known.version != file->version()) {
+    fail<IoError>("{}: changed while it was being read", printable(source.path));
+  }
+  known = {file->version(), file};
+  open_.push_back(&known);
+  return file;
+}
+
+void OpenFiles::require_unchanged() {
+  const std::lock_guard lock(mutex_);
+  for (const Known* known : open_) known->file->require_unchanged();
+}
+
+std::int64_t OpenFiles::count() {
+  const std::lock_guard lock(mutex_);
+  return std::ssize(known_);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "formats/io/file_system.h"
+
+namespace shardwright {
+
+/// The source files of one job, opened on first use, with a bound on how many stay open.
+/// Thread-safe.
+class OpenFiles {
+ public:
+  explicit OpenFiles(FileSystem& file_system) : file_system_(file_system) {}
+
+  /// Throws if the file is not the one that the catalog, or an earlier call, saw.
+  std::shared_ptr<const File> get(const SourceFile& source);
+  /// Throws if a file that is still open has changed.
+  void require_unchanged();
+  /// How many distinct files have been opened.
+  std::int64_t count();
+
+ private:
+  struct Known {
+    std::uint64_t version = 0;
+    std::shared_ptr<const File> file;
+  };
+
+  FileSystem& file_system_;
+  std::mutex mutex_;
+  std::unordered_map<std::string, Known> known_;
+  std::deque<Known*> open_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,170 @@
+#include "runtime/engine/read_runner.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "formats/io/mapped_read_guard.h"
+#include "shard/crc.h"
+#include "shard/fail.h"
+#include "shard/strided_loop.h"
+
+namespace shardwright {
+namespace {
+
+// Below this, setting up a mapping costs more than the copy that it saves.
+constexpr std::int64_t kLeastMapped = std::int64_t{256} << 10;
+// Bytes that are summed and then copied while they are still in the cache.
+constexpr std::int64_t kStep = std::int64_t{16} << 10;
+
+}  // namespace
+
+std::span<std::byte> Buffer::take(std::int64_t size) {
+  if (size > memory_.nbytes()) {
+    memory_ = Tensor();
+    memory_ = Tensor::empty({size}, DType::uint8);
+  }
+  return {memory_.data(), static_cast<std::size_t>(size)};
+}
+
+/// The bytes of a read, wherever they are, by their offsets in the file.
+class ReadRunner::Window final : public ByteSource {
+ public:
+  Window(const File& file, const Read& read, const std::byte* data)
+      : file(file), begin(read.begin), end(read.end), data_(data) {}
+
+  const std::byte* at(std::int64_t offset) const { return data_ + (offset - begin); }
+  std::span<const std::byte> range(std::int64_t from, std::int64_t to) const {
+    if (from < begin || to > end || from > to) {
+      fail<FormatError>("{}: corrupt: the item near offset {} points outside itself",
+                        printable(file.path()), from);
+    }
+    return {at(from), at(to)};
+  }
+  void read(std::int64_t offset, std::span<std::byte> out) const override {
+    std::memcpy(out.data(), range(offset, offset + std::ssize(out)).data(), out.size());
+  }
+
+  const File& file;
+  const std::int64_t begin;
+  const std::int64_t end;
+
+ private:
+  const std::byte* data_;
+};
+
+void ReadRunner::run(const Read& read, const File& file, Stores stores) {
+  const std::int64_t size = read.end - read.begin;
+  tally_.bytes_read += size;
+  ++tally_.reads;
+  sums_table_ = -1;
+
+  if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
+    const MappedReadGuard guard({mapped.get(), static_cast<std::size_t>(size)});
+    const auto require_sound = [&] {
+      file.require_unchanged();  // The rest of a cut file's last page reads as zeros, with no
+                                 // fault.
+      if (guard.failed()) fail<IoError>("{}: cannot read: I/O error", printable(file.path()));
+    };
+    try {
+      serve_parts(read, Window(file, read, mapped.get()), stores);
+    } catch (const FormatError&) {
+      require_sound();
+      throw;
+    }
+    require_sound();
+  } else if (const Part& first = read.parts[0]; read.parts.size() == 1 && first.is_verbatim()) {
+    file.read(read.begin, {first.piece.target, static_cast<std::size_t>(size)});
+    serve(first, Window(file, read, first.piece.target), stores, true);
+  } else {
+    const std::span<std::byte> staged = staging_.take(size);
+    file.read(read.begin, staged);
+    serve_parts(read, Window(file, read, staged.data()), stores);
+  }
+}
+
+void ReadRunner::serve_parts(const Read& read, const Window& window, Stores stores) {
+  for (const Part& part : read.parts) {
+    if (!part.piece.source.frame) {
+      serve(part, window, stores, false);
+      continue;
+    }
+    Part inner = part;
+    Piece& piece = inner.piece;
+    apply_frame(piece, piece.source.frame->resolve(window, read.file()));
+    const std::int64_t element = size_of(piece.conversion.stored());
+    simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
+    Checksum& checksum = piece.source.checksum;
+    if (!verify_) checksum = {};
+    const bool summed = checksum.kind != Checksum::Kind::none;
+    inner.begin = summed ? checksum.begin : piece.offset;
+    inner.end = summed ? checksum.end : piece.offset + source_span(piece.axes, element);
+    window.range(inner.begin, inner.end);
+    serve(inner, window, stores, false);
+  }
+}
+
+void ReadRunner::serve(const Part& part, const Window& window, Stores stores, bool in_place) {
+  const Piece& piece = part.piece;
+  const Checksum& checksum = piece.source.checksum;
+  const std::byte* source = window.at(piece.offset);
+  if (checksum.kind == Checksum::Kind::none) {
+    tally_.bytes_unchecked += part.end - part.begin;
+    if (!in_place) copy_elements(piece.axes, piece.conversion, source, piece.target, stores);
+    return;
+  }
+
+  Segment summed{part.begin, part.begin};
+  const auto sum_up_to = [&](std::int64_t end) {
+    if (end <= summed.end) return;
+    if (checksum.kind == Checksum::Kind::blocks) {
+      verify_blocks(piece, window, summed.end, end);
+    } else {
+      summed.crc = crc32_of(window.range(summed.end, end), summed.crc);
+    }
+    summed.end = end;
+  };
+  if (!in_place) {
+    const Axis outer = piece.axes[0];
+    const std::int64_t element = size_of(piece.conversion.stored());
+    const std::int64_t step =
+        std::max<std::int64_t>(kStep / std::max(outer.source_stride, element), 1);
+    std::vector<Axis> axes = piece.axes;
+    for (std::int64_t row = 0; row < outer.extent; row += step) {
+      axes[0].extent = std::min(step, outer.extent - row);
+      sum_up_to(piece.offset + row * outer.source_stride + source_span(axes, element));
+      copy_elements(axes, piece.conversion, source + row * outer.source_stride,
+                    piece.target + row * outer.target_stride, stores);
+    }
+  }
+  sum_up_to(part.end);
+  if (checksum.kind == Checksum::Kind::whole) {
+    ledger_.add(window.file.path(), piece.name, checksum, summed);
+  }
+}
+
+void ReadRunner::verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,
+                               std::int64_t end) {
+  const Checksum& checksum = piece.source.checksum;
+  const std::int64_t block = checksum.block_size;
+  begin -= (begin - checksum.begin) % block;
+  if (sums_table_ != checksum.table_offset) {
+    sums_table_ = checksum.table_offset;
+    sums_begin_ = verified_end_ = begin;
+    sums_.resize((std::min(window.end, checksum.end) - begin + block - 1) / block);
+    const std::span<std::byte> table = std::as_writable_bytes(std::span(sums_));
+    window.file.read(sums_table_ + (begin - checksum.begin) / block * 4, table);
+    tally_.bytes_read += std::ssize(table);
+    ++tally_.reads;
+  }
+  // Parts come in file order, so the blocks before verified_end_ that matter have passed.
+  for (begin = std::max(begin, verified_end_); begin < end; begin = verified_end_) {
+    verified_end_ = std::min(begin + block, checksum.end);
+    const std::uint32_t expected = sums_[(begin - sums_begin_) / block];
+    const std::uint32_t found = block_crc(checksum.salt, begin, window.range(begin, verified_end_));
+    if (found != expected) {
+      fail_checksum(window.file.path(), piece.name, begin, verified_end_, expected, found);
+    }
+  }
+}
+
+}  // namespace shardwright

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "formats/io/file_system.h"
+#include "runtime/engine/copy.h"
+#include "runtime/engine/ledger.h"
+#include "shard/plan.h"
+
+namespace shardwright {
+
+/// Memory that is reused, and grows to the most that was asked of it.
+class Buffer {
+ public:
+  /// Uninitialised; what an earlier call returned is no longer valid.
+  std::span<std::byte> take(std::int64_t size);
+
+ private:
+  Tensor memory_;
+};
+
+/// What the threads of an engine count between them.
+struct Tally {
+  std::atomic<std::int64_t> bytes_needed = 0;
+  std::atomic<std::int64_t> bytes_read = 0;
+  std::atomic<std::int64_t> bytes_unchecked = 0;
+  std::atomic<std::int64_t> reads = 0;
+};
+
+/// One thread's means of running reads: it fetches the bytes, verifies them and copies them out.
+class ReadRunner {
+ public:
+  ReadRunner(bool verify, Ledger& ledger, Tally& tally)
+      : verify_(verify), ledger_(ledger), tally_(tally) {}
+
+  void run(const Read& read, const File& file, Stores stores);
+
+ private:
+  class Window;
+
+  void serve_parts(const Read& read, const Window& window, Stores stores);
+  void serve(const Part& part, const Window& window, Stores stores, bool in_place);
+  void verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,
+                     std::int64_t end);
+
+  bool verify_;
+  Ledger& ledger_;
+  Tally& tally_;
+  Buffer staging_;
+  // Of the present read: a stretch of a block table, and the blocks that have passed.
+  std::vector<std::uint32_t> sums_;
+  std::int64_t sums_begin_ = 0;
+  std::int64_t sums_table_ = -1;
+  std::int64_t verified_end_ = 0;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,204 @@
+#include "runtime/group/communicator.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <thread>
+#include <utility>
+
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kErrorStatus = 2;
+
+std::shared_ptr<const std::string> message_of(const Outcome& outcome) {
+  return std::make_shared<const std::string>(outcome.encode());
+}
+
+}  // namespace
+
+void Backoff::pause() {
+  const auto waited = std::chrono::steady_clock::now() - start_;
+  if (waited < 500us) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 20, 1ms));
+  }
+}
+
+Communicator::Communicator(std::unique_ptr<Channel> channel)
+    : channel_(std::move(channel)),
+      outcomes_(rank() == 0 ? size() : 1),
+      last_heard_(outcomes_.size()) {}
+
+std::string Communicator::round(std::string_view phase, const Work& work, const Decide& decide) {
+  if (size() == 1) {
+    std::vector<std::string> results{work()};
+    return decide(results);
+  }
+  const std::uint64_t failed_before = failed_rounds_;
+  Outcome own;
+  try {
+    own.text = work();
+  } catch (...) {
+    if (failed_rounds_ != failed_before) throw;  // A round inside the work: all know already.
+    own = Outcome::of_current_exception();
+  }
+  std::fill(last_heard_.begin(), last_heard_.end(), Clock::now());
+  Outcome answer = rank() == 0 ? lead(phase, std::move(own), decide) : follow(phase, own);
+  std::fill(outcomes_.begin(), outcomes_.end(), std::nullopt);
+  cancelled_ = false;
+  flush(phase);
+  if (answer.is_error()) {
+    ++failed_rounds_;
+    answer.raise();
+  }
+  return std::move(answer.text);
+}
+
+Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& decide) {
+  if (own.is_error() && !std::exchange(cancelled_, true)) {
+    send_to_others({Outcome::Kind::cancelled, {}});
+  }
+  outcomes_[0] = std::move(own);
+  for (Backoff backoff;
+       std::find(outcomes_.begin(), outcomes_.end(), std::nullopt) != outcomes_.end();) {
+    if (take_message()) continue;
+    send_heartbeat_if_due();
+    std::vector<int> silent;
+    const Clock::time_point limit = Clock::now() - timeout_;
+    for (int other = 1; other < size(); ++other) {
+      if (!outcomes_[other] && last_heard_[other] < limit) silent.push_back(other);
+    }
+    if (!silent.empty()) give_up(describe_ranks(silent), phase);
+    backoff.pause();
+  }
+
+  std::vector<Outcome> all;
+  for (std::optional<Outcome>& outcome : outcomes_) all.push_back(std::move(*outcome));
+  Outcome answer;
+  if (auto error = combine_errors(all)) {
+    answer = std::move(*error);
+  } else {
+    std::vector<std::string> results;
+    for (Outcome& outcome : all) results.push_back(std::move(outcome.text));
+    try {
+      answer.text = decide(results);
+    } catch (...) {
+      answer = Outcome::of_current_exception();
+    }
+  }
+  send_to_others(answer);
+  return answer;
+}
+
+Outcome Communicator::follow(std::string_view phase, const Outcome& own) {
+  channel_->send(0, message_of(own));
+  for (Backoff backoff; !outcomes_[0];) {
+    if (take_message()) continue;
+    // Later than rank 0's deadline, since only it can name another rank.
+    if (Clock::now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
+    backoff.pause();
+  }
+  return std::move(*outcomes_[0]);
+}
+
+// Takes at most one, so that nothing of the next round is taken for this one.
+bool Communicator::take_message() {
+  std::optional<Channel::Message> message = channel_->receive();
+  if (!message) return false;
+  last_heard_[message->sender] = Clock::now();
+  Outcome outcome = Outcome::decode(std::move(message->bytes));
+  if (outcome.kind == Outcome::Kind::heartbeat) return true;
+  if (rank() != 0 && outcome.kind == Outcome::Kind::cancelled) {
+    cancelled_ = true;
+    return true;
+  }
+  if (rank() == 0 && outcome.is_error() && !std::exchange(cancelled_, true)) {
+    send_to_others({Outcome::Kind::cancelled, {}});
+  }
+  outcomes_[message->sender] = std::move(outcome);
+  return true;
+}
+
+void Communicator::send_heartbeat_if_due() {
+  if (Clock::now() - last_heartbeat_ < timeout_ / 4) return;
+  last_heartbeat_ = Clock::now();
+  const Outcome heartbeat{Outcome::Kind::heartbeat, {}};
+  if (rank() == 0) {
+    send_to_others(heartbeat);
+  } else {
+    channel_->send(0, message_of(heartbeat));
+  }
+}
+
+void Communicator::send_to_others(const Outcome& outcome) {
+  const auto message = message_of(outcome);
+  for (int other = 1; other < size(); ++other) channel_->send(other, message);
+}
+
+void Communicator::flush(std::string_view phase) {
+  struct Sending final : Pending {
+    explicit Sending(Channel& channel) : channel(channel) {}
+    bool done() override { return channel.all_sent(); }
+    Channel& channel;
+  } sending(*channel_);
+  wait(phase, sending);
+}
+
+void Communicator::pulse() {
+  if (size() == 1) return;
+  while (take_message()) {
+  }
+  if (cancelled_) throw Cancelled{};
+  send_heartbeat_if_due();
+}
+
+void Communicator::wait(std::string_view phase, Pending& pending) {
+  const Clock::time_point deadline = Clock::now() + timeout_ * 2;
+  for (Backoff backoff; !pending.done(); backoff.pause()) {
+    if (Clock::now() > deadline) give_up(fmt::format("a peer of rank {}", rank()), phase);
+  }
+}
+
+// An exception would not do: the silent rank would still hold up MPI_Finalize.
+void Communicator::give_up(std::string_view who, std::string_view phase) {
+  std::string message =
+      fmt::format("shardwright: error: {} showed no progress for {:g} s while {}; ending the job\n",
+                  who, std::chrono::duration<double>(timeout_).count(), phase);
+  for (std::size_t other = 0; other < outcomes_.size(); ++other) {
+    if (!outcomes_[other] || !outcomes_[other]->is_error()) continue;
+    message += fmt::format("rank {} had failed before: {}\n", other, outcomes_[other]->text);
+    break;
+  }
+  std::fputs(message.c_str(), stderr);
+  channel_->abort(kErrorStatus);
+  std::abort();
+}
+
+void Communicator::together(std::string_view phase, const std::function<void()>& work) {
+  round(
+      phase,
+      [&] {
+        work();
+        return std::string();
+      },
+      [](std::vector<std::string>&) { return std::string(); });
+}
+
+std::vector<std::string> Communicator::all_gather(std::string_view phase, const Work& work) {
+  const std::string joined = round(phase, work, [](std::vector<std::string>& results) {
+    BinaryWriter out;
+    for (const std::string& result : results) out.text(result);
+    return out.take();
+  });
+  std::vector<std::string> results;
+  for (BinaryReader in(joined); !in.done();) results.emplace_back(in.text());
+  return results;
+}
+
+}  // namespace shardwright

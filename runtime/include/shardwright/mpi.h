@@ -1,0 +1,16 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <shardwright/group.h>
+
+namespace shardwright {
+
+/// Collective over `communicator`. The group works on a duplicate, so the caller keeps its own and
+/// may free it. The caller has initialised MPI and finalises it; only the thread that calls the
+/// library makes MPI calls.
+inline Group mpi_group(MPI_Comm communicator) {
+  return detail::group_from_mpi_handle(MPI_Comm_c2f(communicator));
+}
+
+}  // namespace shardwright

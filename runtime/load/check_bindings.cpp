@@ -1,0 +1,139 @@
+#include <unordered_map>
+
+#include "runtime/load/matching.h"
+#include "shard/any_tensor.h"
+#include "shard/dtype_traits.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+bool takes_saved_shape(const Binding& binding, const PolicyRules& policy) {
+  const Value& target = binding.target;
+  const auto* sharded = target.get_if<ShardedTensor>();
+  if (sharded != nullptr && !sharded->sharding().is_regular()) return false;
+  const Role role = role_of(target);
+  const bool is_parameter = role == Role::parameter || role == Role::frozen_parameter;
+  return (numel(shape_of(target)) == 0 && (sharded != nullptr || !is_parameter)) ||
+         policy.may_resize(binding.name);
+}
+
+Value with_shape(const Value& target, const EntryPtr& entry) {
+  if (const auto* sharded = target.get_if<ShardedTensor>()) {
+    return ShardedTensor::empty(entry->shape, sharded->dtype(), sharded->sharding(),
+                                sharded->rank());
+  }
+  if (target.is<StoredTensor>()) return StoredTensor(entry);
+  return Tensor::empty(entry->shape, dtype_of(target));
+}
+
+bool casts_unasked(DType from, DType to) {
+  return cast_is_exact(from, to) || (can_cast(from, to) && is_floating_point(component_of(from)) &&
+                                     is_floating_point(component_of(to)));
+}
+
+void require_loadable(const Binding& binding, int rank) {
+  const auto* sharded = binding.target.get_if<ShardedTensor>();
+  if (sharded != nullptr && sharded->rank() != rank && rank >= 0) {
+    fail<UsageError>("{} was made for rank {}, but this is rank {} of the group",
+                     quote(binding.name), sharded->rank(), rank);
+  }
+  for (const LocalShard& shard : local_shards_of(binding.target)) {
+    for (std::size_t d = 0; d < shard.box.shape.size(); ++d) {
+      if (shard.box.empty() || shard.box.shape[d] == 1 || shard.tensor.strides()[d] != 0) continue;
+      fail<UsageError>("cannot load into {}: its elements share memory", quote(binding.name));
+    }
+  }
+}
+
+// Says whether the entry fits the target, and makes it ready if so.
+bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
+  const DType wanted = dtype_of(binding.target);
+  const DType found = binding.entry->dtype;
+  const Shape& shape = shape_of(binding.target);
+  const auto misfit = [&](std::string advice) {
+    matching.mismatch.misfits.push_back({binding.name, binding.saved_name, form_of(binding.target),
+                                         form_of(StoredTensor(binding.entry)), std::move(advice)});
+    return false;
+  };
+  if (const std::string defect = binding.entry->defect(); !defect.empty()) {
+    fail<FormatError>("cannot read tensor {}: {}", quote(binding.saved_name), defect);
+  }
+  const bool resizes = binding.entry->shape != shape;
+  if (resizes && !takes_saved_shape(binding, context.policy)) return misfit("");
+  if (!casts_unasked(found, wanted)) {
+    return misfit(can_cast(found, wanted) ? "values could change; a `cast` rule allows it" : "");
+  }
+  // A group of one may load any rank's slice.
+  require_loadable(binding, context.world_size > 1 ? context.rank : -1);
+
+  if (resizes) {
+    matching.report.resized.push_back({binding.name, shape, binding.entry->shape});
+    binding.resized = with_shape(binding.target, binding.entry);
+  }
+  if (found != wanted) {
+    matching.report.cast.push_back({binding.name, found, wanted, !cast_is_exact(found, wanted)});
+  }
+  return true;
+}
+
+void note_match(const Binding& binding, const Catalog& catalog, LoadReport& report) {
+  const auto origin = catalog.origins.find(binding.saved_name);
+  const bool by_rule = origin != catalog.origins.end();
+  const std::string& in_file = by_rule ? origin->second.stored_name : binding.saved_name;
+  if (by_rule) report.through_rules.push_back({binding.name, in_file});
+  if (binding.name != binding.saved_name)
+    report.through_wrappers.push_back({binding.name, in_file});
+  ++report.tensors;
+}
+
+}  // namespace
+
+void note_missing(DescribedName missing, Matching& matching, const PolicyRules& policy) {
+  if (policy.if_missing(missing.name) == Severity::error) {
+    matching.mismatch.missing.push_back(std::move(missing));
+  } else {
+    matching.report.missing.push_back(std::move(missing.name));
+  }
+}
+
+void check_bindings(Matching& matching, const MatchContext& context) {
+  struct Tie {
+    const Binding* loader = nullptr;
+    EntryPtr stored;
+    bool is_saved = false;
+    bool is_kept = false;
+  };
+  std::unordered_map<std::string, Tie> ties(matching.bindings.size());
+  for (const Binding& binding : matching.bindings) {
+    Tie& tie = ties[tie_key(binding.target)];
+    tie.is_saved = tie.is_saved || binding.entry != nullptr;
+    tie.is_kept = tie.is_kept || context.policy.keeps(binding.name);
+  }
+
+  const auto is_needed = [&](Binding& binding) {
+    Tie& tie = ties[tie_key(binding.target)];
+    if (tie.is_kept) {
+      matching.report.kept.push_back(binding.name);
+      return false;
+    }
+    if (!binding.entry) {
+      if (tie.is_saved) return false;
+      note_missing({binding.name, form_of(binding.target)}, matching, context.policy);
+      return false;
+    }
+    if (!fit(binding, matching, context)) return false;
+    note_match(binding, context.catalog, matching.report);
+    if (tie.stored == binding.entry) return false;
+    if (tie.loader == nullptr) tie.stored = binding.entry;
+    binding.entry = make_cast_entry(binding.entry, dtype_of(binding.target));
+    binding.tied_to = tie.loader;
+    if (tie.loader == nullptr) tie.loader = &binding;
+    return true;
+  };
+  for (auto binding = matching.bindings.begin(); binding != matching.bindings.end();) {
+    binding = is_needed(*binding) ? std::next(binding) : matching.bindings.erase(binding);
+  }
+}
+
+}  // namespace shardwright

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <shardwright/checkpoint.h>
+
+#include "formats/io/file_system.h"
+#include "runtime/load/matching.h"
+
+namespace shardwright {
+
+/// Collective. load(), through a given door.
+LoadReport load_target(FileSystem& files, const Target& target, const std::string& path,
+                       const LoadOptions& options);
+
+/// A target with the names of the tensors of `root`, each replaced by `make(name, entry)`. Tied
+/// names stay tied, and plain values that stand beside tensors in dicts are left out.
+Dict target_like(const Value& root,
+                 const std::function<Value(const std::string&, const EntryPtr&)>& make);
+
+}  // namespace shardwright

@@ -1,0 +1,228 @@
+#include "runtime/load/match_module.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "runtime/match/wrappers.h"
+#include "runtime/module/module_parts.h"
+#include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+using Node = SavedIndex::Node;
+// Paths that differ only by wrappers, by their bare form, innermost first.
+using PathsByBareForm = std::unordered_map<std::string, std::vector<std::string>>;
+
+void add_path(PathsByBareForm& paths, const std::string& path) {
+  std::vector<std::string>& alike = paths[bare_path(path)];
+  const auto longer = [](const std::string& a, const std::string& b) {
+    return a.size() > b.size();
+  };
+  alike.insert(std::upper_bound(alike.begin(), alike.end(), path, longer), path);
+}
+
+std::string below(std::string_view name, std::string_view prefix) {
+  return std::string(name.substr(prefix.empty() ? 0 : std::min(prefix.size() + 1, name.size())));
+}
+
+class ModuleMatcher {
+ public:
+  ModuleMatcher(const ModuleScope& scope, SavedIndex& saved, const MatchContext& context,
+                Matching& matching)
+      : scope_(scope), saved_(saved), context_(context), matching_(matching) {
+    for_each_module(*scope.module,
+                    [&](const std::string& path, const Module&) { add_path(own_paths_, path); });
+    find_metadata();
+  }
+
+  void run() {
+    Dict state = gather();
+    visit(*scope_.module, "", state);
+
+    // Hooks may have added to the list of missing keys, or taken from it.
+    std::unordered_set<std::string> missing(keys_->missing_keys.begin(), keys_->missing_keys.end());
+    for (auto& [key, binding] : unmet_) {
+      if (missing.erase(key) > 0) matching_.bindings.push_back(std::move(binding));
+    }
+    for (const std::string& key : keys_->missing_keys) {
+      if (missing.erase(key) > 0) note_missing({full(key), "a hook's"}, matching_, context_.policy);
+    }
+    for (const std::string& key : keys_->unexpected_keys) {
+      if (const auto given = given_.find(key); given != given_.end()) {
+        for (Node* node = given->second; node != saved_.nodes().data() + given->second->end;
+             ++node) {
+          node->is_taken = false;
+        }
+      } else {
+        matching_.leftovers.push_back({{full(key), "a hook's"}, false});
+      }
+    }
+    for (const std::string& error : errors_) matching_.mismatch.other.push_back(error);
+  }
+
+ private:
+  std::string full(const std::string& key) const { return join_name(scope_.name, key); }
+  bool through_wrappers() const { return context_.policy.matches_wrappers(); }
+
+  void find_metadata() {
+    for (const Node& node : saved_.nodes()) {
+      const auto* dict = node.value->get_if<Dict>();
+      if (dict == nullptr || node.name != scope_.name) continue;
+      const Value* metadata = dict->attributes().find("_metadata");
+      if (metadata == nullptr || !metadata->is<Dict>()) continue;
+      metadata_ = &metadata->as<Dict>();
+      for (const DictItem& item : *metadata_) add_path(saved_paths_, key_name(item.key));
+      return;
+    }
+  }
+
+  // Wrappers have metadata too, so paths pair up from the innermost outwards.
+  const Dict& metadata_of(const std::string& path) const {
+    static const Dict none;
+    if (metadata_ == nullptr) return none;
+    const Value* found = metadata_->find(path);
+    if (const auto saved = saved_paths_.find(bare_path(path));
+        through_wrappers() && saved != saved_paths_.end()) {
+      const std::vector<std::string>& own = own_paths_.at(saved->first);
+      const std::size_t depth = std::find(own.begin(), own.end(), path) - own.begin();
+      found = depth < saved->second.size() ? metadata_->find(saved->second[depth]) : nullptr;
+    }
+    return found != nullptr && found->is<Dict>() ? found->as<Dict>() : none;
+  }
+
+  // What the module would call a saved name that it has no key for, so that its hooks find it.
+  std::optional<std::string> key_for(const std::string& name, const std::string& bare_scope) const {
+    if (!through_wrappers()) {
+      return is_under(name, scope_.name) ? std::optional(below(name, scope_.name)) : std::nullopt;
+    }
+    const std::string bare = without_wrappers(name);
+    if (!is_under(bare, bare_scope)) return std::nullopt;
+    const std::string key = below(bare, bare_scope);
+    for (std::string owner = key; !owner.empty();) {
+      const std::size_t dot = owner.rfind('.');
+      owner.resize(dot == std::string::npos ? 0 : dot);
+      if (const auto own = own_paths_.find(owner); own != own_paths_.end()) {
+        return join_name(own->second.front(), below(key, owner));
+      }
+    }
+    return std::nullopt;
+  }
+
+  Dict gather() {
+    Dict state;
+    std::unordered_set<std::string> claimed;
+    const auto give = [&](const std::string& key, Node& node) {
+      state[key] = *node.value;
+      given_.emplace(key, &node);
+      saved_.take(node);
+    };
+    for (const auto& [key, node] : scope_.keys) {
+      claimed.insert(key);
+      if (node != nullptr) give(key, *node);
+    }
+    const std::string bare_scope = bare_path(scope_.name);
+    for (Node& node : saved_.nodes()) {
+      if (!node.is_leaf || node.is_taken) continue;
+      // A key of the module's own that was left unmatched was ambiguous, and stays unmatched.
+      const auto key = key_for(node.name, bare_scope);
+      if (key && claimed.insert(*key).second) give(*key, node);
+    }
+    return state;
+  }
+
+  void bind(const std::string& key, const Value& target, const Dict& state) {
+    if (!target.is<Tensor>() && !target.is<ShardedTensor>()) {
+      fail<UsageError>("a hook asked to load {} into a {}", quote(key), target.type_name());
+    }
+    Binding binding{full(key), full(key), target};
+    const Value* found = state.find(key);
+    if (found == nullptr) {
+      keys_->missing_keys.push_back(key);
+      unmet_.emplace_back(key, std::move(binding));
+      return;
+    }
+    if (const auto given = given_.find(key); given != given_.end()) {
+      binding.saved_name = given->second->name;
+    }
+    if (is_tensor(*found)) {
+      binding.entry = entry_of(*found);
+      matching_.bindings.push_back(std::move(binding));
+    } else if (context_.policy.keeps(binding.name)) {
+      matching_.bindings.push_back(std::move(binding));
+    } else {
+      matching_.mismatch.misfits.push_back(
+          {binding.name, binding.saved_name, form_of(target), form_of(*found), ""});
+    }
+  }
+
+  void visit(Module& module, const std::string& path, Dict& state) {
+    const ModuleParts& parts = ModuleParts::of(module);
+    const std::string prefix = hook_prefix(path);
+    std::vector<std::pair<std::string, Value>> requests;
+    LoadContext hook_context{
+        state,
+        prefix,
+        metadata_of(path),
+        context_.policy.if_missing(full(path)) == Severity::error &&
+            context_.policy.if_unexpected(full(path)) == Severity::error,
+        keys_->missing_keys,
+        keys_->unexpected_keys,
+        errors_,
+        [&](const std::string& key, const Value& target) { requests.emplace_back(key, target); },
+        context_.read};
+    // A copy, since a hook may remove itself.
+    for (const auto& hook : decltype(parts.load_pre_hooks)(parts.load_pre_hooks)) {
+      hook.second(module, hook_context);
+    }
+    for (const DictItem& item : parts.saved_tensors()) {
+      requests.emplace_back(prefix + key_name(item.key), item.value);
+    }
+    for (const auto& request : requests) bind(request.first, request.second, state);
+    for (const auto& request : requests) state.erase(request.first);
+
+    std::unordered_map<std::string, Dict> shares;
+    for (const auto& child : parts.children) shares[prefix + child.first];
+    for (DictItem& item : state) {
+      const std::string key = key_name(item.key);
+      const std::size_t dot = key.find('.', prefix.size());
+      const auto share = dot == std::string::npos ? shares.end() : shares.find(key.substr(0, dot));
+      if (share == shares.end()) {
+        keys_->unexpected_keys.push_back(key);
+      } else {
+        share->second[item.key] = std::move(item.value);
+      }
+    }
+    for (const auto& child : parts.children) {
+      visit(*child.second, prefix + child.first, shares[prefix + child.first]);
+    }
+    for (const auto& hook : parts.load_post_hooks) {
+      matching_.finishers.emplace_back(
+          [&module, hook = hook.second, keys = keys_] { hook(module, *keys); });
+    }
+  }
+
+  const ModuleScope& scope_;
+  SavedIndex& saved_;
+  const MatchContext& context_;
+  Matching& matching_;
+  PathsByBareForm own_paths_;
+  PathsByBareForm saved_paths_;
+  const Dict* metadata_ = nullptr;
+  std::unordered_map<std::string, Node*> given_;
+  std::vector<std::pair<std::string, Binding>> unmet_;
+  std::shared_ptr<IncompatibleKeys> keys_ = std::make_shared<IncompatibleKeys>();
+  std::vector<std::string> errors_;
+};
+
+}  // namespace
+
+void match_module(const ModuleScope& scope, SavedIndex& saved, const MatchContext& context,
+                  Matching& matching) {
+  ModuleMatcher(scope, saved, context, matching).run();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <shardwright/module.h>
+
+#include "runtime/load/matching.h"
+#include "runtime/load/saved_index.h"
+
+namespace shardwright {
+
+/// A module of the target, and the nodes that were matched to the keys of its state dict.
+struct ModuleScope {
+  std::string name;
+  Module* module = nullptr;
+  std::vector<std::pair<std::string, SavedIndex::Node*>> keys;
+};
+
+/// Hands the module's share of the checkpoint to its pre-hooks, under the names that the module
+/// uses, then binds what they and the module ask for. All scopes' keys must already be taken.
+void match_module(const ModuleScope& scope, SavedIndex& saved, const MatchContext& context,
+                  Matching& matching);
+
+}  // namespace shardwright

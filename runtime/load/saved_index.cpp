@@ -1,0 +1,69 @@
+#include "runtime/load/saved_index.h"
+
+#include <unordered_map>
+
+#include "runtime/match/wrappers.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+
+SavedIndex::SavedIndex(const Value& root) {
+  add(std::string(is_tensor(root) ? kBareTensorName : ""), root);
+}
+
+void SavedIndex::add(std::string name, const Value& value) {
+  const auto* dict = value.get_if<Dict>();
+  const bool is_leaf =
+      dict != nullptr ? dict->empty() : is_tensor(value) || !contains_tensor(value);
+  const std::size_t position = nodes_.size();
+  nodes_.push_back({name, &value, is_leaf});
+  if (!is_leaf) {
+    for_each_child(value, [&](const Value& key, const Value& child) {
+      add(join_name(name, key_name(key)), child);
+    });
+  }
+  nodes_[position].end = nodes_.size();
+}
+
+std::vector<SavedIndex::Node*> SavedIndex::match(std::span<const std::string> wanted,
+                                                 bool through_wrappers) {
+  std::unordered_map<std::string_view, Node*> by_name(nodes_.size());
+  std::vector<Node*> distinct;
+  for (Node& node : nodes_) {
+    const auto known = by_name.emplace(node.name, &node);
+    if (known.second) {
+      distinct.push_back(&node);
+    } else {
+      known.first->second->is_ambiguous = true;
+    }
+  }
+  std::vector<Node*> found;
+  bool all_exact = true;
+  for (const std::string& name : wanted) {
+    const auto exact = by_name.find(name);
+    found.push_back(exact == by_name.end() ? nullptr : exact->second);
+    all_exact = all_exact && found.back() != nullptr;
+  }
+  if (all_exact || !through_wrappers) return found;
+
+  std::vector<std::string> names;
+  names.reserve(distinct.size());
+  for (const Node* node : distinct) names.push_back(node->name);
+  found.clear();
+  for (const auto& position : match_through_wrappers(wanted, names)) {
+    found.push_back(position ? distinct[*position] : nullptr);
+  }
+  return found;
+}
+
+void SavedIndex::take(Node& node) {
+  for (Node* below = &node; below != nodes_.data() + node.end; ++below) below->is_taken = true;
+}
+
+std::string bare_path(const std::string& path) {
+  std::string bare = without_wrappers(join_name(path, "x"));
+  bare.resize(bare.size() > 1 ? bare.size() - 2 : 0);
+  return bare;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <shardwright/value.h>
+
+namespace shardwright {
+
+/// The nodes of a catalog's tree by name, and which of them a target has taken.
+class SavedIndex {
+ public:
+  struct Node {
+    std::string name;
+    const Value* value = nullptr;
+    /// A tensor, an empty dict, or anything else that is no dict and holds no tensor.
+    bool is_leaf = false;
+    /// Whether another path has the same name.
+    bool is_ambiguous = false;
+    bool is_taken = false;
+    /// The position after its last descendant.
+    std::size_t end = 0;
+  };
+
+  /// `root` must outlive the index.
+  explicit SavedIndex(const Value& root);
+
+  std::span<Node> nodes() { return nodes_; }
+  /// For each of `wanted`, which are distinct, its node or null.
+  std::vector<Node*> match(std::span<const std::string> wanted, bool through_wrappers);
+  /// Marks a node and all below it.
+  void take(Node& node);
+
+ private:
+  void add(std::string name, const Value& value);
+
+  std::vector<Node> nodes_;
+};
+
+/// A module's or a subtree's path without wrappers; unlike in a name, the last component may be
+/// one.
+std::string bare_path(const std::string& path);
+
+}  // namespace shardwright

@@ -1,0 +1,62 @@
+#include <shardwright/data_parallel.h>
+
+#include "runtime/group/communicator.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+// The Tensors of a dict, once it is known that every rank has the same names in the same order.
+std::vector<Tensor> replicas_in(const Dict& named, const Group& group) {
+  std::vector<Tensor> replicas;
+  std::string names;
+  for (const DictItem& item : named) {
+    if (!item.value.is<Tensor>()) continue;
+    replicas.push_back(item.value.as<Tensor>());
+    names += repr(item.key) + ",";
+  }
+  group.communicator().round(
+      "comparing replicas", [&] { return std::to_string(std::hash<std::string>()(names)); },
+      [](std::vector<std::string>& hashes) {
+        for (std::size_t rank = 1; rank < hashes.size(); ++rank) {
+          if (hashes[rank] == hashes[0]) continue;
+          fail<MismatchError>("DataParallel: ranks 0 and {} hold tensors of different names", rank);
+        }
+        return std::string();
+      });
+  return replicas;
+}
+
+template <class T>
+void divide(const Tensor& tensor, int divisor) {
+  for (T& value : tensor.values<T>()) value /= static_cast<T>(divisor);
+}
+
+}  // namespace
+
+DataParallel::DataParallel(std::shared_ptr<Module> module, Group group) : group_(std::move(group)) {
+  register_module("module", std::move(module));
+  for (const Tensor& parameter : replicas_in(named_parameters(), group_))
+    group_.broadcast(parameter);
+  sync_buffers();
+}
+
+void DataParallel::sync_buffers() const {
+  for (const Tensor& buffer : replicas_in(named_buffers(), group_)) group_.broadcast(buffer);
+}
+
+void DataParallel::average_gradients(const Dict& gradients) const {
+  for (const Tensor& gradient : replicas_in(gradients, group_)) {
+    group_.all_reduce(gradient);
+    if (gradient.dtype() == DType::float64) {
+      divide<double>(gradient, group_.size());
+    } else {
+      divide<float>(gradient, group_.size());
+    }
+  }
+}
+
+std::shared_ptr<Module> DataParallel::copy() const { return std::make_shared<DataParallel>(*this); }
+
+}  // namespace shardwright

@@ -1,0 +1,107 @@
+#include <fmt/format.h>
+
+#include "formats/open.h"
+#include "runtime/load/agreement.h"
+#include "runtime/load/load.h"
+#include "runtime/save/cast_weights.h"
+#include "runtime/save/save.h"
+#include "runtime/save/write_job.h"
+#include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/limits.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+// Collective. The tree of the checkpoint `like`, with the source's tensors in it.
+Value shape_like(FileSystem& files, const Catalog& source, const std::string& path,
+                 const ConvertOptions& options, std::vector<std::string>& warnings) {
+  Communicator& group = options.output.group.communicator();
+  const MatchContext context{source, options.policy.rules()};
+  Value model;
+  Matching matching;
+  group.together("matching names", [&] {
+    model =
+        target_like(open_checkpoint(files, options.like).root,
+                    [](const std::string&, const EntryPtr& entry) { return StoredTensor(entry); });
+    matching = match_target({&model.as<Dict>()}, context);
+  });
+  agree_on_matching(group, matching, context, path);
+  warnings = matching.report.warnings;
+  if (!matching.report.unused.empty()) {
+    warnings.push_back(fmt::format("not in {}, and left out: {}", printable(options.like),
+                                   fmt::join(summarise_names(matching.report.unused, 3), "; ")));
+  }
+
+  std::unordered_map<std::string, EntryPtr> by_name;
+  std::unordered_map<EntryPtr, EntryPtr> by_tie;
+  for (const Binding& binding : matching.bindings) {
+    by_name.emplace(binding.name, binding.entry);
+    by_tie.emplace(entry_of(binding.target), binding.entry);
+  }
+  // A name that is kept, or allowed to be missing, holds on to the model's values.
+  walk(model, [&](const std::string& name, Value& node) {
+    if (!is_tensor(node)) return true;
+    if (const auto named = by_name.find(name); named != by_name.end()) {
+      node = StoredTensor(named->second);
+    } else if (const auto tied = by_tie.find(entry_of(node)); tied != by_tie.end()) {
+      node = StoredTensor(tied->second);
+    }
+    return false;
+  });
+  return model;
+}
+
+void choose_shardings(WriteRequest& request, const PolicyRules& policy) {
+  const Mesh line = Mesh::line(request.shards);
+  Balancer balancer(request.shards);
+  for (const auto& [name, entry] : stored_tensors(request.catalog.root)) {
+    if (request.shardings.contains(entry.get())) continue;
+    const Placement placement = policy.placement(name, entry->shape);
+    const std::int64_t bytes = numel(entry->shape) * size_of(entry->dtype);
+    request.shardings.emplace(entry.get(),
+                              std::holds_alternative<Shard>(placement)
+                                  ? Sharding(line, {placement})
+                                  : Balancer::only(balancer.pick(line.ranks(), bytes)));
+  }
+}
+
+}  // namespace
+
+SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
+                              const std::string& destination, const ConvertOptions& options) {
+  const Stopwatch stopwatch;
+  const SaveOptions& output = options.output;
+  Communicator& group = output.group.communicator();
+  const std::unique_ptr<Engine> engine =
+      start_engine(group, files, output.memory, output.threads, options.verify);
+
+  WriteRequest request{destination, {}, options.shards != 0 ? options.shards : group.size()};
+  group.together("opening the checkpoint", [&] {
+    if (request.shards < 1 || request.shards > limits::kRanks) {
+      fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
+    }
+    request.catalog = options.policy.rules().apply(open_checkpoint(files, source));
+  });
+  std::vector<std::string> warnings;
+  if (!options.like.empty()) {
+    request.catalog.root = shape_like(files, request.catalog, source, options, warnings);
+  }
+  group.together("planning the output", [&] {
+    if (options.dtype) cast_weights(request.catalog.root, *options.dtype);
+    choose_shardings(request, options.policy.rules());
+  });
+
+  SaveReport report = write_checkpoint(files, *engine, request, output, Holders::any_rank);
+  report.warnings = std::move(warnings);
+  report.seconds = stopwatch.seconds();
+  return report;
+}
+
+SaveReport convert(const std::string& source, const std::string& destination,
+                   const ConvertOptions& options) {
+  return convert_checkpoint(local_file_system(), source, destination, options);
+}
+
+}  // namespace shardwright

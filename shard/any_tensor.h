@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <shardwright/value.h>
+
+#include "shard/entry.h"
+
+namespace shardwright {
+
+// One view of the three kinds of tensor that a Value can hold.
+
+DType dtype_of(const Value& tensor);
+/// The global shape.
+const Shape& shape_of(const Value& tensor);
+Role role_of(const Value& tensor);
+/// This rank's memory: a Tensor is one whole shard, and a StoredTensor has none.
+std::vector<LocalShard> local_shards_of(const Value& tensor);
+/// A StoredTensor's entry, or a new one over the others' memory.
+EntryPtr entry_of(const Value& tensor);
+/// Equal for tensors that are one: the same handle or entry, or the same elements in memory.
+std::string tie_key(const Value& tensor);
+/// For messages: "float32 [4, 8]" for a tensor, and the type's name for anything else.
+std::string form_of(const Value& value);
+
+}  // namespace shardwright

@@ -1,0 +1,201 @@
+#include "shard/plan.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "shard/fail.h"
+#include "shard/geometry.h"
+#include "shard/strided_loop.h"
+
+namespace shardwright {
+namespace {
+
+// From this size on, a request of its own, straight into the target, beats sharing a staged one.
+constexpr std::int64_t kStandaloneSize = std::int64_t{256} << 10;
+
+std::int64_t stored_size(const Piece& piece) { return size_of(piece.conversion.stored()); }
+
+// Indices `first` to `first + count` of the outermost axis.
+Piece rows_of(const Piece& piece, std::int64_t first, std::int64_t count) {
+  Piece rows = piece;
+  rows.axes[0].extent = count;
+  rows.offset += first * piece.axes[0].source_stride;
+  rows.target += first * piece.axes[0].target_stride;
+  return rows;
+}
+
+class Cutter {
+ public:
+  Cutter(const PlanLimits& limits, std::vector<Part>& parts) : limits_(limits), parts_(parts) {}
+
+  void cut(Piece piece) {
+    const std::int64_t element = stored_size(piece);
+    simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
+    const Axis outer = piece.axes[0];
+    const std::int64_t row = source_span(std::span(piece.axes).subspan(1), element);
+    const std::int64_t limit = usable_size(piece);
+    if (row > limit || (piece.source.file && has_wide_gap(piece))) {
+      for (std::int64_t i = 0; i < outer.extent; ++i) cut(rows_of(piece, i, 1));
+    } else if (row + outer.extent * outer.source_stride <= std::min(limit, kStandaloneSize)) {
+      emit(std::move(piece));
+    } else if (!cut_at_blocks(piece)) {
+      const std::int64_t stride = std::max<std::int64_t>(outer.source_stride, 1);
+      const std::int64_t room = limit - std::max<std::int64_t>(row - stride, 0);
+      emit_rows(piece, 0, outer.extent, std::max<std::int64_t>(room / stride, 1));
+    }
+  }
+
+ private:
+  // What is left of a read once it has been widened to checksum blocks at both ends.
+  std::int64_t usable_size(const Piece& piece) const {
+    return std::max(limits_.read_size - 2 * piece.source.checksum.block_size,
+                    std::max(limits_.read_size / 2, stored_size(piece)));
+  }
+
+  bool has_wide_gap(const Piece& piece) const {
+    const std::span<const Axis> axes = piece.axes;
+    for (std::size_t d = 0; d < axes.size(); ++d) {
+      const std::int64_t inner = source_span(axes.subspan(d + 1), stored_size(piece));
+      if (axes[d].source_stride - inner > limits_.merge_gap) return true;
+    }
+    return false;
+  }
+
+  // Cuts a long run where its blocks begin, so that all but its ends are verbatim.
+  bool cut_at_blocks(const Piece& piece) {
+    const Checksum& checksum = piece.source.checksum;
+    const std::int64_t element = stored_size(piece);
+    const std::int64_t block = checksum.block_size;
+    const std::int64_t start = piece.offset - checksum.begin;
+    if (checksum.kind != Checksum::Kind::blocks || piece.axes.size() != 1 ||
+        piece.axes[0].source_stride != element || block % element != 0 || start % element != 0) {
+      return false;
+    }
+    const std::int64_t count = piece.axes[0].extent;
+    const std::int64_t per_block = block / element;
+    const std::int64_t head = std::min(count, (block - start % block) % block / element);
+    const std::int64_t tail = count - (count - head) % per_block;
+    emit_rows(piece, 0, head, per_block);
+    emit_rows(piece, head, tail, std::max<std::int64_t>(limits_.read_size / block, 1) * per_block);
+    emit_rows(piece, tail, count, per_block);
+    return true;
+  }
+
+  void emit_rows(const Piece& piece, std::int64_t first, std::int64_t end, std::int64_t step) {
+    for (; first < end; first += step) emit(rows_of(piece, first, std::min(step, end - first)));
+  }
+
+  void emit(Piece piece) {
+    const Checksum& checksum = piece.source.checksum;
+    std::int64_t begin = piece.offset;
+    std::int64_t end = begin + source_span(piece.axes, stored_size(piece));
+    if (checksum.kind == Checksum::Kind::blocks) {
+      begin -= (begin - checksum.begin) % checksum.block_size;
+      end += (checksum.block_size - (end - checksum.begin) % checksum.block_size) %
+             checksum.block_size;
+      end = std::min(end, checksum.end);
+    } else if (checksum.kind == Checksum::Kind::whole) {
+      // Whole rows: the cuts of a column slice then abut, and their sums join up.
+      const Axis& outer = piece.axes[0];
+      const std::int64_t row = source_span(std::span(piece.axes).subspan(1), stored_size(piece));
+      if (outer.source_stride > row) {
+        const std::int64_t lead = (begin - checksum.begin) % outer.source_stride;
+        if (lead + row <= outer.source_stride) begin -= lead;
+        end = std::min(begin + outer.extent * outer.source_stride, checksum.end);
+      }
+    }
+    parts_.push_back({std::move(piece), begin, end});
+  }
+
+  const PlanLimits& limits_;
+  std::vector<Part>& parts_;
+};
+
+bool stands_alone(const Part& part) {
+  return part.end - part.begin >= kStandaloneSize && part.is_verbatim();
+}
+
+void merge_into_reads(std::vector<Part>& parts, const PlanLimits& limits, Plan& plan) {
+  // Files in the order of first use, so that a plan does not depend on addresses.
+  std::unordered_map<const SourceFile*, std::size_t> file_order;
+  std::vector<std::tuple<std::size_t, std::int64_t, std::size_t>> order;
+  order.reserve(parts.size());
+  for (const Part& part : parts) {
+    const auto file = file_order.try_emplace(part.piece.source.file.get(), file_order.size());
+    order.emplace_back(file.first->second, part.begin, order.size());
+  }
+  std::sort(order.begin(), order.end());
+
+  for (const auto& place : order) {
+    Part& part = parts[std::get<2>(place)];
+    const Read* last = plan.reads.empty() ? nullptr : &plan.reads.back();
+    const bool joins = last != nullptr && &last->file() == part.piece.source.file.get() &&
+                       part.begin - last->end <= limits.merge_gap &&
+                       part.end - last->begin <= limits.read_size && !stands_alone(part) &&
+                       !stands_alone(last->parts.front());
+    if (!joins) plan.reads.push_back({part.begin, part.end, {}});
+    Read& read = plan.reads.back();
+    read.end = std::max(read.end, part.end);
+    read.parts.push_back(std::move(part));
+  }
+}
+
+}  // namespace
+
+bool Part::is_verbatim() const {
+  if (piece.source.frame || !piece.conversion.is_identity() || piece.axes.size() != 1) return false;
+  const Axis& axis = piece.axes[0];
+  const std::int64_t element = stored_size(piece);
+  return axis.source_stride == element && axis.target_stride == element && begin == piece.offset &&
+         end - begin == axis.extent * element;
+}
+
+std::int64_t Plan::bytes_read() const {
+  std::int64_t total = 0;
+  for (const Read& read : reads) total += read.end - read.begin;
+  return total;
+}
+
+void collect_pieces(const Entry& entry, std::string_view name, const Box& box,
+                    const Destination& destination, std::vector<Piece>& pieces) {
+  if (const std::string defect = entry.defect(); !defect.empty()) {
+    fail<FormatError>("cannot read tensor {}: {}", quote(name), defect);
+  }
+  if (box.empty()) return;
+  const std::size_t first = pieces.size();
+  entry.append_pieces(box, destination, pieces);
+  std::int64_t covered = 0;
+  for (Piece& piece : std::span(pieces).subspan(first)) {
+    piece.name = name;
+    covered += element_count(piece.axes);
+  }
+  if (covered != numel(box.shape)) {
+    fail<FormatError>("cannot read tensor {}: {} elements are stored for {}, which has {}",
+                      quote(name), covered, to_string(box), numel(box.shape));
+  }
+}
+
+Plan make_plan(std::vector<Piece> pieces, const PlanLimits& limits) {
+  Plan plan;
+  std::vector<Part> from_files;
+  std::vector<Part> from_memory;
+  from_files.reserve(pieces.size());
+  for (Piece& piece : pieces) {
+    if (!piece.source.file) {
+      Cutter(limits, from_memory).cut(std::move(piece));
+      continue;
+    }
+    plan.bytes_needed += element_count(piece.axes) * stored_size(piece);
+    if (const Frame* frame = piece.source.frame.get()) {
+      from_files.push_back({std::move(piece), frame->offset, frame->offset + frame->size});
+    } else {
+      Cutter(limits, from_files).cut(std::move(piece));
+    }
+  }
+  pieces = {};
+  merge_into_reads(from_files, limits, plan);
+  for (Part& part : from_memory) plan.copies.push_back(std::move(part.piece));
+  return plan;
+}
+
+}  // namespace shardwright
