@@ -53,9 +53,13 @@ void refuse_defects(const Catalog& catalog) {
 
 }  // namespace
 
+std::string_view chosen_format(std::string_view format, const std::string& path) {
+  return format.empty() ? implied_format(path) : format;
+}
+
 std::unique_ptr<Writer> make_writer(std::string_view format, const WriteRequest& request) {
   if (request.path.empty()) fail<UsageError>("the destination's path is empty");
-  const std::string_view chosen = format.empty() ? implied_format(request.path) : format;
+  const std::string_view chosen = chosen_format(format, request.path);
   std::string known;
   for (const WritableFormat& writable : kWritableFormats) {
     if (writable.name == chosen) {

@@ -50,8 +50,11 @@ class Writer {
   virtual void abandon(FileSystem& files) noexcept = 0;
 };
 
-/// The writer of `format`, or of the format that the path's extension implies if that is empty.
-/// `request` must outlive it. Throws UsageError for a format that cannot be written.
+/// `format`, or the one that the path's extension implies if that is empty.
+std::string_view chosen_format(std::string_view format, const std::string& path);
+
+/// The writer of the chosen_format(). `request` must outlive it. Throws UsageError for a format
+/// that cannot be written.
 std::unique_ptr<Writer> make_writer(std::string_view format, const WriteRequest& request);
 
 }  // namespace shardwright

@@ -17,7 +17,7 @@ struct Traits {
 };
 
 // In the order of the enumeration.
-constexpr std::array<Traits, 28> kTraits{{
+constexpr std::array<Traits, 29> kTraits{{
     {"bool", 1, Family::boolean, 1, 1},
     {"uint8", 1, Family::unsigned_integer, 8, 8},
     {"int8", 1, Family::signed_integer, 7, 8},
@@ -46,6 +46,7 @@ constexpr std::array<Traits, 28> kTraits{{
     {"bits1x8", 1, Family::opaque},
     {"bits2x4", 1, Family::opaque},
     {"bits4x2", 1, Family::opaque},
+    {"float8_e5m3fnu", 1, Family::floating, 4, 17},
 }};
 
 const Traits& traits(DType dtype) { return kTraits.at(static_cast<std::size_t>(dtype)); }

@@ -47,7 +47,10 @@ void append_range(Box box, std::size_t dim, std::int64_t begin, std::int64_t end
 }
 
 // Sweeps dimension `dim` of `cell` in slabs that no box starts or ends inside.
-std::optional<std::string> sweep(Box& cell, std::size_t dim, std::vector<const Box*> boxes) {
+std::optional<std::string> sweep(Box& cell, std::size_t dim, std::vector<const Box*> boxes,
+                                 std::int64_t& steps_left) {
+  if ((steps_left -= std::ssize(boxes)) < 0)
+    return "its shards are too many and too irregular to check";
   if (boxes.empty()) return fmt::format("no shard holds elements {}", to_string(cell));
   if (dim == cell.shape.size()) {
     if (boxes.size() == 1) return std::nullopt;
@@ -66,7 +69,7 @@ std::optional<std::string> sweep(Box& cell, std::size_t dim, std::vector<const B
     for (const Box* box : active) until = std::min(until, end_of(box));
     cell.offset[dim] = at;
     cell.shape[dim] = until - at;
-    if (auto fault = sweep(cell, dim + 1, active)) return fault;
+    if (auto fault = sweep(cell, dim + 1, active, steps_left)) return fault;
     at = until;
   }
   cell.offset[dim] = 0;
@@ -156,7 +159,9 @@ std::optional<std::string> find_coverage_fault(const Shape& shape, std::span<con
   }
   Box cell = Box::whole(shape);
   if (cell.empty()) return std::nullopt;
-  return sweep(cell, 0, std::move(filled));
+  // A grid takes a step for each box and dimension; only staggered boxes take more.
+  std::int64_t steps_left = limits::kStaggeredSteps + std::ssize(filled) * (std::ssize(shape) + 1);
+  return sweep(cell, 0, std::move(filled), steps_left);
 }
 
 std::string to_string(const Shape& shape) {

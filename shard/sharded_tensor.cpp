@@ -1,11 +1,28 @@
 #include <shardwright/sharded_tensor.h>
 
-#include <cstring>
-
 #include "shard/fail.h"
 #include "shard/geometry.h"
 
 namespace shardwright {
+
+namespace {
+
+// A tensor for each box, back to back in one allocation.
+std::vector<Tensor> carve(Tensor (*allocate)(Shape, DType, Device), const std::vector<Box>& boxes,
+                          DType dtype, Device device) {
+  std::int64_t total = 0;
+  for (const Box& box : boxes) total += numel(box.shape);
+  const auto buffer = std::make_shared<Tensor>(allocate({total}, dtype, device));
+  std::vector<Tensor> tensors;
+  std::byte* next = buffer->data();
+  for (const Box& box : boxes) {
+    next += tensors.emplace_back(Tensor::from_blob(next, box.shape, dtype, {}, buffer, device))
+                .nbytes();
+  }
+  return tensors;
+}
+
+}  // namespace
 
 struct ShardedTensor::State {
   DType dtype;
@@ -13,30 +30,28 @@ struct ShardedTensor::State {
   Sharding sharding;
   int rank;
   std::vector<LocalShard> shards;
+  Device device;
   Role role = Role::plain;
 };
 
 ShardedTensor::ShardedTensor(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-ShardedTensor ShardedTensor::empty(Shape shape, DType dtype, Sharding sharding, int rank) {
-  const std::vector<Box> boxes = sharding.boxes(shape, rank);
-  std::int64_t total = 0;
-  for (const Box& box : boxes) total += numel(box.shape);
-  const auto buffer = std::make_shared<Tensor>(Tensor::empty({total}, dtype));
-  std::vector<Tensor> tensors;
-  std::byte* next = buffer->data();
-  for (const Box& box : boxes) {
-    next += tensors.emplace_back(Tensor::from_blob(next, box.shape, dtype, {}, buffer)).nbytes();
-  }
-  return from_local(std::move(shape), dtype, std::move(sharding), rank, std::move(tensors));
+ShardedTensor ShardedTensor::empty(Shape shape, DType dtype, Sharding sharding, int rank,
+                                   Device device) {
+  std::vector<Tensor> tensors = carve(Tensor::empty, sharding.boxes(shape, rank), dtype, device);
+  ShardedTensor made =
+      from_local(std::move(shape), dtype, std::move(sharding), rank, std::move(tensors));
+  made.state_->device = device;
+  return made;
 }
 
-ShardedTensor ShardedTensor::zeros(Shape shape, DType dtype, Sharding sharding, int rank) {
-  ShardedTensor tensor = empty(std::move(shape), dtype, std::move(sharding), rank);
-  for (const LocalShard& shard : tensor.local_shards()) {
-    std::memset(shard.tensor.data(), 0, shard.tensor.nbytes());
-  }
-  return tensor;
+ShardedTensor ShardedTensor::zeros(Shape shape, DType dtype, Sharding sharding, int rank,
+                                   Device device) {
+  std::vector<Tensor> tensors = carve(Tensor::zeros, sharding.boxes(shape, rank), dtype, device);
+  ShardedTensor made =
+      from_local(std::move(shape), dtype, std::move(sharding), rank, std::move(tensors));
+  made.state_->device = device;
+  return made;
 }
 
 ShardedTensor ShardedTensor::from_local(Shape shape, DType dtype, Sharding sharding, int rank,
@@ -47,6 +62,7 @@ ShardedTensor ShardedTensor::from_local(Shape shape, DType dtype, Sharding shard
     fail<UsageError>("rank {} holds {} shards, but {} tensors were given", rank, boxes.size(),
                      tensors.size());
   }
+  const Device device = tensors.empty() ? Device() : tensors[0].device();
   std::vector<LocalShard> shards;
   for (std::size_t i = 0; i < boxes.size(); ++i) {
     if (tensors[i].shape() != boxes[i].shape || tensors[i].dtype() != dtype) {
@@ -54,15 +70,18 @@ ShardedTensor ShardedTensor::from_local(Shape shape, DType dtype, Sharding shard
                        to_string(dtype), to_string(boxes[i].shape), to_string(tensors[i].dtype()),
                        to_string(tensors[i].shape()));
     }
+    if (tensors[i].device() != device)
+      fail<UsageError>("the shards of rank {} are on different devices", rank);
     shards.push_back({std::move(boxes[i]), std::move(tensors[i])});
   }
   return ShardedTensor(std::make_shared<State>(
-      State{dtype, std::move(shape), std::move(sharding), rank, std::move(shards)}));
+      State{dtype, std::move(shape), std::move(sharding), rank, std::move(shards), device}));
 }
 
 DType ShardedTensor::dtype() const { return state_->dtype; }
 const Shape& ShardedTensor::shape() const { return state_->shape; }
 const Sharding& ShardedTensor::sharding() const { return state_->sharding; }
+Device ShardedTensor::device() const { return state_->device; }
 int ShardedTensor::rank() const { return state_->rank; }
 const std::vector<LocalShard>& ShardedTensor::local_shards() const { return state_->shards; }
 Role ShardedTensor::role() const { return state_->role; }

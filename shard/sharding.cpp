@@ -81,6 +81,11 @@ Mesh::Mesh(Shape shape, std::vector<int> ranks) {
   if (ranks.empty() || numel(shape) != std::ssize(ranks)) {
     fail<UsageError>("a mesh of shape {} cannot hold {} ranks", to_string(shape), ranks.size());
   }
+  if (shape.size() > limits::kDimensions ||
+      *std::max_element(ranks.begin(), ranks.end()) >= limits::kRanks) {
+    fail<UsageError>("a mesh has at most {} dimensions, and ranks below {}", limits::kDimensions,
+                     limits::kRanks);
+  }
   Grid grid{std::move(shape), std::move(ranks), {}};
   for (const int rank : grid.ranks) {
     if (rank < 0 || !grid.position.emplace(rank, std::ssize(grid.position)).second) {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <new>
 
+#include "shard/device_backend.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/strided_loop.h"
@@ -19,7 +20,20 @@ std::int64_t valid_nbytes(const Shape& shape, DType dtype) {
   return *size;
 }
 
+Tensor copy_to(const Tensor& source, Device device) {
+  Tensor copy = Tensor::empty(source.shape(), source.dtype(), device);
+  copy.set_role(source.role());
+  copy.copy_from(source);
+  return copy;
+}
+
 }  // namespace
+
+int Device::index() const { return is_host() ? -1 : backend_->index(); }
+
+std::string to_string(Device device) {
+  return device.is_host() ? "cpu" : fmt::format("cuda:{}", device.index());
+}
 
 struct Tensor::State {
   DType dtype;
@@ -27,26 +41,37 @@ struct Tensor::State {
   Strides strides;
   std::byte* data;
   std::shared_ptr<void> owner;
+  Device device;
   Role role = Role::plain;
 };
 
 Tensor::Tensor() : Tensor(from_blob(nullptr, {0}, DType::float32)) {}
 Tensor::Tensor(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-Tensor Tensor::empty(Shape shape, DType dtype) {
-  const std::shared_ptr<void> memory(::operator new(valid_nbytes(shape, dtype), kCacheLine),
-                                     [](void* data) { ::operator delete(data, kCacheLine); });
-  return from_blob(memory.get(), std::move(shape), dtype, {}, memory);
+Tensor Tensor::empty(Shape shape, DType dtype, Device device) {
+  const std::int64_t size = valid_nbytes(shape, dtype);
+  std::shared_ptr<void> memory;
+  if (device.is_host()) {
+    memory = {::operator new(size, kCacheLine),
+              [](void* data) { ::operator delete(data, kCacheLine); }};
+  } else if (size > 0) {
+    memory = device.backend()->allocate(size);
+  }
+  return from_blob(memory.get(), std::move(shape), dtype, {}, memory, device);
 }
 
-Tensor Tensor::zeros(Shape shape, DType dtype) {
-  Tensor tensor = empty(std::move(shape), dtype);
-  std::memset(tensor.data(), 0, tensor.nbytes());
+Tensor Tensor::zeros(Shape shape, DType dtype, Device device) {
+  Tensor tensor = empty(std::move(shape), dtype, device);
+  if (device.is_host()) {
+    std::memset(tensor.data(), 0, tensor.nbytes());
+  } else if (tensor.numel() > 0) {
+    device.backend()->zero(tensor.data(), tensor.nbytes());
+  }
   return tensor;
 }
 
 Tensor Tensor::from_blob(void* data, Shape shape, DType dtype, Strides strides,
-                         std::shared_ptr<void> owner) {
+                         std::shared_ptr<void> owner, Device device) {
   if (valid_nbytes(shape, dtype) > 0 && data == nullptr) {
     fail<UsageError>("a tensor of shape {} needs memory", to_string(shape));
   }
@@ -55,8 +80,9 @@ Tensor Tensor::from_blob(void* data, Shape shape, DType dtype, Strides strides,
       std::any_of(strides.begin(), strides.end(), [](std::int64_t step) { return step < 0; })) {
     fail<UsageError>("strides {} do not suit the shape {}", to_string(strides), to_string(shape));
   }
-  return Tensor(std::make_shared<State>(State{dtype, std::move(shape), std::move(strides),
-                                              static_cast<std::byte*>(data), std::move(owner)}));
+  return Tensor(
+      std::make_shared<State>(State{dtype, std::move(shape), std::move(strides),
+                                    static_cast<std::byte*>(data), std::move(owner), device}));
 }
 
 DType Tensor::dtype() const { return state_->dtype; }
@@ -64,6 +90,7 @@ const Shape& Tensor::shape() const { return state_->shape; }
 const Strides& Tensor::strides() const { return state_->strides; }
 std::int64_t Tensor::numel() const { return shardwright::numel(shape()); }
 std::int64_t Tensor::nbytes() const { return numel() * size_of(dtype()); }
+Device Tensor::device() const { return state_->device; }
 std::byte* Tensor::data() const { return state_->data; }
 Role Tensor::role() const { return state_->role; }
 void Tensor::set_role(Role role) const { state_->role = role; }
@@ -80,6 +107,8 @@ void Tensor::require_contiguous(DType wanted) const {
   if (wanted != dtype()) {
     fail<UsageError>("a {} tensor was used as {}", to_string(dtype()), to_string(wanted));
   }
+  if (!device().is_host())
+    fail<UsageError>("the tensor is on {}; bring it to() the host first", to_string(device()));
   if (!is_contiguous()) fail<UsageError>("the tensor is not contiguous; clone() it first");
 }
 
@@ -88,7 +117,7 @@ Tensor Tensor::slice(const Box& box) const {
     fail<UsageError>("{} lies outside the shape {}", to_string(box), to_string(shape()));
   }
   std::byte* first = box.empty() ? data() : data() + dot(box.offset, strides()) * size_of(dtype());
-  return from_blob(first, box.shape, dtype(), strides(), state_->owner);
+  return from_blob(first, box.shape, dtype(), strides(), state_->owner, device());
 }
 
 Tensor Tensor::transpose(int dim0, int dim1) const {
@@ -101,20 +130,27 @@ Tensor Tensor::transpose(int dim0, int dim1) const {
   return view;
 }
 
-Tensor Tensor::clone() const {
-  Tensor copy = empty(shape(), dtype());
-  copy.set_role(role());
-  if (numel() == 0) return copy;
+Tensor Tensor::clone() const { return copy_to(*this, device()); }
+Tensor Tensor::to(Device other) const { return other == device() ? *this : copy_to(*this, other); }
+
+void Tensor::copy_from(const Tensor& source) const {
+  if (source.shape() != shape() || source.dtype() != dtype()) {
+    fail<UsageError>("cannot copy {} {} into {} {}", to_string(source.dtype()),
+                     to_string(source.shape()), to_string(dtype()), to_string(shape()));
+  }
+  if (numel() == 0) return;
+  if (const Device gpu = device().is_host() ? source.device() : device(); !gpu.is_host()) {
+    return gpu.backend()->copy(source, *this);
+  }
   const std::int64_t element = size_of(dtype());
   std::vector<Axis> axes;
   for (std::size_t d = 0; d < shape().size(); ++d) {
-    axes.push_back({shape()[d], strides()[d] * element, copy.strides()[d] * element});
+    axes.push_back({shape()[d], source.strides()[d] * element, strides()[d] * element});
   }
   simplify_axes(axes, element, element);
   for_each_index(
-      std::span(axes).first(axes.size() - 1), data(), copy.data(),
+      std::span(axes).first(axes.size() - 1), source.data(), data(),
       [&](const std::byte* from, std::byte* to) { copy_strided(axes.back(), element, from, to); });
-  return copy;
 }
 
 void Tensor::set_data(const Tensor& other) const {

@@ -25,7 +25,8 @@ struct BFloat16 {
 /// What a type does with its highest codes and with the sign of zero.
 enum class Specials {
   ieee,         ///< Infinities and NaNs.
-  finite,       ///< "fn": the highest code is NaN.
+  finite,       ///< "fn": the highest code is NaN, and what is too large saturates.
+  no_sign,      ///< "fnu": the same, and the sign is dropped.
   unique_zero,  ///< "fnuz": the code of negative zero is NaN.
 };
 
@@ -34,12 +35,16 @@ struct SmallFloat {
   Bits bits;
 
   static constexpr int kDropped = 23 - Mantissa;
-  static constexpr int kSignShift = 32 - 8 * sizeof(Bits);
+  static constexpr bool kSaturates = Kind == Specials::finite || Kind == Specials::no_sign;
+  // Without a sign bit, the sign's place lies just outside the type.
+  static constexpr int kSignShift = 32 - 8 * sizeof(Bits) - (Kind == Specials::no_sign ? 1 : 0);
   static constexpr std::uint32_t kSign = 0x80000000U >> kSignShift;
   static constexpr std::uint32_t kTop = kSign - 1;
   static constexpr std::uint32_t kInfinity = kTop >> Mantissa << Mantissa;
   static constexpr std::uint32_t kNan = Kind == Specials::unique_zero ? kSign : kTop;
-  static constexpr std::uint32_t kOverflow = Kind == Specials::ieee ? kInfinity : kNan;
+  static constexpr std::uint32_t kOverflow = Kind == Specials::ieee ? kInfinity
+                                             : kSaturates           ? kTop - 1
+                                                                    : kNan;
   static constexpr std::uint32_t kRebias = (127 - Bias) << 23;
   // Beside this number, a float's last place is worth one subnormal step.
   static constexpr std::uint32_t kSubnormalBase = (128 - Bias + kDropped) << 23;
@@ -68,7 +73,7 @@ struct SmallFloat {
     if constexpr (Kind == Specials::ieee) {
       size = code >= kInfinity ? (code == kInfinity ? kFloatInfinity : kFloatNan) : size;
     } else {
-      size = (Kind == Specials::finite ? code : bits) == kNan ? kFloatNan : size;
+      size = (kSaturates ? code : bits) == kNan ? kFloatNan : size;
     }
     return std::bit_cast<float>(size | (bits & kSign) << kSignShift);
   }
@@ -77,6 +82,7 @@ struct SmallFloat {
 using Float16 = SmallFloat<std::uint16_t, 10, 15, Specials::ieee>;
 using Float8E5M2 = SmallFloat<std::uint8_t, 2, 15, Specials::ieee>;
 using Float8E4M3Fn = SmallFloat<std::uint8_t, 3, 7, Specials::finite>;
+using Float8E5M3Fnu = SmallFloat<std::uint8_t, 3, 15, Specials::no_sign>;
 using Float8E4M3Fnuz = SmallFloat<std::uint8_t, 3, 8, Specials::unique_zero>;
 using Float8E5M2Fnuz = SmallFloat<std::uint8_t, 2, 16, Specials::unique_zero>;
 
@@ -86,8 +92,8 @@ struct Float8E8M0 {
 
   static Float8E8M0 from(float value) {
     const std::uint32_t size = std::bit_cast<std::uint32_t>(value) & 0x7fffffff;
-    // Halves round up, except 2^-127, which code 0 holds exactly.
-    const std::uint32_t code = size == 0x400000 ? 0 : (size + 0x400000) >> 23;
+    // Halves round up. Code 0 is 2^-127, a subnormal float, so its half-way point lies elsewhere.
+    const std::uint32_t code = size < 0x600000 ? 0 : (size + 0x400000) >> 23;
     return {static_cast<std::uint8_t>(code > 255 ? 255 : code)};
   }
   float to_float() const {

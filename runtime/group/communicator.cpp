@@ -176,7 +176,7 @@ void Communicator::give_up(std::string_view who, std::string_view phase) {
     break;
   }
   std::fputs(message.c_str(), stderr);
-  channel_->abort(kErrorStatus);
+  channel_->end_job(kErrorStatus);
   std::abort();
 }
 

@@ -13,8 +13,10 @@ SavedIndex::SavedIndex(const Value& root) {
 
 void SavedIndex::add(std::string name, const Value& value) {
   const auto* dict = value.get_if<Dict>();
+  // The root has no name to be asked for by, so its children stand for it.
   const bool is_leaf =
-      dict != nullptr ? dict->empty() : is_tensor(value) || !contains_tensor(value);
+      is_tensor(value) ||
+      (!nodes_.empty() && (dict != nullptr ? dict->empty() : !contains_tensor(value)));
   const std::size_t position = nodes_.size();
   nodes_.push_back({name, &value, is_leaf});
   if (!is_leaf) {

@@ -16,6 +16,7 @@ namespace shardwright {
 namespace {
 
 constexpr int kMessageTag = 0;
+constexpr int kPayloadTag = 1;
 // MPI 3 counts in int.
 constexpr std::size_t kLargestCall = std::size_t{1} << 30;
 
@@ -124,6 +125,24 @@ class MpiChannel final : public Channel {
     return message;
   }
 
+  std::unique_ptr<Pending> exchange(std::span<const Transfer> sends,
+                                    std::span<const Transfer> receives) override {
+    auto requests = std::make_unique<Requests>();
+    for (const Transfer& transfer : receives) {
+      requests->start_in_parts(transfer.bytes, [&](std::byte* data, int size,
+                                                   MPI_Request* request) {
+        return MPI_Irecv(data, size, MPI_BYTE, transfer.peer, kPayloadTag, communicator_, request);
+      });
+    }
+    for (const Transfer& transfer : sends) {
+      requests->start_in_parts(transfer.bytes, [&](std::byte* data, int size,
+                                                   MPI_Request* request) {
+        return MPI_Isend(data, size, MPI_BYTE, transfer.peer, kPayloadTag, communicator_, request);
+      });
+    }
+    return requests;
+  }
+
   std::unique_ptr<Pending> broadcast(std::span<std::byte> bytes, int root) override {
     auto requests = std::make_unique<Requests>();
     requests->start_in_parts(bytes, [&](std::byte* data, int size, MPI_Request* request) {
@@ -147,7 +166,8 @@ class MpiChannel final : public Channel {
     return requests;
   }
 
-  void abort(int status) override { MPI_Abort(communicator_, status); }
+  bool abort() noexcept override { return false; }
+  void end_job(int status) override { MPI_Abort(communicator_, status); }
 
  private:
   struct Outgoing {

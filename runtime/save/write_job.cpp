@@ -11,18 +11,11 @@
 namespace shardwright {
 namespace {
 
-std::uint64_t agree_on_id(Communicator& group, const std::function<void()>& check) {
-  const std::string id = group.round(
-      "starting to write",
-      [&] {
-        check();
-        return std::string();
-      },
-      [](std::vector<std::string>&) {
-        std::random_device random;
-        return std::to_string(std::uint64_t{random()} << 32 | random());
-      });
-  return std::stoull(id);
+std::uint64_t agree_on_id(Communicator& group) {
+  return std::stoull(group.all_gather("starting to write", [&] {
+    std::random_device random;
+    return group.rank() == 0 ? std::to_string(std::uint64_t{random()} << 32 | random()) : "";
+  })[0]);
 }
 
 // One rank's part in filling the files of a writer.
@@ -150,17 +143,16 @@ SaveReport write_checkpoint(FileSystem& files, Engine& engine, WriteRequest& req
   SaveReport report;
   request.overwrite = options.overwrite;
   request.sync = options.sync;
-  request.id = agree_on_id(group, [&] {
-    for (const NamedEntry& tensor : stored_tensors(request.catalog.root)) {
-      engine.set_name(*tensor.entry, tensor.name);
-      ++report.tensors;
-    }
-  });
+  request.id = agree_on_id(group);
   std::unique_ptr<Writer> writer;
   try {
     group.round(
         "preparing the destination",
         [&] {
+          for (const NamedEntry& tensor : stored_tensors(request.catalog.root)) {
+            engine.set_name(*tensor.entry, tensor.name);
+            ++report.tensors;
+          }
           writer = make_writer(options.format, request);
           return std::string();
         },
@@ -173,7 +165,7 @@ SaveReport write_checkpoint(FileSystem& files, Engine& engine, WriteRequest& req
     if (writer && group.rank() == 0) writer->abandon(files);
     throw;
   }
-  report.format = writer->is_sharded() ? "hdf5" : "safetensors";
+  report.format = chosen_format(options.format, request.path);
   return report;
 }
 

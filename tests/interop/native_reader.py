@@ -13,7 +13,8 @@ import torch
 
 DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
 complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
-float8_e8m0fnu float4_e2m1fn_x2 bcomplex32 bits8 bits16 bits1x8 bits2x4 bits4x2""".split()  # noqa: SIM905
+float8_e8m0fnu float4_e2m1fn_x2 bcomplex32 bits8 bits16 bits1x8 bits2x4 bits4x2
+float8_e5m3fnu""".split()  # noqa: SIM905
 
 Object = namedtuple("Object", "kind module name parts")
 

@@ -14,6 +14,7 @@ FLOAT8 = [
     torch.float8_e5m2,
     torch.float8_e5m2fnuz,
     torch.float8_e8m0fnu,
+    torch.float8_e5m3fnu,
 ]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, *FLOAT8]
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

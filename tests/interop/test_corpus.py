@@ -38,7 +38,10 @@ def test_the_native_format_keeps_every_tensor_and_value(corpus, checkpoint, tmp_
 
 @pytest.mark.parametrize("by", ["rows", "columns"])
 def test_resnet_saved_through_data_parallel_loads_unwrapped_on_3_ranks(corpus, tmp_path, by):
-    saved = torch.load(corpus / RESNET, map_location="cpu", weights_only=True)["state_dict"]
+    # PyTorch no longer opens legacy files safely, but its digests vouch for the whole tensors.
+    whole = load_tensors(corpus / RESNET)
+    assert {name: fingerprint(tensor) for name, tensor in whole.items()} == EXPECTED[RESNET]
+    saved = {name.removeprefix("state_dict."): tensor for name, tensor in whole.items()}
     assert all(name.startswith("module.") for name in saved)
     unwrapped = {name.removeprefix("module."): tensor for name, tensor in saved.items()}
     model, policy = tmp_path / "model.pt", tmp_path / "policy.yaml"

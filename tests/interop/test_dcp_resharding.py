@@ -40,5 +40,6 @@ def test_a_file_that_one_rank_needs_is_cut_short_and_all_ranks_say_so(saved, tmp
     damaged = shutil.copytree(saved / "rows", tmp_path / "damaged")
     file = damaged / "__3_0.distcp"
     file.write_bytes(file.read_bytes()[:-100_000])
-    messages = [line for line in load_error(damaged, ranks=3).splitlines() if file.name in line]
+    messages = load_error(damaged, ranks=3).split("load_slices: ")[1:]
     assert len(messages) == 3
+    assert all(f"{file.name}: truncated" in message for message in messages)

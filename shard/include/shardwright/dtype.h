@@ -38,6 +38,7 @@ enum class DType : std::uint8_t {
   bits1x8 = 25,
   bits2x4 = 26,
   bits4x2 = 27,
+  float8_e5m3fnu = 28,
 };
 
 /// Bytes in one element.

@@ -19,9 +19,12 @@ struct LocalShard {
 class ShardedTensor {
  public:
   /// Allocates the boxes that `sharding` gives to `rank`, in one buffer.
-  static ShardedTensor empty(Shape shape, DType dtype, Sharding sharding, int rank);
-  static ShardedTensor zeros(Shape shape, DType dtype, Sharding sharding, int rank);
-  /// Uses existing tensors: one for each of `sharding.boxes(shape, rank)`, in that order.
+  static ShardedTensor empty(Shape shape, DType dtype, Sharding sharding, int rank,
+                             Device device = {});
+  static ShardedTensor zeros(Shape shape, DType dtype, Sharding sharding, int rank,
+                             Device device = {});
+  /// Uses existing tensors: one for each of `sharding.boxes(shape, rank)`, in that order, all on
+  /// one device.
   static ShardedTensor from_local(Shape shape, DType dtype, Sharding sharding, int rank,
                                   std::vector<Tensor> tensors);
 
@@ -30,6 +33,7 @@ class ShardedTensor {
   const Shape& shape() const;
   const Sharding& sharding() const;
   int rank() const;
+  Device device() const;
   const std::vector<LocalShard>& local_shards() const;
   /// The only local shard. Throws UsageError if this rank holds none or several.
   const Tensor& local() const;

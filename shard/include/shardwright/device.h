@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+
+namespace shardwright {
+
+class DeviceBackend;
+
+/// Where a tensor's elements are: in host memory, or on a GPU. A plain value. To name a GPU, see
+/// <shardwright/cuda.h>.
+class Device {
+ public:
+  /// The host.
+  Device() = default;
+
+  bool is_host() const { return backend_ == nullptr; }
+  /// The GPU's number as CUDA counts them, or -1 for the host.
+  int index() const;
+  friend bool operator==(const Device&, const Device&) = default;
+
+  /// Opaque to users.
+  explicit Device(DeviceBackend* backend) : backend_(backend) {}
+  DeviceBackend* backend() const { return backend_; }
+
+ private:
+  DeviceBackend* backend_ = nullptr;
+};
+
+/// "cpu" or "cuda:0"
+std::string to_string(Device device);
+
+}  // namespace shardwright
