@@ -25,11 +25,17 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(GTest 1.12)
 
 add_subdirectory(shard)
 add_subdirectory(formats)
 add_subdirectory(runtime)
 add_subdirectory(launch)
+if(GTest_FOUND)
+  add_subdirectory(testing)
+endif()
 
 if(SHARDWRIGHT_TESTS)
   enable_testing()

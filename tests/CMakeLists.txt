@@ -1,4 +1,4 @@
-find_package(GTest REQUIRED)
+find_package(GTest 1.12 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${sources})
@@ -16,5 +16,8 @@ foreach(layer shard formats runtime)
   endif()
 endforeach()
 
+file(STRINGS ${PROJECT_SOURCE_DIR}/launch/local-mpi.env local_mpi_environment REGEX "^[A-Z]")
+
+add_subdirectory(ranks)
 add_subdirectory(tools)
 add_subdirectory(bench)
