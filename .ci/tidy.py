@@ -73,7 +73,8 @@ def main() -> int:
     flags_of = compile_flags(build)
     problems = [f"{header}: no file includes it" for header in unreached_headers(files)]
     groups: dict[Flags, list[Path]] = defaultdict(list)
-    for source in sorted(file for file in files if file.suffix != ".h"):
+    # clang-tidy 14 cannot parse CUDA 13. The kernels' bodies are in headers, which it does see.
+    for source in sorted(file for file in files if file.suffix == ".cpp"):
         if source in flags_of:
             groups[flags_of[source]].append(source)
         else:

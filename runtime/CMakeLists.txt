@@ -4,7 +4,7 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/runtime/mpi/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/runtime/(mpi|cuda|nccl)/[^/]*$")
 add_library(shardwright_runtime STATIC ${sources})
 target_include_directories(shardwright_runtime PUBLIC include)
 target_link_libraries(shardwright_runtime
@@ -28,3 +28,5 @@ target_link_options(shardwright PRIVATE LINKER:-Bsymbolic-functions)
 target_include_directories(shardwright INTERFACE include ../shard/include)
 target_compile_features(shardwright INTERFACE cxx_std_20)
 add_dependencies(shardwright shardwright_mpi)
+
+include(cuda/modules.cmake)

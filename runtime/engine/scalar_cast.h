@@ -4,9 +4,9 @@
 #include <type_traits>
 
 #include <shardwright/dtype.h>
+#include <shardwright/error.h>
 
 #include "runtime/engine/small_floats.h"
-#include "shard/fail.h"
 
 namespace shardwright {
 
@@ -24,7 +24,7 @@ using Widened = std::conditional_t<
 
 // Out of range, C++ leaves the result undefined; this gives what PyTorch gives on x86.
 template <class To, class From>
-To truncate(From value) {
+SHARDWRIGHT_HOST_DEVICE To truncate(From value) {
   if constexpr (std::is_same_v<To, std::uint64_t>) {
     if (value >= From{0x1p63} && value < From{0x1p64}) return static_cast<To>(value);
   }
@@ -38,7 +38,7 @@ To truncate(From value) {
 // As in PyTorch, integers are rounded twice on their way to a small float, and doubles once: the
 // float between has its last bit set if it is inexact, so that it cannot pass for a tie.
 template <class From>
-float narrow_to_float(From value) {
+SHARDWRIGHT_HOST_DEVICE float narrow_to_float(From value) {
   const auto nearest = static_cast<float>(value);
   if constexpr (std::is_same_v<From, double>) {
     if (nearest < value || nearest > value) {
@@ -51,7 +51,7 @@ float narrow_to_float(From value) {
 }
 
 template <class To, class From>
-To convert(From value) {
+SHARDWRIGHT_HOST_DEVICE To convert(From value) {
   if constexpr (std::is_same_v<From, Boolean>) {
     return value.bits != 0;
   } else if constexpr (std::is_class_v<From>) {
@@ -68,7 +68,7 @@ To convert(From value) {
 }
 
 template <class Visit>
-auto with_type(DType dtype, const Visit& visit) {
+SHARDWRIGHT_HOST_DEVICE auto with_type(DType dtype, const Visit& visit) {
   // clang-format off
   switch (dtype) {
     case DType::boolean: return visit(Boolean{});
@@ -90,9 +90,15 @@ auto with_type(DType dtype, const Visit& visit) {
     case DType::float8_e5m2fnuz: return visit(Float8E5M2Fnuz{});
     case DType::float8_e8m0fnu: return visit(Float8E8M0{});
     case DType::float8_e5m3fnu: return visit(Float8E5M3Fnu{});
-    default: fail<UsageError>("{} cannot be cast", to_string(dtype));
+    default: break;
   }
-  // clang-format on
+    // clang-format on
+#ifdef __CUDA_ARCH__
+  __trap();
+  return visit(Boolean{});
+#else
+  throw UsageError("packed and raw-bit dtypes cannot be cast");
+#endif
 }
 
 }  // namespace shardwright

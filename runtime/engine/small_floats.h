@@ -3,6 +3,13 @@
 #include <bit>
 #include <cstdint>
 
+// For what GPU kernels share with the host, so that both give the same bits.
+#ifdef __CUDACC__
+#define SHARDWRIGHT_HOST_DEVICE __host__ __device__
+#else
+#define SHARDWRIGHT_HOST_DEVICE
+#endif
+
 namespace shardwright {
 
 // Floating-point types that C++ lacks, rounding as PyTorch does: to nearest, ties to even. Written
@@ -14,12 +21,14 @@ inline constexpr std::uint32_t kFloatNan = 0x7fc00000;
 struct BFloat16 {
   std::uint16_t bits;
 
-  static BFloat16 from(float value) {
+  SHARDWRIGHT_HOST_DEVICE static BFloat16 from(float value) {
     const auto wide = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t rounded = wide + 0x7fff + ((wide >> 16) & 1);
     return {static_cast<std::uint16_t>((value != value ? kFloatNan : rounded) >> 16)};
   }
-  float to_float() const { return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16); }
+  SHARDWRIGHT_HOST_DEVICE float to_float() const {
+    return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16);
+  }
 };
 
 /// What a type does with its highest codes and with the sign of zero.
@@ -46,10 +55,12 @@ struct SmallFloat {
                                              : kSaturates           ? kTop - 1
                                                                     : kNan;
   static constexpr std::uint32_t kRebias = (127 - Bias) << 23;
+  // As x86's own float16 instructions do, so that a NaN's bits do not depend on who converts it.
+  static constexpr bool kKeepsNanPayload = sizeof(Bits) == 2;
   // Beside this number, a float's last place is worth one subnormal step.
   static constexpr std::uint32_t kSubnormalBase = (128 - Bias + kDropped) << 23;
 
-  static SmallFloat from(float value) {
+  SHARDWRIGHT_HOST_DEVICE static SmallFloat from(float value) {
     const auto wide = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t size = wide & 0x7fffffff;
     const std::uint32_t subnormal =
@@ -60,18 +71,20 @@ struct SmallFloat {
         (size - kRebias + (1U << (kDropped - 1)) - 1 + ((size >> kDropped) & 1)) >> kDropped;
     std::uint32_t code = size < kRebias + (1U << 23) ? subnormal : normal;
     code = code > kOverflow ? kOverflow : code;
-    code = size > kFloatInfinity ? kNan : code;
+    const std::uint32_t nan = kKeepsNanPayload ? ((size | kFloatNan) >> kDropped) & kTop : kNan;
+    code = size > kFloatInfinity ? nan : code;
     const bool has_sign = Kind != Specials::unique_zero || code != 0;
     return {static_cast<Bits>(code | (has_sign ? (wide >> kSignShift) & kSign : 0))};
   }
 
-  float to_float() const {
+  SHARDWRIGHT_HOST_DEVICE float to_float() const {
     const std::uint32_t code = bits & kTop;
     const auto subnormal = std::bit_cast<std::uint32_t>(
         std::bit_cast<float>(kSubnormalBase + code) - std::bit_cast<float>(kSubnormalBase));
     std::uint32_t size = code < (1U << Mantissa) ? subnormal : (code << kDropped) + kRebias;
     if constexpr (Kind == Specials::ieee) {
-      size = code >= kInfinity ? (code == kInfinity ? kFloatInfinity : kFloatNan) : size;
+      const std::uint32_t nan = kFloatNan | (kKeepsNanPayload ? code << kDropped : 0);
+      size = code >= kInfinity ? (code == kInfinity ? kFloatInfinity : nan) : size;
     } else {
       size = (kSaturates ? code : bits) == kNan ? kFloatNan : size;
     }
@@ -90,15 +103,15 @@ using Float8E5M2Fnuz = SmallFloat<std::uint8_t, 2, 16, Specials::unique_zero>;
 struct Float8E8M0 {
   std::uint8_t bits;
 
-  static Float8E8M0 from(float value) {
+  SHARDWRIGHT_HOST_DEVICE static Float8E8M0 from(float value) {
     const std::uint32_t size = std::bit_cast<std::uint32_t>(value) & 0x7fffffff;
     // Halves round up. Code 0 is 2^-127, a subnormal float, so its half-way point lies elsewhere.
     const std::uint32_t code = size < 0x600000 ? 0 : (size + 0x400000) >> 23;
     return {static_cast<std::uint8_t>(code > 255 ? 255 : code)};
   }
-  float to_float() const {
+  SHARDWRIGHT_HOST_DEVICE float to_float() const {
     const std::uint32_t size = bits == 0 ? 0x400000 : static_cast<std::uint32_t>(bits) << 23;
-    return std::bit_cast<float>(bits == 255 ? kFloatNan : size);
+    return std::bit_cast<float>(bits == 255 ? std::uint32_t{kFloatNan} : size);
   }
 };
 
