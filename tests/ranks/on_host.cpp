@@ -1,0 +1,3 @@
+#include "tests/ranks/world.h"
+
+shardwright::Device shardwright::test::test_device() { return {}; }
