@@ -187,6 +187,15 @@ std::string explain(const std::string& message) {
   return text;
 }
 
+// YAML ends a line at a lone carriage return too, but yaml-cpp would let a comment run on past it.
+std::string with_line_feeds(std::string yaml) {
+  if (yaml.find('\0') != std::string::npos) return yaml;  // UTF-16, whose bytes are no characters.
+  for (std::size_t i = 0; i < yaml.size(); ++i) {
+    if (yaml[i] == '\r' && yaml[i + 1] != '\n') yaml[i] = '\n';
+  }
+  return yaml;
+}
+
 }  // namespace
 
 Setting parse_yaml(std::string_view yaml, std::string_view origin) {
@@ -194,7 +203,7 @@ Setting parse_yaml(std::string_view yaml, std::string_view origin) {
     fail<PolicyError>("{}: a policy may have at most {} bytes, but this has {}", origin,
                       kMaxPolicyBytes, yaml.size());
   }
-  std::istringstream stream{std::string(yaml)};
+  std::istringstream stream{with_line_feeds(std::string(yaml))};
   Builder builder(origin);
   try {
     YAML::Parser parser(stream);

@@ -106,6 +106,7 @@ TEST(PolicyFile, ReadsYamlAsPeopleSaveIt) {
   for (const char* yaml : {
            "rules:\n  - strip_prefix: a\n  - drop: z\n    optional: true\n",
            "\xef\xbb\xbfrules:\r\n  - strip_prefix: a.\r\n  # note\r\n\r\n",
+           "# note\rrules:\r  - strip_prefix: a\r",
            "%YAML 1.2\n---\nrules: [{strip_prefix: 'a'}]  # note\n...\n",
            "---\nrules:\n- strip_prefix: a\nshard:\nkeep:\n---\n",
            R"({"rules": [{"strip_prefix": "a"}]})",
