@@ -21,10 +21,10 @@ bool takes_saved_shape(const Binding& binding, const PolicyRules& policy) {
 Value with_shape(const Value& target, const EntryPtr& entry) {
   if (const auto* sharded = target.get_if<ShardedTensor>()) {
     return ShardedTensor::empty(entry->shape, sharded->dtype(), sharded->sharding(),
-                                sharded->rank());
+                                sharded->rank(), sharded->device());
   }
   if (target.is<StoredTensor>()) return StoredTensor(entry);
-  return Tensor::empty(entry->shape, dtype_of(target));
+  return Tensor::empty(entry->shape, dtype_of(target), target.as<Tensor>().device());
 }
 
 bool casts_unasked(DType from, DType to) {
@@ -124,7 +124,8 @@ void check_bindings(Matching& matching, const MatchContext& context) {
     }
     if (!fit(binding, matching, context)) return false;
     note_match(binding, context.catalog, matching.report);
-    if (tie.stored == binding.entry) return false;
+    // Another handle of the same memory must still be pointed at the resized tensor.
+    if (tie.stored == binding.entry && binding.resized.is<None>()) return false;
     if (tie.loader == nullptr) tie.stored = binding.entry;
     binding.entry = make_cast_entry(binding.entry, dtype_of(binding.target));
     binding.tied_to = tie.loader;

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
 #include "runtime/module/module_parts.h"
 #include "shard/any_tensor.h"
@@ -27,6 +28,10 @@ void add_path(PathsByBareForm& paths, const std::string& path) {
 
 std::string below(std::string_view name, std::string_view prefix) {
   return std::string(name.substr(prefix.empty() ? 0 : std::min(prefix.size() + 1, name.size())));
+}
+
+std::string join_paths(const std::string& outer, const std::string& inner) {
+  return inner.empty() ? outer : join_name(outer, inner);
 }
 
 class ModuleMatcher {
@@ -68,43 +73,46 @@ class ModuleMatcher {
   std::string full(const std::string& key) const { return join_name(scope_.name, key); }
   bool through_wrappers() const { return context_.policy.matches_wrappers(); }
 
+  // By full path, since the state dicts of the file need not begin where the target's modules do.
   void find_metadata() {
     for (const Node& node : saved_.nodes()) {
       const auto* dict = node.value->get_if<Dict>();
-      if (dict == nullptr || node.name != scope_.name) continue;
-      const Value* metadata = dict->attributes().find("_metadata");
+      const Value* metadata = dict != nullptr ? dict->attributes().find("_metadata") : nullptr;
       if (metadata == nullptr || !metadata->is<Dict>()) continue;
-      metadata_ = &metadata->as<Dict>();
-      for (const DictItem& item : *metadata_) add_path(saved_paths_, key_name(item.key));
-      return;
+      for (const DictItem& item : metadata->as<Dict>()) {
+        const std::string path = join_paths(node.name, key_name(item.key));
+        if (item.value.is<Dict>() && metadata_.emplace(path, &item.value.as<Dict>()).second) {
+          add_path(saved_paths_, path);
+        }
+      }
     }
   }
 
   // Wrappers have metadata too, so paths pair up from the innermost outwards.
   const Dict& metadata_of(const std::string& path) const {
     static const Dict none;
-    if (metadata_ == nullptr) return none;
-    const Value* found = metadata_->find(path);
-    if (const auto saved = saved_paths_.find(bare_path(path));
+    std::string saved_path = join_paths(scope_.name, path);
+    if (const auto saved = saved_paths_.find(bare_path(saved_path));
         through_wrappers() && saved != saved_paths_.end()) {
-      const std::vector<std::string>& own = own_paths_.at(saved->first);
+      const std::vector<std::string>& own = own_paths_.at(bare_path(path));
       const std::size_t depth = std::find(own.begin(), own.end(), path) - own.begin();
-      found = depth < saved->second.size() ? metadata_->find(saved->second[depth]) : nullptr;
+      if (depth >= saved->second.size()) return none;
+      saved_path = saved->second[depth];
     }
-    return found != nullptr && found->is<Dict>() ? found->as<Dict>() : none;
+    const auto found = metadata_.find(saved_path);
+    return found != metadata_.end() ? *found->second : none;
   }
 
   // What the module would call a saved name that it has no key for, so that its hooks find it.
   std::optional<std::string> key_for(const std::string& name, const std::string& bare_scope) const {
-    if (!through_wrappers()) {
+    if (!through_wrappers() || exact_owners_.contains(parent_name(name))) {
       return is_under(name, scope_.name) ? std::optional(below(name, scope_.name)) : std::nullopt;
     }
     const std::string bare = without_wrappers(name);
     if (!is_under(bare, bare_scope)) return std::nullopt;
     const std::string key = below(bare, bare_scope);
     for (std::string owner = key; !owner.empty();) {
-      const std::size_t dot = owner.rfind('.');
-      owner.resize(dot == std::string::npos ? 0 : dot);
+      owner.resize(parent_name(owner).size());
       if (const auto own = own_paths_.find(owner); own != own_paths_.end()) {
         return join_name(own->second.front(), below(key, owner));
       }
@@ -122,7 +130,9 @@ class ModuleMatcher {
     };
     for (const auto& [key, node] : scope_.keys) {
       claimed.insert(key);
-      if (node != nullptr) give(key, *node);
+      if (node == nullptr) continue;
+      give(key, *node);
+      if (node->name == full(key)) exact_owners_.insert(parent_name(node->name));
     }
     const std::string bare_scope = bare_path(scope_.name);
     for (Node& node : saved_.nodes()) {
@@ -211,7 +221,9 @@ class ModuleMatcher {
   Matching& matching_;
   PathsByBareForm own_paths_;
   PathsByBareForm saved_paths_;
-  const Dict* metadata_ = nullptr;
+  std::unordered_map<std::string, const Dict*> metadata_;
+  // In the checkpoint, the paths of the modules that have a name there exactly as they spell it.
+  std::unordered_set<std::string_view> exact_owners_;
   std::unordered_map<std::string, Node*> given_;
   std::vector<std::pair<std::string, Binding>> unmet_;
   std::shared_ptr<IncompatibleKeys> keys_ = std::make_shared<IncompatibleKeys>();

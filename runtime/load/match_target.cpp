@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "runtime/load/match_module.h"
+#include "runtime/load/optimizer_state.h"
+#include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -50,6 +52,7 @@ class TargetMatcher {
     for (auto& finisher : object_finishers_) matching_.finishers.push_back(std::move(finisher));
     check_bindings(matching_, context_);
     sort_leaves();
+    warn_of_positions();
     return std::move(matching_);
   }
 
@@ -67,6 +70,7 @@ class TargetMatcher {
   }
 
   void add_items(const std::string& name, Dict& dict) {
+    if (is_optimizer(dict)) optimizer_states_.push_back(bare_path(join_name(name, "state")));
     for (DictItem& item : dict) add(join_name(name, key_name(item.key)), item.value);
   }
 
@@ -90,7 +94,7 @@ class TargetMatcher {
   }
 
   void add(const std::string& name, Value& value) {
-    const auto* dict = value.get_if<Dict>();
+    auto* dict = value.get_if<Dict>();
     const bool is_whole = is_tensor(value) || value.is<PerRank>() || context_.policy.keeps(name) ||
                           (dict != nullptr ? dict->empty() : !has_live_parts(value));
     if (is_whole) {
@@ -98,6 +102,8 @@ class TargetMatcher {
     } else if (const auto* object = value.get_if<StatefulPtr>()) {
       if (!*object) fail<UsageError>("{} is a null pointer", quote(name));
       add_object(name, **object);
+    } else if (dict != nullptr) {
+      add_items(name, *dict);
     } else {
       for_each_child(value, [&](const Value& key, Value& child) {
         add(join_name(name, key_name(key)), child);
@@ -118,7 +124,14 @@ class TargetMatcher {
       subtrees_.emplace_back();
       return;
     }
-    for (const DictItem& item : state) subtrees_.push_back(bare_path(key_name(item.key)));
+    for (const DictItem& item : state) {
+      // A key such as "module" names a subtree where the checkpoint has it too.
+      const std::string key = key_name(item.key);
+      const auto is_under_key = [&](const Node& node) { return is_under(node.name, key); };
+      const std::string bare = bare_path(key);
+      subtrees_.push_back(bare.empty() && std::ranges::any_of(saved_.nodes(), is_under_key) ? key
+                                                                                            : bare);
+    }
   }
 
   void match_names() {
@@ -213,13 +226,27 @@ class TargetMatcher {
         node = *old->second;
         return false;
       }
+      if (old != old_nodes.end()) restore_kept_keys(under(name), *old->second, node);
       if (!is_tensor(node)) return true;
       const EntryPtr entry = entry_of(node);
       node = old != old_nodes.end() && is_tensor(*old->second) ? *old->second : allocate(entry);
       matching_.bindings.push_back({under(name), under(saved_name), node, entry});
       return false;
     });
+    for (std::string& change : describe_changed_hyperparameters(name, target, *fresh)) {
+      matching_.report.warnings.push_back(std::move(change));
+    }
     matching_.finishers.emplace_back([&target, fresh] { target = std::move(*fresh); });
+  }
+
+  // `keep` also holds for a key that the checkpoint lacks.
+  void restore_kept_keys(const std::string& name, const Value& old, Value& saved) const {
+    if (!old.is<Dict>() || !saved.is<Dict>()) return;
+    for (const DictItem& item : old.as<Dict>()) {
+      if (context_.policy.keeps(join_name(name, key_name(item.key)))) {
+        saved.as<Dict>()[item.key] = item.value;
+      }
+    }
   }
 
   const Value& allocate(const EntryPtr& entry) {
@@ -232,18 +259,58 @@ class TargetMatcher {
     return tensor;
   }
 
-  void sort_leaves() {
+  // The parameter that a leaf of an optimizer's state belongs to, with that state's path.
+  std::optional<std::string> optimized_parameter(const std::string& bare) const {
+    std::string owner(parent_name(bare));
+    for (const std::string& state : optimizer_states_) {
+      if (owner != state && is_under(owner, state)) return owner;
+    }
+    return std::nullopt;
+  }
+
+  // Whether the target optimizer has no state at all for the leaf's parameter, as when it has been
+  // frozen since. Under positions that would shift the parameters after it, and stays an error.
+  bool is_of_frozen_parameter(const std::string& bare,
+                              const std::unordered_set<std::string>& optimized) const {
+    const auto parameter = optimized_parameter(bare);
+    return parameter && !optimized.contains(*parameter) && !is_number(last_component(*parameter));
+  }
+
+  void warn_of_positions() {
+    if (optimizer_states_.empty()) return;
     for (const Node& node : saved_.nodes()) {
-      if (!node.is_leaf || node.name.empty()) continue;
+      const auto* dict = node.value->get_if<Dict>();
+      if (dict == nullptr || dict->empty() || !is_number(key_name(dict->begin()->key)) ||
+          std::ranges::count(optimizer_states_, bare_path(node.name)) == 0) {
+        continue;
+      }
+      matching_.report.warnings.push_back(
+          fmt::format("{} is keyed by position, so the target optimizer's parameters must be in "
+                      "the saved order",
+                      printable(node.name)));
+    }
+  }
+
+  void sort_leaves() {
+    std::unordered_set<std::string> optimized;
+    if (!optimizer_states_.empty()) {
+      for (const std::string& name : names_) {
+        if (auto owner = optimized_parameter(without_wrappers(name))) optimized.insert(*owner);
+      }
+    }
+    for (const Node& node : saved_.nodes()) {
+      if (!node.is_leaf) continue;
       if (node.is_taken) {
         matching_.taken.push_back(node.name);
         continue;
       }
       const std::string bare = without_wrappers(node.name);
-      const bool is_ours = std::any_of(subtrees_.begin(), subtrees_.end(),
-                                       [&](const std::string& top) { return is_under(bare, top); });
-      matching_.leftovers.push_back(
-          {{node.name, form_of(*node.value)}, !is_ours || !is_tensor(*node.value)});
+      const bool is_ours = std::ranges::any_of(subtrees_, [&](const std::string& top) {
+        return is_under(bare, top) || is_under(node.name, top);
+      });
+      const bool is_harmless =
+          !is_ours || !is_tensor(*node.value) || is_of_frozen_parameter(bare, optimized);
+      matching_.leftovers.push_back({{node.name, form_of(*node.value)}, is_harmless});
     }
   }
 
@@ -254,6 +321,7 @@ class TargetMatcher {
   std::vector<Want> wants_;
   std::vector<ModuleScope> scopes_;
   std::vector<std::string> subtrees_;
+  std::vector<std::string> optimizer_states_;
   std::list<std::function<void()>> object_finishers_;
   std::unordered_map<EntryPtr, Value> allocated_;
 };

@@ -31,7 +31,7 @@ std::vector<SavedIndex::Node*> SavedIndex::match(std::span<const std::string> wa
                                                  bool through_wrappers) {
   std::unordered_map<std::string_view, Node*> by_name(nodes_.size());
   std::vector<Node*> distinct;
-  for (Node& node : nodes_) {
+  for (Node& node : nodes().subspan(nodes_.front().is_leaf ? 0 : 1)) {
     const auto known = by_name.emplace(node.name, &node);
     if (known.second) {
       distinct.push_back(&node);

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "runtime/load/optimizer_state.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -21,8 +22,7 @@ bool is_optimizer_name(const std::string& name) {
 
 bool holds_no_weights(const Value& node) {
   const auto* dict = node.get_if<Dict>();
-  return dict != nullptr && (dict->kind() == Dict::Kind::per_rank ||
-                             (dict->contains("state") && dict->contains("param_groups")));
+  return dict != nullptr && (dict->kind() == Dict::Kind::per_rank || is_optimizer(*dict));
 }
 
 bool is_quantised(DType dtype) {
