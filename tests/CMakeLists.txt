@@ -21,3 +21,4 @@ file(STRINGS ${PROJECT_SOURCE_DIR}/launch/local-mpi.env local_mpi_environment RE
 add_subdirectory(ranks)
 add_subdirectory(tools)
 add_subdirectory(bench)
+add_subdirectory(gpu)

@@ -1,0 +1,33 @@
+function(add_gpu_suite ranks filter)
+  shardwright_add_mpi_test(gpu_tests RANKS ${ranks} ARGS --gtest_filter=${filter} LABELS emulation
+    ENVIRONMENT ${local_mpi_environment} LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/lib/emulation)
+endfunction()
+
+add_executable(gpu_tests support.cpp transport_suite.cpp ../support/scratch.cpp)
+target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(gpu_tests PRIVATE GTest::gmock fmt::fmt ${CMAKE_DL_LIBS})
+target_compile_options(gpu_tests PRIVATE -O0)
+add_gpu_suite(2 -OneGpu*)
+add_gpu_suite(3 -OneGpu*:*LargeMessages*)
+
+# Without NCCL, that is MPI's turn at the transport suite and no more.
+if(NOT TARGET shardwright_nccl)
+  return()
+endif()
+find_package(CUDAToolkit REQUIRED)
+add_subdirectory(emulation)
+
+# Against the real libraries, so that the same program runs on real GPUs.
+target_sources(gpu_tests PRIVATE driver_test.cpp)
+target_include_directories(gpu_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+target_link_libraries(gpu_tests PRIVATE CUDA::cudart ${NCCL_LIBRARY})
+target_link_options(gpu_tests PRIVATE LINKER:--enable-new-dtags)
+add_dependencies(gpu_tests emulated_nccl)
+add_gpu_suite(1 OneGpu*)
+
+add_executable(emulation_tests emulation_test.cpp)
+target_link_libraries(emulation_tests PRIVATE emulated_nccl emulated_cudart GTest::gtest_main)
+target_compile_options(emulation_tests PRIVATE -O0)
+add_test(NAME emulation COMMAND emulation_tests)
+set_tests_properties(emulation PROPERTIES LABELS emulation
+  ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/lib/emulation)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+
+// How tests steer the emulation. They find these with dlsym(), so that the same programs also run
+// on real GPUs.
+namespace shardwright::emulation {
+
+enum class Event {
+  allocation,      ///< As a failure: cudaMalloc() is out of memory.
+  pinning,         ///< cudaHostAlloc() is.
+  copy,            ///< The copy does not happen, and the next wait for its stream says so.
+  kernel,          ///< The same for a kernel.
+  nccl_start,      ///< The communicator fails to start.
+  nccl_operation,  ///< The group of calls never ends, and its communicator has an error.
+  nccl_silence,    ///< The group of calls never ends, and nothing says so.
+};
+
+extern "C" {
+/// Lets `successes` more events of this kind pass in this process, and makes the next one fail. A
+/// negative number calls that off.
+void shardwright_emulation_fail(Event event, int successes);
+/// How many there have been in this process.
+std::int64_t shardwright_emulation_count(Event event);
+}
+
+}  // namespace shardwright::emulation

@@ -1,0 +1,234 @@
+// That the emulation is as strict as it claims. One process plays two ranks.
+#include <gtest/gtest.h>
+#include <nccl.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "runtime/cuda/copy_job.h"
+#include "tests/gpu/emulation/control.h"
+
+// NOLINTNEXTLINE(readability-identifier-naming): by this call nvcc's code names a kernel.
+extern "C" void __cudaRegisterFunction(void**, const char*, char*, const char*, int, void*, void*,
+                                       void*, void*, int*);
+
+namespace shardwright::emulation {
+namespace {
+
+constexpr std::size_t kSize = 64;
+
+struct EmulatedGpu {
+  explicit EmulatedGpu(int index) : index(index) {
+    cudaSetDevice(index);
+    cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+    cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+    cudaMalloc(&memory, kSize);
+    cudaHostAlloc(&pinned, kSize, cudaHostAllocPortable);
+  }
+  void copy(void* target, const void* source, std::size_t size = kSize) const {
+    cudaMemcpyAsync(target, source, size, cudaMemcpyDefault, stream);
+  }
+  char& first_pinned() const { return *static_cast<char*>(pinned); }
+
+  int index;
+  cudaStream_t stream = nullptr;
+  cudaEvent_t event = nullptr;
+  void* memory = nullptr;
+  void* pinned = nullptr;
+  ncclComm_t communicator = nullptr;
+};
+
+class EmulatedCuda : public ::testing::Test {
+ protected:
+  void launch(std::int64_t count, int offset) const {
+    static const char kKernel = 0;
+    __cudaRegisterFunction(nullptr, &kKernel, nullptr, "shardwright_copy", 0, {}, {}, {}, {}, {});
+    auto* const memory = static_cast<std::byte*>(gpu_.memory);
+    cuda::CopyJob job{memory, memory + offset, count, 1, 4, 4};
+    job.axes[0] = {count, 0, 4};
+    void* arguments[] = {&job};
+    cudaLaunchKernel(&kKernel, dim3(1), dim3(32), arguments, 0, gpu_.stream);
+    cudaStreamSynchronize(gpu_.stream);
+  }
+
+  EmulatedGpu other_{1};
+  EmulatedGpu gpu_{0};
+};
+
+TEST_F(EmulatedCuda, TheHostCannotTouchDeviceMemory) {
+  auto* const memory = static_cast<volatile char*>(gpu_.memory);
+  EXPECT_EXIT(*memory = 1, ::testing::KilledBySignal(SIGSEGV), "");
+  EXPECT_EXIT(std::exit(*memory), ::testing::KilledBySignal(SIGSEGV), "");
+}
+
+TEST_F(EmulatedCuda, WorkHappensOnlyAsFarAsItIsWaitedFor) {
+  gpu_.first_pinned() = 0;
+  for (const int value : {1, 2}) {
+    cudaMemsetAsync(gpu_.memory, value, kSize, gpu_.stream);
+    gpu_.copy(gpu_.pinned, gpu_.memory);
+    if (value == 1) cudaEventRecord(gpu_.event, gpu_.stream);
+  }
+  cudaStreamSynchronize(other_.stream);
+  EXPECT_EQ(gpu_.first_pinned(), 0);
+  EXPECT_EQ(cudaEventQuery(gpu_.event), cudaSuccess);
+  EXPECT_EQ(gpu_.first_pinned(), 1);
+  cudaDeviceSynchronize();
+  EXPECT_EQ(gpu_.first_pinned(), 2);
+}
+
+TEST_F(EmulatedCuda, RefusesMemoryThatWorkMayNotUse) {
+  std::array<char, kSize> pageable{};
+  EXPECT_DEATH(gpu_.copy(gpu_.memory, pageable.data()), "not pinned");
+  EXPECT_DEATH(gpu_.copy(gpu_.memory, gpu_.pinned, kSize + 1), "out of bounds");
+  EXPECT_DEATH(gpu_.copy(gpu_.memory, gpu_.memory), "overlap");
+  EXPECT_DEATH(gpu_.copy(other_.memory, gpu_.pinned), "not of GPU 0");
+  cudaFree(gpu_.memory);
+  EXPECT_DEATH(gpu_.copy(gpu_.memory, gpu_.pinned), "freed");
+  EXPECT_DEATH(cudaFree(gpu_.memory), "not an allocation");
+}
+
+TEST_F(EmulatedCuda, RefusesToFreeMemoryUnderQueuedWork) {
+  gpu_.copy(gpu_.memory, gpu_.pinned);
+  EXPECT_DEATH(cudaFree(gpu_.memory), "freed while work is queued");
+  EXPECT_DEATH(cudaFreeHost(gpu_.pinned), "freed while work is queued");
+  cudaStreamSynchronize(gpu_.stream);
+  EXPECT_EQ(cudaFree(gpu_.memory), cudaSuccess);
+}
+
+TEST_F(EmulatedCuda, RefusesTheWrongCurrentGpu) {
+  EXPECT_DEATH(other_.copy(other_.memory, other_.pinned), "another GPU than the current one");
+  EXPECT_DEATH(cudaEventRecord(gpu_.event, other_.stream), "different GPUs");
+  EXPECT_DEATH(std::thread([&] { gpu_.copy(gpu_.memory, gpu_.pinned); }).join(), "no current GPU");
+}
+
+TEST_F(EmulatedCuda, ChecksEachAccessOfAKernel) {
+  launch(15, 4);
+  EXPECT_DEATH(launch(16, 4), "out of bounds");
+  EXPECT_DEATH(launch(1, 6), "misaligned");
+}
+
+TEST_F(EmulatedCuda, FailsWhenAsked) {
+  void* memory = nullptr;
+  shardwright_emulation_fail(Event::allocation, 1);
+  for (const cudaError_t expected : {cudaSuccess, cudaErrorMemoryAllocation, cudaSuccess}) {
+    EXPECT_EQ(cudaMalloc(&memory, 1), expected);
+  }
+  gpu_.first_pinned() = 5;
+  shardwright_emulation_fail(Event::copy, 0);
+  gpu_.copy(gpu_.pinned, gpu_.memory);
+  EXPECT_EQ(cudaStreamSynchronize(gpu_.stream), cudaErrorECCUncorrectable);
+  EXPECT_EQ(gpu_.first_pinned(), 5);
+}
+
+class EmulatedNccl : public ::testing::Test {
+ protected:
+  void start(int second_gpu) {
+    ncclUniqueId id;
+    ncclGetUniqueId(&id);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    for (int rank = 0; rank < 2; ++rank) {
+      cudaSetDevice(rank * second_gpu);
+      ASSERT_EQ(ncclCommInitRankConfig(&ranks_[rank].communicator, 2, id, rank, &config),
+                ncclInProgress);
+    }
+  }
+  void SetUp() override {
+    start(1);
+    ASSERT_EQ(poll(), ncclSuccess);
+  }
+
+  /// Gives both ranks every chance to finish, and returns the state of the first.
+  ncclResult_t poll() {
+    ncclResult_t state = ncclSuccess;
+    for (int turn = 0; turn < 21; ++turn) {
+      const EmulatedGpu& rank = ranks_[turn % 2];
+      cudaEventRecord(rank.event, rank.stream);
+      is_idle_ = cudaEventQuery(rank.event) == cudaSuccess;
+      ncclCommGetAsyncError(rank.communicator, &state);
+    }
+    return state;
+  }
+  void send(std::size_t count = 8, ncclDataType_t type = ncclInt32) {
+    ncclSend(ranks_[0].memory, count, type, 1, ranks_[0].communicator, ranks_[0].stream);
+  }
+  void receive(std::size_t count = 8, ncclDataType_t type = ncclInt32) {
+    ncclRecv(ranks_[1].memory, count, type, 0, ranks_[1].communicator, ranks_[1].stream);
+  }
+  static void broadcast(const EmulatedGpu& rank, int root) {
+    ncclBroadcast(rank.memory, rank.memory, 8, ncclInt32, root, rank.communicator, rank.stream);
+  }
+
+  std::array<EmulatedGpu, 2> ranks_{EmulatedGpu(0), EmulatedGpu(1)};
+  bool is_idle_ = false;
+};
+
+TEST_F(EmulatedNccl, RefusesUnmatchedCounts) {
+  send(8);
+  receive(7);
+  EXPECT_DEATH(poll(), "unmatched");
+}
+
+TEST_F(EmulatedNccl, RefusesUnmatchedTypes) {
+  send(8, ncclInt32);
+  receive(8, ncclFloat32);
+  EXPECT_DEATH(poll(), "unmatched");
+}
+
+TEST_F(EmulatedNccl, RefusesAnotherOrderOfCalls) {
+  send();
+  broadcast(ranks_[1], 0);
+  EXPECT_DEATH(poll(), "unmatched");
+}
+
+TEST_F(EmulatedNccl, RefusesAnotherRoot) {
+  for (const EmulatedGpu& rank : ranks_) broadcast(rank, rank.index);
+  EXPECT_DEATH(poll(), "unmatched");
+}
+
+TEST_F(EmulatedNccl, RefusesTwoRanksOnOneGpu) {
+  start(0);
+  EXPECT_EQ(poll(), ncclInvalidUsage);
+}
+
+TEST_F(EmulatedNccl, RefusesMemoryAndStreamsOfOthers) {
+  EXPECT_DEATH(send(kSize), "out of bounds");
+  ranks_[0].memory = ranks_[0].pinned;
+  EXPECT_DEATH(send(), "not of GPU 0");
+  ranks_[1].stream = ranks_[0].stream;
+  EXPECT_DEATH(receive(), "another GPU");
+}
+
+TEST_F(EmulatedNccl, ACallWaitsForItsPeerAndHoldsTheCommunicator) {
+  send();
+  EXPECT_EQ(poll(), ncclInProgress);
+  EXPECT_DEATH(send(), "while its state is ncclInProgress");
+  EXPECT_DEATH(cudaFree(ranks_[0].memory), "freed while work is queued");
+  receive();
+  EXPECT_EQ(poll(), ncclSuccess);
+  EXPECT_TRUE(is_idle_);
+  send();
+  EXPECT_EQ(poll(), ncclSuccess);
+  EXPECT_FALSE(is_idle_);
+  EXPECT_DEATH(ncclCommDestroy(ranks_[0].communicator), "destroyed while work is queued");
+  ncclCommAbort(ranks_[0].communicator);
+  cudaStreamSynchronize(ranks_[0].stream);
+}
+
+TEST_F(EmulatedNccl, AFailedOperationEndsOnlyByAnAbort) {
+  shardwright_emulation_fail(Event::nccl_operation, 0);
+  send();
+  receive();
+  EXPECT_EQ(poll(), ncclRemoteError);
+  EXPECT_FALSE(is_idle_);
+  for (const EmulatedGpu& rank : ranks_) {
+    ncclCommAbort(rank.communicator);
+    EXPECT_EQ(cudaEventQuery(rank.event), cudaSuccess);
+  }
+  EXPECT_DEATH(send(), "after it was aborted");
+}
+
+}  // namespace
+}  // namespace shardwright::emulation
