@@ -16,6 +16,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+include(GNUInstallDirs)
+# Once installed, libraries outside the system's folders are still found where they were.
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
 # GCC 12 warns wrongly inside std::string and std::variant under the two that are turned off.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict;-Wno-maybe-uninitialized>"
@@ -27,15 +31,18 @@ find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
-find_package(GTest 1.12)
+if(NOT TARGET GTest::gtest)
+  find_package(GTest 1.12)
+endif()
 
 add_subdirectory(shard)
 add_subdirectory(formats)
 add_subdirectory(runtime)
 add_subdirectory(launch)
-if(GTest_FOUND)
+if(TARGET GTest::gtest)
   add_subdirectory(testing)
 endif()
+include(cmake/install.cmake)
 
 if(SHARDWRIGHT_TESTS)
   enable_testing()

@@ -18,6 +18,11 @@ endforeach()
 
 file(STRINGS ${PROJECT_SOURCE_DIR}/launch/local-mpi.env local_mpi_environment REGEX "^[A-Z]")
 
+# test_install.py builds these as a project of their own. Listing them here lets the linters see them.
+file(GLOB sources CONFIGURE_DEPENDS interop/outside/*.cpp)
+add_library(outside_sources OBJECT EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(outside_sources PRIVATE shardwright::testing)
+
 add_subdirectory(ranks)
 add_subdirectory(tools)
 add_subdirectory(bench)
