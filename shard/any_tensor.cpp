@@ -31,6 +31,11 @@ Role role_of(const Value& tensor) {
   return tensor.as<Tensor>().role();
 }
 
+Device device_of(const Value& tensor) {
+  if (const auto* sharded = tensor.get_if<ShardedTensor>()) return sharded->device();
+  return tensor.is<Tensor>() ? tensor.as<Tensor>().device() : Device();
+}
+
 std::vector<LocalShard> local_shards_of(const Value& tensor) {
   if (const auto* sharded = tensor.get_if<ShardedTensor>()) return sharded->local_shards();
   if (const auto* plain = tensor.get_if<Tensor>()) return {{Box::whole(plain->shape()), *plain}};

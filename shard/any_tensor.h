@@ -15,6 +15,8 @@ DType dtype_of(const Value& tensor);
 /// The global shape.
 const Shape& shape_of(const Value& tensor);
 Role role_of(const Value& tensor);
+/// The host for a StoredTensor, or a value that is no tensor.
+Device device_of(const Value& tensor);
 /// This rank's memory: a Tensor is one whole shard, and a StoredTensor has none.
 std::vector<LocalShard> local_shards_of(const Value& tensor);
 /// A StoredTensor's entry, or a new one over the others' memory.

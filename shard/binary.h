@@ -44,6 +44,12 @@ class BinaryWriter {
   std::string bytes_;
 };
 
+/// A message that is just the bytes of one value.
+template <class T>
+std::string encode_fixed(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
 /// Reads what BinaryWriter wrote, from bytes that outlive it and may be hostile: any fault is a
 /// FormatError that starts with `origin`.
 class BinaryReader {

@@ -65,17 +65,21 @@ class CastEntry final : public Entry {
   EntryPtr base_;
 };
 
-Chunk memory_chunk(const Box& box, const Tensor& tensor) {
-  Chunk chunk{box, {}};
-  // A view of its own, so that the memory outlives a set_data() on the caller's tensor.
-  const auto owner = std::make_shared<Tensor>(tensor.slice(Box::whole(tensor.shape())));
-  chunk.view.source.memory = {owner, tensor.data()};
-  chunk.view.strides = tensor.strides();
-  for (std::int64_t& stride : chunk.view.strides) stride *= size_of(tensor.dtype());
-  return chunk;
+}  // namespace
+
+Destination destination_in(const Tensor& target) {
+  Destination destination{target.data(), target.strides(), target.device()};
+  for (std::int64_t& stride : destination.strides) stride *= size_of(target.dtype());
+  return destination;
 }
 
-}  // namespace
+Chunk memory_chunk(const Box& box, const Tensor& tensor) {
+  // A view of its own, so that the memory outlives a set_data() on the caller's tensor.
+  const auto owner = std::make_shared<Tensor>(tensor.slice(Box::whole(tensor.shape())));
+  return {box,
+          {.source = {.memory = {owner, tensor.data()}, .device = tensor.device()},
+           .strides = destination_in(tensor).strides}};
+}
 
 DType StoredTensor::dtype() const { return entry_->dtype; }
 const Shape& StoredTensor::shape() const { return entry_->shape; }
@@ -93,6 +97,7 @@ void append_overlap(const Chunk& chunk, DType dtype, const Box& box, const Desti
   piece.source = chunk.view.source;
   piece.offset = chunk.view.offset;
   piece.target = destination.data;
+  piece.target_device = destination.device;
   piece.conversion = Conversion(dtype, chunk.view.ops);
   piece.axes.reserve(box.shape.size());
   for (std::size_t d = 0; d < box.shape.size(); ++d) {

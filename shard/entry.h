@@ -14,7 +14,10 @@ namespace shardwright {
 struct Destination {
   std::byte* data = nullptr;
   Strides strides;
+  Device device;
 };
+
+Destination destination_in(const Tensor& target);
 
 /// A tensor of a catalog. Immutable, safe to share between threads, and never does I/O. Its
 /// address is its identity: tied names share one entry.
@@ -43,6 +46,9 @@ struct Chunk {
   Box box;
   StoredView view;
 };
+
+/// A box whose elements are a tensor in memory, which the chunk keeps alive.
+Chunk memory_chunk(const Box& box, const Tensor& tensor);
 
 /// Appends the piece, if any, that `chunk` gives to `box`. For entries that compute their chunks.
 void append_overlap(const Chunk& chunk, DType dtype, const Box& box, const Destination& destination,

@@ -13,20 +13,23 @@ void Conversion::cast_to(DType dtype) {
   dtypes_[count_++] = dtype;
 }
 
-void apply_frame(Piece& piece, const StoredView& resolved) {
-  const Strides imagined =
-      row_major_strides(piece.source.frame->shape, size_of(piece.conversion.stored()));
-  // A piece never wraps around a dimension of its frame, so distances translate one by one.
+void apply_layout(Piece& piece, const Shape& shape, const StoredView& view) {
+  const Strides imagined = row_major_strides(shape, size_of(piece.conversion.stored()));
+  // A piece never wraps around a dimension of that shape, so distances translate one by one.
   const auto translate = [&](std::int64_t distance) {
     std::int64_t real = 0;
     for (std::size_t d = 0; d < imagined.size(); ++d) {
-      real += distance / imagined[d] * resolved.strides[d];
+      real += distance / imagined[d] * view.strides[d];
       distance %= imagined[d];
     }
     return real;
   };
-  piece.offset = resolved.offset + translate(piece.offset);
+  piece.offset = view.offset + translate(piece.offset);
   for (Axis& axis : piece.axes) axis.source_stride = translate(axis.source_stride);
+}
+
+void apply_frame(Piece& piece, const StoredView& resolved) {
+  apply_layout(piece, piece.source.frame->shape, resolved);
   piece.conversion.ops = resolved.ops;
   piece.source.checksum = resolved.source.checksum;
   piece.source.frame = nullptr;

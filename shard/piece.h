@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <shardwright/box.h>
+#include <shardwright/device.h>
 #include <shardwright/dtype.h>
 
 namespace shardwright {
@@ -42,10 +43,18 @@ struct Checksum {
   friend bool operator==(const Checksum&, const Checksum&) = default;
 };
 
+class BinaryWriter;
 class Frame;
 
-/// Where stored bytes are: in `file`, or else in `memory`. With zero strides, a few bytes of memory
-/// make a constant.
+/// A shard of a live tensor, in the memory of some rank.
+struct HeldShard {
+  int rank = 0;
+  std::size_t tensor = 0;  ///< In a numbering that the ranks share.
+  Box box;
+};
+
+/// Where stored bytes are: in `file`, in `memory`, or `held` by a rank. With zero strides, a few
+/// bytes of memory make a constant.
 struct Source {
   std::shared_ptr<const SourceFile> file;
   std::shared_ptr<const std::byte> memory;
@@ -53,6 +62,9 @@ struct Source {
   /// If set, offsets and strides refer to an imagined row-major copy of the frame's tensor,
   /// starting at 0, until the engine has read the frame's header.
   std::shared_ptr<const Frame> frame;
+  /// Offsets and strides likewise refer to a row-major copy, until its holder looks it up.
+  std::shared_ptr<const HeldShard> held;
+  Device device;  ///< Of `memory`.
 };
 
 /// What stored elements still need, in this order, before they are values of their dtype.
@@ -88,6 +100,10 @@ class Frame {
   /// Parses the header, reading only inside the range, and returns a view of `shape` whose source
   /// has just its checksum set. Offsets are the file's. Called from many threads at once.
   virtual StoredView resolve(const ByteSource& bytes, const SourceFile& file) const = 0;
+  /// For the rank that is to read it; decode_frame() is the reverse.
+  virtual void encode(BinaryWriter& out) const = 0;
+  /// A small frame is fetched whole, header and payload in one request.
+  bool is_small() const { return size <= std::int64_t{128} << 10; }
 
   const std::int64_t offset;
   const std::int64_t size;
@@ -130,7 +146,12 @@ struct Piece {
   Conversion conversion;
   /// The tensor's name, for messages; the caller of the planner keeps the text alive.
   std::string_view name;
+  Device target_device;
 };
+
+/// Replaces an imagined row-major layout of `shape` by the real one: the offset and strides of
+/// `view`.
+void apply_layout(Piece& piece, const Shape& shape, const StoredView& view);
 
 /// Replaces the imagined layout of a framed piece by the real one that its frame resolved to.
 void apply_frame(Piece& piece, const StoredView& resolved);

@@ -5,6 +5,7 @@
 
 #include "shard/fail.h"
 #include "shard/geometry.h"
+#include "shard/relay.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
@@ -14,15 +15,6 @@ namespace {
 constexpr std::int64_t kStandaloneSize = std::int64_t{256} << 10;
 
 std::int64_t stored_size(const Piece& piece) { return size_of(piece.conversion.stored()); }
-
-// Indices `first` to `first + count` of the outermost axis.
-Piece rows_of(const Piece& piece, std::int64_t first, std::int64_t count) {
-  Piece rows = piece;
-  rows.axes[0].extent = count;
-  rows.offset += first * piece.axes[0].source_stride;
-  rows.target += first * piece.axes[0].target_stride;
-  return rows;
-}
 
 class Cutter {
  public:
@@ -94,8 +86,7 @@ class Cutter {
       end += (checksum.block_size - (end - checksum.begin) % checksum.block_size) %
              checksum.block_size;
       end = std::min(end, checksum.end);
-    } else if (checksum.kind == Checksum::Kind::whole) {
-      // Whole rows: the cuts of a column slice then abut, and their sums join up.
+    } else if (checksum.kind == Checksum::Kind::whole && limits_.whole_rows) {
       const Axis& outer = piece.axes[0];
       const std::int64_t row = source_span(std::span(piece.axes).subspan(1), stored_size(piece));
       if (outer.source_stride > row) {
@@ -129,10 +120,10 @@ void merge_into_reads(std::vector<Part>& parts, const PlanLimits& limits, Plan& 
   for (const auto& place : order) {
     Part& part = parts[std::get<2>(place)];
     const Read* last = plan.reads.empty() ? nullptr : &plan.reads.back();
-    const bool joins = last != nullptr && &last->file() == part.piece.source.file.get() &&
-                       part.begin - last->end <= limits.merge_gap &&
-                       part.end - last->begin <= limits.read_size && !stands_alone(part) &&
-                       !stands_alone(last->parts.front());
+    const bool joins =
+        last != nullptr && &last->file() == part.piece.source.file.get() &&
+        part.begin - last->end <= limits.merge_gap && part.end - last->begin <= limits.read_size &&
+        (part.begin < last->end || (!stands_alone(part) && !stands_alone(last->parts.front())));
     if (!joins) plan.reads.push_back({part.begin, part.end, {}});
     Read& read = plan.reads.back();
     read.end = std::max(read.end, part.end);
@@ -143,11 +134,8 @@ void merge_into_reads(std::vector<Part>& parts, const PlanLimits& limits, Plan& 
 }  // namespace
 
 bool Part::is_verbatim() const {
-  if (piece.source.frame || !piece.conversion.is_identity() || piece.axes.size() != 1) return false;
-  const Axis& axis = piece.axes[0];
-  const std::int64_t element = stored_size(piece);
-  return axis.source_stride == element && axis.target_stride == element && begin == piece.offset &&
-         end - begin == axis.extent * element;
+  return !piece.source.frame && is_plain_run(piece) && begin == piece.offset &&
+         end - begin == piece.axes[0].extent * stored_size(piece);
 }
 
 std::int64_t Plan::bytes_read() const {

@@ -40,6 +40,8 @@ struct PlanLimits {
   std::int64_t read_size = std::int64_t{4} << 20;
   /// Unwanted bytes up to this many are read rather than skipped with another request.
   std::int64_t merge_gap = std::int64_t{64} << 10;
+  /// Whether a column slice under one checksum reads its rows whole, so that the sums join up.
+  bool whole_rows = true;
 };
 
 /// Appends the pieces of a box, which may be empty, labelled with `name`. Throws FormatError if

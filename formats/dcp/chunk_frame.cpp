@@ -1,5 +1,6 @@
 #include "formats/dcp/chunk_frame.h"
 
+#include "formats/frames.h"
 #include "formats/malformed.h"
 #include "formats/torch/container.h"
 #include "shard/geometry.h"
@@ -20,6 +21,21 @@ StoredView ChunkFrame::resolve(const ByteSource& bytes, const SourceFile& file) 
   return torch_save::locate(*tensor, storage);
 } catch (const Malformed& fault) {
   fault.blame(fmt::format("{}: the item at offset {}", file.path, offset));
+}
+
+void ChunkFrame::encode(BinaryWriter& out) const {
+  out.fixed(FrameKind::dcp_chunk);
+  out.integer(offset);
+  out.integer(size);
+  out.fixed(dtype_);
+  out.shape(shape);
+}
+
+std::shared_ptr<const Frame> ChunkFrame::decode(BinaryReader& in) {
+  const std::int64_t begin = in.integer();
+  const std::int64_t length = in.integer();
+  const auto dtype = in.fixed<DType>();
+  return std::make_shared<ChunkFrame>(begin, length, dtype, in.shape());
 }
 
 }  // namespace shardwright::dcp

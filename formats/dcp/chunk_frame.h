@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shard/binary.h"
 #include "shard/piece.h"
 
 namespace shardwright::dcp {
@@ -11,6 +12,9 @@ class ChunkFrame final : public Frame {
       : Frame(offset, size, std::move(shape)), dtype_(dtype) {}
 
   StoredView resolve(const ByteSource& bytes, const SourceFile& file) const override;
+  void encode(BinaryWriter& out) const override;
+  /// From after the kind.
+  static std::shared_ptr<const Frame> decode(BinaryReader& in);
 
  private:
   DType dtype_;

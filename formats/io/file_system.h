@@ -19,6 +19,8 @@ class File : public ByteSource {
   virtual std::int64_t size() const = 0;
   /// Differs once the file has been rewritten or replaced; 0 if that cannot be told.
   virtual std::uint64_t version() const = 0;
+  /// Whether it is known to lie on a disk of this host.
+  virtual bool is_local() const { return false; }
   /// Maps a range for as long as the result lives, or returns null where mapping is not safe, as
   /// on a network file system. Touch the bytes only under a MappedReadGuard.
   virtual std::shared_ptr<const std::byte> map(std::int64_t offset, std::int64_t size) const;

@@ -62,6 +62,8 @@ class LocalFile final : public File {
   const std::string& path() const override { return path_; }
   std::int64_t size() const override { return status_.st_size; }
 
+  bool is_local() const override { return local_; }
+
   std::uint64_t version() const override {
     std::uint64_t mixed = status_.st_ino;
     for (const std::int64_t part : {size(), status_.st_mtim.tv_sec, status_.st_mtim.tv_nsec}) {

@@ -15,6 +15,8 @@ struct Arguments {
   std::string like;
   std::string format;
   std::string dtype;
+  std::string read = "auto";
+  std::string device = "cpu";
   int shards = 0;
   int threads = 0;
   std::int64_t memory = kDefaultMemory;

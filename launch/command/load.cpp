@@ -1,11 +1,12 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "formats/open.h"
+#include <shardwright/cuda.h>
+
 #include "launch/command/commands.h"
 #include "launch/command/resident_memory.h"
 #include "launch/command/text.h"
-#include "runtime/group/communicator.h"
+#include "runtime/exchange/open_together.h"
 #include "runtime/load/load.h"
 #include "shard/fail.h"
 
@@ -13,11 +14,9 @@ namespace shardwright::command {
 namespace {
 
 // Zeroed, so that the time and memory of the load are not those of first touching the target.
-Dict make_target(const Arguments& arguments, const Policy& policy, const Group& group) {
-  const Catalog model =
-      arguments.like.empty()
-          ? policy.rules().apply(open_checkpoint(local_file_system(), arguments.source))
-          : open_checkpoint(local_file_system(), arguments.like);
+Dict make_target(Catalog model, const Arguments& arguments, const Policy& policy,
+                 const Group& group, Device device) {
+  if (arguments.like.empty()) model = policy.rules().apply(std::move(model));
   const Mesh line = Mesh::line(group.size());
   return target_like(model.root, [&](const std::string& name, const EntryPtr& entry) {
     if (arguments.like.empty() && !entry->defect().empty()) {
@@ -25,8 +24,16 @@ Dict make_target(const Arguments& arguments, const Policy& policy, const Group& 
     }
     group.communicator().pulse();
     const Sharding sharding(line, {policy.rules().placement(name, entry->shape)});
-    return ShardedTensor::zeros(entry->shape, entry->dtype, sharding, group.rank());
+    return ShardedTensor::zeros(entry->shape, entry->dtype, sharding, group.rank(), device);
   });
+}
+
+std::string_view name_of(ReadMode mode) { return mode == ReadMode::shared ? "shared" : "direct"; }
+
+ReadMode parse_read_mode(std::string_view name) {
+  return name == "auto"     ? ReadMode::automatic
+         : name == "shared" ? ReadMode::shared
+                            : ReadMode::direct;
 }
 
 std::string format_matches(std::string_view heading,
@@ -53,19 +60,22 @@ std::vector<std::string> names_of(const std::vector<Change>& changes) {
 std::string as_text(const std::string& path, const LoadReport& report,
                     const std::vector<std::int64_t>& extra_memory) {
   std::vector<std::vector<std::string>> rows{
-      {"rank", "needed", "read", "unverified", "time", "extra memory"}};
+      {"rank", "needed", "read", "unverified", "received", "time", "extra memory"}};
   double slowest = 0;
   for (std::size_t rank = 0; rank < report.ranks.size(); ++rank) {
     const RankCost& cost = report.ranks[rank];
     slowest = std::max(slowest, cost.seconds);
     rows.push_back({std::to_string(rank), format_bytes(cost.bytes_needed),
                     format_bytes(cost.bytes_read), format_bytes(cost.bytes_unverified),
-                    fmt::format("{:.3f} s", cost.seconds), format_bytes(extra_memory[rank])});
+                    format_bytes(cost.bytes_received), fmt::format("{:.3f} s", cost.seconds),
+                    format_bytes(extra_memory[rank])});
   }
-  return fmt::format("Loaded {} from {} ({}) on {} in {:.3f} s\n",
+  return fmt::format("Loaded {} from {} ({}) on {} in {:.3f} s, by {} reads{}{}\n",
                      count_of(report.tensors, "tensor"), printable(path), report.format,
-                     count_of(report.ranks.size(), "rank"), slowest) +
-         format_table(rows, ">>>>>>") +
+                     count_of(report.ranks.size(), "rank"), slowest, name_of(report.read),
+                     report.transports.empty() ? "" : " and over ",
+                     fmt::join(report.transports, " and ")) +
+         format_table(rows, ">>>>>>>") +
          format_matches("Matched through wrappers", report.through_wrappers) +
          format_matches("Matched through the policy's rules", report.through_rules) +
          format_names("Resized", names_of(report.resized)) +
@@ -101,6 +111,8 @@ std::string as_json(const std::string& path, const LoadReport& report,
                 {"bytes_needed", item.bytes_needed},
                 {"bytes_read", item.bytes_read},
                 {"bytes_unverified", item.bytes_unverified},
+                {"bytes_sent", item.bytes_sent},
+                {"bytes_received", item.bytes_received},
                 {"reads", item.reads},
                 {"files_opened", item.files_opened},
                 {"seconds", item.seconds},
@@ -109,6 +121,8 @@ std::string as_json(const std::string& path, const LoadReport& report,
   return format_json({{"path", path},
                       {"format", report.format},
                       {"tensors", report.tensors},
+                      {"read", name_of(report.read)},
+                      {"transports", report.transports},
                       {"ranks", json_array(report.ranks, cost)},
                       {"through_wrappers", json_array(report.through_wrappers, match)},
                       {"through_rules", json_array(report.through_rules, match)},
@@ -125,14 +139,21 @@ std::string as_json(const std::string& path, const LoadReport& report,
 
 Output load(const Arguments& arguments, const Policy& policy, const Group& group) {
   Communicator& communicator = group.communicator();
+  const Device device = arguments.device == "cuda" ? cuda_device(group) : Device();
+  OrderReader::Versions versions;
+  Catalog model =
+      open_together(communicator, local_file_system(),
+                    arguments.like.empty() ? arguments.source : arguments.like, versions);
   Dict target;
-  communicator.together("making the target",
-                        [&] { target = make_target(arguments, policy, group); });
+  communicator.together("making the target", [&] {
+    target = make_target(std::move(model), arguments, policy, group, device);
+  });
 
   const ResidentMemory memory;
   const LoadReport report =
       shardwright::load(target, arguments.source,
-                        {group, policy, !arguments.no_verify, arguments.memory, arguments.threads});
+                        {group, policy, !arguments.no_verify, arguments.memory, arguments.threads,
+                         parse_read_mode(arguments.read)});
   std::vector<std::int64_t> extra_memory;
   for (const std::string& bytes :
        communicator.all_gather("reporting", [&] { return std::to_string(memory.peak_growth()); })) {

@@ -70,9 +70,19 @@ void describe_commands(CLI::App& app, Arguments& arguments, Run& run) {
   CLI::App& loading = add_command(
       app, "load", "Rehearse a resume: each rank loads its slice, and reports",
       "  mpirun -n 3 shardwright load dcp_folder\n"
+      "  mpirun -n 4 shardwright load model.safetensors --read shared --device cuda\n"
       "  mpirun -n 2 shardwright load old.pt --select state_dict --like new.safetensors\n"
       "  mpirun -n 8 shardwright load sharded --policy tensor-parallel.yaml --json",
       arguments);
+  loading
+      .add_option("--read", arguments.read,
+                  "direct: each rank reads all it needs. shared: each byte is read once and passed "
+                  "on. auto (default): by the topology")
+      ->type_name("MODE")
+      ->check(CLI::IsMember({"auto", "direct", "shared"}).description(""));
+  loading.add_option("--device", arguments.device, "cpu (default), or cuda for each rank's GPU")
+      ->type_name("D")
+      ->check(CLI::IsMember({"cpu", "cuda"}).description(""));
   add_engine_options(loading, arguments);
   loading.callback([&] { run = load; });
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include <shardwright/shardwright.h>
@@ -15,8 +16,8 @@ class Adam : public sw::Stateful {
       const auto& like = value.as<sw::ShardedTensor>();
       for (const char* moment : {"exp_avg", "exp_avg_sq"}) {
         if (!moments_.contains(name)) moments_[name] = sw::Dict();
-        moments_[name].as<sw::Dict>()[moment] =
-            sw::ShardedTensor::zeros(like.shape(), like.dtype(), like.sharding(), like.rank());
+        moments_[name].as<sw::Dict>()[moment] = sw::ShardedTensor::zeros(
+            like.shape(), like.dtype(), like.sharding(), like.rank(), like.device());
       }
     }
   }
@@ -37,15 +38,21 @@ class Adam : public sw::Stateful {
     for (const auto& [name, value] : parameters_) {
       const sw::LocalShard& own = value.as<sw::ShardedTensor>().local_shards()[0];
       const auto& moments = moments_.at(name).as<sw::Dict>();
-      const auto weight = own.tensor.values<float>();
-      const auto gradient = gradients.at(name).as<sw::Tensor>().slice(own.box).values<float>();
-      const auto mean = moments.at("exp_avg").as<sw::ShardedTensor>().local().values<float>();
-      const auto square = moments.at("exp_avg_sq").as<sw::ShardedTensor>().local().values<float>();
+      const std::array kept{own.tensor, moments.at("exp_avg").as<sw::ShardedTensor>().local(),
+                            moments.at("exp_avg_sq").as<sw::ShardedTensor>().local()};
+      const std::array on_host{kept[0].to({}), kept[1].to({}), kept[2].to({}),
+                               gradients.at(name).as<sw::Tensor>().slice(own.box).to({})};
+      const auto weight = on_host[0].values<float>();
+      const auto mean = on_host[1].values<float>();
+      const auto square = on_host[2].values<float>();
+      const auto gradient = on_host[3].values<float>();
       for (std::size_t i = 0; i < weight.size(); ++i) {
         mean[i] += 0.1F * (gradient[i] - mean[i]);
         square[i] += 0.001F * (gradient[i] * gradient[i] - square[i]);
         weight[i] -= rate * mean[i] / (std::sqrt(square[i]) + 1e-8F);
       }
+      for (std::size_t i = 0; i < kept.size() && !own.tensor.device().is_host(); ++i)
+        kept[i].copy_from(on_host[i]);
     }
   }
 

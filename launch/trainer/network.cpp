@@ -1,6 +1,5 @@
 #include "network.h"
 
-#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -11,43 +10,27 @@ constexpr std::int64_t kHidden = 50;
 constexpr int kBatch = 120;
 
 std::shared_ptr<sw::Module> make_layer(std::int64_t inputs, std::int64_t outputs,
-                                       const sw::Group& group, std::mt19937& random) {
+                                       const sw::Group& group, sw::Device device,
+                                       std::mt19937& random) {
+  const sw::Tensor weight = sw::Tensor::empty({outputs, inputs});
+  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(inputs)));
+  for (float& value : weight.values<float>()) value = normal(random);
+
   const sw::Sharding by_rows(sw::Mesh::line(group.size()), {sw::Shard{0}});
   auto layer = std::make_shared<sw::Module>();
-  const sw::ShardedTensor weight = layer->register_sharded(
-      "weight",
-      sw::ShardedTensor::empty({outputs, inputs}, sw::DType::float32, by_rows, group.rank()));
-  layer->register_sharded(
-      "bias", sw::ShardedTensor::zeros({outputs}, sw::DType::float32, by_rows, group.rank()));
-
-  // Every rank draws the whole matrix and keeps its rows, so the start does not depend on the
-  // ranks.
-  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(inputs)));
-  std::vector<float> whole(outputs * inputs);
-  std::generate(whole.begin(), whole.end(), [&] { return normal(random); });
-  const std::span<float> own = weight.local().values<float>();
-  std::copy_n(whole.begin() + weight.local_shards()[0].box.offset[0] * inputs, own.size(),
-              own.begin());
+  layer->register_sharded("weight", sw::scatter(weight.to(device), by_rows, group));
+  layer->register_sharded("bias", sw::ShardedTensor::zeros({outputs}, sw::DType::float32, by_rows,
+                                                           group.rank(), device));
   return layer;
-}
-
-// Collective. Each rank puts its rows among zeros, so the sum is the whole tensor.
-sw::Tensor gather(const sw::ShardedTensor& sharded, const sw::Group& group) {
-  sw::Tensor whole = sw::Tensor::zeros(sharded.shape());
-  const std::span<float> own = sharded.local().values<float>();
-  std::copy(own.begin(), own.end(),
-            whole.slice(sharded.local_shards()[0].box).values<float>().begin());
-  group.all_reduce(whole);
-  return whole;
 }
 
 }  // namespace
 
-std::shared_ptr<sw::Module> make_network(const sw::Group& group) {
+std::shared_ptr<sw::Module> make_network(const sw::Group& group, sw::Device device) {
   std::mt19937 random(1);
   auto network = std::make_shared<sw::Module>();
-  network->register_module("hidden", make_layer(kInputs, kHidden, group, random));
-  network->register_module("output", make_layer(kHidden, 1, group, random));
+  network->register_module("hidden", make_layer(kInputs, kHidden, group, device, random));
+  network->register_module("output", make_layer(kHidden, 1, group, device, random));
   return network;
 }
 
@@ -57,8 +40,8 @@ double backward(const sw::Module& network, std::int64_t step, const sw::Group& g
   std::vector<std::span<float>> value;
   std::vector<std::span<float>> gradient;
   for (const auto& [name, parameter] : network.named_parameters()) {
-    const sw::Tensor& whole =
-        gathered.emplace_back(gather(parameter.as<sw::ShardedTensor>(), group));
+    const sw::Tensor& whole = gathered.emplace_back(
+        sw::gather(parameter.as<sw::ShardedTensor>(), group).to(sw::Device()));
     value.push_back(whole.values<float>());
     gradients[name] = sw::Tensor::zeros(whole.shape());
     gradient.push_back(gradients[name].as<sw::Tensor>().values<float>());
@@ -89,6 +72,10 @@ double backward(const sw::Module& network, std::int64_t step, const sw::Group& g
       gradient[kHiddenWeight][2 * h + 1] += inner * y;
       gradient[kHiddenBias][h] += inner;
     }
+  }
+  for (const auto& [name, parameter] : network.named_parameters()) {
+    gradients[name] =
+        gradients[name].as<sw::Tensor>().to(parameter.as<sw::ShardedTensor>().device());
   }
   group.all_reduce(loss);
   return loss.values<double>()[0];

@@ -9,8 +9,9 @@
 
 namespace {
 
-void train(const std::string& checkpoint, std::int64_t steps, bool wrap, const sw::Group& group) {
-  const std::shared_ptr<sw::Module> network = make_network(group);
+void train(const std::string& checkpoint, std::int64_t steps, bool wrap, const sw::Group& group,
+           sw::Device device) {
+  const std::shared_ptr<sw::Module> network = make_network(group, device);
   const auto wrapper = std::make_shared<sw::DataParallel>(network, group);
   // Wrapped, every name in the checkpoint gains "module.", as in PyTorch.
   const std::shared_ptr<sw::Module> model = wrap ? wrapper : network;
@@ -46,12 +47,16 @@ int main(int argc, char** argv) try {
   std::string checkpoint;
   std::int64_t steps = 200;
   bool wrap = false;
+  std::string device = "cpu";
   app.add_option("--checkpoint", checkpoint, "The directory to resume from and save to")
       ->required();
   app.add_option("--steps", steps, "The step to stop at");
   app.add_flag("--wrap", wrap, "Save and load the model wrapped in DataParallel");
+  app.add_option("--device", device, "Where the tensors live")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
   CLI11_PARSE(app, argc, argv);
-  train(checkpoint, steps, wrap, sw::Group::world());
+  const sw::Group group = sw::Group::world();
+  train(checkpoint, steps, wrap, group, device == "cuda" ? sw::cuda_device(group) : sw::Device());
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   return 2;

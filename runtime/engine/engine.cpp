@@ -6,17 +6,19 @@
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
+#include "shard/relay.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
 namespace {
 
-// A thread holds one read and one extent, of half of this each at the least.
 constexpr std::int64_t kLeastMemory = std::int64_t{1} << 20;
-// A frame up to this size is fetched whole, header and payload in one request.
-constexpr std::int64_t kSmallFrame = std::int64_t{128} << 10;
+// With a GPU, one thread is at the files while another waits for the bus.
+constexpr std::size_t kLeastThreadsWithGpu = 2;
+// The largest checksum block, which is never cut.
+constexpr std::int64_t kLeastSlab = std::int64_t{1} << 20;
 
-bool is_large(const Frame* frame) { return frame != nullptr && frame->size > kSmallFrame; }
+bool is_large(const Frame* frame) { return frame != nullptr && !frame->is_small(); }
 
 class CountingSource final : public ByteSource {
  public:
@@ -39,57 +41,81 @@ Engine::Engine(FileSystem& file_system, EngineOptions options)
   if (options_.memory < kLeastMemory) {
     fail<UsageError>("the memory budget is {} bytes, but must be at least 1 MiB", options_.memory);
   }
-  const auto threads =
-      std::clamp<std::int64_t>(options_.threads, 1, options_.memory / kLeastMemory);
-  // A power of two, so that extents are whole numbers of elements and of checksum blocks.
-  while (2 * limits_.read_size * threads > options_.memory) limits_.read_size /= 2;
-  for (std::int64_t i = 0; i < threads; ++i) {
-    workers_.push_back({ReadRunner(options_.verify, ledger_, tally_), {}});
+  threads_ = std::clamp<std::int64_t>(options_.threads, 1, options_.memory / kLeastMemory);
+  const auto workers = static_cast<std::int64_t>(std::max(threads_, kLeastThreadsWithGpu));
+  // A thread holds one read and one extent. Their size is a power of two, so that extents are whole
+  // numbers of elements and of checksum blocks.
+  while (2 * limits_.read_size * workers > options_.memory) limits_.read_size /= 2;
+  for (std::int64_t i = 0; i < workers; ++i) {
+    workers_.push_back({ReadRunner(options_.verify, ledger_, tally_, slab_size()), {}});
   }
 }
 
-void Engine::work(std::size_t threads, const std::function<bool(Worker&)>& step) {
+std::int64_t Engine::slab_size() const { return std::max(limits_.read_size, kLeastSlab); }
+
+void Engine::use(Device device) {
+  if (device.is_host() || std::find(gpus_.begin(), gpus_.end(), device) != gpus_.end()) return;
+  Gpu::of(device).driver().synchronize();
+  for (Worker& worker : workers_) worker.runner.mover().reserve(device);
+  gpus_.push_back(device);
+  threads_ = workers_.size();
+}
+
+void Engine::work(std::size_t threads, const std::function<bool(Worker&)>& step,
+                  const std::function<void()>& pulse) {
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
-  const auto loop = [&](std::size_t index) {
+  const auto attempt = [&](const auto& action) {
     try {
-      while (!failed && step(workers_[index])) {
-        if (index == 0) options_.pulse();
-      }
+      action();
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
+  const auto loop = [&](std::size_t index) {
+    attempt([&] {
+      while (!failed && step(workers_[index])) {
+        if (index == 0) pulse();
+      }
+    });
+    attempt([&] { workers_[index].runner.mover().finish(); });
+  };
   {
     std::vector<std::jthread> helpers;
-    for (std::size_t i = 1; i < std::min(threads, workers_.size()); ++i)
-      helpers.emplace_back(loop, i);
+    for (std::size_t i = 1; i < std::min(threads, threads_); ++i) helpers.emplace_back(loop, i);
     loop(0);
   }
   if (failure) std::rethrow_exception(failure);
 }
 
-void Engine::for_each(std::size_t count, const std::function<void(Worker&, std::size_t)>& step) {
+void Engine::for_each(std::size_t count, const std::function<void(Worker&, std::size_t)>& step,
+                      const std::function<void()>& pulse) {
   std::atomic<std::size_t> next = 0;
-  work(count, [&](Worker& worker) {
-    const std::size_t index = next++;
-    if (index < count) step(worker, index);
-    return index < count;
-  });
+  work(
+      count,
+      [&](Worker& worker) {
+        const std::size_t index = next++;
+        if (index < count) step(worker, index);
+        return index < count;
+      },
+      pulse);
 }
 
 void Engine::collect(const Entry& entry, const Box& box, const Destination& destination,
-                     std::vector<Piece>& pieces) const {
+                     std::vector<Piece>& pieces) {
   const auto name = names_.find(&entry);
+  const std::size_t first = pieces.size();
   collect_pieces(entry, name == names_.end() ? std::string_view() : name->second, box, destination,
                  pieces);
+  for (const Piece& piece : std::span(pieces).subspan(first)) {
+    if (piece.source.memory) continue;
+    tally_.bytes_needed += element_count(piece.axes) * size_of(piece.conversion.stored());
+  }
 }
 
 void Engine::collect(const Entry& entry, const Box& box, const Tensor& target,
-                     std::vector<Piece>& pieces) const {
-  Destination destination{target.data(), target.strides()};
-  for (std::int64_t& stride : destination.strides) stride *= size_of(target.dtype());
-  collect(entry, box, destination, pieces);
+                     std::vector<Piece>& pieces) {
+  collect(entry, box, destination_in(target), pieces);
 }
 
 void Engine::resolve_if_large(Piece& piece) {
@@ -107,26 +133,42 @@ void Engine::resolve_if_large(Piece& piece) {
   apply_frame(piece, known->second);
 }
 
-Plan Engine::plan_resolved(std::vector<Piece> pieces) {
+Plan Engine::plan_resolved(std::vector<Piece> pieces, const PlanLimits& limits) {
   if (!options_.verify) {
     for (Piece& piece : pieces) piece.source.checksum = {};
   }
-  Plan plan = make_plan(std::move(pieces), limits_);
-  tally_.bytes_needed += plan.bytes_needed;
-  return plan;
+  return make_plan(std::move(pieces), limits);
+}
+
+void Engine::require_ranges(const Plan& plan) {
+  for (const Read& read : plan.reads) {
+    files_.get(read.file())->require_range(read.begin, read.end - read.begin);
+  }
 }
 
 Plan Engine::prepare(std::vector<Piece> pieces) {
   std::vector<Piece*> framed;
   for (Piece& piece : pieces) {
+    use(piece.source.device);
+    use(piece.target_device);
     if (is_large(piece.source.frame.get())) framed.push_back(&piece);
   }
-  for_each(framed.size(), [&](Worker&, std::size_t i) { resolve_if_large(*framed[i]); });
-  Plan plan = plan_resolved(std::move(pieces));
-  for (const Read& read : plan.reads) {
-    files_.get(read.file())->require_range(read.begin, read.end - read.begin);
-  }
+  for_each(
+      framed.size(), [&](Worker&, std::size_t i) { resolve_if_large(*framed[i]); }, options_.pulse);
+  Plan plan = plan_resolved(std::move(pieces), limits_);
+  require_ranges(plan);
   return plan;
+}
+
+void Engine::prepare_stripe(std::vector<Piece> pieces, Plan& plan) {
+  for (Piece& piece : pieces) resolve_if_large(piece);
+  PlanLimits limits = limits_;
+  limits.whole_rows = false;
+  Plan stripe = plan_resolved(std::move(pieces), limits);
+  require_ranges(stripe);
+  std::move(stripe.reads.begin(), stripe.reads.end(), std::back_inserter(plan.reads));
+  std::move(stripe.copies.begin(), stripe.copies.end(), std::back_inserter(plan.copies));
+  options_.pulse();
 }
 
 void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Stores stores) {
@@ -134,16 +176,15 @@ void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Stores
     const Read& read = plan.reads[step];
     worker.runner.run(read, *files_.get(read.file()), stores);
   } else {
-    const Piece& piece = plan.copies[step - plan.reads.size()];
-    copy_elements(piece.axes, piece.conversion, piece.source.memory.get() + piece.offset,
-                  piece.target, stores);
+    worker.runner.mover().copy(plan.copies[step - plan.reads.size()], stores);
   }
 }
 
-void Engine::run(const Plan& plan) {
-  for_each(plan.reads.size() + plan.copies.size(), [&](Worker& worker, std::size_t step) {
-    run_step(plan, step, worker, Stores::streaming);
-  });
+void Engine::run(const Plan& plan, const std::function<void()>& pulse) {
+  for_each(
+      plan.reads.size() + plan.copies.size(),
+      [&](Worker& worker, std::size_t step) { run_step(plan, step, worker, Stores::streaming); },
+      pulse);
 }
 
 void Engine::produce(const Extent& extent, Worker& worker) {
@@ -158,16 +199,14 @@ void Engine::produce(const Extent& extent, Worker& worker) {
             pieces);
     next += slot.nbytes();
   }
-  if (pieces.size() == 1 && !pieces[0].source.file) {
-    Part part{pieces[0], pieces[0].offset, pieces[0].offset + size};
-    const Conversion& conversion = part.piece.conversion;
-    simplify_axes(part.piece.axes, size_of(conversion.stored()), size_of(conversion.result()));
-    if (part.is_verbatim()) {
-      return extent.consume({part.piece.source.memory.get() + part.begin, bytes.size()});
-    }
+  if (pieces.size() == 1 && pieces[0].source.memory && pieces[0].source.device.is_host()) {
+    Piece& only = pieces[0];
+    simplify_axes(only.axes, size_of(only.conversion.stored()), size_of(only.conversion.result()));
+    if (is_plain_run(only))
+      return extent.consume({only.source.memory.get() + only.offset, bytes.size()});
   }
   for (Piece& piece : pieces) resolve_if_large(piece);
-  const Plan plan = plan_resolved(std::move(pieces));
+  const Plan plan = plan_resolved(std::move(pieces), limits_);
   for (std::size_t step = 0; step < plan.reads.size() + plan.copies.size(); ++step) {
     run_step(plan, step, worker, Stores::cached);
   }
@@ -176,13 +215,16 @@ void Engine::produce(const Extent& extent, Worker& worker) {
 
 void Engine::stream(const std::function<std::optional<Extent>()>& next) {
   std::mutex turn;
-  work(workers_.size(), [&](Worker& worker) {
-    std::unique_lock lock(turn);
-    const std::optional<Extent> extent = next();
-    lock.unlock();
-    if (extent) produce(*extent, worker);
-    return extent.has_value();
-  });
+  work(
+      workers_.size(),
+      [&](Worker& worker) {
+        std::unique_lock lock(turn);
+        const std::optional<Extent> extent = next();
+        lock.unlock();
+        if (extent) produce(*extent, worker);
+        return extent.has_value();
+      },
+      options_.pulse);
 }
 
 std::vector<std::uint32_t> Engine::digests(const std::vector<Slot>& slots) {
@@ -199,12 +241,15 @@ std::vector<std::uint32_t> Engine::digests(const std::vector<Slot>& slots) {
       stretches.push_back({i, at, std::min(at + extent_size(), size)});
     }
   }
-  for_each(stretches.size(), [&](Worker& worker, std::size_t i) {
-    Stretch& stretch = stretches[i];
-    Extent extent{{}, [&](std::span<const std::byte> bytes) { stretch.crc = crc32_of(bytes); }};
-    slots[stretch.slot].append_range(stretch.begin, stretch.end, extent.slots);
-    produce(extent, worker);
-  });
+  for_each(
+      stretches.size(),
+      [&](Worker& worker, std::size_t i) {
+        Stretch& stretch = stretches[i];
+        Extent extent{{}, [&](std::span<const std::byte> bytes) { stretch.crc = crc32_of(bytes); }};
+        slots[stretch.slot].append_range(stretch.begin, stretch.end, extent.slots);
+        produce(extent, worker);
+      },
+      options_.pulse);
   std::vector<std::uint32_t> sums(slots.size());
   for (const Stretch& stretch : stretches) {
     sums[stretch.slot] = crc32_join(sums[stretch.slot], stretch.crc, stretch.end - stretch.begin);

@@ -37,12 +37,28 @@ class Engine {
   void set_name(const Entry& entry, const std::string& name) { names_.emplace(&entry, name); }
   /// Appends the pieces that fill `target` with a box of an entry, which has its dtype.
   void collect(const Entry& entry, const Box& box, const Tensor& target,
-               std::vector<Piece>& pieces) const;
+               std::vector<Piece>& pieces);
+  /// Gets ready to move a device's memory: waits for the caller's work on it, and takes buffers.
+  /// prepare() does this for its pieces.
+  void use(Device device);
+  const std::vector<Device>& gpus() const { return gpus_; }
+  std::shared_ptr<const File> open(const SourceFile& file) { return files_.get(file); }
+
   /// Reads the headers of large frames, makes the plan, and checks that the files are there and
   /// long enough. Touches no target.
   Plan prepare(std::vector<Piece> pieces);
-  void run(const Plan& plan);
+  /// The same for the pieces that ranks want of one stripe of a file, reading nothing beyond it.
+  /// Appends to `plan`. The devices are in use already.
+  void prepare_stripe(std::vector<Piece> pieces, Plan& plan);
+  void run(const Plan& plan) { run(plan, options_.pulse); }
+  /// For a caller's thread that must not call the options' `pulse`.
+  void run(const Plan& plan, const std::function<void()>& pulse);
 
+  std::int64_t memory() const { return options_.memory; }
+  /// The size that no stripe should exceed.
+  std::int64_t stripe_size() const { return limits_.read_size / 2; }
+  /// For a Mover.
+  std::int64_t slab_size() const;
   /// The size that no extent should exceed.
   std::int64_t extent_size() const { return limits_.read_size; }
   /// Produces each extent that `next` gives, until it gives none. `next` is called by one thread at
@@ -63,12 +79,15 @@ class Engine {
   };
 
   /// Calls `step` on up to `threads` threads, the caller's among them, until it returns false.
-  void work(std::size_t threads, const std::function<bool(Worker&)>& step);
-  void for_each(std::size_t count, const std::function<void(Worker&, std::size_t)>& step);
+  void work(std::size_t threads, const std::function<bool(Worker&)>& step,
+            const std::function<void()>& pulse);
+  void for_each(std::size_t count, const std::function<void(Worker&, std::size_t)>& step,
+                const std::function<void()>& pulse);
   void collect(const Entry& entry, const Box& box, const Destination& destination,
-               std::vector<Piece>& pieces) const;
+               std::vector<Piece>& pieces);
   void resolve_if_large(Piece& piece);
-  Plan plan_resolved(std::vector<Piece> pieces);
+  Plan plan_resolved(std::vector<Piece> pieces, const PlanLimits& limits);
+  void require_ranges(const Plan& plan);
   void run_step(const Plan& plan, std::size_t step, Worker& worker, Stores stores);
   void produce(const Extent& extent, Worker& worker);
 
@@ -78,6 +97,8 @@ class Engine {
   Ledger ledger_;
   Tally tally_;
   std::vector<Worker> workers_;
+  std::size_t threads_ = 1;
+  std::vector<Device> gpus_;
   std::unordered_map<const Entry*, std::string> names_;
   std::mutex frames_mutex_;
   std::unordered_map<std::shared_ptr<const Frame>, StoredView> frames_;

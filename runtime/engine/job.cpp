@@ -1,29 +1,25 @@
 #include "runtime/engine/job.h"
 
-#include "runtime/group/cores.h"
 #include "shard/binary.h"
 
 namespace shardwright {
 
 std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std::int64_t memory,
                                      int threads, bool verify) {
-  const std::string shares =
-      group.round("starting", describe_cores, [](std::vector<std::string>& descriptions) {
-        const std::vector<int> counts = share_cores(descriptions);
-        return std::string(counts.begin(), counts.end());
-      });
+  const int share = group.topology().threads;
   std::unique_ptr<Engine> engine;
   group.together("starting", [&] {
-    engine = std::make_unique<Engine>(
-        files, EngineOptions{memory, threads > 0 ? threads : shares.at(group.rank()), verify,
-                             [&group] { group.pulse(); }});
+    engine = std::make_unique<Engine>(files, EngineOptions{memory, threads > 0 ? threads : share,
+                                                           verify, [&group] { group.pulse(); }});
   });
   return engine;
 }
 
-std::string finish_reading(Engine& engine, double seconds) {
+std::string finish_reading(Engine& engine, RankCost known) {
   RankCost cost = engine.finish();
-  cost.seconds = seconds;
+  cost.seconds = known.seconds;
+  cost.bytes_sent = known.bytes_sent;
+  cost.bytes_received = known.bytes_received;
   BinaryWriter out;
   out.fixed(cost);
   out.text(engine.ledger().encode());
@@ -43,6 +39,19 @@ std::vector<RankCost> total_costs(const std::vector<std::string>& finished) {
   const std::vector<std::int64_t> left = ledger.unsettled_bytes(static_cast<int>(costs.size()));
   for (std::size_t rank = 0; rank < costs.size(); ++rank)
     costs[rank].bytes_unverified += left[rank];
+  return costs;
+}
+
+std::vector<RankCost> join_costs(Communicator& group, Engine& engine, RankCost known) {
+  const std::string encoded = group.round(
+      "reading", [&] { return finish_reading(engine, known); },
+      [](std::vector<std::string>& finished) {
+        BinaryWriter out;
+        for (const RankCost& cost : total_costs(finished)) out.fixed(cost);
+        return out.take();
+      });
+  std::vector<RankCost> costs;
+  for (BinaryReader in(encoded); !in.done();) costs.push_back(in.fixed<RankCost>());
   return costs;
 }
 

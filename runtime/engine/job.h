@@ -10,11 +10,15 @@ namespace shardwright {
 std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std::int64_t memory,
                                      int threads, bool verify);
 
-/// Ends a rank's reading, and gives what total_costs() needs of it.
-std::string finish_reading(Engine& engine, double seconds);
+/// Ends a rank's reading, and gives what total_costs() needs of it. `known` has what the
+/// engine cannot tell: the time and the traffic.
+std::string finish_reading(Engine& engine, RankCost known = {});
 /// Joins the checksums that ranks read in parts, throwing if one is wrong, and gives each rank's
 /// final cost.
 std::vector<RankCost> total_costs(const std::vector<std::string>& finished);
+
+/// Collective. Those two, as a round.
+std::vector<RankCost> join_costs(Communicator& group, Engine& engine, RankCost known = {});
 
 class Stopwatch {
  public:

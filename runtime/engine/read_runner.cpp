@@ -57,6 +57,8 @@ void ReadRunner::run(const Read& read, const File& file, Stores stores) {
   tally_.bytes_read += size;
   ++tally_.reads;
   sums_table_ = -1;
+  unchecked_end_ = 0;
+  open_.reset();
 
   if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
     const MappedReadGuard guard({mapped.get(), static_cast<std::size_t>(size)});
@@ -73,8 +75,11 @@ void ReadRunner::run(const Read& read, const File& file, Stores stores) {
     }
     require_sound();
   } else if (const Part& first = read.parts[0]; read.parts.size() == 1 && first.is_verbatim()) {
-    file.read(read.begin, {first.piece.target, static_cast<std::size_t>(size)});
-    serve(first, Window(file, read, first.piece.target), stores, true);
+    mover_.fill(first.piece, [&](const Piece& piece) {
+      file.read(read.begin, {piece.target, static_cast<std::size_t>(size)});
+      check_and_copy(first, piece, Window(file, read, piece.target), stores, true);
+    });
+    close_segment(file);
   } else {
     const std::span<std::byte> staged = staging_.take(size);
     file.read(read.begin, staged);
@@ -83,14 +88,20 @@ void ReadRunner::run(const Read& read, const File& file, Stores stores) {
 }
 
 void ReadRunner::serve_parts(const Read& read, const Window& window, Stores stores) {
+  const Frame* frame = nullptr;
+  StoredView resolved;
   for (const Part& part : read.parts) {
     if (!part.piece.source.frame) {
-      serve(part, window, stores, false);
+      serve(part, window, stores);
       continue;
     }
     Part inner = part;
     Piece& piece = inner.piece;
-    apply_frame(piece, piece.source.frame->resolve(window, read.file()));
+    if (piece.source.frame.get() != frame) {
+      frame = piece.source.frame.get();
+      resolved = frame->resolve(window, read.file());
+    }
+    apply_frame(piece, resolved);
     const std::int64_t element = size_of(piece.conversion.stored());
     simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
     Checksum& checksum = piece.source.checksum;
@@ -99,21 +110,39 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Stores stor
     inner.begin = summed ? checksum.begin : piece.offset;
     inner.end = summed ? checksum.end : piece.offset + source_span(piece.axes, element);
     window.range(inner.begin, inner.end);
-    serve(inner, window, stores, false);
+    serve(inner, window, stores);
   }
+  close_segment(window.file);
 }
 
-void ReadRunner::serve(const Part& part, const Window& window, Stores stores, bool in_place) {
-  const Piece& piece = part.piece;
+void ReadRunner::serve(const Part& part, const Window& window, Stores stores) {
+  mover_.fill(part.piece,
+              [&](const Piece& piece) { check_and_copy(part, piece, window, stores, false); });
+}
+
+void ReadRunner::close_segment(const File& file) {
+  if (open_) ledger_.add(file.path(), open_->name, open_->checksum, open_->segment);
+  open_.reset();
+}
+
+void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Window& window,
+                                Stores stores, bool in_place) {
   const Checksum& checksum = piece.source.checksum;
   const std::byte* source = window.at(piece.offset);
   if (checksum.kind == Checksum::Kind::none) {
-    tally_.bytes_unchecked += part.end - part.begin;
+    tally_.bytes_unchecked +=
+        std::max<std::int64_t>(part.end - std::max(part.begin, unchecked_end_), 0);
+    unchecked_end_ = std::max(unchecked_end_, part.end);
     if (!in_place) copy_elements(piece.axes, piece.conversion, source, piece.target, stores);
     return;
   }
 
-  Segment summed{part.begin, part.begin};
+  if (checksum.kind == Checksum::Kind::whole && (!open_ || open_->checksum != checksum)) {
+    close_segment(window.file);
+    open_ = {piece.name, checksum, {part.begin, part.begin}};
+  }
+  Segment blocks{part.begin, part.begin};
+  Segment& summed = checksum.kind == Checksum::Kind::whole ? open_->segment : blocks;
   const auto sum_up_to = [&](std::int64_t end) {
     if (end <= summed.end) return;
     if (checksum.kind == Checksum::Kind::blocks) {
@@ -137,9 +166,6 @@ void ReadRunner::serve(const Part& part, const Window& window, Stores stores, bo
     }
   }
   sum_up_to(part.end);
-  if (checksum.kind == Checksum::Kind::whole) {
-    ledger_.add(window.file.path(), piece.name, checksum, summed);
-  }
 }
 
 void ReadRunner::verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,

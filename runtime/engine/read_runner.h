@@ -2,10 +2,11 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "formats/io/file_system.h"
-#include "runtime/engine/copy.h"
+#include "runtime/device/mover.h"
 #include "runtime/engine/ledger.h"
 #include "shard/plan.h"
 
@@ -32,16 +33,21 @@ struct Tally {
 /// One thread's means of running reads: it fetches the bytes, verifies them and copies them out.
 class ReadRunner {
  public:
-  ReadRunner(bool verify, Ledger& ledger, Tally& tally)
-      : verify_(verify), ledger_(ledger), tally_(tally) {}
+  ReadRunner(bool verify, Ledger& ledger, Tally& tally, std::int64_t slab_size)
+      : verify_(verify), ledger_(ledger), tally_(tally), mover_(slab_size) {}
 
   void run(const Read& read, const File& file, Stores stores);
+  Mover& mover() { return mover_; }
 
  private:
   class Window;
 
   void serve_parts(const Read& read, const Window& window, Stores stores);
-  void serve(const Part& part, const Window& window, Stores stores, bool in_place);
+  void serve(const Part& part, const Window& window, Stores stores);
+  /// `piece` is the part's, or its stand-in on the host.
+  void check_and_copy(const Part& part, const Piece& piece, const Window& window, Stores stores,
+                      bool in_place);
+  void close_segment(const File& file);
   void verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,
                      std::int64_t end);
 
@@ -49,7 +55,17 @@ class ReadRunner {
   Ledger& ledger_;
   Tally& tally_;
   Buffer staging_;
-  // Of the present read: a stretch of a block table, and the blocks that have passed.
+  Mover mover_;
+
+  // The rest is of the present read, whose parts may overlap: each byte is summed or counted once.
+  struct OpenSegment {
+    std::string_view name;
+    Checksum checksum;
+    Segment segment;
+  };
+  std::optional<OpenSegment> open_;
+  std::int64_t unchecked_end_ = 0;
+  // A stretch of a block table, and the blocks that have passed.
   std::vector<std::uint32_t> sums_;
   std::int64_t sums_begin_ = 0;
   std::int64_t sums_table_ = -1;

@@ -14,6 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kErrorStatus = 2;
+// A rank whose own work fails still finishes its transfers, so they rarely need aborting.
+constexpr auto kGraceAfterFailure = 2s;
 
 std::shared_ptr<const std::string> message_of(const Outcome& outcome) {
   return std::make_shared<const std::string>(outcome.encode());
@@ -69,12 +71,7 @@ Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& de
        std::find(outcomes_.begin(), outcomes_.end(), std::nullopt) != outcomes_.end();) {
     if (take_message()) continue;
     send_heartbeat_if_due();
-    std::vector<int> silent;
-    const Clock::time_point limit = Clock::now() - timeout_;
-    for (int other = 1; other < size(); ++other) {
-      if (!outcomes_[other] && last_heard_[other] < limit) silent.push_back(other);
-    }
-    if (!silent.empty()) give_up(describe_ranks(silent), phase);
+    require_live_peers(phase);
     backoff.pause();
   }
 
@@ -100,11 +97,24 @@ Outcome Communicator::follow(std::string_view phase, const Outcome& own) {
   channel_->send(0, message_of(own));
   for (Backoff backoff; !outcomes_[0];) {
     if (take_message()) continue;
-    // Later than rank 0's deadline, since only it can name another rank.
-    if (Clock::now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
+    require_live_peers(phase);
     backoff.pause();
   }
   return std::move(*outcomes_[0]);
+}
+
+void Communicator::require_live_peers(std::string_view phase) {
+  if (rank() != 0) {
+    // Later than rank 0's deadline, since only it can name another rank.
+    if (Clock::now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
+    return;
+  }
+  std::vector<int> silent;
+  const Clock::time_point limit = Clock::now() - timeout_;
+  for (int other = 1; other < size(); ++other) {
+    if (!outcomes_[other] && last_heard_[other] < limit) silent.push_back(other);
+  }
+  if (!silent.empty()) give_up(describe_ranks(silent), phase);
 }
 
 // Takes at most one, so that nothing of the next round is taken for this one.
@@ -142,12 +152,10 @@ void Communicator::send_to_others(const Outcome& outcome) {
 }
 
 void Communicator::flush(std::string_view phase) {
-  struct Sending final : Pending {
-    explicit Sending(Channel& channel) : channel(channel) {}
-    bool done() override { return channel.all_sent(); }
-    Channel& channel;
-  } sending(*channel_);
-  wait(phase, sending);
+  const Clock::time_point deadline = Clock::now() + timeout_ * 2;
+  for (Backoff backoff; !channel_->all_sent(); backoff.pause()) {
+    if (Clock::now() > deadline) give_up(fmt::format("a peer of rank {}", rank()), phase);
+  }
 }
 
 void Communicator::pulse() {
@@ -158,24 +166,86 @@ void Communicator::pulse() {
   send_heartbeat_if_due();
 }
 
-void Communicator::wait(std::string_view phase, Pending& pending) {
+void Communicator::transfer(std::string_view phase, Transport& transport,
+                            const std::function<std::unique_ptr<Pending>()>& start) {
+  std::fill(last_heard_.begin(), last_heard_.end(), Clock::now());
   const Clock::time_point deadline = Clock::now() + timeout_ * 2;
-  for (Backoff backoff; !pending.done(); backoff.pause()) {
-    if (Clock::now() > deadline) give_up(fmt::format("a peer of rank {}", rank()), phase);
+  Clock::time_point last_in_good_health = Clock::now();
+  std::optional<Outcome> failure;
+  try {
+    const std::unique_ptr<Pending> pending = start();
+    for (Backoff backoff; !pending->done(); backoff.pause()) {
+      if (size() == 1 || take_message()) continue;
+      send_heartbeat_if_due();
+      require_live_peers(phase);
+      const Clock::time_point now = Clock::now();
+      if (now > deadline) give_up(fmt::format("a transfer of rank {}", rank()), phase);
+      if (!cancelled_) last_in_good_health = now;
+      if (&transport == nccl_.get() && now - last_in_good_health > kGraceAfterFailure)
+        throw Cancelled{};
+    }
+  } catch (...) {
+    failure = Outcome::of_current_exception();
   }
+  if (failure) abort_transfer(transport, std::move(*failure));
+}
+
+void Communicator::abort_transfer(Transport& transport, Outcome cause) {
+  // What MPI has been given cannot be taken back, and could land in memory that has been freed.
+  if (&transport != nccl_.get())
+    end_job(fmt::format("rank {}: {}; ending the job\n", rank(), cause.text));
+  if (is_adopted_) {
+    if (!cause.is_error())
+      cause = {Outcome::Kind::error, "a transfer did not end after another rank failed"};
+    cause.text += "; the caller's NCCL communicator has been aborted";
+  }
+  drop_nccl();
+  cause.raise();
+}
+
+std::vector<std::string> Communicator::all_to_all(std::string_view phase,
+                                                  std::vector<std::string> messages) {
+  std::vector<std::string> received(size());
+  received[rank()] = std::move(messages[rank()]);
+  if (size() == 1) return received;
+  const auto exchange = [&](const auto& outgoing, const auto& incoming) {
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
+    for (int step = 1; step < size(); ++step) {
+      const int peer = (rank() + step) % size();
+      sends.push_back({peer, outgoing(peer)});
+      receives.push_back({peer, incoming(peer)});
+    }
+    transfer(phase, *channel_, [&] { return channel_->exchange(sends, receives); });
+  };
+  std::vector<std::size_t> sizes_out(size());
+  std::vector<std::size_t> sizes_in(size());
+  exchange(
+      [&](int peer) {
+        return std::as_writable_bytes(std::span(&(sizes_out[peer] = messages[peer].size()), 1));
+      },
+      [&](int peer) { return std::as_writable_bytes(std::span(&sizes_in[peer], 1)); });
+  exchange(
+      [&](int peer) { return writable_bytes_of(messages[peer]); },
+      [&](int peer) { return writable_bytes_of(received[peer].assign(sizes_in[peer], '\0')); });
+  return received;
 }
 
 // An exception would not do: the silent rank would still hold up MPI_Finalize.
 void Communicator::give_up(std::string_view who, std::string_view phase) {
-  std::string message =
-      fmt::format("shardwright: error: {} showed no progress for {:g} s while {}; ending the job\n",
-                  who, std::chrono::duration<double>(timeout_).count(), phase);
+  std::string message = fmt::format("{} showed no progress for {:g} s while {}; ending the job\n",
+                                    who, std::chrono::duration<double>(timeout_).count(), phase);
   for (std::size_t other = 0; other < outcomes_.size(); ++other) {
     if (!outcomes_[other] || !outcomes_[other]->is_error()) continue;
     message += fmt::format("rank {} had failed before: {}\n", other, outcomes_[other]->text);
     break;
   }
-  std::fputs(message.c_str(), stderr);
+  end_job(message);
+}
+
+void Communicator::end_job(const std::string& message) {
+  std::fputs(("shardwright: error: " + message).c_str(), stderr);
+  if (nccl_) nccl_->abort();
   channel_->end_job(kErrorStatus);
   std::abort();
 }
@@ -188,6 +258,26 @@ void Communicator::together(std::string_view phase, const std::function<void()>&
         return std::string();
       },
       [](std::vector<std::string>&) { return std::string(); });
+}
+
+bool Communicator::any(std::string_view phase, bool own) {
+  return !round(
+              phase, [&] { return std::string(own ? "y" : ""); },
+              [](std::vector<std::string>& votes) {
+                return *std::max_element(votes.begin(), votes.end());
+              })
+              .empty();
+}
+
+const Topology& Communicator::topology() {
+  if (topology_) return *topology_;
+  const std::string all = round("starting", describe_place, [](std::vector<std::string>& places) {
+    BinaryWriter out;
+    for (const Topology& place : find_topology(places)) out.fixed(place);
+    return out.take();
+  });
+  return topology_.emplace(
+      BinaryReader(std::string_view(all).substr(rank() * sizeof(Topology))).fixed<Topology>());
 }
 
 std::vector<std::string> Communicator::all_gather(std::string_view phase, const Work& work) {

@@ -5,8 +5,11 @@
 #include <memory>
 #include <vector>
 
+#include <shardwright/device.h>
+
 #include "runtime/group/channel.h"
 #include "runtime/group/outcome.h"
+#include "runtime/group/topology.h"
 
 namespace shardwright {
 
@@ -34,12 +37,33 @@ class Communicator {
   void together(std::string_view phase, const std::function<void()>& work);
   /// Collective. Every rank's result, by rank.
   std::vector<std::string> all_gather(std::string_view phase, const Work& work);
+  /// Collective. Whether any rank passes true.
+  bool any(std::string_view phase, bool own);
+  /// Collective the first time.
+  const Topology& topology();
 
   /// For long work to call as it makes progress: extends this rank's deadline, and throws if the
   /// round has already failed elsewhere.
   void pulse();
-  /// Waits for an operation that all ranks are known to have entered.
-  void wait(std::string_view phase, Pending& pending);
+
+  // Unlike a round, these cannot survive a rank that stays away. So they come first in a round's
+  // work, or straight after a round.
+
+  /// Starts an operation on one of this group's transports, and waits for it. If it fails, or the
+  /// round fails elsewhere and it does not end, NCCL is aborted and this throws.
+  void transfer(std::string_view phase, Transport& transport,
+                const std::function<std::unique_ptr<Pending>()>& start);
+  /// Collective. Sends each rank its message, and returns theirs for this one.
+  std::vector<std::string> all_to_all(std::string_view phase, std::vector<std::string> messages);
+
+  /// Collective. NCCL, started on `device` unless the group has it already; or null, on every rank,
+  /// if that cannot be. It lasts until the next call, or a transfer() that fails.
+  DeviceTransport* device_transport(Device device);
+  /// Why device_transport() last gave null.
+  const std::string& nccl_obstacle() const { return nccl_obstacle_; }
+  /// Collective. See use_nccl().
+  void adopt_nccl(void* communicator, void* stream);
+  const DeviceTransport* adopted_transport() const { return is_adopted_ ? nccl_.get() : nullptr; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -48,11 +72,19 @@ class Communicator {
   Outcome follow(std::string_view phase, const Outcome& own);
   bool take_message();
   void send_heartbeat_if_due();
+  void require_live_peers(std::string_view phase);
+  [[noreturn]] void abort_transfer(Transport& transport, Outcome cause);
+  void drop_nccl();
+  [[noreturn]] void end_job(const std::string& message);
   void send_to_others(const Outcome& outcome);
   void flush(std::string_view phase);
   [[noreturn]] void give_up(std::string_view who, std::string_view phase);
 
   std::unique_ptr<Channel> channel_;
+  std::unique_ptr<DeviceTransport> nccl_;
+  bool is_adopted_ = false;
+  std::string nccl_obstacle_;
+  std::optional<Topology> topology_;
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
   Clock::time_point last_heartbeat_ = Clock::now();
   std::uint64_t failed_rounds_ = 0;

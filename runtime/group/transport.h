@@ -49,6 +49,8 @@ class DeviceTransport : public Transport {
   /// Makes progress, and says whether it can be used. Throws Error if connecting has failed.
   virtual bool is_ready() = 0;
   virtual int gpu_index() const = 0;
+  /// Collective. As all_reduce(), but gives the mean, of float32 or float64.
+  virtual std::unique_ptr<Pending> average(std::span<std::byte> bytes, DType dtype) = 0;
 };
 
 // The entry points of libshardwright_nccl.so. The caller owns the transports.

@@ -24,7 +24,7 @@ Value with_shape(const Value& target, const EntryPtr& entry) {
                                 sharded->rank(), sharded->device());
   }
   if (target.is<StoredTensor>()) return StoredTensor(entry);
-  return Tensor::empty(entry->shape, dtype_of(target), target.as<Tensor>().device());
+  return Tensor::empty(entry->shape, dtype_of(target), device_of(target));
 }
 
 bool casts_unasked(DType from, DType to) {

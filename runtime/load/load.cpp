@@ -2,48 +2,58 @@
 
 #include <shardwright/module.h>
 
-#include "formats/open.h"
+#include "runtime/compare/differing_slots.h"
 #include "runtime/engine/job.h"
+#include "runtime/exchange/open_together.h"
 #include "runtime/load/agreement.h"
 #include "shard/any_tensor.h"
-#include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
 namespace shardwright {
 namespace {
 
-void require_equal_ties(Engine& engine, const std::list<Binding>& bindings,
+// Collective.
+void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
                         const std::string& path) {
-  for (const Binding& binding : bindings) {
-    if (binding.tied_to == nullptr) continue;
-    const Binding& loader = *binding.tied_to;
-    std::vector<Slot> first;
-    std::vector<Slot> second;
-    for (const LocalShard& shard : local_shards_of(loader.destination())) {
-      first.push_back({loader.entry, shard.box});
-      second.push_back({binding.entry, shard.box});
+  constexpr std::string_view kPhase = "comparing tied tensors";
+  const auto refuse = [&](const Binding& binding) {
+    fail<MismatchError>(
+        "{}: {} and {} are one tensor in the target, but differ in the checkpoint; untie them, or "
+        "drop one with a policy",
+        printable(path), quote(binding.tied_to->name), quote(binding.name));
+  };
+  std::vector<SlotPair> pairs;
+  std::vector<const Binding*> owners;
+  fetcher.group().together(kPhase, [&] {
+    for (const Binding& binding : bindings) {
+      fetcher.engine().set_name(*binding.entry, binding.saved_name);
+      if (binding.tied_to == nullptr) continue;
+      if (binding.tied_to->entry->shape != binding.entry->shape) refuse(binding);
+      for (const LocalShard& shard : local_shards_of(binding.tied_to->destination())) {
+        pairs.push_back({binding.tied_to->entry, binding.entry, shard.box});
+        owners.push_back(&binding);
+      }
     }
-    if (loader.entry->shape != binding.entry->shape ||
-        engine.digests(first) != engine.digests(second)) {
-      fail<MismatchError>(
-          "{}: {} and {} are one tensor in the target, but differ in the checkpoint; untie them, "
-          "or "
-          "drop one with a policy",
-          printable(path), quote(loader.name), quote(binding.name));
+  });
+  const std::vector<bool> differs = find_differing(fetcher, pairs);
+  fetcher.group().together(kPhase, [&] {
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      if (differs[i]) refuse(*owners[i]);
     }
-  }
+  });
 }
 
-Plan plan_bindings(Engine& engine, const std::list<Binding>& bindings) {
+std::vector<Piece> collect_bindings(Engine& engine, const std::list<Binding>& bindings) {
   std::vector<Piece> pieces;
   for (const Binding& binding : bindings) {
     if (binding.tied_to != nullptr) continue;
+    engine.use(device_of(binding.target));
     for (const LocalShard& shard : local_shards_of(binding.destination())) {
       engine.collect(*binding.entry, shard.box, shard.tensor, pieces);
     }
   }
-  return engine.prepare(std::move(pieces));
+  return pieces;
 }
 
 void install_resized(const std::list<Binding>& bindings) {
@@ -56,74 +66,62 @@ void install_resized(const std::list<Binding>& bindings) {
   }
 }
 
-std::vector<RankCost> read_together(Communicator& group, Engine& engine, const Plan& plan,
-                                    const Stopwatch& stopwatch) {
-  std::string encoded;
-  try {
-    encoded = group.round(
-        "reading",
-        [&] {
-          engine.run(plan);
-          return finish_reading(engine, stopwatch.seconds());
-        },
-        [](std::vector<std::string>& finished) {
-          BinaryWriter out;
-          for (const RankCost& cost : total_costs(finished)) out.fixed(cost);
-          return out.take();
-        });
-  } catch (const Error&) {
-    Outcome failure = Outcome::of_current_exception();
-    failure.text += "\nThe target is partly overwritten.";
-    failure.raise();
-  }
-  std::vector<RankCost> costs;
-  for (BinaryReader in(encoded); !in.done();) costs.push_back(in.fixed<RankCost>());
-  return costs;
+std::vector<RankCost> fill_target(Fetcher& fetcher, const ExchangePlan& plan,
+                                  const Stopwatch& stopwatch) try {
+  double seconds = 0;
+  fetcher.run(plan, [&] { seconds = stopwatch.seconds(); });
+  RankCost known = fetcher.traffic();
+  known.seconds = seconds;
+  return join_costs(fetcher.group(), fetcher.engine(), known);
+} catch (const Error&) {
+  Outcome failure = Outcome::of_current_exception();
+  failure.text += "\nThe target is partly overwritten.";
+  failure.raise();
 }
 
-LoadReport load_catalog(FileSystem& files, const std::function<Catalog()>& open,
+}  // namespace
+
+LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)>& open,
                         const Target& target, const std::string& path, const LoadOptions& options) {
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
   const std::unique_ptr<Engine> engine =
       start_engine(group, files, options.memory, options.threads, options.verify);
+  Fetcher fetcher(group, files, *engine, options.read);
   const auto read_now = [&](const StoredTensor& stored) {
     Tensor tensor = Tensor::empty(stored.shape(), stored.dtype());
     std::vector<Piece> pieces;
     engine->collect(*stored.entry(), Box::whole(stored.shape()), tensor, pieces);
-    engine->run(engine->prepare(std::move(pieces)));
-    engine->ledger().settle();
+    fetcher.fetch_alone(std::move(pieces));
     return tensor;
   };
 
-  Catalog catalog;
+  Catalog catalog = open(fetcher);
   const MatchContext context{catalog, options.policy.rules(), group.rank(), group.size(), read_now};
   Matching matching;
-  group.together("opening the checkpoint", [&] { catalog = open(); });
+  group.together("applying the policy",
+                 [&] { catalog = options.policy.rules().apply(std::move(catalog)); });
   group.together("matching names", [&] { matching = match_target(target, context); });
   agree_on_matching(group, matching, context, path);
+  require_equal_ties(fetcher, matching.bindings, path);
 
-  Plan plan;
-  group.together("planning the reads", [&] {
-    for (const Binding& binding : matching.bindings)
-      engine->set_name(*binding.entry, binding.saved_name);
-    require_equal_ties(*engine, matching.bindings, path);
-    plan = plan_bindings(*engine, matching.bindings);
-  });
-  matching.report.ranks = read_together(group, *engine, plan, stopwatch);
+  const ExchangePlan plan =
+      fetcher.prepare([&] { return collect_bindings(*engine, matching.bindings); });
+  matching.report.ranks = fill_target(fetcher, plan, stopwatch);
   group.together("finishing the load", [&] {
     install_resized(matching.bindings);
     for (const auto& finisher : matching.finishers) finisher();
   });
   matching.report.format = catalog.format;
+  fetcher.describe(matching.report);
   return std::move(matching.report);
 }
 
-}  // namespace
-
 LoadReport load_target(FileSystem& files, const Target& target, const std::string& path,
                        const LoadOptions& options) {
-  const auto open = [&] { return options.policy.rules().apply(open_checkpoint(files, path)); };
+  const auto open = [&](Fetcher& fetcher) {
+    return open_together(fetcher.group(), files, path, fetcher.versions);
+  };
   return load_catalog(files, open, target, path, options);
 }
 
@@ -142,7 +140,7 @@ Value read(const std::string& path, const LoadOptions& options) {
 }
 
 void Module::load_state_dict(const Dict& state) {
-  const auto open = [&] {
+  const auto open = [&](Fetcher&) {
     Catalog catalog{state, "memory"};
     walk(catalog.root, [](const std::string&, Value& node) {
       if (is_tensor(node)) node = StoredTensor(entry_of(node));

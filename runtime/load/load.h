@@ -7,6 +7,13 @@
 
 namespace shardwright {
 
+class Fetcher;
+
+/// Collective. Loads from the catalog that `open`, which is collective too, gives. Messages call it
+/// `path`.
+LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)>& open,
+                        const Target& target, const std::string& path, const LoadOptions& options);
+
 /// Collective. load(), through a given door.
 LoadReport load_target(FileSystem& files, const Target& target, const std::string& path,
                        const LoadOptions& options);

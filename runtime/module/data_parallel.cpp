@@ -1,6 +1,7 @@
 #include <shardwright/data_parallel.h>
 
 #include "runtime/group/communicator.h"
+#include "runtime/group/reduce.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -28,11 +29,6 @@ std::vector<Tensor> replicas_in(const Dict& named, const Group& group) {
   return replicas;
 }
 
-template <class T>
-void divide(const Tensor& tensor, int divisor) {
-  for (T& value : tensor.values<T>()) value /= static_cast<T>(divisor);
-}
-
 }  // namespace
 
 DataParallel::DataParallel(std::shared_ptr<Module> module, Group group) : group_(std::move(group)) {
@@ -47,14 +43,7 @@ void DataParallel::sync_buffers() const {
 }
 
 void DataParallel::average_gradients(const Dict& gradients) const {
-  for (const Tensor& gradient : replicas_in(gradients, group_)) {
-    group_.all_reduce(gradient);
-    if (gradient.dtype() == DType::float64) {
-      divide<double>(gradient, group_.size());
-    } else {
-      divide<float>(gradient, group_.size());
-    }
-  }
+  for (const Tensor& gradient : replicas_in(gradients, group_)) average(group_, gradient);
 }
 
 std::shared_ptr<Module> DataParallel::copy() const { return std::make_shared<DataParallel>(*this); }

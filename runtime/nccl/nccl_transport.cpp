@@ -132,12 +132,10 @@ class NcclTransport final : public DeviceTransport {
   }
 
   std::unique_ptr<Pending> all_reduce(std::span<std::byte> bytes, DType dtype) override {
-    const std::pair<ncclDataType_t, std::size_t> element = summed_type(dtype);
-    return start([=](ncclComm_t communicator, cudaStream_t stream) {
-      if (bytes.empty()) return ncclSuccess;
-      return ncclAllReduce(bytes.data(), bytes.data(), bytes.size() / element.second, element.first,
-                           ncclSum, communicator, stream);
-    });
+    return reduce(bytes, dtype, ncclSum);
+  }
+  std::unique_ptr<Pending> average(std::span<std::byte> bytes, DType dtype) override {
+    return reduce(bytes, dtype, ncclAvg);
   }
 
   bool abort() noexcept override {
@@ -186,6 +184,15 @@ class NcclTransport final : public DeviceTransport {
     if (dtype == DType::int32) return {ncclInt32, 4};
     if (dtype == DType::int64) return {ncclInt64, 8};
     throw UsageError("only float32, float64, int32 and int64 can be summed across ranks");
+  }
+
+  std::unique_ptr<Pending> reduce(std::span<std::byte> bytes, DType dtype, ncclRedOp_t operation) {
+    const std::pair<ncclDataType_t, std::size_t> element = summed_type(dtype);
+    return start([=](ncclComm_t communicator, cudaStream_t stream) {
+      if (bytes.empty()) return ncclSuccess;
+      return ncclAllReduce(bytes.data(), bytes.data(), bytes.size() / element.second, element.first,
+                           operation, communicator, stream);
+    });
   }
 
   std::unique_ptr<Pending> start(Calls calls) {

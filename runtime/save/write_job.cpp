@@ -117,7 +117,7 @@ void write_and_commit(FileSystem& files, Engine& engine, const WriteRequest& req
       "writing",
       [&] {
         own.fill_files(sizes);
-        return finish_reading(engine, 0);
+        return finish_reading(engine);
       },
       [&](std::vector<std::string>& finished) {
         RankCost total;

@@ -25,6 +25,8 @@ struct LoadOptions {
   std::int64_t memory = kDefaultMemory;
   /// Threads for each rank; 0 means its share of the cores that it may run on.
   int threads = 0;
+  /// The same on every rank.
+  ReadMode read = ReadMode::automatic;
 };
 
 struct SaveOptions {

@@ -11,7 +11,7 @@ class Communicator;
 
 /// The ranks that take part in collective calls. A handle; one thread at a time may use a group,
 /// and every rank must make its collective calls in the same order. To make one from an MPI
-/// communicator, see <shardwright/mpi.h>.
+/// communicator, see <shardwright/mpi.h>. Host memory moves by MPI, and device memory by NCCL.
 class Group {
  public:
   /// This process alone. Never starts MPI.

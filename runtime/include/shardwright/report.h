@@ -9,14 +9,24 @@
 
 namespace shardwright {
 
+/// Who reads the bytes that several ranks need. In any mode, a rank that cannot see a file gets its
+/// bytes from one that can.
+enum class ReadMode {
+  automatic,  ///< Shared if ranks on several hosts would read the same bytes over a network.
+  direct,     ///< Each rank reads all that it needs.
+  shared,     ///< One rank reads each byte, and passes it on.
+};
+
 /// What one rank's part of a load cost.
 struct RankCost {
   std::int64_t bytes_needed = 0;      ///< Stored bytes of the elements that the rank wanted.
-  std::int64_t bytes_read = 0;        ///< Bytes fetched from files for them, headers included.
+  std::int64_t bytes_read = 0;        ///< Bytes that it fetched from files, for itself or others.
   std::int64_t bytes_unverified = 0;  ///< Payload among those that no checksum covered.
   std::int64_t reads = 0;             ///< Read requests.
   std::int64_t files_opened = 0;      ///< Files that the payload came from.
   double seconds = 0;                 ///< From opening the checkpoint to the rank's last byte.
+  std::int64_t bytes_sent = 0;        ///< Payload passed on to other ranks.
+  std::int64_t bytes_received = 0;
 };
 
 /// What a load did. The lists of names describe this rank's target, except `unused`, `unexpected`
@@ -50,6 +60,10 @@ struct LoadReport {
   std::vector<std::string> unused;      ///< In the checkpoint beside what the target names.
   std::vector<std::string> warnings;    ///< Sentences for a person.
   std::vector<RankCost> ranks;
+  /// The mode that was taken, never `automatic`. The same on every rank, as `transports` is.
+  ReadMode read = ReadMode::direct;
+  /// What carried payload between ranks: "mpi", "nccl", both or neither.
+  std::vector<std::string> transports;
 };
 
 /// What a save or a conversion did. The same on every rank.

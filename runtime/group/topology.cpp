@@ -1,4 +1,4 @@
-#include "runtime/group/cores.h"
+#include "runtime/group/topology.h"
 
 #include <sched.h>
 #include <sys/utsname.h>
@@ -17,7 +17,7 @@ constexpr int kMostThreads = 16;
 
 }  // namespace
 
-std::string describe_cores() {
+std::string describe_place() {
   BinaryWriter out;
   utsname host{};
   uname(&host);
@@ -30,22 +30,26 @@ std::string describe_cores() {
   return out.take();
 }
 
-std::vector<int> share_cores(const std::vector<std::string>& descriptions) {
+std::vector<Topology> find_topology(const std::vector<std::string>& descriptions) {
   std::map<std::pair<std::string_view, std::uint64_t>, int> users;
+  std::map<std::string_view, int> ranks_on_host;
+  std::vector<Topology> places;
   for (const std::string& description : descriptions) {
     BinaryReader in(description);
-    for (const std::string_view host = in.text(); !in.done();) ++users[{host, in.number()}];
+    const std::string_view host = in.text();
+    places.push_back({.local_rank = ranks_on_host[host]++});
+    while (!in.done()) ++users[{host, in.number()}];
   }
-  std::vector<int> threads;
-  for (const std::string& description : descriptions) {
-    BinaryReader in(description);
+  for (std::size_t rank = 0; rank < places.size(); ++rank) {
+    BinaryReader in(descriptions[rank]);
     double share = 0;
     for (const std::string_view host = in.text(); !in.done();) {
       share += 1.0 / users[{host, in.number()}];
     }
-    threads.push_back(std::clamp(static_cast<int>(std::lround(share)), 1, kMostThreads));
+    places[rank].hosts = static_cast<int>(ranks_on_host.size());
+    places[rank].threads = std::clamp(static_cast<int>(std::lround(share)), 1, kMostThreads);
   }
-  return threads;
+  return places;
 }
 
 }  // namespace shardwright

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "formats/io/file_system.h"
+
+namespace shardwright {
+
+/// A door in front of another, which must outlive it. A subclass overrides what it changes.
+class ForwardingFileSystem : public FileSystem {
+ public:
+  explicit ForwardingFileSystem(FileSystem& behind = local_file_system()) : behind_(behind) {}
+
+  PathKind kind(const std::string& path) override { return behind_.kind(path); }
+  std::vector<std::string> list(const std::string& directory) override {
+    return behind_.list(directory);
+  }
+  std::unique_ptr<File> open(const std::string& path) override { return behind_.open(path); }
+  std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
+    return behind_.create(path, size);
+  }
+  std::unique_ptr<OutputFile> reopen(const std::string& path) override {
+    return behind_.reopen(path);
+  }
+  void make_directories(const std::string& path) override { behind_.make_directories(path); }
+  void rename(const std::string& from, const std::string& to, bool replace) override {
+    behind_.rename(from, to, replace);
+  }
+  void remove(const std::string& path) override { behind_.remove(path); }
+  void sync_directory(const std::string& path) override { behind_.sync_directory(path); }
+
+ private:
+  FileSystem& behind_;
+};
+
+}  // namespace shardwright

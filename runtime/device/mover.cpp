@@ -1,0 +1,152 @@
+#include "runtime/device/mover.h"
+
+#include <algorithm>
+
+#include <shardwright/error.h>
+
+#include "shard/relay.h"
+#include "shard/strided_loop.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::int64_t kAlignment = 256;
+
+const std::byte* address_of(const Piece& piece) { return piece.source.memory.get() + piece.offset; }
+
+void simplify(Piece& piece) {
+  simplify_axes(piece.axes, size_of(piece.conversion.stored()), size_of(piece.conversion.result()));
+}
+
+// Where elements repeat, the bytes that they span are fewer than their own.
+Relay smallest_relay(const Piece& piece) {
+  Relay relay(piece);
+  const std::int64_t span = source_span(piece.axes, size_of(piece.conversion.stored()));
+  if (span < relay.size) {
+    relay.size = span;
+    relay.pack.axes = {{span, 1, 1}};
+    relay.pack.conversion = Conversion(DType::uint8);
+    relay.unpack.axes = piece.axes;
+    relay.unpack.conversion = piece.conversion;
+  }
+  return relay;
+}
+
+}  // namespace
+
+Mover::~Mover() {
+  try {
+    finish();
+  } catch (const Error&) {
+    // Only reached while another error is on its way.
+  }
+}
+
+Mover::Lane& Mover::lane(Device device) {
+  auto known = lanes_.find(device.backend());
+  if (known == lanes_.end()) {
+    Gpu& gpu = Gpu::of(device);
+    known = lanes_.emplace(&gpu, Lane{{gpu.lease(slab_size_), gpu.lease(slab_size_)}}).first;
+  }
+  return known->second;
+}
+
+Mover::Room Mover::take_room(Device device, std::int64_t size) {
+  if (size > slab_size_) throw Error("internal error: a piece is larger than a pinned buffer");
+  Lane& own = lane(device);
+  if (own.used + size > slab_size_) {
+    own.turn = 1 - own.turn;
+    own.slabs[own.turn]->stream->wait();
+    own.used = 0;
+  }
+  const Slab& slab = *own.slabs[own.turn];
+  const Room room{*slab.stream, slab.pinned.get() + own.used, slab.on_gpu.get() + own.used};
+  own.used = std::min(slab_size_, own.used + (size + kAlignment - 1) / kAlignment * kAlignment);
+  return room;
+}
+
+void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& produce) {
+  if (piece.target_device.is_host()) return produce(piece);
+  Relay relay = smallest_relay(piece);
+  const Room room = take_room(piece.target_device, relay.size);
+  relay.place(room.pinned);
+  simplify(relay.pack);
+  produce(relay.pack);
+  if (is_plain_run(relay.unpack)) {
+    room.stream.copy(room.pinned, piece.target, relay.size);
+  } else {
+    room.stream.copy(room.pinned, room.on_gpu, relay.size);
+    room.stream.copy_elements(relay.unpack.axes, relay.unpack.conversion, room.on_gpu,
+                              piece.target);
+  }
+}
+
+// The GPU gathers and casts, so what crosses the bus is already in the target's order and dtype.
+void Mover::download(const Piece& piece, Stores stores) {
+  const DType dtype = piece.conversion.result();
+  Piece gather = piece;
+  Piece rest{.target = piece.target,
+             .axes = piece.axes,
+             .conversion = Conversion(dtype),
+             .target_device = piece.target_device};
+  std::int64_t size = size_of(dtype);
+  for (std::size_t d = piece.axes.size(); d-- > 0; size *= piece.axes[d].extent) {
+    gather.axes[d].target_stride = rest.axes[d].source_stride = size;
+  }
+  simplify(gather);
+  const Room room = take_room(piece.source.device, size);
+  if (is_plain_run(gather)) {
+    room.stream.copy(address_of(piece), room.pinned, size);
+  } else {
+    room.stream.copy_elements(gather.axes, gather.conversion, address_of(piece), room.on_gpu);
+    room.stream.copy(room.on_gpu, room.pinned, size);
+  }
+  room.stream.wait();
+  rest.source.memory = {std::shared_ptr<void>(), room.pinned};
+  copy(std::move(rest), stores);
+}
+
+void Mover::copy(Piece piece, Stores stores) {
+  simplify(piece);
+  const auto copy_on_host = [stores](const Piece& host) {
+    copy_elements(host.axes, host.conversion, address_of(host), host.target, stores);
+  };
+  const Device from = piece.source.device;
+  if (from == piece.target_device) {
+    if (from.is_host()) return copy_on_host(piece);
+    Stream& stream = take_room(from, 0).stream;
+    if (!is_plain_run(piece))
+      return stream.copy_elements(piece.axes, piece.conversion, address_of(piece), piece.target);
+    return stream.copy(address_of(piece), piece.target,
+                       piece.axes[0].extent * piece.axes[0].source_stride);
+  }
+  if (from.is_host()) {
+    split_piece(piece, slab_size_ / size_of(piece.conversion.stored()), [&](Piece cut) {
+      simplify(cut);
+      fill(cut, copy_on_host);
+    });
+    return;
+  }
+  std::sort(piece.axes.begin(), piece.axes.end(),
+            [](const Axis& a, const Axis& b) { return a.target_stride > b.target_stride; });
+  split_piece(piece, slab_size_ / size_of(piece.conversion.result()),
+              [&](const Piece& cut) { download(cut, stores); });
+}
+
+void Mover::finish() {
+  // Every stream is waited for, so that nothing still writes to a target after an error.
+  std::exception_ptr failure;
+  for (auto& item : lanes_) {
+    for (const std::shared_ptr<Slab>& slab : item.second.slabs) {
+      try {
+        slab->stream->wait();
+      } catch (const Error&) {
+        if (!failure) failure = std::current_exception();
+      }
+    }
+    item.second.used = 0;
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,233 @@
+#include "runtime/exchange/fetcher.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/exchange/directory.h"
+#include "runtime/exchange/needs.h"
+#include "runtime/exchange/negotiation.h"
+#include "runtime/exchange/snapshots.h"
+#include "shard/fail.h"
+#include "shard/relay.h"
+#include "shard/strided_loop.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kPhase = "planning the reads";
+// Below this many reads of each byte, passing bytes on costs more than it saves.
+constexpr double kLeastOverlap = 1.25;
+
+Needs needs_of(const std::vector<Piece>& pieces, FileSystem& files, Engine& engine, ReadMode mode,
+               int hosts) {
+  Needs needs{{.mode = mode, .stripe = engine.stripe_size(), .memory = engine.memory()}};
+  std::unordered_set<const SourceFile*> seen;
+  for (const Piece& piece : pieces) {
+    engine.use(piece.target_device);
+    needs.facts.has_gpu |= !piece.target_device.is_host();
+    needs.facts.has_held |= piece.source.held != nullptr;
+    const SourceFile* file = piece.source.file.get();
+    if (file == nullptr || !seen.insert(file).second) continue;
+    if (files.kind(file->path) == PathKind::missing) {
+      needs.hidden.insert(file->path);
+    } else if (mode == ReadMode::automatic && hosts > 1 && !needs.facts.has_network_file) {
+      needs.facts.has_network_file = !engine.open(*file)->is_local();
+    }
+  }
+  return needs;
+}
+
+// All ranks cut a file at the same places, which are those of its checksum blocks. A frame's tensor
+// is taken to start where the frame does, since only its reader will know better.
+void cut_for_readers(Piece piece, std::int64_t stripe,
+                     const std::function<void(std::int64_t, Piece)>& emit) {
+  const Source& source = piece.source;
+  const std::int64_t element = size_of(piece.conversion.stored());
+  if (source.frame && source.frame->is_small()) {
+    return split_piece(piece, stripe / element,
+                       [&](Piece cut) { emit(source.frame->offset / stripe, std::move(cut)); });
+  }
+  std::int64_t base = source.frame ? source.frame->offset : 0;
+  if (source.checksum.kind == Checksum::Kind::blocks)
+    base -= source.checksum.begin % source.checksum.block_size;
+  if (!source.frame) simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
+  cut_into_stripes(std::move(piece), base, stripe, emit);
+}
+
+// A rank's pieces of files, cut into stripes that wait for their readers.
+class Wishes {
+ public:
+  void add(const Piece& piece, std::int64_t stripe) {
+    const std::size_t file = number_of(piece.source.file->path);
+    cut_for_readers(piece, stripe, [&](std::int64_t number, Piece cut) {
+      cuts_[file].push_back({0, number, std::move(cut)});
+    });
+  }
+
+  /// Also tells which of the files that others cannot see this rank can.
+  std::string encode(const std::set<std::string>& hidden, FileSystem& files) {
+    for (const std::string& path : hidden) number_of(path);
+    std::vector<FileWish> wishes(numbers_.size());
+    for (const auto& [path, file] : numbers_) {
+      std::vector<std::int64_t> stripes;
+      for (const Assignment& cut : cuts_[file]) stripes.push_back(cut.stripe);
+      wishes[file] = {path, !hidden.contains(path) || files.kind(path) != PathKind::missing,
+                      ranges_of(std::move(stripes))};
+    }
+    return encode_wishes(wishes);
+  }
+
+  /// Moves out the cuts of the files that `is_shared`.
+  void assign(const Directory& directory, const std::function<bool(const std::string&)>& is_shared,
+              std::vector<Assignment>& assignments) {
+    for (const auto& [path, file] : numbers_) {
+      if (!is_shared(path)) continue;
+      for (Assignment& cut : std::exchange(cuts_[file], {})) {
+        cut.reader = directory.reader(file, cut.stripe);
+        assignments.push_back(std::move(cut));
+      }
+    }
+  }
+
+ private:
+  std::size_t number_of(const std::string& path) {
+    const auto known = numbers_.try_emplace(path, cuts_.size());
+    if (known.second) cuts_.emplace_back();
+    return known.first->second;
+  }
+
+  std::map<std::string, std::size_t> numbers_;
+  std::vector<std::vector<Assignment>> cuts_;
+};
+
+}  // namespace
+
+void Fetcher::resolve_own(std::vector<Piece>& pieces) const {
+  for (Piece& piece : pieces) {
+    if (piece.source.held && piece.source.held->rank == group_.rank()) find_held(piece);
+  }
+}
+
+ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect) {
+  const int hosts = group_.topology().hosts;
+  std::vector<Piece> pieces;
+  std::optional<Snapshots> snapshots;
+  const Needs all = Needs::decode(group_.round(
+      kPhase,
+      [&] {
+        pieces = collect();
+        resolve_own(pieces);
+        snapshots.emplace(engine_, pieces);
+        for (Piece& piece : pieces) snapshots->protect(piece);
+        return needs_of(pieces, files_, engine_, mode_, hosts).encode();
+      },
+      Needs::combine));
+
+  bool shares_all = group_.size() > 1 && (mode_ == ReadMode::shared || all.facts.has_network_file);
+  const auto is_shared = [&](const std::string& path) {
+    return shares_all || all.hidden.contains(path);
+  };
+  const auto has_partners = [&] {
+    return group_.size() > 1 && (shares_all || !all.hidden.empty() || all.facts.has_held);
+  };
+
+  Wishes wishes;
+  std::vector<std::string> directories(group_.size());
+  if (has_partners()) {
+    const auto wish = [&] {
+      for (const Piece& piece : pieces) {
+        if (piece.source.file && is_shared(piece.source.file->path))
+          wishes.add(piece, all.facts.stripe);
+      }
+      return wishes.encode(all.hidden, files_);
+    };
+    const auto decide = [&](std::vector<std::string>& of_ranks) {
+      Directories made = assign_stripes(of_ranks);
+      directories = std::move(made.encoded);
+      return encode_fixed(shares_all &&
+                          (mode_ == ReadMode::shared ||
+                           static_cast<double>(made.stripes_wanted) >
+                               kLeastOverlap * static_cast<double>(made.stripes_distinct)));
+    };
+    shares_all = BinaryReader(group_.round(kPhase, wish, decide)).fixed<bool>();
+  }
+  has_shared_ = has_shared_ || shares_all;
+
+  ExchangePlan plan;
+  if (!has_partners()) {
+    group_.together(kPhase, [&] { plan.alone = engine_.prepare(std::move(pieces)); });
+    return plan;
+  }
+
+  Terms terms{all.facts.stripe, all.facts.memory / 4 / 256 * 256};
+  if (all.facts.has_gpu) {
+    terms.nccl =
+        group_.device_transport(engine_.gpus().empty() ? Device() : engine_.gpus().front());
+    if (terms.nccl == nullptr) nccl_obstacle_ = group_.nccl_obstacle();
+  }
+  const auto assign = [&] {
+    std::vector<Assignment> assignments;
+    wishes.assign(Directory(group_.all_to_all(kPhase, std::move(directories))[0]), is_shared,
+                  assignments);
+    std::vector<Piece> alone;
+    for (Piece& piece : std::exchange(pieces, {})) {
+      if (const auto held = piece.source.held) {
+        split_piece(piece, terms.stripe / size_of(piece.conversion.stored()), [&](Piece cut) {
+          assignments.push_back({held->rank, 0, std::move(cut)});
+        });
+      } else if (!piece.source.file || !is_shared(piece.source.file->path)) {
+        alone.push_back(std::move(piece));
+      }
+    }
+    plan.alone = engine_.prepare(std::move(alone));
+    return assignments;
+  };
+  const auto localize = [&](Piece& piece) {
+    find_held(piece);
+    engine_.use(piece.source.device);
+    snapshots->protect(piece);
+  };
+  negotiate_rounds(group_, engine_, terms, reader_, assign, localize, plan);
+  return plan;
+}
+
+void Fetcher::run(const ExchangePlan& plan, const std::function<void()>& landed) {
+  run_exchange(group_, engine_, plan, landed);
+  if (plan.rounds.empty()) return;
+  for (const std::size_t side : {0, 1}) {
+    bool has_sent = false;
+    for (const ExchangePlan::Round& round : plan.rounds) {
+      for (const auto& window : round.windows[side]) {
+        for (const Transfer& sent : window.second.sends)
+          traffic_.bytes_sent += std::ssize(sent.bytes);
+        for (const Transfer& got : window.second.receives)
+          traffic_.bytes_received += std::ssize(got.bytes);
+        has_sent = true;
+      }
+    }
+    has_used_[side] = group_.any("exchanging", has_sent) || has_used_[side];
+  }
+}
+
+void Fetcher::fetch_alone(std::vector<Piece> pieces) {
+  resolve_own(pieces);
+  for (const Piece& piece : pieces) {
+    if (!piece.source.held) continue;
+    fail<UsageError>("a hook cannot read a tensor that rank {} holds part of",
+                     piece.source.held->rank);
+  }
+  engine_.run(engine_.prepare(std::move(pieces)));
+  engine_.ledger().settle();
+}
+
+void Fetcher::describe(LoadReport& report) const {
+  report.read = has_shared_ ? ReadMode::shared : ReadMode::direct;
+  if (has_used_[0]) report.transports.emplace_back("mpi");
+  if (has_used_[1]) report.transports.emplace_back("nccl");
+  if (has_used_[0] && !nccl_obstacle_.empty()) {
+    report.warnings.push_back("device memory went through the host and MPI, not NCCL: " +
+                              nccl_obstacle_);
+  }
+}
+
+}  // namespace shardwright

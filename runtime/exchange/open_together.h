@@ -1,0 +1,16 @@
+#pragma once
+
+#include "formats/io/file_system.h"
+#include "runtime/exchange/parcel.h"
+#include "runtime/group/communicator.h"
+#include "shard/catalog.h"
+
+namespace shardwright {
+
+/// Collective. open_checkpoint(), also where each rank sees only some of the files. Ranks that give
+/// one path get one catalog: it is an error if they see different contents there. Adds the files
+/// that this rank opened to `versions`.
+Catalog open_together(Communicator& group, FileSystem& files, const std::string& path,
+                      OrderReader::Versions& versions);
+
+}  // namespace shardwright

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "formats/io/forwarding_file_system.h"
+#include "runtime/group/communicator.h"
+
+namespace shardwright {
+
+/// The files that any rank of a group sees, for reading. Every call, also on its files, is
+/// collective, so all ranks must run the same code on it, on one thread. A file that differs
+/// between the ranks that see it is a FormatError.
+class PooledFileSystem final : public ForwardingFileSystem {
+ public:
+  PooledFileSystem(Communicator& group, FileSystem& own)
+      : ForwardingFileSystem(own), group_(group), own_(own) {}
+
+  PathKind kind(const std::string& path) override;
+  std::vector<std::string> list(const std::string& directory) override;
+  std::unique_ptr<File> open(const std::string& path) override;
+
+ private:
+  Communicator& group_;
+  FileSystem& own_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,171 @@
+#include "runtime/save/united_state.h"
+
+#include <fmt/format.h>
+
+#include <set>
+#include <utility>
+
+#include "runtime/match/mismatch.h"
+#include "runtime/save/union.h"
+#include "shard/any_tensor.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+using MakeEntry = std::function<EntryPtr(std::size_t, const UnitedTensor&)>;
+
+// Walks the union beside this rank's own tree, and replaces the notes by entries.
+class Attacher {
+ public:
+  Attacher(std::vector<UnitedTensor>& tensors, const MakeEntry& make_entry)
+      : tensors_(tensors), make_entry_(make_entry) {}
+
+  void attach(const std::string& name, Value& node, const Value* own) {
+    if (is_tensor(node)) {
+      const auto note = std::static_pointer_cast<const TensorNote>(entry_of(node));
+      const auto known = positions_.emplace(note.get(), tensors_.size());
+      if (known.second) {
+        UnitedTensor& tensor =
+            tensors_.emplace_back(UnitedTensor{name, note, own != nullptr ? *own : Value()});
+        tensor.entry = make_entry_(known.first->second, tensor);
+      }
+      node = StoredTensor(tensors_[known.first->second].entry);
+      return;
+    }
+    for_each_child(node, [&](const Value& key, Value& child) {
+      attach(join_name(name, key_name(key)), child, child_of(own, key));
+    });
+    if (auto* dict = node.get_if<Dict>(); dict != nullptr) {
+      for (const DictItem& attribute : std::as_const(*dict).attributes()) {
+        if (!contains_tensor(attribute.value)) continue;
+        fail<UsageError>("the attribute {} of {} holds a tensor, which would have no name",
+                         repr(attribute.key), quote(name));
+      }
+    }
+  }
+
+ private:
+  static const Value* child_of(const Value* node, const Value& key) {
+    if (node == nullptr) return nullptr;
+    if (const auto* dict = node->get_if<Dict>()) return dict->find(key);
+    if (const auto* object = node->get_if<Object>()) return object->parts.find(key);
+    const auto position = key.as<std::int64_t>();
+    return node->is<List>() ? &node->as<List>()[position] : &node->as<Tuple>()[position];
+  }
+
+  std::vector<UnitedTensor>& tensors_;
+  const MakeEntry& make_entry_;
+  std::unordered_map<const Entry*, std::size_t> positions_;
+};
+
+std::string digest_replicas(Engine& engine, const std::vector<UnitedTensor>& tensors) {
+  std::vector<Slot> slots;
+  std::vector<std::string> places;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].note->has_replicas) continue;
+    for (const LocalShard& shard : tensors[i].own_shards()) {
+      slots.push_back({make_memory_entry(shard.tensor), Box::whole(shard.box.shape)});
+      BinaryWriter place;
+      place.number(i);
+      place.shape(shard.box.offset);
+      place.shape(shard.box.shape);
+      places.push_back(place.take());
+    }
+  }
+  const std::vector<std::uint32_t> sums = engine.digests(slots);
+  BinaryWriter out;
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    out.text(places[i]);
+    out.fixed(sums[i]);
+  }
+  return out.take();
+}
+
+// Returns the ranks between which more than buffers differ, and then the tensors' positions.
+std::string compare_digests(const std::vector<std::string>& digests,
+                            const std::vector<UnitedTensor>& tensors) {
+  std::unordered_map<std::string_view, std::pair<int, std::uint32_t>> first_seen;
+  std::set<std::size_t> differing;
+  std::set<int> ranks;
+  for (int rank = 0; rank < std::ssize(digests); ++rank) {
+    for (BinaryReader in(digests[rank]); !in.done();) {
+      const std::string_view place = in.text();
+      const auto sum = in.fixed<std::uint32_t>();
+      const auto& first = first_seen.try_emplace(place, rank, sum).first->second;
+      if (first.second == sum) continue;
+      const std::size_t tensor = BinaryReader(place).number();
+      differing.insert(tensor);
+      if (tensors[tensor].note->role != Role::buffer) ranks.insert({first.first, rank});
+    }
+  }
+  BinaryWriter out;
+  out.text(describe_ranks(std::vector<int>(ranks.begin(), ranks.end())));
+  for (const std::size_t tensor : differing) out.number(tensor);
+  return out.take();
+}
+
+}  // namespace
+
+std::vector<LocalShard> UnitedTensor::own_shards() const { return local_shards_of(own); }
+
+std::vector<std::string> ReplicaFaults::names() const {
+  std::vector<std::string> all = others;
+  all.insert(all.end(), buffers.begin(), buffers.end());
+  return all;
+}
+
+void ReplicaFaults::require_only_buffers(std::string_view verb) const {
+  constexpr std::size_t kMostLines = 10;
+  if (others.empty()) return;
+  fail<MismatchError>(
+      "cannot {}: these tensors differ between {}, which hold them under one name:\n  {}\nMark "
+      "state that belongs to one rank PerRank, and give each pipeline stage its own names",
+      verb, ranks, fmt::join(summarise_names(others, kMostLines), "\n  "));
+}
+
+void ReplicaFaults::warn(std::vector<std::string>& warnings) const {
+  if (buffers.empty()) return;
+  warnings.push_back(
+      fmt::format("buffers differ between ranks, and the lowest rank's were taken: {}",
+                  fmt::join(summarise_names(buffers, 3), "; ")));
+}
+
+UnitedState::UnitedState(Communicator& group, Engine& engine, const std::function<Dict()>& state,
+                         const MakeEntry& make_entry) {
+  constexpr std::string_view kPhase = "collecting the state";
+  Value own;
+  const std::string united = group.round(
+      kPhase,
+      [&] {
+        own = flatten_state(state(), group.rank(), group.size());
+        return encode_notes(own, group.rank());
+      },
+      [](std::vector<std::string>& messages) {
+        std::vector<Value> states;
+        for (const std::string& message : messages) states.push_back(decode_notes(message));
+        return encode_notes(unite_states(states), 0);
+      });
+  group.together(kPhase, [&] {
+    root = decode_notes(united);
+    Attacher(tensors, make_entry).attach("", root, &own);
+    for (const UnitedTensor& tensor : tensors) engine.use(device_of(tensor.own));
+  });
+}
+
+ReplicaFaults UnitedState::compare_replicas(Communicator& group, Engine& engine) const {
+  const std::string found = group.round(
+      "comparing replicas", [&] { return digest_replicas(engine, tensors); },
+      [&](std::vector<std::string>& digests) { return compare_digests(digests, tensors); });
+  BinaryReader in(found);
+  ReplicaFaults faults{.ranks = std::string(in.text())};
+  while (!in.done()) {
+    const UnitedTensor& tensor = tensors[in.number()];
+    (tensor.note->role == Role::buffer ? faults.buffers : faults.others).push_back(tensor.name);
+  }
+  return faults;
+}
+
+}  // namespace shardwright
