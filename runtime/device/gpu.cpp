@@ -16,10 +16,15 @@ constexpr std::int64_t kCopySlab = std::int64_t{4} << 20;
 
 }  // namespace
 
-int Gpu::count() try {
-  return reinterpret_cast<CountGpus>(plugin_symbol(kModule, "shardwright_count_gpus"))();
-} catch (const Error& error) {
-  fail<Error>("a GPU was asked for, but there is none to use: {}", error.what());
+int Gpu::count() {
+  void* count_gpus = nullptr;
+  try {
+    count_gpus = plugin_symbol(kModule, "shardwright_count_gpus");
+  } catch (const Error& error) {
+    fail<Error>("there is no GPU to use: this build has no CUDA, or its runtime is missing ({})",
+                error.what());
+  }
+  return reinterpret_cast<CountGpus>(count_gpus)();
 }
 
 Gpu& Gpu::open(int index) {
