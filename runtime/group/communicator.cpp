@@ -16,6 +16,8 @@ using namespace std::chrono_literals;
 constexpr int kErrorStatus = 2;
 // A rank whose own work fails still finishes its transfers, so they rarely need aborting.
 constexpr auto kGraceAfterFailure = 2s;
+// MPI may move bytes only while both ends poll.
+constexpr auto kEagerTransfer = 200ms;
 
 std::shared_ptr<const std::string> message_of(const Outcome& outcome) {
   return std::make_shared<const std::string>(outcome.encode());
@@ -25,7 +27,7 @@ std::shared_ptr<const std::string> message_of(const Outcome& outcome) {
 
 void Backoff::pause() {
   const auto waited = std::chrono::steady_clock::now() - start_;
-  if (waited < 500us) {
+  if (waited < eager_) {
     std::this_thread::yield();
   } else {
     std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 20, 1ms));
@@ -174,7 +176,7 @@ void Communicator::transfer(std::string_view phase, Transport& transport,
   std::optional<Outcome> failure;
   try {
     const std::unique_ptr<Pending> pending = start();
-    for (Backoff backoff; !pending->done(); backoff.pause()) {
+    for (Backoff backoff(kEagerTransfer); !pending->done(); backoff.pause()) {
       if (size() == 1 || take_message()) continue;
       send_heartbeat_if_due();
       require_live_peers(phase);

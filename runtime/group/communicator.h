@@ -98,9 +98,13 @@ class Communicator {
 /// core to the ranks that it waits for.
 class Backoff {
  public:
+  /// For `eager` it only yields.
+  explicit Backoff(std::chrono::microseconds eager = std::chrono::microseconds(500))
+      : eager_(eager) {}
   void pause();
 
  private:
+  std::chrono::microseconds eager_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 

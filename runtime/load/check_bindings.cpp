@@ -77,11 +77,13 @@ bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
   return true;
 }
 
-void note_match(const Binding& binding, const Catalog& catalog, LoadReport& report) {
+void note_match(const Binding& binding, const MatchContext& context, LoadReport& report) {
+  const Catalog& catalog = context.catalog;
   const auto origin = catalog.origins.find(binding.saved_name);
   const bool by_rule = origin != catalog.origins.end();
   const std::string& in_file = by_rule ? origin->second.stored_name : binding.saved_name;
-  if (by_rule) report.through_rules.push_back({binding.name, in_file});
+  if (by_rule && origin->second.rule != context.policy.select_label())
+    report.through_rules.push_back({binding.name, in_file});
   if (binding.name != binding.saved_name)
     report.through_wrappers.push_back({binding.name, in_file});
   ++report.tensors;
@@ -123,7 +125,7 @@ void check_bindings(Matching& matching, const MatchContext& context) {
       return false;
     }
     if (!fit(binding, matching, context)) return false;
-    note_match(binding, context.catalog, matching.report);
+    note_match(binding, context, matching.report);
     // Another handle of the same memory must still be pointed at the resized tensor.
     if (tie.stored == binding.entry && binding.resized.is<None>()) return false;
     if (tie.loader == nullptr) tie.stored = binding.entry;

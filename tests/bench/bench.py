@@ -2,7 +2,6 @@
 
 import argparse
 import fnmatch
-import json
 import math
 import os
 import re
@@ -14,11 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import read_modes
 from programs import program, run, run_on_gloo
+from runs import Run, checked, parse_run, print_table, run_native, slowest, spread, time_load
 from workloads import LOAD_RANKS, TORCH_RANK, Workload
-
-# What each rank measured in one run.
-Run = list[dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -44,35 +42,14 @@ ROWS = [
 ]
 
 
-def parse_run(output: str) -> Run:
-    ranks: Run = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    if len(ranks) != LOAD_RANKS:
-        raise RuntimeError(f"expected a line from each of {LOAD_RANKS} ranks, found:\n{output}")
-    return sorted(ranks, key=lambda rank: rank["rank"])
-
-
-def run_native(**request: object) -> Run:
-    argument = json.dumps(request, default=str)
-    return parse_run(run(program("bench_rank"), argument, ranks=LOAD_RANKS, timeout=1800).stdout)
-
-
-def checked(result: Run, who: str, row: Row, workload: Workload) -> Run:
-    expected = json.loads(workload.manifest.read_text())["crc"][row.by]
-    if [rank["crc"] for rank in result] != expected:
-        raise RuntimeError(f"{row.name}: {who} loaded the wrong bytes")
-    return result
-
-
 def time_ours(row: Row, workload: Workload) -> Run:
-    path = workload.checkpoint(row.format)
-    result = run_native(operation="load", path=path, manifest=workload.manifest, by=row.by)
-    return checked(result, "Shardwright", row, workload)
+    return time_load(workload, row.format, row.by, LOAD_RANKS)
 
 
 def time_peer(row: Row, workload: Workload) -> Run:
     path = workload.checkpoint(row.format)
     peer = run_on_gloo(TORCH_RANK, row.peer, workload.manifest, row.by, path, ranks=LOAD_RANKS)
-    return checked(parse_run(peer.stdout), str(row.peer), row, workload)
+    return checked(parse_run(peer.stdout, LOAD_RANKS), str(row.peer), workload, row.by)
 
 
 def time_bare_read(row: Row, workload: Workload, checksum: bool) -> Run:
@@ -85,7 +62,9 @@ def time_bare_read(row: Row, workload: Workload, checksum: bool) -> Run:
         for rank in range(LOAD_RANKS)
     ]
     target = math.ceil(sum(sizes.values()) / LOAD_RANKS)
-    return run_native(operation="bare_read", ranges=ranges, target=target, checksum=checksum)
+    return run_native(
+        LOAD_RANKS, operation="bare_read", ranges=ranges, target=target, checksum=checksum
+    )
 
 
 def measure(row: Row, workload: Workload, rounds: int, peers: bool) -> dict[str, list[Run]]:
@@ -106,14 +85,6 @@ def measure(row: Row, workload: Workload, rounds: int, peers: bool) -> dict[str,
         for name, contender in contenders.items():
             runs[name].append(contender(row, workload))
     return runs
-
-
-def slowest(runs: list[Run]) -> list[float]:
-    return [max(rank["seconds"] for rank in ranks) for ranks in runs]
-
-
-def spread(seconds: list[float]) -> str:
-    return f"{statistics.median(seconds):.3f} ({min(seconds):.3f} to {max(seconds):.3f})"
 
 
 def time_cells(row: Row, runs: dict[str, list[Run]]) -> dict[str, str]:
@@ -158,18 +129,13 @@ def inspect_cells(workload: Workload, format: str, rounds: int) -> dict[str, str
     return {"`inspect` of": f"{workload.name}-{format}", "Whole process, s": spread(seconds)}
 
 
-def print_table(rows: list[dict[str, str]]) -> None:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
-    print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
-
-
 def describe_machine() -> str:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else os.uname().machine}"
 
 
 def main(arguments: Sequence[str]) -> None:
-    names = [row.name for row in ROWS]
+    names = [row.name for row in ROWS] + [row.name for row in read_modes.ROWS]
     parser = argparse.ArgumentParser("tests/bench/run", description=__doc__)
     parser.add_argument("scratch", type=Path, help="where the workloads are made and kept (9 GB)")
     parser.add_argument(
@@ -186,22 +152,30 @@ def main(arguments: Sequence[str]) -> None:
     for pattern in options.rows:
         if not fnmatch.filter(names, pattern):
             parser.error(f"no row matches {pattern!r}; there are {', '.join(names)}")
-    workloads = {
-        row: Workload(row.workload, options.scale, options.scratch.resolve())
-        for row in ROWS
-        if any(fnmatch.fnmatch(row.name, pattern) for pattern in options.rows)
-    }
 
+    def is_chosen(name: str) -> bool:
+        return any(fnmatch.fnmatch(name, pattern) for pattern in options.rows)
+
+    def workload(name: str) -> Workload:
+        return Workload(name, options.scale, options.scratch.resolve())
+
+    rows = [row for row in ROWS if is_chosen(row.name)]
     results = {
-        row: measure(row, workload, options.rounds, not options.no_peers)
-        for row, workload in workloads.items()
+        row: measure(row, workload(row.workload), options.rounds, not options.no_peers)
+        for row in rows
     }
-    checkpoints = dict.fromkeys((workload, row.format) for row, workload in workloads.items())
+    modes = [
+        read_modes.measure(row, workload(row.workload), options.rounds)
+        for row in read_modes.ROWS
+        if is_chosen(row.name)
+    ]
+    checkpoints = dict.fromkeys((workload(row.workload), row.format) for row in rows)
 
     print(f"{describe_machine()}; scale 1/{options.scale}; medians of {options.rounds} rounds.")
     print_table([time_cells(row, runs) for row, runs in results.items()])
     print_table([cost_cells(row, runs) for row, runs in results.items()])
     print_table([inspect_cells(*checkpoint, options.rounds) for checkpoint in checkpoints])
+    print_table(modes)
 
 
 if __name__ == "__main__":

@@ -57,14 +57,19 @@ Json time_load(const Json& request, const Group& group) {
   for (const Json& tensor : manifest.at("tensors")) {
     const Shape shape = tensor.at(1);
     const int dim = request.at("by") == "columns" && shape.size() > 1 ? 1 : 0;
-    const auto target = ShardedTensor::empty(
-        shape, DType::bfloat16, {Mesh::line(group.size()), {Shard{dim}}}, group.rank());
+    const Placement placement =
+        request.at("by") == "replicated" ? Placement(Replicate{}) : Shard{dim};
+    const auto target = ShardedTensor::empty(shape, DType::bfloat16,
+                                             {Mesh::line(group.size()), {placement}}, group.rank());
     state[tensor.at(0).get<std::string>()] = target;
     touch(slices.emplace_back(target.local()));
   }
 
+  const std::map<std::string, ReadMode> modes{
+      {"auto", ReadMode::automatic}, {"direct", ReadMode::direct}, {"shared", ReadMode::shared}};
+  const LoadOptions options{.group = group, .read = modes.at(request.at("read"))};
   LoadReport report;
-  Json result = measure(group, [&] { report = load(state, request.at("path"), {.group = group}); });
+  Json result = measure(group, [&] { report = load(state, request.at("path"), options); });
 
   std::uint32_t sum = 0;
   std::int64_t needed = 0;
@@ -75,6 +80,7 @@ Json time_load(const Json& request, const Group& group) {
   const RankCost& cost = report.ranks.at(group.rank());
   result.update({{"crc", sum},
                  {"needed", needed},
+                 {"shared", report.read == ReadMode::shared},
                  {"read", cost.bytes_read},
                  {"unverified", cost.bytes_unverified}});
   return result;

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import bench
+import read_modes
 import workloads
 
 SMALL = ["--scale", "64", "--rounds", "1"]
@@ -29,12 +30,14 @@ def test_the_full_workloads_have_the_documented_sizes():
     assert len(workloads.many_shapes(1)) == 12_288
 
 
-def test_every_row_loads_the_right_bytes(scratch, capsys):
-    bench.main([str(scratch), *SMALL, "--no-peers"])
+def test_the_rows_load_the_right_bytes(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--no-peers", "--rows", "*s", "*e-dcp-r*-4"])
     output = capsys.readouterr().out
     for row in bench.ROWS:
         _, costs = cells_of(output, row.name)
         assert float(costs[0]) >= 1
+    [modes] = cells_of(output, read_modes.ROWS[0].name)
+    assert float(modes[-3]) > 3 > 1.05 > float(modes[-2])
 
 
 def test_the_peers_load_the_same_bytes(scratch, capsys):

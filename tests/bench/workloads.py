@@ -12,6 +12,7 @@ from programs import program, run, run_on_gloo
 
 SAVE_RANKS = 4
 LOAD_RANKS = 2
+SHARING_RANKS = 4
 TORCH_RANK = Path(__file__).with_name("torch_rank.py")
 
 Shapes = dict[str, list[int]]
@@ -64,7 +65,7 @@ class Workload:
 
     @property
     def manifest(self) -> Path:
-        """JSON: names and shapes, and by sharding the CRC-32 of each loading rank's slices."""
+        """JSON: names and shapes, and by "SHARDING/RANKS" the CRC-32 of each rank's slices."""
         return self.folder / "manifest.json"
 
     def checkpoint(self, format: str) -> Path:
@@ -90,12 +91,14 @@ def write_safetensors(workload: Workload, path: Path) -> None:
     shapes = SHAPES[workload.name](workload.scale)
     generator = numpy.random.default_rng(0)
     tensors = {}
-    sums = {by: [0] * LOAD_RANKS for by in ("rows", "columns")}
+    loads = [("rows", LOAD_RANKS), ("columns", LOAD_RANKS), ("columns", SHARING_RANKS), ("rows", 1)]
+    sums = {f"{by}/{ranks}": [0] * ranks for by, ranks in loads}
     for name, shape in shapes.items():
         noise = torch.from_numpy(generator.integers(-(2**15), 2**15, shape, dtype=numpy.int16))
         tensors[name] = noise.view(torch.bfloat16)
-        for by, of_rank in sums.items():
-            for rank, part in enumerate(noise.chunk(LOAD_RANKS, cut_dimension(by, len(shape)))):
+        for by, ranks in loads:
+            of_rank = sums[f"{by}/{ranks}"]
+            for rank, part in enumerate(noise.chunk(ranks, cut_dimension(by, len(shape)))):
                 of_rank[rank] = zlib.crc32(part.contiguous().numpy(), of_rank[rank])
     workload.manifest.write_text(json.dumps({"tensors": list(shapes.items()), "crc": sums}))
     save_file(tensors, path, {"format": "pt"})

@@ -51,7 +51,7 @@ struct LoadReport {
   std::string format;
   std::int64_t tensors = 0;             ///< How many tensor names were loaded.
   std::vector<Match> through_wrappers;  ///< Matched by adding or removing wrappers.
-  std::vector<Match> through_rules;     ///< Matched under a name that the policy gave.
+  std::vector<Match> through_rules;     ///< Matched under a name that a rule gave.
   std::vector<Resize> resized;          ///< Took the saved shape.
   std::vector<Cast> cast;               ///< Changed dtype on the way.
   std::vector<std::string> kept;        ///< Left as they were, by the policy's `keep`.

@@ -1,0 +1,52 @@
+"""One timed run of a contender, and how results are printed."""
+
+import json
+import statistics
+
+from programs import program, run
+from workloads import Workload
+
+# What each rank measured in one run.
+Run = list[dict[str, float]]
+
+
+def parse_run(output: str, ranks: int) -> Run:
+    result: Run = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    if len(result) != ranks:
+        raise RuntimeError(f"expected a line from each of {ranks} ranks, found:\n{output}")
+    return sorted(result, key=lambda rank: rank["rank"])
+
+
+def run_native(ranks: int, **request: object) -> Run:
+    argument = json.dumps(request, default=str)
+    return parse_run(run(program("bench_rank"), argument, ranks=ranks, timeout=1800).stdout, ranks)
+
+
+def checked(result: Run, who: str, workload: Workload, by: str) -> Run:
+    sums = json.loads(workload.manifest.read_text())["crc"]
+    expected = sums["rows/1"] * len(result) if by == "replicated" else sums[f"{by}/{len(result)}"]
+    if [rank["crc"] for rank in result] != expected:
+        raise RuntimeError(f"{workload.name} by {by}: {who} loaded the wrong bytes")
+    return result
+
+
+def time_load(workload: Workload, format: str, by: str, ranks: int, read: str = "auto") -> Run:
+    path = workload.checkpoint(format)
+    result = run_native(
+        ranks, operation="load", path=path, manifest=workload.manifest, by=by, read=read
+    )
+    return checked(result, "Shardwright", workload, by)
+
+
+def slowest(runs: list[Run]) -> list[float]:
+    return [max(rank["seconds"] for rank in ranks) for ranks in runs]
+
+
+def spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.3f} ({min(seconds):.3f} to {max(seconds):.3f})"
+
+
+def print_table(rows: list[dict[str, str]]) -> None:
+    if rows:
+        lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+        print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
