@@ -23,6 +23,30 @@ std::shared_ptr<const std::string> message_of(const Outcome& outcome) {
   return std::make_shared<const std::string>(outcome.encode());
 }
 
+// A result goes to rank 0 with its phase after it, so that ranks in different calls are found out
+// before one's result is taken for another's.
+void append_phase(std::string& result, std::string_view phase) {
+  result += '\0';
+  result += phase;
+}
+
+std::vector<std::string> results_of_one_phase(std::vector<Outcome>& outcomes,
+                                              std::string_view phase) {
+  std::vector<std::string> results;
+  for (Outcome& outcome : outcomes) {
+    std::string& text = outcome.text;
+    const std::size_t end = text.rfind('\0');
+    if (const auto found = std::string_view(text).substr(end + 1); found != phase) {
+      fail<UsageError>(
+          "the ranks are in different collective calls: rank 0 is {}, but rank {} is {}", phase,
+          results.size(), found);
+    }
+    text.resize(end);
+    results.push_back(std::move(text));
+  }
+  return results;
+}
+
 }  // namespace
 
 void Backoff::pause() {
@@ -48,6 +72,7 @@ std::string Communicator::round(std::string_view phase, const Work& work, const 
   Outcome own;
   try {
     own.text = work();
+    append_phase(own.text, phase);
   } catch (...) {
     if (failed_rounds_ != failed_before) throw;  // A round inside the work: all know already.
     own = Outcome::of_current_exception();
@@ -83,9 +108,8 @@ Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& de
   if (auto error = combine_errors(all)) {
     answer = std::move(*error);
   } else {
-    std::vector<std::string> results;
-    for (Outcome& outcome : all) results.push_back(std::move(outcome.text));
     try {
+      std::vector<std::string> results = results_of_one_phase(all, phase);
       answer.text = decide(results);
     } catch (...) {
       answer = Outcome::of_current_exception();

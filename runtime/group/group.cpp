@@ -26,8 +26,7 @@ void enter(Communicator& communicator, std::string_view phase, const Tensor& ten
       [](std::vector<std::string>& calls) {
         for (std::size_t rank = 1; rank < calls.size(); ++rank) {
           if (calls[rank] == calls[0]) continue;
-          fail<UsageError>("rank 0 is {}, but rank {} is {}", calls[0], rank,
-                           calls[rank].empty() ? "in another call" : printable(calls[rank]));
+          fail<UsageError>("rank 0 is {}, but rank {} is {}", calls[0], rank, calls[rank]);
         }
         return std::string();
       });

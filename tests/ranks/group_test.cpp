@@ -8,6 +8,7 @@
 namespace shardwright::test {
 namespace {
 
+using ::testing::AllOf;
 using ::testing::HasSubstr;
 
 TEST(Group, TheWorldIsWhatTheLauncherStarted) {
@@ -57,6 +58,18 @@ TEST(Group, RanksThatDisagreeAllGetAnErrorAndCanGoOn) {
                 world.all_reduce(odd_one ? tensor.transpose(0, 1) : tensor);
               }),
               HasSubstr("rank 1: summing needs a contiguous tensor"));
+  expect_sum<float>(world);
+}
+
+TEST(Group, RanksInDifferentCallsAllGetAnErrorAndCanGoOn) {
+  const Group world = Group::world();
+  for (int odd_one = 0; odd_one < 2; ++odd_one) {
+    EXPECT_THAT(error_of<UsageError>([&] {
+                  if (world.rank() == odd_one) return world.barrier();
+                  world.broadcast(Tensor::zeros({4}));
+                }),
+                AllOf(HasSubstr("waiting at a barrier"), HasSubstr("broadcasting")));
+  }
   expect_sum<float>(world);
 }
 
