@@ -36,7 +36,7 @@ struct Plan {
 };
 
 struct PlanLimits {
-  /// No read is longer, unless one checksum block or one frame is.
+  /// No read is longer, unless one checksum block, one frame, or one summed row with its gap is.
   std::int64_t read_size = std::int64_t{4} << 20;
   /// Unwanted bytes up to this many are read rather than skipped with another request.
   std::int64_t merge_gap = std::int64_t{64} << 10;
