@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from programs import run_on_gloo
+
 pytest.register_assert_rewrite("harness")
 
 
@@ -13,3 +15,11 @@ def corpus():
     if not folder:
         pytest.skip("SHARDWRIGHT_CORPUS is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def dcp_checkpoints(tmp_path_factory):
+    """A folder with what write_dcp.py saves on 4 ranks, by the name of the sharding."""
+    folder = tmp_path_factory.mktemp("dcp")
+    run_on_gloo(Path(__file__).with_name("write_dcp.py"), folder, ranks=4)
+    return folder

@@ -44,6 +44,8 @@ def load_slices(path, *, ranks=None, by="rows", dtype=None, **request):
     policy  a policy's path or shipped name
     like    a checkpoint whose names, shapes and dtypes the target takes, if not this one's
     module  whether the target is a tree of Modules rather than a flat dict
+    read    "auto", "direct" or "shared"
+    launch  something like run(), to start the ranks instead of it
     verify, memory, threads   as in LoadOptions
     """
     with tempfile.TemporaryDirectory() as out:
@@ -63,12 +65,15 @@ def load_tensors(path, **options):
 
 
 def _run_load_slices(path, out, ranks, by, dtype, request, status):
+    launch = request.pop("launch", run)
     request = {key: value for key, value in request.items() if value is not None}
     request |= {"path": path, "out": out}
     request |= {"by": by} if isinstance(by, str) else {"by": "mesh", "mesh": by}
     if dtype is not None:
         request["dtype"] = dtype_name(dtype)
-    return run(program("load_slices"), json.dumps(request, default=str), ranks=ranks, status=status)
+    return launch(
+        program("load_slices"), json.dumps(request, default=str), ranks=ranks, status=status
+    )
 
 
 def _read_dump(out, rank):

@@ -6,16 +6,14 @@ import shutil
 import pytest
 
 import write_dcp
-from harness import assert_slices, load_error, load_slices, run_on_gloo
+from harness import assert_slices, load_error, load_slices
 
 TENSORS = {f"model.{name}": tensor for name, tensor in write_dcp.make_tensors().items()}
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dcp")
-    run_on_gloo(write_dcp.__file__, folder, ranks=4)
-    return folder
+@pytest.fixture
+def saved(dcp_checkpoints):
+    return dcp_checkpoints
 
 
 @pytest.mark.parametrize("by", ["rows", "columns"])

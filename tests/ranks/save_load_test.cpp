@@ -48,8 +48,12 @@ TEST_P(SaveLoad, AnyShardingLoadsIntoAnyOther) {
     reading.memory = dice.one_of({1 << 20, 3'000'000, 32 << 20});
     reading.threads = dice.between(0, 3);
     reading.verify = !dice.one_in(4);
-    load(states.target.dict, path, reading);
-    EXPECT_EQ(states.target.faults(), "");
+    for (const ReadMode mode : {ReadMode::direct, ReadMode::shared}) {
+      reading.read = mode;
+      states.target.wipe();
+      load(states.target.dict, path, reading);
+      EXPECT_EQ(states.target.faults(), "") << (mode == ReadMode::shared ? "shared" : "direct");
+    }
   }
 }
 

@@ -124,6 +124,12 @@ bool TestState::is_blank() const {
   });
 }
 
+void TestState::wipe() const {
+  for (const auto& [pattern, box, memory, storage] : buffers_) {
+    storage.copy_from(blank_storage(box.shape, storage.dtype(), memory));
+  }
+}
+
 Tensor tensor_of(const Pattern& pattern, Device device) {
   return filled_storage(pattern, Box::whole(pattern.shape), pattern.dtype, Memory::dense)
       .to(device);

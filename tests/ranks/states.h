@@ -48,6 +48,8 @@ class TestState {
   std::string faults() const;
   /// Whether every byte is still 0xa5.
   bool is_blank() const;
+  /// Makes it blank again.
+  void wipe() const;
 
   Dict dict;
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 #include <iostream>
+#include <map>
 
 #include <nlohmann/json.hpp>
 
@@ -157,6 +158,12 @@ void run(const Json& request) {
   options.verify = request.value("verify", options.verify);
   options.memory = request.value("memory", options.memory);
   options.threads = request.value("threads", options.threads);
+  if (request.contains("read")) {
+    options.read = std::map<std::string, ReadMode>{{"auto", ReadMode::automatic},
+                                                   {"direct", ReadMode::direct},
+                                                   {"shared", ReadMode::shared}}
+                       .at(request.at("read"));
+  }
   const std::string path = request.at("path");
   const int rank = options.group.rank();
   const std::string stem = request.at("out").get<std::string>() + "/" + std::to_string(rank);

@@ -1,0 +1,102 @@
+"""Hosts made of network, mount and UTS namespaces, on a network that has no way out.
+
+Each lasts as long as a `cat` that reads from this process, so none can outlive it.
+"""
+
+import shlex
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+from programs import run
+
+SUBNET = "10.77.0.0/24"
+
+
+class NoNamespacesError(Exception):
+    """This machine or user cannot make them."""
+
+
+class Hosts:
+    def __init__(self, pids, folder):
+        self.pids = pids
+        self.addresses = [f"10.77.0.{host + 1}" for host in range(len(pids))]
+        self.disks = [folder / "disks" / str(host) for host in range(len(pids))]
+        # Where each host sees its own disk. It sees nothing of the others'.
+        self.local = folder / "local"
+        self.agent = folder / "agent"
+
+    def enter(self, host):
+        return ["nsenter", f"--target={self.pids[host]}", "--net", "--mount", "--uts"]
+
+    def shell(self, host, *commands):
+        script = " && ".join(shlex.join(str(word) for word in words) for words in commands)
+        return run(*self.enter(host), "sh", "-c", script).stdout
+
+    def launcher(self, slots):
+        """Something like run(), which starts slots[i] ranks on host i."""
+        places = [f"{address}:{n}" for address, n in zip(self.addresses, slots, strict=True) if n]
+        settings = {
+            "OMPI_MCA_btl": "^openib,ofi,uct,usnic",
+            "OMPI_MCA_btl_tcp_if_include": SUBNET,
+            "OMPI_MCA_oob_tcp_if_include": SUBNET,
+            "OMPI_MCA_plm_rsh_agent": str(self.agent),
+            "PRTE_MCA_plm_ssh_agent": str(self.agent),
+            # The hosts share their cores, which the launcher cannot know.
+            "OMPI_MCA_mpi_yield_when_idle": "1",
+        }
+
+        def launch(*command, ranks, **how):
+            mpirun = ["mpirun", "--bind-to", "none", "--host", ",".join(places), "-n", ranks]
+            return run(*self.enter(0), *mpirun, *command, env=settings, **how)
+
+        return launch
+
+    def _set_up(self):
+        self.local.mkdir()
+        self.shell(0, ["ip", "link", "add", "name", "eth0", "type", "bridge"])
+        for host in range(1, len(self.pids)):
+            peer = ["peer", "name", "eth0", "netns", self.pids[host]]
+            self.shell(
+                0,
+                ["ip", "link", "add", "name", f"port{host}", "type", "veth", *peer],
+                ["ip", "link", "set", f"port{host}", "master", "eth0", "up"],
+            )
+        cases = ""
+        for host, (address, disk) in enumerate(zip(self.addresses, self.disks, strict=True)):
+            disk.mkdir(parents=True)
+            self.shell(
+                host,
+                ["hostname", f"host{host}"],
+                ["ip", "address", "add", f"{address}/24", "dev", "eth0"],
+                ["ip", "link", "set", "eth0", "up"],
+                ["ip", "link", "set", "lo", "up"],
+                ["mount", "--no-mtab", "--bind", disk, self.local],
+                ["mount", "--no-mtab", "-t", "tmpfs", "none", disk.parent],
+            )
+            cases += f'{address}) shift; exec {shlex.join(self.enter(host))} sh -c "$*";;\n'
+        self.agent.write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\nexit 255\n')
+        self.agent.chmod(0o755)
+
+
+@contextmanager
+def make_hosts(count, folder):
+    with ExitStack() as holders:
+        command = ["unshare", "--net", "--mount", "--uts", "sh", "-c", "echo ready && exec cat"]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        pids = []
+        try:
+            for _ in range(count):
+                holder = holders.enter_context(subprocess.Popen(command, text=True, **pipes))
+                if holder.stdout.readline() != "ready\n":
+                    raise NoNamespacesError(holder.stderr.read().strip())
+                pids.append(holder.pid)
+            # Some kernels and containers have namespaces, but not what goes in them.
+            probe = "ip link add name b0 type bridge && ip link add name v0 type veth peer name v1"
+            result = run("unshare", "--net", "sh", "-c", probe, status=None)
+        except FileNotFoundError as error:
+            raise NoNamespacesError(error) from error
+        if result.returncode != 0:
+            raise NoNamespacesError(result.stderr.strip())
+        hosts = Hosts(pids, folder)
+        hosts._set_up()
+        yield hosts

@@ -1,0 +1,147 @@
+"""Ranks that share their reading: on one host, and on three that each have a disk of their own."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import write_dcp
+from harness import assert_slices, load_error, load_slices, shardwright
+from hosts import NoNamespacesError, make_hosts
+from programs import program
+
+TENSORS = {f"model.{name}": tensor for name, tensor in write_dcp.make_tensors().items()}
+INDEXES = {"dcp": ".metadata", "native": "index.h5", "hf": "model.safetensors.index.json"}
+
+
+@pytest.fixture(scope="module")
+def saved(dcp_checkpoints, tmp_path_factory):
+    """The same tensors in 4 files and an index, by format; and as "like", zeros of their shapes."""
+    folder = tmp_path_factory.mktemp("formats")
+    shutil.copytree(dcp_checkpoints / "rows", folder / "dcp")
+    shardwright("convert", folder / "dcp", folder / "native", "--shards", 4, "--no-sync")
+    (folder / "hf").mkdir()
+    places = {name: f"part-{i % 4}.safetensors" for i, name in enumerate(TENSORS)}
+    for file in set(places.values()):
+        part = {name: TENSORS[name].contiguous() for name in TENSORS if places[name] == file}
+        save_file(part, folder / "hf" / file)
+    (folder / "hf" / INDEXES["hf"]).write_text(json.dumps({"weight_map": places}))
+    torch.save({name: torch.zeros_like(t) for name, t in TENSORS.items()}, folder / "like")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def three_hosts(tmp_path_factory):
+    try:
+        with make_hosts(3, tmp_path_factory.mktemp("hosts")) as hosts:
+            yield hosts
+    except NoNamespacesError as error:
+        pytest.skip(f"cannot make hosts of namespaces here: {error}")
+
+
+@pytest.fixture
+def hosts(three_hosts):
+    """With empty disks."""
+    for disk in three_hosts.disks:
+        for folder in disk.iterdir():
+            shutil.rmtree(folder)
+    return three_hosts
+
+
+def deal(checkpoint, hosts, index_on):
+    """Copies each data file to one host, and returns the path at which all look for them."""
+    index = checkpoint / INDEXES[checkpoint.name]
+    files = sorted(set(checkpoint.iterdir()) - {index})
+    for host, disk in enumerate(hosts.disks):
+        own = files[host :: len(hosts.disks)] + [index] * (host in index_on)
+        (disk / "step").mkdir()
+        for file in own:
+            shutil.copy(file, disk / "step")
+        seen = hosts.shell(host, ["find", hosts.local.parent, "-mindepth", 2, "-type", "f"]).split()
+        assert sorted(seen) == sorted(str(hosts.local / "step" / file.name) for file in own)
+    return hosts.local / "step"
+
+
+def total(loaded, field):
+    return sum(rank.report[field] for rank in loaded)
+
+
+def size_of(checkpoint):
+    return sum(file.stat().st_size for file in checkpoint.iterdir())
+
+
+@pytest.mark.parametrize("by", ["replicated", "columns"])
+@pytest.mark.parametrize("format", INDEXES)
+def test_four_ranks_read_each_byte_once_between_them(saved, format, by):
+    loaded = load_slices(saved / format, ranks=4, by=by, read="shared")
+    assert_slices(loaded, TENSORS, by)
+    payload = sum(tensor.nbytes for tensor in TENSORS.values())
+    assert payload <= total(loaded, "bytes_read") <= 1.05 * size_of(saved / format)
+    assert (total(loaded, "bytes_unverified") == 0) == (format != "hf")
+
+
+@pytest.mark.parametrize("sharding", write_dcp.SHARDINGS)
+def test_every_dcp_sharding_is_shared_onto_a_2d_mesh_in_little_memory(dcp_checkpoints, sharding):
+    loaded = load_slices(
+        dcp_checkpoints / sharding, ranks=6, by=(3, 2), read="shared", memory=1 << 20
+    )
+    assert_slices(loaded, TENSORS, (3, 2))
+
+
+@pytest.mark.parametrize(("name", "row"), [("model.even", 5), ("model.large", 400)])
+def test_a_flipped_bit_in_dcp_is_caught_when_reads_are_shared(saved, tmp_path, name, row):
+    damaged = shutil.copytree(saved / "dcp", tmp_path / "dcp")
+    file = damaged / "__1_0.distcp"
+    contents = bytearray(file.read_bytes())
+    contents[contents.index(TENSORS[name][row].numpy().tobytes())] ^= 1
+    file.write_bytes(contents)
+    messages = load_error(damaged, ranks=3, by="columns", read="shared").split("load_slices: ")[1:]
+    assert messages
+    assert all(f"{file.name}: corrupt" in message for message in messages)
+
+
+@pytest.mark.parametrize(
+    ("index_on", "slots", "by", "read"),
+    [
+        ((0, 1, 2), (1, 1, 1), "rows", "auto"),
+        ((1,), (2, 1, 2), "columns", "auto"),
+        ((0,), (1, 1, 1), "replicated", "direct"),
+    ],
+    ids=["index everywhere", "index on host 1", "index on host 0"],
+)
+@pytest.mark.parametrize("format", INDEXES)
+def test_three_hosts_that_see_only_their_own_files(saved, hosts, format, index_on, slots, by, read):
+    path = deal(saved / format, hosts, index_on)
+    how = {"ranks": sum(slots), "launch": hosts.launcher(slots)}
+    loaded = load_slices(path, by=by, read=read, like=saved / "like", **how)
+    assert_slices(loaded, TENSORS, by)
+    assert (total(loaded, "bytes_unverified") == 0) == (format != "hf")
+
+
+@pytest.mark.parametrize("format", INDEXES)
+def test_a_file_on_a_host_without_ranks_is_named(saved, hosts, format):
+    path = deal(saved / format, hosts, index_on=[0])
+    (lost,) = (hosts.disks[2] / "step").iterdir()
+    launch = hosts.launcher((1, 1, 0))
+    assert lost.name in load_error(path, ranks=2, like=saved / "like", launch=launch)
+
+
+@pytest.mark.parametrize("format", INDEXES)
+def test_the_command_loads_from_three_hosts(saved, hosts, format):
+    path = deal(saved / format, hosts, index_on=[2])
+    result = hosts.launcher((1, 1, 1))(program("shardwright"), "load", path, "--json", ranks=3)
+    needed = sum(rank["bytes_needed"] for rank in json.loads(result.stdout)["ranks"])
+    assert needed >= sum(tensor.nbytes for tensor in TENSORS.values())
+
+
+def test_hosts_that_hold_different_steps_under_one_path_are_refused(hosts, tmp_path):
+    for host, disk in enumerate(hosts.disks):
+        (disk / "step").mkdir()
+        torch.save({"w": torch.full([6], float(host == 2))}, disk / "step" / "model.pt")
+    like = shutil.copy(hosts.disks[0] / "step" / "model.pt", tmp_path)
+    launch = hosts.launcher((1, 1, 1))
+    assert "model.pt" in load_error(
+        hosts.local / "step/model.pt", ranks=3, like=like, launch=launch
+    )
