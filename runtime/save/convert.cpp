@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "formats/open.h"
+#include "runtime/exchange/open_together.h"
 #include "runtime/load/agreement.h"
 #include "runtime/load/load.h"
 #include "runtime/save/cast_weights.h"
@@ -9,7 +10,9 @@
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
+#include "shard/sharding_table.h"
 #include "shard/tree.h"
+#include "shard/tree_codec.h"
 
 namespace shardwright {
 namespace {
@@ -67,6 +70,46 @@ void choose_shardings(WriteRequest& request, const PolicyRules& policy) {
   }
 }
 
+// A digest of all that decides where an element lands, and of where it comes from.
+std::string outline_of(const WriteRequest& request, const std::string& source) {
+  BinaryWriter out;
+  out.text(source);
+  out.number(request.shards);
+  std::map<std::string_view, std::string_view> moved;
+  for (const auto& [name, origin] : request.catalog.origins)
+    moved.emplace(name, origin.stored_name);
+  for (const auto& [name, stored_name] : moved) {
+    out.text(name);
+    out.text(stored_name);
+  }
+  ShardingTable shardings;
+  std::unordered_map<EntryPtr, std::size_t> numbers;
+  const auto number_tensor = [&](const Value& tensor) {
+    const EntryPtr entry = entry_of(tensor);
+    out.fixed(entry->dtype);
+    out.shape(entry->shape);
+    const auto placed = request.shardings.find(entry.get());
+    if (placed != request.shardings.end()) out.number(shardings.add(placed->second));
+    return numbers.emplace(entry, numbers.size()).first->second;
+  };
+  BinaryWriter tree;
+  encode_tree(request.catalog.root, number_tensor, tree);
+  shardings.encode(out);
+  return encode_fixed(std::hash<std::string>()(out.take() + tree.bytes()));
+}
+
+// Each rank fills a share of the files by its own plan, so plans that differ would write garbage.
+std::string require_one_outline(std::vector<std::string>& outlines) {
+  for (std::size_t rank = 1; rank < outlines.size(); ++rank) {
+    if (outlines[rank] == outlines[0]) continue;
+    fail<UsageError>(
+        "ranks 0 and {} would write different checkpoints; a conversion needs the same source, "
+        "policy and options on every rank",
+        rank);
+  }
+  return {};
+}
+
 }  // namespace
 
 SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
@@ -78,20 +121,24 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
       start_engine(group, files, output.memory, output.threads, options.verify);
 
   WriteRequest request{destination, {}, options.shards != 0 ? options.shards : group.size()};
-  group.together("opening the checkpoint", [&] {
+  OrderReader::Versions versions;
+  request.catalog = open_together(group, files, source, versions);
+  group.together("applying the policy", [&] {
     if (request.shards < 1 || request.shards > limits::kRanks) {
       fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
     }
-    request.catalog = options.policy.rules().apply(open_checkpoint(files, source));
+    request.catalog = options.policy.rules().apply(std::move(request.catalog));
   });
   std::vector<std::string> warnings;
   if (!options.like.empty()) {
     request.catalog.root = shape_like(files, request.catalog, source, options, warnings);
   }
-  group.together("planning the output", [&] {
+  const auto plan_output = [&] {
     if (options.dtype) cast_weights(request.catalog.root, *options.dtype);
     choose_shardings(request, options.policy.rules());
-  });
+    return group.size() > 1 ? outline_of(request, source) : std::string();
+  };
+  group.round("planning the output", plan_output, require_one_outline);
 
   SaveReport report = write_checkpoint(files, *engine, request, output, Holders::any_rank);
   report.warnings = std::move(warnings);

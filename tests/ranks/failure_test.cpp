@@ -8,6 +8,7 @@
 #include <shardwright/shardwright.h>
 #include <shardwright/testing.h>
 
+#include "formats/io/forwarding_file_system.h"
 #include "runtime/load/load.h"
 #include "runtime/save/save.h"
 #include "tests/ranks/states.h"
@@ -129,6 +130,45 @@ TEST_P(Failure, OneRanksBadOptionsReachEveryRank) {
   EXPECT_THAT(error_of<PolicyError>([&] { load(target.dict, path, options); }),
               StartsWith(on_rank(1) + "mine.yaml"));
   EXPECT_TRUE(target.is_blank());
+}
+
+TEST_P(Failure, RanksThatWouldConvertDifferentlyAreRefused) {
+  const std::vector<std::string> before = files_beside(path);
+  const auto refusal = [&](const ConvertOptions& of_last_rank) {
+    const ConvertOptions usual{.output = saving(GetParam())};
+    return error_of<UsageError>(
+        [&] { convert(path, path + "2", is_last_rank() ? of_last_rank : usual); });
+  };
+  const auto cause = HasSubstr("ranks 0 and " + std::to_string(ranks() - 1) + " would write");
+  EXPECT_THAT(refusal({.output = saving(GetParam()), .dtype = DType::bfloat16}), cause);
+  EXPECT_THAT(refusal({.output = saving(GetParam()), .shards = 7}), cause);
+  const Policy renaming = Policy::parse("rules: [{add_prefix: module.}]", "mine.yaml");
+  EXPECT_THAT(refusal({.output = saving(GetParam()), .policy = renaming}), cause);
+  EXPECT_EQ(files_beside(path), before);
+}
+
+TEST(Conversion, RefusesASourceThatDiffersBetweenRanks) {
+  // As on two hosts, whose disks hold different files at one path.
+  class Redirected final : public ForwardingFileSystem {
+   public:
+    explicit Redirected(std::string actual)
+        : ForwardingFileSystem(local_file_system()), actual_(std::move(actual)) {}
+    std::unique_ptr<File> open(const std::string&) override {
+      return ForwardingFileSystem::open(actual_);
+    }
+
+   private:
+    std::string actual_;
+  };
+  const std::string newer = shared_path();
+  const std::string older = shared_path();
+  save({{"w", tensor_of({"w", {600}})}}, newer, saving("safetensors"));
+  save({{"w", tensor_of({"w", {500}})}}, older, saving("safetensors"));
+  Redirected files(is_last_rank() ? older : newer);
+  EXPECT_THAT(error_of<FormatError>([&] {
+                convert_checkpoint(files, newer, newer + "2", {.output = saving("safetensors")});
+              }),
+              HasSubstr("see different files"));
 }
 
 TEST(Timeout, DoesNotEndARankThatIsSlowButMakesProgress) {
