@@ -122,7 +122,11 @@ void average(const Group& group, const Tensor& tensor) {
     return nccl != nullptr ? nccl->average(bytes, dtype) : transport.all_reduce(bytes, dtype);
   });
   if (nccl != nullptr || group.size() == 1) return;
-  (dtype == DType::float64 ? divide<double> : divide<float>)(tensor, group.size());
+  const auto take_mean = [&] {
+    (dtype == DType::float64 ? divide<double> : divide<float>)(tensor, group.size());
+  };
+  // Only on a GPU can that fail.
+  tensor.device().is_host() ? take_mean() : communicator.together(kPhase, take_mean);
 }
 
 }  // namespace shardwright
