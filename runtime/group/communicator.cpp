@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <thread>
 #include <utility>
 
@@ -16,6 +17,7 @@ using namespace std::chrono_literals;
 constexpr int kErrorStatus = 2;
 // A rank whose own work fails still finishes its transfers, so they rarely need aborting.
 constexpr auto kGraceAfterFailure = 2s;
+constexpr auto kLongestAbort = 10s;
 // MPI may move bytes only while both ends poll.
 constexpr auto kEagerTransfer = 200ms;
 
@@ -77,12 +79,17 @@ std::string Communicator::round(std::string_view phase, const Work& work, const 
     if (failed_rounds_ != failed_before) throw;  // A round inside the work: all know already.
     own = Outcome::of_current_exception();
   }
+  own.aborts_nccl = std::exchange(has_aborted_nccl_, false);
   std::fill(last_heard_.begin(), last_heard_.end(), Clock::now());
   Outcome answer = rank() == 0 ? lead(phase, std::move(own), decide) : follow(phase, own);
   std::fill(outcomes_.begin(), outcomes_.end(), std::nullopt);
   cancelled_ = false;
   flush(phase);
   if (answer.is_error()) {
+    if (answer.aborts_nccl) {
+      if (is_adopted_) answer.text += "; the caller's NCCL communicator has been aborted";
+      drop_nccl();
+    }
     ++failed_rounds_;
     answer.raise();
   }
@@ -107,6 +114,7 @@ Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& de
   Outcome answer;
   if (auto error = combine_errors(all)) {
     answer = std::move(*error);
+    answer.aborts_nccl = std::ranges::any_of(all, &Outcome::aborts_nccl);
   } else {
     try {
       std::vector<std::string> results = results_of_one_phase(all, phase);
@@ -213,19 +221,15 @@ void Communicator::transfer(std::string_view phase, Transport& transport,
   } catch (...) {
     failure = Outcome::of_current_exception();
   }
-  if (failure) abort_transfer(transport, std::move(*failure));
+  if (failure) abort_transfer(transport, *failure);
 }
 
-void Communicator::abort_transfer(Transport& transport, Outcome cause) {
+void Communicator::abort_transfer(Transport& transport, const Outcome& cause) {
   // What MPI has been given cannot be taken back, and could land in memory that has been freed.
   if (&transport != nccl_.get())
     end_job(fmt::format("rank {}: {}; ending the job\n", rank(), cause.text));
-  if (is_adopted_) {
-    if (!cause.is_error())
-      cause = {Outcome::Kind::error, "a transfer did not end after another rank failed"};
-    cause.text += "; the caller's NCCL communicator has been aborted";
-  }
-  drop_nccl();
+  abort_nccl();
+  has_aborted_nccl_ = true;
   cause.raise();
 }
 
@@ -259,19 +263,25 @@ std::vector<std::string> Communicator::all_to_all(std::string_view phase,
 
 // An exception would not do: the silent rank would still hold up MPI_Finalize.
 void Communicator::give_up(std::string_view who, std::string_view phase) {
-  std::string message = fmt::format("{} showed no progress for {:g} s while {}; ending the job\n",
-                                    who, std::chrono::duration<double>(timeout_).count(), phase);
+  end_job(fmt::format("{} showed no progress for {:g} s while {}; ending the job\n", who,
+                      std::chrono::duration<double>(timeout_).count(), phase));
+}
+
+void Communicator::end_job(std::string message) {
   for (std::size_t other = 0; other < outcomes_.size(); ++other) {
     if (!outcomes_[other] || !outcomes_[other]->is_error()) continue;
     message += fmt::format("rank {} had failed before: {}\n", other, outcomes_[other]->text);
     break;
   }
-  end_job(message);
-}
-
-void Communicator::end_job(const std::string& message) {
   std::fputs(("shardwright: error: " + message).c_str(), stderr);
-  if (nccl_) nccl_->abort();
+  if (nccl_) {
+    // On a GPU that has stopped answering, aborting may hang too.
+    std::thread([] {
+      std::this_thread::sleep_for(kLongestAbort);
+      std::_Exit(kErrorStatus);
+    }).detach();
+    nccl_->abort();
+  }
   channel_->end_job(kErrorStatus);
   std::abort();
 }

@@ -50,7 +50,8 @@ class Communicator {
   // work, or straight after a round.
 
   /// Starts an operation on one of this group's transports, and waits for it. If it fails, or the
-  /// round fails elsewhere and it does not end, NCCL is aborted and this throws.
+  /// round fails elsewhere and it does not end, NCCL is aborted and this throws; the other ranks
+  /// abort theirs as the round ends.
   void transfer(std::string_view phase, Transport& transport,
                 const std::function<std::unique_ptr<Pending>()>& start);
   /// Collective. Sends each rank its message, and returns theirs for this one.
@@ -73,9 +74,10 @@ class Communicator {
   bool take_message();
   void send_heartbeat_if_due();
   void require_live_peers(std::string_view phase);
-  [[noreturn]] void abort_transfer(Transport& transport, Outcome cause);
+  [[noreturn]] void abort_transfer(Transport& transport, const Outcome& cause);
+  void abort_nccl();
   void drop_nccl();
-  [[noreturn]] void end_job(const std::string& message);
+  [[noreturn]] void end_job(std::string message);
   void send_to_others(const Outcome& outcome);
   void flush(std::string_view phase);
   [[noreturn]] void give_up(std::string_view who, std::string_view phase);
@@ -83,6 +85,7 @@ class Communicator {
   std::unique_ptr<Channel> channel_;
   std::unique_ptr<DeviceTransport> nccl_;
   bool is_adopted_ = false;
+  bool has_aborted_nccl_ = false;
   std::string nccl_obstacle_;
   std::optional<Topology> topology_;
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);

@@ -76,9 +76,7 @@ class Connecting final : public Pending {
 
 DeviceTransport* Communicator::device_transport(Device device) {
   if (size() == 1) return nullptr;
-  if (!any(kPhase, !nccl_)) return nccl_.get();
-  // Where one rank has had to abort, the communicator is of no more use to the others.
-  drop_nccl();
+  if (nccl_) return nccl_.get();
 
   const std::string verdict = round(
       kPhase, [&] { return offer_gpu(device, rank()); }, judge_offers);
@@ -109,8 +107,17 @@ void Communicator::adopt_nccl(void* communicator, void* stream) {
            [&] { transfer(kPhase, *nccl_, [&] { return std::make_unique<Connecting>(*nccl_); }); });
 }
 
+void Communicator::abort_nccl() {
+  if (!nccl_ || nccl_->abort()) return;
+  // Its call could still go ahead, on memory that is about to be freed.
+  end_job(fmt::format(
+      "rank {}: the caller's NCCL communicator is a blocking one that still waits for a peer, "
+      "and cannot be aborted; ending the job\n",
+      rank()));
+}
+
 void Communicator::drop_nccl() {
-  if (nccl_) nccl_->abort();
+  abort_nccl();
   nccl_ = nullptr;
   is_adopted_ = false;
 }

@@ -34,7 +34,9 @@ Outcome Outcome::of_current_exception() {
 Outcome Outcome::decode(std::string bytes) {
   const auto kind = static_cast<Kind>(bytes.back());
   bytes.pop_back();
-  return {kind, std::move(bytes)};
+  const bool aborts_nccl = bytes.back() != 0;
+  bytes.pop_back();
+  return {kind, std::move(bytes), aborts_nccl};
 }
 
 void Outcome::raise() const {

@@ -21,11 +21,15 @@ struct Outcome {
   };
   Kind kind = Kind::result;
   std::string text;
+  /// To rank 0: this rank has aborted NCCL. From rank 0: some rank has, so all must.
+  bool aborts_nccl = false;
 
   /// Within a catch block: what was caught.
   static Outcome of_current_exception();
   static Outcome decode(std::string bytes);
-  std::string encode() const { return text + static_cast<char>(kind); }
+  std::string encode() const {
+    return text + static_cast<char>(aborts_nccl) + static_cast<char>(kind);
+  }
   bool is_error() const { return kind >= Kind::error; }
   [[noreturn]] void raise() const;
 };

@@ -38,8 +38,8 @@ class Transport {
   /// Collective. Sums float32, float64, int32 or int64 elements in place.
   virtual std::unique_ptr<Pending> all_reduce(std::span<std::byte> bytes, DType dtype) = 0;
 
-  /// Stops what is in flight for good, and says whether it could. NCCL can, and is of no more use
-  /// afterwards; MPI cannot.
+  /// Stops what is in flight for good, and says whether it could. MPI cannot. NCCL can, unless a
+  /// blocking communicator is still connecting, and is of no more use afterwards.
   virtual bool abort() noexcept = 0;
 };
 
