@@ -253,9 +253,11 @@ ncclResult_t ncclBroadcast(const void* source, void* target, std::size_t count, 
 ncclResult_t ncclAllReduce(const void* source, void* target, std::size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t communicator, cudaStream_t stream) {
   require_in_place(source, target);
-  if (operation != ncclSum) violation("only sums are emulated");
+  const bool is_average = operation == ncclAvg && (type == ncclFloat32 || type == ncclFloat64);
+  if (operation != ncclSum && !is_average) violation("a reduction that is not emulated");
   return add_call("AllReduce", communicator, stream, 0, [&](Traffic& traffic) {
-    traffic.all_reduce({Signature::Kind::all_reduce, count, type}, target);
+    traffic.all_reduce({is_average ? Signature::Kind::average : Signature::Kind::sum, count, type},
+                       target);
   });
 }
 

@@ -1,7 +1,6 @@
 #include "tests/gpu/emulation/traffic.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace shardwright::emulation {
 namespace {
@@ -17,7 +16,7 @@ auto with_element(ncclDataType_t type, const Visit& visit) {
 }
 
 std::string describe(const Signature& signature) {
-  constexpr std::array kNames{"a send or receive", "a broadcast", "an all-reduce"};
+  constexpr std::array kNames{"a send or receive", "a broadcast", "a sum", "an average"};
   return kNames.at(static_cast<std::size_t>(signature.kind)) +
          (" of " + std::to_string(signature.count)) + " elements of type " +
          std::to_string(signature.type) + " with root " + std::to_string(signature.root);
@@ -56,7 +55,7 @@ void Traffic::all_reduce(const Signature& signature, void* data) {
   if (reinterpret_cast<std::uintptr_t>(data) % Signature{{}, 1, signature.type}.bytes() != 0) {
     violation("an all-reduce of misaligned elements");
   }
-  Sum& sum = sums_.emplace_back(Sum{signature.type, hold(data, signature.bytes())});
+  Sum& sum = sums_.emplace_back(Sum{signature, hold(data, signature.bytes())});
   sum.of_rank.assign(size_, std::vector<std::byte>(sum.own.size()));
   for (int peer = 0; peer < size_; ++peer) {
     outgoing_[peer].push_back({signature, sum.own});
@@ -121,12 +120,17 @@ bool Traffic::step() {
   for (auto& [peer, messages] : incoming_) is_over &= pull(peer, messages);
   if (!is_over) return false;
   for (const Sum& sum : sums_) {
-    with_element(sum.type, [&sum]<class T>(T) {
+    with_element(sum.signature.type, [&sum]<class T>(T) {
       const std::span<T> totals(reinterpret_cast<T*>(sum.own.data()), sum.own.size() / sizeof(T));
-      std::memcpy(totals.data(), sum.of_rank[0].data(), sum.own.size());
-      for (const std::vector<std::byte>& terms : std::span(sum.of_rank).subspan(1)) {
+      // NCCL scales each term of an average before it adds them.
+      const auto scale = static_cast<T>(sum.signature.kind == Signature::Kind::average
+                                            ? 1.0 / static_cast<double>(sum.of_rank.size())
+                                            : 1);
+      std::ranges::fill(totals, T{});
+      for (const std::vector<std::byte>& terms : sum.of_rank) {
         std::transform(totals.begin(), totals.end(), reinterpret_cast<const T*>(terms.data()),
-                       totals.begin(), std::plus<T>());
+                       totals.begin(),
+                       [scale](T total, T term) { return static_cast<T>(total + term * scale); });
       }
     });
   }

@@ -12,7 +12,7 @@ namespace shardwright::emulation {
 
 /// What the two ends of a transfer must agree on.
 struct Signature {
-  enum class Kind : std::int64_t { send_and_receive, broadcast, all_reduce };
+  enum class Kind : std::int64_t { send_and_receive, broadcast, sum, average };
 
   std::size_t bytes() const;
   friend bool operator==(const Signature&, const Signature&) = default;
@@ -47,7 +47,7 @@ class Traffic {
     bool is_announced = false;
   };
   struct Sum {
-    ncclDataType_t type;
+    Signature signature;
     std::span<std::byte> own;
     std::vector<std::vector<std::byte>> of_rank;
   };
