@@ -70,15 +70,17 @@ std::string Communicator::round(std::string_view phase, const Work& work, const 
     std::vector<std::string> results{work()};
     return decide(results);
   }
-  const std::uint64_t failed_before = failed_rounds_;
+  if (outer_failure_) outer_failure_->raise();
   Outcome own;
+  ++depth_;
   try {
     own.text = work();
     append_phase(own.text, phase);
   } catch (...) {
-    if (failed_rounds_ != failed_before) throw;  // A round inside the work: all know already.
     own = Outcome::of_current_exception();
   }
+  own.depth = --depth_;
+  if (outer_failure_) fail_round(*outer_failure_);
   own.aborts_nccl = std::exchange(has_aborted_nccl_, false);
   std::fill(last_heard_.begin(), last_heard_.end(), Clock::now());
   Outcome answer = rank() == 0 ? lead(phase, std::move(own), decide) : follow(phase, own);
@@ -90,10 +92,16 @@ std::string Communicator::round(std::string_view phase, const Work& work, const 
       if (is_adopted_) answer.text += "; the caller's NCCL communicator has been aborted";
       drop_nccl();
     }
-    ++failed_rounds_;
-    answer.raise();
+    fail_round(std::move(answer));
   }
   return std::move(answer.text);
+}
+
+// A rank that answered from an outer round has left that one too, so all others must, even if a
+// hook in between catches the error.
+void Communicator::fail_round(Outcome failure) {
+  outer_failure_ = failure.depth < depth_ ? std::optional(failure) : std::nullopt;
+  failure.raise();
 }
 
 Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& decide) {
@@ -123,6 +131,7 @@ Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& de
       answer = Outcome::of_current_exception();
     }
   }
+  answer.depth = std::ranges::min_element(all, {}, &Outcome::depth)->depth;
   send_to_others(answer);
   return answer;
 }

@@ -71,6 +71,7 @@ class Communicator {
 
   Outcome lead(std::string_view phase, Outcome own, const Decide& decide);
   Outcome follow(std::string_view phase, const Outcome& own);
+  [[noreturn]] void fail_round(Outcome failure);
   bool take_message();
   void send_heartbeat_if_due();
   void require_live_peers(std::string_view phase);
@@ -90,7 +91,9 @@ class Communicator {
   std::optional<Topology> topology_;
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
   Clock::time_point last_heartbeat_ = Clock::now();
-  std::uint64_t failed_rounds_ = 0;
+  std::uint8_t depth_ = 0;
+  // Set from when a failure ends an outer round until this rank has left that round.
+  std::optional<Outcome> outer_failure_;
   // Of the present round, by sender.
   std::vector<std::optional<Outcome>> outcomes_;
   std::vector<Clock::time_point> last_heard_;

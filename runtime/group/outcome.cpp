@@ -36,7 +36,9 @@ Outcome Outcome::decode(std::string bytes) {
   bytes.pop_back();
   const bool aborts_nccl = bytes.back() != 0;
   bytes.pop_back();
-  return {kind, std::move(bytes), aborts_nccl};
+  const auto depth = static_cast<std::uint8_t>(bytes.back());
+  bytes.pop_back();
+  return {kind, std::move(bytes), aborts_nccl, depth};
 }
 
 void Outcome::raise() const {

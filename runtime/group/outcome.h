@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,12 +24,15 @@ struct Outcome {
   std::string text;
   /// To rank 0: this rank has aborted NCCL. From rank 0: some rank has, so all must.
   bool aborts_nccl = false;
+  /// How many rounds the sender's round is inside of. From rank 0: the least of all ranks.
+  std::uint8_t depth = 0;
 
   /// Within a catch block: what was caught.
   static Outcome of_current_exception();
   static Outcome decode(std::string bytes);
   std::string encode() const {
-    return text + static_cast<char>(aborts_nccl) + static_cast<char>(kind);
+    return text + static_cast<char>(depth) + static_cast<char>(aborts_nccl) +
+           static_cast<char>(kind);
   }
   bool is_error() const { return kind >= Kind::error; }
   [[noreturn]] void raise() const;

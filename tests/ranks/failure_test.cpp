@@ -119,6 +119,29 @@ TEST_P(Failure, WhatOneRanksHookThrowsReachesEveryRank) {
   EXPECT_THAT(error_of([&] { save(module, path + "2", saving(GetParam())); }), cause);
 }
 
+TEST_P(Failure, AHookMayCatchTheErrorOfACollectiveCallOfItsOwn) {
+  const Group group = mpi_group(MPI_COMM_WORLD);
+  group.set_timeout(std::chrono::seconds(10));
+  const TestState target = TestState::blank().add(weight, cut(0));
+  Module module;
+  module.register_sharded("w", target.dict.at("w").as<ShardedTensor>());
+  for (const std::string_view when : {"before", "after"}) {
+    for (int culprit = 0; culprit < 2; ++culprit) {
+      const HookHandle hook = module.register_load_pre_hook([&](LoadContext&) {
+        if (rank() == culprit && when == "before") throw UsageError("from a hook");
+        error_of<UsageError>([&] { group.all_reduce(Tensor::zeros({rank() + 1})); });
+        if (rank() == culprit) throw UsageError("from a hook");
+      });
+      EXPECT_THAT(error_of<UsageError>([&] { load(module, path, {.group = group}); }),
+                  StartsWith(on_rank(culprit) + "from a hook"))
+          << when;
+      hook.remove();
+    }
+  }
+  load(module, path, {.group = group});
+  EXPECT_EQ(target.faults(), "");
+}
+
 TEST_P(Failure, OneRanksBadOptionsReachEveryRank) {
   TestState target = TestState::blank().add(weight, cut(0));
   LoadOptions options = loading();
