@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 from machine import Machine
-
 from programs import run
 from workloads import dense_shapes
 

@@ -318,10 +318,11 @@ TEST(EndsTheJob, DISABLED_ACommunicatorThatCannotBeAborted) {
   const Tensor tensor = filled_with(1, test_device());
   Communicator& communicator = group.communicator();
   Transport& transport = *communicator.device_transport(test_device());
+  const Transfer from_rank_one{1, {tensor.data(), 4}};
   communicator.together("testing", [&] {
     if (rank() == 1) throw Error("rank 1 stays away");
     communicator.transfer("testing", transport, [&] {
-      return transport.broadcast({tensor.data(), 4}, 0);
+      return transport.exchange({}, {&from_rank_one, 1});
     });
   });
 }

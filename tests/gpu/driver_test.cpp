@@ -81,19 +81,19 @@ class OneGpu : public ::testing::Test {
                                                   int source_offset = 0, int target_offset = 0) {
     const Tensor expected = Tensor::empty({target_size}, DType::uint8);
     std::memset(expected.data(), 0xa5, target_size);
-    std::memcpy(pinned_source_.get(), source.data(), source.nbytes());
-    std::memcpy(pinned_target_.get(), expected.data(), target_size);
+    std::memcpy(pinned_source.get(), source.data(), source.nbytes());
+    std::memcpy(pinned_target.get(), expected.data(), target_size);
     // Of the exact sizes, so that the emulation sees a stray access.
-    const auto from = driver_->allocate(source.nbytes());
-    const auto to = driver_->allocate(target_size);
-    stream_->copy(pinned_source_.get(), from.get(), source.nbytes());
-    stream_->copy(pinned_target_.get(), to.get(), target_size);
-    stream_->copy_elements(axes, conversion, from.get() + source_offset, to.get() + target_offset);
-    stream_->copy(to.get(), pinned_target_.get(), target_size);
-    stream_->wait();
+    const auto from = driver->allocate(source.nbytes());
+    const auto to = driver->allocate(target_size);
+    stream->copy(pinned_source.get(), from.get(), source.nbytes());
+    stream->copy(pinned_target.get(), to.get(), target_size);
+    stream->copy_elements(axes, conversion, from.get() + source_offset, to.get() + target_offset);
+    stream->copy(to.get(), pinned_target.get(), target_size);
+    stream->wait();
     copy_elements(axes, conversion, source.data() + source_offset, expected.data() + target_offset,
                   Stores::cached);
-    return same_bytes(Tensor::from_blob(pinned_target_.get(), {target_size}, DType::uint8),
+    return same_bytes(Tensor::from_blob(pinned_target.get(), {target_size}, DType::uint8),
                       expected);
   }
 
@@ -104,10 +104,10 @@ class OneGpu : public ::testing::Test {
     return copies_like_the_host({run}, conversion, source, run.extent * run.target_stride);
   }
 
-  std::unique_ptr<Driver> driver_ = open_gpu(count_gpus() - 1);
-  std::unique_ptr<Stream> stream_ = driver_->make_stream();
-  std::shared_ptr<std::byte> pinned_source_ = driver_->allocate_pinned(kRoom);
-  std::shared_ptr<std::byte> pinned_target_ = driver_->allocate_pinned(kRoom);
+  std::unique_ptr<Driver> driver = open_gpu(count_gpus() - 1);
+  std::unique_ptr<Stream> stream = driver->make_stream();
+  std::shared_ptr<std::byte> pinned_source = driver->allocate_pinned(kRoom);
+  std::shared_ptr<std::byte> pinned_target = driver->allocate_pinned(kRoom);
 };
 
 TEST_F(OneGpu, EveryCastHasTheHostsBitsEvenForNans) {
@@ -189,30 +189,30 @@ TEST_F(OneGpu, TakesSixtyFourAxesAndEmptyOnes) {
 
 TEST_F(OneGpu, ReachesPastFourGiB) {
   constexpr std::int64_t kStride = (std::int64_t{1} << 31) + 6;
-  const auto spread = driver_->allocate(2 * kStride + 2);
-  const auto packed = driver_->allocate(6);
-  std::memcpy(pinned_source_.get(), "abcdef", 6);
-  stream_->copy(pinned_source_.get(), packed.get(), 6);
+  const auto spread = driver->allocate(2 * kStride + 2);
+  const auto packed = driver->allocate(6);
+  std::memcpy(pinned_source.get(), "abcdef", 6);
+  stream->copy(pinned_source.get(), packed.get(), 6);
   const Axis axis{3, 2, kStride};
-  stream_->copy_elements({&axis, 1}, Conversion(DType::int16), packed.get(), spread.get());
+  stream->copy_elements({&axis, 1}, Conversion(DType::int16), packed.get(), spread.get());
   for (int i = 0; i < 3; ++i)
-    stream_->copy(spread.get() + i * kStride, pinned_target_.get() + 2 * i, 2);
-  stream_->wait();
-  EXPECT_EQ(std::string(reinterpret_cast<char*>(pinned_target_.get()), 6), "abcdef");
+    stream->copy(spread.get() + i * kStride, pinned_target.get() + 2 * i, 2);
+  stream->wait();
+  EXPECT_EQ(std::string(reinterpret_cast<char*>(pinned_target.get()), 6), "abcdef");
 }
 
 TEST_F(OneGpu, ThreadsWorkOnTheirOwnStreamsAtOnce) {
   const auto work = [&](int thread) {
-    const auto stream = driver_->make_stream();
-    std::byte* const staged = pinned_source_.get() + thread * 4096;
+    const auto own = driver->make_stream();
+    std::byte* const staged = pinned_source.get() + thread * 4096;
     for (int round = 1; round < 50; ++round) {
-      const auto memory = driver_->allocate(4096);
+      const auto memory = driver->allocate(4096);
       const auto mark = static_cast<std::byte>(thread * 50 + round);
       std::fill_n(staged, 4096, mark);
-      stream->copy(staged, memory.get(), 4096);
-      stream->zero(memory.get() + 96, 4000);
-      stream->copy(memory.get(), staged, 4096);
-      stream->wait();
+      own->copy(staged, memory.get(), 4096);
+      own->zero(memory.get() + 96, 4000);
+      own->copy(memory.get(), staged, 4096);
+      own->wait();
       ASSERT_EQ(std::count(staged, staged + 4096, mark), 96);
       ASSERT_EQ(std::count(staged, staged + 4096, std::byte{0}), 4000);
     }
@@ -223,7 +223,7 @@ TEST_F(OneGpu, ThreadsWorkOnTheirOwnStreamsAtOnce) {
 
 TEST_F(OneGpu, LeavesTheCurrentGpuAlone) {
   std::jthread([&] {
-    driver_->allocate(1);
+    driver->allocate(1);
     int current = -1;
     EXPECT_EQ(cudaGetDevice(&current), cudaSuccess);
     EXPECT_EQ(current, 0);
@@ -232,12 +232,12 @@ TEST_F(OneGpu, LeavesTheCurrentGpuAlone) {
 
 TEST_F(OneGpu, HasAnIdentityOfItsOwn) {
   for (int index = 0; index < count_gpus(); ++index) {
-    EXPECT_EQ(open_gpu(index)->identity() == driver_->identity(), index == count_gpus() - 1);
+    EXPECT_EQ(open_gpu(index)->identity() == driver->identity(), index == count_gpus() - 1);
   }
 }
 
 TEST_F(OneGpu, SaysWhatItCannotDoAndGoesOn) {
-  EXPECT_THAT(error_of([&] { driver_->allocate(std::int64_t{1} << 50); }),
+  EXPECT_THAT(error_of([&] { driver->allocate(std::int64_t{1} << 50); }),
               ::testing::AllOf(HasSubstr("cannot allocate 1125899906842624 bytes on cuda:"),
                                HasSubstr("out of memory")));
   EXPECT_THAT(error_of([&] { open_gpu(count_gpus()); }), HasSubstr("invalid device ordinal"));

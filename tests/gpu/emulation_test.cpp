@@ -45,62 +45,62 @@ class EmulatedCuda : public ::testing::Test {
   void launch(std::int64_t count, int offset) const {
     static const char kKernel = 0;
     __cudaRegisterFunction(nullptr, &kKernel, nullptr, "shardwright_copy", 0, {}, {}, {}, {}, {});
-    auto* const memory = static_cast<std::byte*>(gpu_.memory);
+    auto* const memory = static_cast<std::byte*>(gpu.memory);
     cuda::CopyJob job{memory, memory + offset, count, 1, 4, 4};
     job.axes[0] = {count, 0, 4};
     void* arguments[] = {&job};
-    cudaLaunchKernel(&kKernel, dim3(1), dim3(32), arguments, 0, gpu_.stream);
-    cudaStreamSynchronize(gpu_.stream);
+    cudaLaunchKernel(&kKernel, dim3(1), dim3(32), arguments, 0, gpu.stream);
+    cudaStreamSynchronize(gpu.stream);
   }
 
-  EmulatedGpu other_{1};
-  EmulatedGpu gpu_{0};
+  EmulatedGpu other{1};
+  EmulatedGpu gpu{0};
 };
 
 TEST_F(EmulatedCuda, TheHostCannotTouchDeviceMemory) {
-  auto* const memory = static_cast<volatile char*>(gpu_.memory);
+  auto* const memory = static_cast<volatile char*>(gpu.memory);
   EXPECT_EXIT(*memory = 1, ::testing::KilledBySignal(SIGSEGV), "");
   EXPECT_EXIT(std::exit(*memory), ::testing::KilledBySignal(SIGSEGV), "");
 }
 
 TEST_F(EmulatedCuda, WorkHappensOnlyAsFarAsItIsWaitedFor) {
-  gpu_.first_pinned() = 0;
+  gpu.first_pinned() = 0;
   for (const int value : {1, 2}) {
-    cudaMemsetAsync(gpu_.memory, value, kSize, gpu_.stream);
-    gpu_.copy(gpu_.pinned, gpu_.memory);
-    if (value == 1) cudaEventRecord(gpu_.event, gpu_.stream);
+    cudaMemsetAsync(gpu.memory, value, kSize, gpu.stream);
+    gpu.copy(gpu.pinned, gpu.memory);
+    if (value == 1) cudaEventRecord(gpu.event, gpu.stream);
   }
-  cudaStreamSynchronize(other_.stream);
-  EXPECT_EQ(gpu_.first_pinned(), 0);
-  EXPECT_EQ(cudaEventQuery(gpu_.event), cudaSuccess);
-  EXPECT_EQ(gpu_.first_pinned(), 1);
+  cudaStreamSynchronize(other.stream);
+  EXPECT_EQ(gpu.first_pinned(), 0);
+  EXPECT_EQ(cudaEventQuery(gpu.event), cudaSuccess);
+  EXPECT_EQ(gpu.first_pinned(), 1);
   cudaDeviceSynchronize();
-  EXPECT_EQ(gpu_.first_pinned(), 2);
+  EXPECT_EQ(gpu.first_pinned(), 2);
 }
 
 TEST_F(EmulatedCuda, RefusesMemoryThatWorkMayNotUse) {
   std::array<char, kSize> pageable{};
-  EXPECT_DEATH(gpu_.copy(gpu_.memory, pageable.data()), "not pinned");
-  EXPECT_DEATH(gpu_.copy(gpu_.memory, gpu_.pinned, kSize + 1), "out of bounds");
-  EXPECT_DEATH(gpu_.copy(gpu_.memory, gpu_.memory), "overlap");
-  EXPECT_DEATH(gpu_.copy(other_.memory, gpu_.pinned), "not of GPU 0");
-  cudaFree(gpu_.memory);
-  EXPECT_DEATH(gpu_.copy(gpu_.memory, gpu_.pinned), "freed");
-  EXPECT_DEATH(cudaFree(gpu_.memory), "not an allocation");
+  EXPECT_DEATH(gpu.copy(gpu.memory, pageable.data()), "not pinned");
+  EXPECT_DEATH(gpu.copy(gpu.memory, gpu.pinned, kSize + 1), "out of bounds");
+  EXPECT_DEATH(gpu.copy(gpu.memory, gpu.memory), "overlap");
+  EXPECT_DEATH(gpu.copy(other.memory, gpu.pinned), "not of GPU 0");
+  cudaFree(gpu.memory);
+  EXPECT_DEATH(gpu.copy(gpu.memory, gpu.pinned), "freed");
+  EXPECT_DEATH(cudaFree(gpu.memory), "not an allocation");
 }
 
 TEST_F(EmulatedCuda, RefusesToFreeMemoryUnderQueuedWork) {
-  gpu_.copy(gpu_.memory, gpu_.pinned);
-  EXPECT_DEATH(cudaFree(gpu_.memory), "freed while work is queued");
-  EXPECT_DEATH(cudaFreeHost(gpu_.pinned), "freed while work is queued");
-  cudaStreamSynchronize(gpu_.stream);
-  EXPECT_EQ(cudaFree(gpu_.memory), cudaSuccess);
+  gpu.copy(gpu.memory, gpu.pinned);
+  EXPECT_DEATH(cudaFree(gpu.memory), "freed while work is queued");
+  EXPECT_DEATH(cudaFreeHost(gpu.pinned), "freed while work is queued");
+  cudaStreamSynchronize(gpu.stream);
+  EXPECT_EQ(cudaFree(gpu.memory), cudaSuccess);
 }
 
 TEST_F(EmulatedCuda, RefusesTheWrongCurrentGpu) {
-  EXPECT_DEATH(other_.copy(other_.memory, other_.pinned), "another GPU than the current one");
-  EXPECT_DEATH(cudaEventRecord(gpu_.event, other_.stream), "different GPUs");
-  EXPECT_DEATH(std::thread([&] { gpu_.copy(gpu_.memory, gpu_.pinned); }).join(), "no current GPU");
+  EXPECT_DEATH(other.copy(other.memory, other.pinned), "another GPU than the current one");
+  EXPECT_DEATH(cudaEventRecord(gpu.event, other.stream), "different GPUs");
+  EXPECT_DEATH(std::thread([&] { gpu.copy(gpu.memory, gpu.pinned); }).join(), "no current GPU");
 }
 
 TEST_F(EmulatedCuda, ChecksEachAccessOfAKernel) {
@@ -115,11 +115,11 @@ TEST_F(EmulatedCuda, FailsWhenAsked) {
   for (const cudaError_t expected : {cudaSuccess, cudaErrorMemoryAllocation, cudaSuccess}) {
     EXPECT_EQ(cudaMalloc(&memory, 1), expected);
   }
-  gpu_.first_pinned() = 5;
+  gpu.first_pinned() = 5;
   shardwright_emulation_fail(Event::copy, 0);
-  gpu_.copy(gpu_.pinned, gpu_.memory);
-  EXPECT_EQ(cudaStreamSynchronize(gpu_.stream), cudaErrorECCUncorrectable);
-  EXPECT_EQ(gpu_.first_pinned(), 5);
+  gpu.copy(gpu.pinned, gpu.memory);
+  EXPECT_EQ(cudaStreamSynchronize(gpu.stream), cudaErrorECCUncorrectable);
+  EXPECT_EQ(gpu.first_pinned(), 5);
 }
 
 class EmulatedNccl : public ::testing::Test {
@@ -131,7 +131,7 @@ class EmulatedNccl : public ::testing::Test {
     config.blocking = 0;
     for (int rank = 0; rank < 2; ++rank) {
       cudaSetDevice(rank * second_gpu);
-      ASSERT_EQ(ncclCommInitRankConfig(&ranks_[rank].communicator, 2, id, rank, &config),
+      ASSERT_EQ(ncclCommInitRankConfig(&ranks[rank].communicator, 2, id, rank, &config),
                 ncclInProgress);
     }
   }
@@ -144,25 +144,25 @@ class EmulatedNccl : public ::testing::Test {
   ncclResult_t poll() {
     ncclResult_t state = ncclSuccess;
     for (int turn = 0; turn < 21; ++turn) {
-      const EmulatedGpu& rank = ranks_[turn % 2];
+      const EmulatedGpu& rank = ranks[turn % 2];
       cudaEventRecord(rank.event, rank.stream);
-      is_idle_ = cudaEventQuery(rank.event) == cudaSuccess;
+      is_idle = cudaEventQuery(rank.event) == cudaSuccess;
       ncclCommGetAsyncError(rank.communicator, &state);
     }
     return state;
   }
   void send(std::size_t count = 8, ncclDataType_t type = ncclInt32) {
-    ncclSend(ranks_[0].memory, count, type, 1, ranks_[0].communicator, ranks_[0].stream);
+    ncclSend(ranks[0].memory, count, type, 1, ranks[0].communicator, ranks[0].stream);
   }
   void receive(std::size_t count = 8, ncclDataType_t type = ncclInt32) {
-    ncclRecv(ranks_[1].memory, count, type, 0, ranks_[1].communicator, ranks_[1].stream);
+    ncclRecv(ranks[1].memory, count, type, 0, ranks[1].communicator, ranks[1].stream);
   }
   static void broadcast(const EmulatedGpu& rank, int root) {
     ncclBroadcast(rank.memory, rank.memory, 8, ncclInt32, root, rank.communicator, rank.stream);
   }
 
-  std::array<EmulatedGpu, 2> ranks_{EmulatedGpu(0), EmulatedGpu(1)};
-  bool is_idle_ = false;
+  std::array<EmulatedGpu, 2> ranks{EmulatedGpu(0), EmulatedGpu(1)};
+  bool is_idle = false;
 };
 
 TEST_F(EmulatedNccl, RefusesUnmatchedCounts) {
@@ -179,12 +179,12 @@ TEST_F(EmulatedNccl, RefusesUnmatchedTypes) {
 
 TEST_F(EmulatedNccl, RefusesAnotherOrderOfCalls) {
   send();
-  broadcast(ranks_[1], 0);
+  broadcast(ranks[1], 0);
   EXPECT_DEATH(poll(), "unmatched");
 }
 
 TEST_F(EmulatedNccl, RefusesAnotherRoot) {
-  for (const EmulatedGpu& rank : ranks_) broadcast(rank, rank.index);
+  for (const EmulatedGpu& rank : ranks) broadcast(rank, rank.index);
   EXPECT_DEATH(poll(), "unmatched");
 }
 
@@ -195,9 +195,9 @@ TEST_F(EmulatedNccl, RefusesTwoRanksOnOneGpu) {
 
 TEST_F(EmulatedNccl, RefusesMemoryAndStreamsOfOthers) {
   EXPECT_DEATH(send(kSize), "out of bounds");
-  ranks_[0].memory = ranks_[0].pinned;
+  ranks[0].memory = ranks[0].pinned;
   EXPECT_DEATH(send(), "not of GPU 0");
-  ranks_[1].stream = ranks_[0].stream;
+  ranks[1].stream = ranks[0].stream;
   EXPECT_DEATH(receive(), "another GPU");
 }
 
@@ -205,16 +205,16 @@ TEST_F(EmulatedNccl, ACallWaitsForItsPeerAndHoldsTheCommunicator) {
   send();
   EXPECT_EQ(poll(), ncclInProgress);
   EXPECT_DEATH(send(), "while its state is ncclInProgress");
-  EXPECT_DEATH(cudaFree(ranks_[0].memory), "freed while work is queued");
+  EXPECT_DEATH(cudaFree(ranks[0].memory), "freed while work is queued");
   receive();
   EXPECT_EQ(poll(), ncclSuccess);
-  EXPECT_TRUE(is_idle_);
+  EXPECT_TRUE(is_idle);
   send();
   EXPECT_EQ(poll(), ncclSuccess);
-  EXPECT_FALSE(is_idle_);
-  EXPECT_DEATH(ncclCommDestroy(ranks_[0].communicator), "destroyed while work is queued");
-  ncclCommAbort(ranks_[0].communicator);
-  cudaStreamSynchronize(ranks_[0].stream);
+  EXPECT_FALSE(is_idle);
+  EXPECT_DEATH(ncclCommDestroy(ranks[0].communicator), "destroyed while work is queued");
+  ncclCommAbort(ranks[0].communicator);
+  cudaStreamSynchronize(ranks[0].stream);
 }
 
 TEST_F(EmulatedNccl, AFailedOperationEndsOnlyByAnAbort) {
@@ -222,8 +222,8 @@ TEST_F(EmulatedNccl, AFailedOperationEndsOnlyByAnAbort) {
   send();
   receive();
   EXPECT_EQ(poll(), ncclRemoteError);
-  EXPECT_FALSE(is_idle_);
-  for (const EmulatedGpu& rank : ranks_) {
+  EXPECT_FALSE(is_idle);
+  for (const EmulatedGpu& rank : ranks) {
     ncclCommAbort(rank.communicator);
     EXPECT_EQ(cudaEventQuery(rank.event), cudaSuccess);
   }

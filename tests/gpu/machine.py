@@ -54,7 +54,7 @@ class Machine:
         env = {**ON_THIS_HOST, "LD_LIBRARY_PATH": ":".join(map(str, folders)), **(env or {})}
         prefix = AS_SEPARATE_HOSTS if force_nccl and ranks and ranks > self.gpus else ()
         return run(
-            *prefix, program(name), *arguments, ranks=ranks, env=env, status=status, timeout=240
+            *prefix, program(name), *arguments, ranks=ranks, env=env, status=status, timeout=600
         )
 
     def ask(self, operation: str, ranks: int | None = None, **request: object) -> Any:

@@ -9,7 +9,6 @@ import unittest
 from pathlib import Path
 
 from machine import Machine
-
 from programs import program, run
 
 

@@ -84,13 +84,13 @@ TEST_P(TransportSuite, BroadcastsFromEveryRoot) {
 template <class T>
 void expect_sums(const Link& link, T step) {
   const Group world = Group::world();
+  const int factors = world.size() * (world.size() + 1) / 2;
   for (const std::int64_t count : {0, 1, 1001}) {
     const Tensor terms = Tensor::empty({count}, dtype_of<T>());
     const Tensor sums = Tensor::empty({count}, dtype_of<T>());
     for (int i = 0; i < count; ++i) {
       terms.values<T>()[i] = step * (i - 500) * (world.rank() + 1) + 1;
-      sums.values<T>()[i] =
-          step * (i - 500) * (world.size() * (world.size() + 1) / 2) + world.size();
+      sums.values<T>()[i] = step * (i - 500) * factors + world.size();
     }
     const Tensor buffer = terms.to(link.device);
     finish(*link.transport->all_reduce(bytes_of(buffer), buffer.dtype()));
