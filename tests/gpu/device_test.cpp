@@ -285,12 +285,16 @@ TEST_F(GpuFailure, NoFailedCopyKernelOrAllocationPassesInSilence) {
   EXPECT_EQ(target.faults(), "");
 }
 
-TEST_F(GpuFailure, FailuresInCollectivesReachEveryRank) {
+TEST(SharingAGpu, AFailedCopyWhileAveragingReachesEveryRank) {
+  if (!is_emulated()) GTEST_SKIP() << "needs the emulation";
   const Tensor gradient = filled_with(1, cuda_device(0));
   const DataParallel through_mpi(std::make_shared<Module>(), fresh_group());
   expect_each_failure_to_reach_all(Event::copy, "ECC", [&] {
     through_mpi.average_gradients({{"g", gradient}});
   });
+}
+
+TEST_F(GpuFailure, RunningOutOfMemoryWhileReshardingReachesEveryRank) {
   const ShardedTensor rows =
       ShardedTensor::zeros({64, 64}, DType::int8, *cut(0).sharding, rank(), test_device());
   const Tensor all = Tensor::zeros({64, 64}, DType::int8, test_device());
