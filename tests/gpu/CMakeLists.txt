@@ -8,7 +8,8 @@ add_executable(gpu_tests support.cpp transport_suite.cpp)
 target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(gpu_tests PRIVATE GTest::gmock fmt::fmt ${CMAKE_DL_LIBS})
 target_compile_options(gpu_tests PRIVATE -O0)
-add_gpu_suite(2 -OneGpu*)
+# Three ranks run all but what is slow; tests/gpu/run has everything on two.
+add_gpu_suite(2 *TransportSuite*:*LargeMessages*:Nccl.*:ThroughNccl.*)
 add_gpu_suite(3 -OneGpu*:*LargeMessages*:*CannotBeAborted*:Timeout.*)
 
 # Without NCCL, that is MPI's turn at the transport suite and no more.

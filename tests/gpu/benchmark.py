@@ -25,11 +25,11 @@ def benchmark(machine: Machine, scale: int, scratch: Path) -> None:
     print(f"dense, {size / 1e9:.3f} GB, warm; every load's bytes are checked")
     if machine.emulated:
         print("Emulated, with the peers on the CPU: these times say nothing of a GPU.")
-    print(f"{'':52}{'first':>9}{'median':>9}{'GB/s':>8}")
+    print(f"{'':56}{'first':>9}{'median':>9}{'GB/s':>8}")
 
     def report(title: str, seconds: list[float]) -> float:
         median = statistics.median(seconds[1:])
-        print(f"{title:52}{seconds[0]:7.3f} s{median:7.3f} s{size / median / 1e9:8.2f}", flush=True)
+        print(f"{title:56}{seconds[0]:7.3f} s{median:7.3f} s{size / median / 1e9:8.2f}", flush=True)
         return median
 
     def load(title: str, path: str, read: str = "direct", ranks: int | None = None) -> float:
