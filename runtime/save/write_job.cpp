@@ -6,16 +6,28 @@
 
 #include "runtime/engine/output.h"
 #include "shard/binary.h"
+#include "shard/fail.h"
 #include "shard/tree.h"
 
 namespace shardwright {
 namespace {
 
-std::uint64_t agree_on_id(Communicator& group) {
-  return std::stoull(group.all_gather("starting to write", [&] {
-    std::random_device random;
-    return group.rank() == 0 ? std::to_string(std::uint64_t{random()} << 32 | random()) : "";
-  })[0]);
+// Returns the id of the write.
+std::uint64_t agree_on_destination(Communicator& group, const std::string& path,
+                                   std::string_view format) {
+  return std::stoull(group.round(
+      "starting to write",
+      [&] { return fmt::format("{} as {}", printable(path), printable(format)); },
+      [](std::vector<std::string>& destinations) {
+        for (std::size_t rank = 1; rank < destinations.size(); ++rank) {
+          if (destinations[rank] == destinations[0]) continue;
+          fail<UsageError>(
+              "all ranks write one checkpoint, but rank 0 names {} and rank {} names {}",
+              destinations[0], rank, destinations[rank]);
+        }
+        std::random_device random;
+        return std::to_string(std::uint64_t{random()} << 32 | random());
+      }));
 }
 
 // One rank's part in filling the files of a writer.
@@ -143,7 +155,8 @@ SaveReport write_checkpoint(FileSystem& files, Engine& engine, WriteRequest& req
   SaveReport report;
   request.overwrite = options.overwrite;
   request.sync = options.sync;
-  request.id = agree_on_id(group);
+  report.format = chosen_format(options.format, request.path);
+  request.id = agree_on_destination(group, request.path, report.format);
   std::unique_ptr<Writer> writer;
   try {
     group.round(
@@ -165,7 +178,6 @@ SaveReport write_checkpoint(FileSystem& files, Engine& engine, WriteRequest& req
     if (writer && group.rank() == 0) writer->abandon(files);
     throw;
   }
-  report.format = chosen_format(options.format, request.path);
   return report;
 }
 

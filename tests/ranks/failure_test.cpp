@@ -96,6 +96,18 @@ TEST_P(Failure, AnExistingCheckpointIsRefusedOnEveryRank) {
   expect_a_whole_checkpoint();
 }
 
+TEST_P(Failure, RanksThatSaveToDifferentPlacesOrFormatsAreRefused) {
+  const Dict state = TestState::filled().add(weight, cut(0)).dict;
+  const std::vector<std::string> before = files_beside(path);
+  const std::string own_path = path + std::to_string(rank());
+  EXPECT_THAT(error_of<UsageError>([&] { save(state, own_path, saving(GetParam())); }),
+              AllOf(HasSubstr(path + "0"), HasSubstr(path + "1")));
+  const SaveOptions own_format = saving(rank() == 1 ? "hdf5" : "safetensors");
+  EXPECT_THAT(error_of<UsageError>([&] { save(state, path + "2", own_format); }),
+              AllOf(HasSubstr("hdf5"), HasSubstr("safetensors")));
+  EXPECT_EQ(files_beside(path), before);
+}
+
 TEST_P(Failure, WhatOneRanksHookThrowsReachesEveryRank) {
   const auto throw_on_last = [] {
     if (is_last_rank()) throw std::out_of_range("from a hook");
