@@ -4,10 +4,9 @@
 #include <map>
 #include <set>
 
-#include "formats/open.h"
 #include "launch/command/commands.h"
 #include "launch/command/text.h"
-#include "runtime/group/communicator.h"
+#include "runtime/exchange/open_together.h"
 #include "runtime/match/wrappers.h"
 #include "runtime/policy/policy_rules.h"
 #include "shard/any_tensor.h"
@@ -183,10 +182,12 @@ std::string as_json(const std::string& path, const Catalog& catalog, const Facts
 
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group) {
   Output output;
-  group.communicator().together("opening the checkpoint", [&] {
+  OrderReader::Versions versions;
+  Catalog catalog =
+      open_together(group.communicator(), local_file_system(), arguments.source, versions);
+  group.communicator().together("applying the policy", [&] {
     if (group.rank() != 0) return;
-    const Catalog catalog =
-        policy.rules().apply(open_checkpoint(local_file_system(), arguments.source));
+    catalog = policy.rules().apply(std::move(catalog));
     output.text =
         (arguments.json ? as_json : as_text)(arguments.source, catalog, gather_facts(catalog));
   });

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/exchange/copies.h"
 #include "runtime/exchange/directory.h"
 #include "runtime/exchange/needs.h"
 #include "runtime/exchange/negotiation.h"
@@ -122,6 +123,8 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
         return needs_of(pieces, files_, engine_, mode_, hosts).encode();
       },
       Needs::combine));
+
+  if (hosts > 1) require_equal_copies(group_, files_, engine_, pieces);
 
   bool shares_all = group_.size() > 1 && (mode_ == ReadMode::shared || all.facts.has_network_file);
   const auto is_shared = [&](const std::string& path) {

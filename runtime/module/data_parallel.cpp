@@ -8,15 +8,17 @@
 namespace shardwright {
 namespace {
 
-// The Tensors of a dict, once it is known that every rank has the same names in the same order.
+// The Tensors anywhere in a dict, once it is known that every rank has the same names in the same
+// order.
 std::vector<Tensor> replicas_in(const Dict& named, const Group& group) {
   std::vector<Tensor> replicas;
   std::string names;
-  for (const DictItem& item : named) {
-    if (!item.value.is<Tensor>()) continue;
-    replicas.push_back(item.value.as<Tensor>());
-    names += repr(item.key) + ",";
-  }
+  walk(Value(named), [&](const std::string& name, const Value& node) {
+    if (!node.is<Tensor>()) return true;
+    replicas.push_back(node.as<Tensor>());
+    names += quote(name);
+    return false;
+  });
   group.communicator().round(
       "comparing replicas", [&] { return std::to_string(std::hash<std::string>()(names)); },
       [](std::vector<std::string>& hashes) {

@@ -136,12 +136,18 @@ def test_the_command_loads_from_three_hosts(saved, hosts, format):
     assert needed >= sum(tensor.nbytes for tensor in TENSORS.values())
 
 
-def test_hosts_that_hold_different_steps_under_one_path_are_refused(hosts, tmp_path):
-    for host, disk in enumerate(hosts.disks):
-        (disk / "step").mkdir()
-        torch.save({"w": torch.full([6], float(host == 2))}, disk / "step" / "model.pt")
-    like = shutil.copy(hosts.disks[0] / "step" / "model.pt", tmp_path)
-    launch = hosts.launcher((1, 1, 1))
-    assert "model.pt" in load_error(
-        hosts.local / "step/model.pt", ranks=3, like=like, launch=launch
+@pytest.mark.parametrize("save", [torch.save, save_file], ids=["torch", "safetensors"])
+def test_hosts_that_hold_different_steps_under_one_path_are_refused(hosts, tmp_path, save):
+    def put(disk, late_rows):
+        (disk / "step").mkdir(exist_ok=True)
+        save({"w": torch.cat([torch.zeros(900, 900), late_rows])}, disk / "step" / "model")
+
+    for disk in hosts.disks:
+        put(disk, torch.ones(90, 900))
+    like = shutil.copy(hosts.disks[0] / "step" / "model", tmp_path)
+    how = {"ranks": 3, "like": like, "launch": hosts.launcher((1, 1, 1))}
+    assert load_slices(hosts.local / "step/model", **how)[2].tensors["w"].sum() == 90 * 900
+    put(hosts.disks[2], torch.full([90, 900], 2.0))
+    assert "model: ranks 0 and 2 see different files" in load_error(
+        hosts.local / "step/model", **how
     )

@@ -52,7 +52,7 @@ TEST(DataParallel, AveragesGradients) {
   const DataParallel wrapped(replica_of(0), Group::world());
   const Tensor single = three_times(2.0F * static_cast<float>(rank()));
   const Tensor twice = three_times(-4.0 * rank());
-  wrapped.average_gradients({{"a", single}, {"b", twice}});
+  wrapped.average_gradients({{"a", single}, {"nested", Dict{{"b", twice}}}});
   EXPECT_EQ(bytes_in(single), bytes_in(three_times(static_cast<float>(ranks() - 1))));
   EXPECT_EQ(bytes_in(twice), bytes_in(three_times(-2.0 * (ranks() - 1))));
 }
