@@ -118,19 +118,22 @@ void Engine::collect(const Entry& entry, const Box& box, const Tensor& target,
   collect(entry, box, destination_in(target), pieces);
 }
 
-void Engine::resolve_if_large(Piece& piece) {
-  if (!is_large(piece.source.frame.get())) return;
+void Engine::synchronize() {
+  for (const Device gpu : gpus_) Gpu::of(gpu).driver().synchronize();
+}
+
+StoredView Engine::resolve(const std::shared_ptr<const Frame>& frame, const SourceFile& file) {
   std::unique_lock lock(frames_mutex_);
-  auto known = frames_.find(piece.source.frame);
-  if (known == frames_.end()) {
-    lock.unlock();
-    const auto file = files_.get(*piece.source.file);
-    StoredView view =
-        piece.source.frame->resolve(CountingSource(*file, tally_), *piece.source.file);
-    lock.lock();
-    known = frames_.emplace(piece.source.frame, std::move(view)).first;
-  }
-  apply_frame(piece, known->second);
+  if (const auto known = frames_.find(frame); known != frames_.end()) return known->second;
+  lock.unlock();
+  StoredView view = frame->resolve(CountingSource(*files_.get(file), tally_), file);
+  lock.lock();
+  return frames_.emplace(frame, std::move(view)).first->second;
+}
+
+void Engine::resolve_if_large(Piece& piece) {
+  if (is_large(piece.source.frame.get()))
+    apply_frame(piece, resolve(piece.source.frame, *piece.source.file));
 }
 
 Plan Engine::plan_resolved(std::vector<Piece> pieces, const PlanLimits& limits) {
@@ -161,7 +164,6 @@ Plan Engine::prepare(std::vector<Piece> pieces) {
 }
 
 void Engine::prepare_stripe(std::vector<Piece> pieces, Plan& plan) {
-  for (Piece& piece : pieces) resolve_if_large(piece);
   PlanLimits limits = limits_;
   limits.whole_rows = false;
   Plan stripe = plan_resolved(std::move(pieces), limits);

@@ -44,11 +44,16 @@ class Engine {
   const std::vector<Device>& gpus() const { return gpus_; }
   std::shared_ptr<const File> open(const SourceFile& file) { return files_.get(file); }
 
+  /// Waits for the caller's work on every GPU in use.
+  void synchronize();
+  /// Reads a frame's header, unless that has been done. Thread-safe.
+  StoredView resolve(const std::shared_ptr<const Frame>& frame, const SourceFile& file);
+
   /// Reads the headers of large frames, makes the plan, and checks that the files are there and
   /// long enough. Touches no target.
   Plan prepare(std::vector<Piece> pieces);
   /// The same for the pieces that ranks want of one stripe of a file, reading nothing beyond it.
-  /// Appends to `plan`. The devices are in use already.
+  /// Appends to `plan`. Large frames are resolved, and the devices in use, already.
   void prepare_stripe(std::vector<Piece> pieces, Plan& plan);
   void run(const Plan& plan) { run(plan, options_.pulse); }
   /// For a caller's thread that must not call the options' `pulse`.

@@ -90,8 +90,7 @@ class Assigner {
       runs_[rank].push_back({wish, stripes, known.first->second, team.turns});
     const std::int64_t count = stripes.end - stripes.begin;
     team.turns += count;
-    result_.stripes_distinct += count;
-    result_.stripes_wanted += count * std::ssize(wishes_by_rank);
+    result_.stripes += count;
   }
 
   std::map<std::vector<int>, std::size_t> numbers_;
@@ -112,8 +111,9 @@ std::vector<StripeRange> ranges_of(std::vector<std::int64_t> stripes) {
   return ranges;
 }
 
-std::string encode_wishes(const std::vector<FileWish>& wishes) {
+std::string encode_wishes(const std::vector<FileWish>& wishes, std::int64_t direct_bytes) {
   BinaryWriter out;
+  out.integer(direct_bytes);
   for (const FileWish& wish : wishes) {
     out.text(wish.path);
     out.fixed(wish.is_visible);
@@ -125,9 +125,11 @@ std::string encode_wishes(const std::vector<FileWish>& wishes) {
 
 Directories assign_stripes(const std::vector<std::string>& wishes) {
   std::map<std::string_view, WantedFile> files;
+  std::int64_t direct_bytes = 0;
   for (int rank = 0; rank < std::ssize(wishes); ++rank) {
-    std::size_t wish = 0;
-    for (BinaryReader in(wishes[rank]); !in.done(); ++wish) {
+    BinaryReader in(wishes[rank]);
+    direct_bytes += in.integer();
+    for (std::size_t wish = 0; !in.done(); ++wish) {
       WantedFile& file = files[in.text()];
       if (in.fixed<bool>()) file.viewers.push_back(rank);
       for (std::uint64_t left = in.number(); left > 0; --left) {
@@ -139,7 +141,9 @@ Directories assign_stripes(const std::vector<std::string>& wishes) {
   }
   Assigner assigner(wishes.size());
   for (auto& [path, file] : files) assigner.sweep(path, file);
-  return assigner.finish();
+  Directories made = assigner.finish();
+  made.direct_bytes = direct_bytes;
+  return made;
 }
 
 Directory::Directory(std::string_view encoded) {

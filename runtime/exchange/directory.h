@@ -24,14 +24,16 @@ struct FileWish {
 
 /// Stripe numbers, in any order and with repeats, as ranges.
 std::vector<StripeRange> ranges_of(std::vector<std::int64_t> stripes);
-std::string encode_wishes(const std::vector<FileWish>& wishes);
+/// `direct_bytes` is what the rank would read of these files on its own.
+std::string encode_wishes(const std::vector<FileWish>& wishes, std::int64_t direct_bytes = 0);
 
 struct Directories {
   /// For each rank, what Directory takes.
   std::vector<std::string> encoded;
-  /// Summed over the ranks, and counted once.
-  std::int64_t stripes_wanted = 0;
-  std::int64_t stripes_distinct = 0;
+  /// Summed over the ranks.
+  std::int64_t direct_bytes = 0;
+  /// How many are wanted by any rank.
+  std::int64_t stripes = 0;
 };
 
 /// From each rank's encoded wishes. Throws IoError for a wanted file that no rank sees.

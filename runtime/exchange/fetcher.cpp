@@ -7,6 +7,7 @@
 #include "runtime/exchange/directory.h"
 #include "runtime/exchange/needs.h"
 #include "runtime/exchange/negotiation.h"
+#include "runtime/exchange/shared_frames.h"
 #include "runtime/exchange/snapshots.h"
 #include "shard/fail.h"
 #include "shard/relay.h"
@@ -19,6 +20,10 @@ constexpr std::string_view kPhase = "planning the reads";
 // Below this many reads of each byte, passing bytes on costs more than it saves.
 constexpr double kLeastOverlap = 1.25;
 
+bool has_large_frame(const Piece& piece) {
+  return piece.source.frame && !piece.source.frame->is_small();
+}
+
 Needs needs_of(const std::vector<Piece>& pieces, FileSystem& files, Engine& engine, ReadMode mode,
                int hosts) {
   Needs needs{{.mode = mode, .stripe = engine.stripe_size(), .memory = engine.memory()}};
@@ -26,6 +31,7 @@ Needs needs_of(const std::vector<Piece>& pieces, FileSystem& files, Engine& engi
   for (const Piece& piece : pieces) {
     engine.use(piece.target_device);
     needs.facts.has_gpu |= !piece.target_device.is_host();
+    needs.facts.has_large_frame |= has_large_frame(piece);
     needs.facts.has_held |= piece.source.held != nullptr;
     const SourceFile* file = piece.source.file.get();
     if (file == nullptr || !seen.insert(file).second) continue;
@@ -38,20 +44,20 @@ Needs needs_of(const std::vector<Piece>& pieces, FileSystem& files, Engine& engi
   return needs;
 }
 
-// All ranks cut a file at the same places, which are those of its checksum blocks. A frame's tensor
-// is taken to start where the frame does, since only its reader will know better.
+// All ranks cut a file at the same places, which are those of its checksum blocks. A frame, which
+// by now is a small one, goes whole to the stripe that it starts in.
 void cut_for_readers(Piece piece, std::int64_t stripe,
                      const std::function<void(std::int64_t, Piece)>& emit) {
   const Source& source = piece.source;
   const std::int64_t element = size_of(piece.conversion.stored());
-  if (source.frame && source.frame->is_small()) {
+  if (source.frame) {
     return split_piece(piece, stripe / element,
                        [&](Piece cut) { emit(source.frame->offset / stripe, std::move(cut)); });
   }
-  std::int64_t base = source.frame ? source.frame->offset : 0;
+  std::int64_t base = 0;
   if (source.checksum.kind == Checksum::Kind::blocks)
     base -= source.checksum.begin % source.checksum.block_size;
-  if (!source.frame) simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
+  simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
   cut_into_stripes(std::move(piece), base, stripe, emit);
 }
 
@@ -61,6 +67,9 @@ class Wishes {
   void add(const Piece& piece, std::int64_t stripe) {
     const std::size_t file = number_of(piece.source.file->path);
     cut_for_readers(piece, stripe, [&](std::int64_t number, Piece cut) {
+      const Frame* frame = cut.source.frame.get();
+      direct_bytes_ +=
+          frame != nullptr ? frame->size : source_span(cut.axes, size_of(cut.conversion.stored()));
       cuts_[file].push_back({0, number, std::move(cut)});
     });
   }
@@ -75,7 +84,7 @@ class Wishes {
       wishes[file] = {path, !hidden.contains(path) || files.kind(path) != PathKind::missing,
                       ranges_of(std::move(stripes))};
     }
-    return encode_wishes(wishes);
+    return encode_wishes(wishes, direct_bytes_);
   }
 
   /// Moves out the cuts of the files that `is_shared`.
@@ -99,6 +108,7 @@ class Wishes {
 
   std::map<std::string, std::size_t> numbers_;
   std::vector<std::vector<Assignment>> cuts_;
+  std::int64_t direct_bytes_ = 0;
 };
 
 }  // namespace
@@ -117,6 +127,7 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
       kPhase,
       [&] {
         pieces = collect();
+        engine_.synchronize();  // Hooks may have queued work since the GPUs came into use.
         resolve_own(pieces);
         snapshots.emplace(engine_, pieces);
         for (Piece& piece : pieces) snapshots->protect(piece);
@@ -135,7 +146,16 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
   };
 
   Wishes wishes;
-  std::vector<std::string> directories(group_.size());
+  std::string directory;
+  if (has_partners() && all.facts.has_large_frame) {
+    resolve_frames_together(group_, files_, engine_, reader_, all.hidden, [&] {
+      std::vector<Piece*> framed;
+      for (Piece& piece : pieces) {
+        if (has_large_frame(piece) && is_shared(piece.source.file->path)) framed.push_back(&piece);
+      }
+      return framed;
+    });
+  }
   if (has_partners()) {
     const auto wish = [&] {
       for (const Piece& piece : pieces) {
@@ -144,15 +164,17 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
       }
       return wishes.encode(all.hidden, files_);
     };
+    // Each rank's share ends with whether sharing pays.
     const auto decide = [&](std::vector<std::string>& of_ranks) {
       Directories made = assign_stripes(of_ranks);
-      directories = std::move(made.encoded);
-      return encode_fixed(shares_all &&
-                          (mode_ == ReadMode::shared ||
-                           static_cast<double>(made.stripes_wanted) >
-                               kLeastOverlap * static_cast<double>(made.stripes_distinct)));
+      const bool pays = static_cast<double>(made.direct_bytes) >
+                        kLeastOverlap * static_cast<double>(made.stripes * all.facts.stripe);
+      for (std::string& share : made.encoded) share += pays ? '1' : '0';
+      return std::move(made.encoded);
     };
-    shares_all = BinaryReader(group_.round(kPhase, wish, decide)).fixed<bool>();
+    directory = group_.deal(kPhase, wish, decide);
+    shares_all = shares_all && (mode_ == ReadMode::shared || directory.back() == '1');
+    directory.pop_back();
   }
   has_shared_ = has_shared_ || shares_all;
 
@@ -170,8 +192,7 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
   }
   const auto assign = [&] {
     std::vector<Assignment> assignments;
-    wishes.assign(Directory(group_.all_to_all(kPhase, std::move(directories))[0]), is_shared,
-                  assignments);
+    wishes.assign(Directory(directory), is_shared, assignments);
     std::vector<Piece> alone;
     for (Piece& piece : std::exchange(pieces, {})) {
       if (const auto held = piece.source.held) {

@@ -28,6 +28,7 @@ std::string Needs::combine(std::vector<std::string>& of_ranks) {
     if (one.facts.mode != all.facts.mode)
       fail<UsageError>("ranks 0 and {} ask for different read modes", rank);
     all.facts.has_held |= one.facts.has_held;
+    all.facts.has_large_frame |= one.facts.has_large_frame;
     all.facts.has_gpu |= one.facts.has_gpu;
     all.facts.has_network_file |= one.facts.has_network_file;
     all.facts.stripe = std::min(all.facts.stripe, one.facts.stripe);

@@ -12,7 +12,8 @@ namespace shardwright {
 struct Needs {
   struct Facts {
     ReadMode mode = ReadMode::automatic;
-    bool has_held = false;          ///< A source is in another rank's memory.
+    bool has_held = false;  ///< A source is in another rank's memory.
+    bool has_large_frame = false;
     bool has_gpu = false;           ///< A target is on a GPU.
     bool has_network_file = false;  ///< A file may be on a network file system.
     std::int64_t stripe = 0;

@@ -22,7 +22,7 @@ struct Terms {
 };
 
 /// Collective. Has each rank order its assignments from their readers, and turns the orders that it
-/// gets into `plan`'s rounds. `assign` is called once, first thing in a round, and `localize` on
+/// gets into `plan`'s rounds. `assign` is called once, and `localize` on
 /// every piece that this rank packs from its own memory. Touches no target.
 void negotiate_rounds(Communicator& group, Engine& engine, const Terms& terms, OrderReader& reader,
                       const std::function<std::vector<Assignment>()>& assign,

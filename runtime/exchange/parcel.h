@@ -55,9 +55,9 @@ class OrderReader {
   /// planner sees that they share bytes.
   void adopt(Piece& piece);
 
- private:
   const std::shared_ptr<const SourceFile>& file_at(const std::string& path);
 
+ private:
   const Versions& versions_;
   std::unordered_map<std::string, std::shared_ptr<const SourceFile>> files_;
   std::map<std::pair<const SourceFile*, std::string>, std::shared_ptr<const Frame>> frames_;

@@ -12,6 +12,9 @@ namespace shardwright {
 /// deadline.
 class Channel : public Transport {
  public:
+  /// Leaves room for an envelope within what MPI can count.
+  static constexpr std::size_t kLongestText = std::size_t{2047} << 20;
+
   struct Message {
     int sender = 0;
     std::string bytes;

@@ -25,6 +25,12 @@ std::shared_ptr<const std::string> message_of(const Outcome& outcome) {
   return std::make_shared<const std::string>(outcome.encode());
 }
 
+void require_sendable(const std::string& text) {
+  if (text.size() > Channel::kLongestText)
+    fail<UsageError>("the names and plain values of a state exceed {} MiB",
+                     Channel::kLongestText >> 20);
+}
+
 // A result goes to rank 0 with its phase after it, so that ranks in different calls are found out
 // before one's result is taken for another's.
 void append_phase(std::string& result, std::string_view phase) {
@@ -75,6 +81,7 @@ std::string Communicator::round(std::string_view phase, const Work& work, const 
   ++depth_;
   try {
     own.text = work();
+    require_sendable(own.text);
     append_phase(own.text, phase);
   } catch (...) {
     own = Outcome::of_current_exception();
@@ -126,7 +133,9 @@ Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& de
   } else {
     try {
       std::vector<std::string> results = results_of_one_phase(all, phase);
-      answer.text = decide(results);
+      std::string decision = decide(results);
+      require_sendable(decision);
+      answer.text = std::move(decision);
     } catch (...) {
       answer = Outcome::of_current_exception();
     }
@@ -303,6 +312,31 @@ void Communicator::together(std::string_view phase, const std::function<void()>&
         return std::string();
       },
       [](std::vector<std::string>&) { return std::string(); });
+}
+
+std::string Communicator::deal(
+    std::string_view phase, const Work& work,
+    const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide) {
+  std::vector<std::string> shares;
+  const std::string sizes = round(phase, work, [&](std::vector<std::string>& results) {
+    shares = decide(results);
+    BinaryWriter out;
+    for (const std::string& share : shares) out.fixed(share.size());
+    return out.take();
+  });
+  std::string own =
+      rank() == 0
+          ? std::move(shares[0])
+          : std::string(BinaryReader(std::string_view(sizes).substr(rank() * sizeof(std::size_t)))
+                            .fixed<std::size_t>(),
+                        '\0');
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (int other = 1; other < std::ssize(shares); ++other)
+    sends.push_back({other, writable_bytes_of(shares[other])});
+  if (rank() != 0) receives.push_back({0, writable_bytes_of(own)});
+  if (size() > 1) transfer(phase, *channel_, [&] { return channel_->exchange(sends, receives); });
+  return own;
 }
 
 bool Communicator::any(std::string_view phase, bool own) {

@@ -33,6 +33,10 @@ class Communicator {
   /// rank, and returns the decision. If either throws anywhere, this throws everywhere. `phase`
   /// completes "while ..." in messages. Whatever may fail on one rank alone belongs in a round.
   std::string round(std::string_view phase, const Work& work, const Decide& decide);
+  /// Collective. A round whose decision is a different one for each rank.
+  std::string deal(
+      std::string_view phase, const Work& work,
+      const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide);
   /// Collective. A round without results.
   void together(std::string_view phase, const std::function<void()>& work);
   /// Collective. Every rank's result, by rank.

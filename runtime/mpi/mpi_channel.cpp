@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <climits>
 #include <cstdlib>
 #include <deque>
 #include <vector>
@@ -95,7 +94,6 @@ class MpiChannel final : public Channel {
   int size() const override { return size_; }
 
   void send(int receiver, std::shared_ptr<const std::string> bytes) override {
-    if (bytes->size() > INT_MAX) throw UsageError("the plain values of a state exceed 2 GiB");
     Outgoing& outgoing = outgoing_.emplace_back(Outgoing{std::move(bytes)});
     check(MPI_Isend(outgoing.bytes->data(), static_cast<int>(outgoing.bytes->size()), MPI_BYTE,
                     receiver, kMessageTag, communicator_, &outgoing.request));

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import write_dcp
@@ -151,3 +152,13 @@ def test_hosts_that_hold_different_steps_under_one_path_are_refused(hosts, tmp_p
     assert "model: ranks 0 and 2 see different files" in load_error(
         hosts.local / "step/model", **how
     )
+
+
+def test_a_tensor_that_dcp_stored_transposed_is_read_once(tmp_path):
+    # Only a nested tensor keeps its strides in DCP.
+    tensor = torch.randn(1500, 1400).t()
+    dcp.save({"model": {"w": tensor}}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    loaded = load_slices(tmp_path / "dcp", ranks=2, read="shared", memory=1 << 20)
+    assert_slices(loaded, {"model.w": tensor})
+    assert total(loaded, "bytes_read") < 1.05 * tensor.nbytes
+    assert total(loaded, "bytes_unverified") == 0

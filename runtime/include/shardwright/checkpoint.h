@@ -59,7 +59,7 @@ struct ConvertOptions {
 /// replaced, and modules and other Stateful objects are loaded. Each rank reads only its slices.
 ///
 /// Names, shapes and dtypes are checked on all ranks before the first byte of the target changes;
-/// a MismatchError lists all that disagree. A later error says that the target is partly
+/// a MismatchError lists all that disagree. An error in reading then says that the target is partly
 /// overwritten.
 LoadReport load(Dict& state, const std::string& path, const LoadOptions& options = {});
 /// The same for a checkpoint that holds just one module or other Stateful object.

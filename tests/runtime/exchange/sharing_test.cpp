@@ -58,10 +58,10 @@ TEST(Stripes, HoldEachElementOnceAndInTheStripeOfItsFirstByte) {
 
 TEST(Directory, SixtyFourReplicasReadEqualSharesAndAgreeOnThem) {
   const std::vector<std::string> wishes(
-      64, encode_wishes({{"a", true, {{0, 100}}}, {"b", true, {{5, 33}}}}));
+      64, encode_wishes({{"a", true, {{0, 100}}}, {"b", true, {{5, 33}}}}, 1000));
   const Directories made = assign_stripes(wishes);
-  EXPECT_EQ(made.stripes_distinct, 128);
-  EXPECT_EQ(made.stripes_wanted, 128 * 64);
+  EXPECT_EQ(made.stripes, 128);
+  EXPECT_EQ(made.direct_bytes, 64000);
   const Directory first(made.encoded[0]);
   const Directory last(made.encoded[63]);
   std::vector<int> loads(64);
