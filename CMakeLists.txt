@@ -3,6 +3,8 @@ project(shardwright VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SHARDWRIGHT_TESTS "Build the tests and benchmarks" OFF)
 option(SHARDWRIGHT_WERROR "Treat warnings as errors" OFF)
+option(SHARDWRIGHT_BY_FOLDER "Compile each folder as one unit; OFF suits editors and small edits" ON)
+option(SHARDWRIGHT_FUZZ "Instrument everything for tests/fuzz/run; needs Clang" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -17,6 +19,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include(GNUInstallDirs)
+include(cmake/by_folder.cmake)
 # Once installed, libraries outside the system's folders are still found where they were.
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
@@ -25,6 +28,12 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict;-Wno-maybe-uninitialized>"
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SHARDWRIGHT_WERROR}>>:-Werror>")
+
+if(SHARDWRIGHT_FUZZ)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O1;-gline-tables-only;-D_GLIBCXX_ASSERTIONS>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined,fuzzer-no-link;-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
@@ -47,4 +56,7 @@ include(cmake/install.cmake)
 if(SHARDWRIGHT_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(SHARDWRIGHT_TESTS OR SHARDWRIGHT_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -1,13 +1,16 @@
 #include "formats/open.h"
 
+#include <algorithm>
 #include <array>
 
 #include "formats/dcp/dcp.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
+#include "formats/ranks/rank_files.h"
 #include "formats/recognize.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/torch/torch_file.h"
+#include "formats/torch/torch_set.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -23,23 +26,32 @@ Catalog open_hdf5(FileSystem& /*files*/, const File& file) {
   return open_plain_hdf5(file);
 }
 
+bool is_json(std::string_view text) { return text.starts_with('{') || comment_size(text) > 0; }
+
+std::string_view name_of(std::string_view path) { return path.substr(path.rfind('/') + 1); }
+
 // Strictest test first. The length that starts a safetensors file can read as the start of a
 // pickle, a zip or JSON, and HDF5 may follow a user block that holds anything.
 constexpr std::array kFileFormats{
     FileFormat{[](const File&, std::string_view head) { return is_safetensors(head); },
                [](FileSystem&, const File& file) { return open_safetensors(file); }},
     FileFormat{[](const File&, std::string_view head) { return is_torch_file(head); },
-               [](FileSystem&, const File& file) { return open_torch_file(file); }},
+               open_lone_torch_file},
     FileFormat{[](const File& file, std::string_view) { return is_hdf5_file(file); }, open_hdf5},
-    FileFormat{
-        [](const File&, std::string_view head) { return skip_text_lead(head).starts_with('{'); },
-        open_safetensors_index},
+    FileFormat{[](const File&, std::string_view head) { return is_json(skip_text_lead(head)); },
+               open_safetensors_index},
 };
 
 Catalog open_file(FileSystem& files, const std::string& path) {
   const auto file = files.open(path);
   // DCP's metadata is a bare pickle, which only its name and neighbours tell apart.
-  if (("/" + path).ends_with("/.metadata")) return open_dcp(files, parent_directory(path));
+  if (name_of(path) == ".metadata") return open_dcp(files, parent_directory(path));
+  if (is_dcp_rank_file(name_of(path))) {
+    fail<FormatError>(
+        "{}: this is one rank's shard of a torch.distributed.checkpoint; give the directory "
+        "with all the ranks' files",
+        printable(path));
+  }
   const std::string head = read_head(*file);
   for (const FileFormat& format : kFileFormats) {
     if (format.recognizes(*file, head)) return format.open(files, *file);
@@ -56,19 +68,43 @@ Catalog open_directory(FileSystem& files, const std::string& directory) {
   }
   if (found.size() == 1) return open_file(files, path_inside(directory, found[0], directory));
   if (is_dcp_directory(files, directory)) return open_dcp(files, directory);
+  const auto paths_of = [&](std::vector<std::string> some) {
+    for (std::string& name : some) name = path_inside(directory, name, directory);
+    return some;
+  };
+  std::vector<std::string> slices;
+  std::copy_if(names.begin(), names.end(), std::back_inserter(slices), is_rank_safetensors_name);
+  if (!slices.empty()) return open_rank_safetensors(files, paths_of(slices), directory);
+  if (const auto of_ranks = torch_rank_names(names); !of_ranks.empty()) {
+    return open_torch_ranks(files, paths_of(of_ranks), directory);
+  }
   if (names.empty()) {
     fail<FormatError>("{}: not a checkpoint: the directory is empty", printable(directory));
   }
   fail<FormatError>(
       "{}: not a checkpoint, or one that was never finished: it has no index.h5, .metadata, "
-      "safetensors index or model weights file. It holds {}",
+      "safetensors index, model weights file or per-rank files. It holds {}",
       printable(directory), list_briefly(names));
+}
+
+Catalog open_matches(FileSystem& files, const std::string& pattern) {
+  const std::vector<std::string> paths = expand_wildcards(files, pattern);
+  if (paths.empty()) fail<IoError>("{}: no file has this name or matches it", printable(pattern));
+  if (std::ranges::all_of(paths, is_rank_safetensors_name, name_of)) {
+    return open_rank_safetensors(files, paths, pattern);
+  }
+  if (paths.size() == 1 && torch_rank_names({std::string(name_of(paths[0]))}).empty()) {
+    return open_checkpoint(files, paths[0]);
+  }
+  return open_torch_ranks(files, paths, pattern);
 }
 
 }  // namespace
 
 Catalog open_checkpoint(FileSystem& files, const std::string& path) {
-  if (files.kind(path) == PathKind::directory) return open_directory(files, path);
+  const PathKind kind = files.kind(path);
+  if (kind == PathKind::directory) return open_directory(files, path);
+  if (kind == PathKind::missing && has_wildcard(path)) return open_matches(files, path);
   return open_file(files, path);
 }
 

@@ -40,6 +40,10 @@ void Publication::begin(FileSystem& files) {
 }
 
 void Publication::publish(FileSystem& files) {
+  publish_by(files, [&] { files.rename(temporary_path_, final_path_, request_.overwrite); });
+}
+
+void Publication::publish_by(FileSystem& files, const std::function<void()>& rename) {
   if (request_.sync) {
     files.sync_directory(directory_);
     for (const std::string& path : made_) files.sync_directory(parent_directory(path));
@@ -47,7 +51,7 @@ void Publication::publish(FileSystem& files) {
   // A network file system can report a failure of a rename that took place.
   pending_ = false;
   try {
-    files.rename(temporary_path_, final_path_, request_.overwrite);
+    rename();
   } catch (const Error&) {
     pending_ = files.kind(temporary_path_) != PathKind::missing;
     throw;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,8 @@ class Publication {
   /// Renames the temporary into place. With `sync`, all that the directory holds is durable before
   /// the rename, and the rename before the return.
   void publish(FileSystem& files);
+  /// The same, with a step of the caller's own for the rename.
+  void publish_by(FileSystem& files, const std::function<void()>& rename);
   /// Between begin() and the rename, removes the temporary, `others` and the directories made.
   void abandon(FileSystem& files, const std::vector<std::string>& others = {}) noexcept;
 

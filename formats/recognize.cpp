@@ -23,8 +23,10 @@ std::string describe(std::string_view head) {
     return "it is an HTML page, as a failed download leaves behind";
   }
   if (head.starts_with("\x1f\x8b")) return "it is compressed with gzip; unpack it first";
-  return fmt::format("it starts with {}, unlike torch.save, safetensors and HDF5 files",
-                     quote(head.substr(0, 16)));
+  if (text.starts_with("<?xml")) return "it is an XML page, as a failed download leaves behind";
+  if (head.starts_with("\xff\xfe") && head.find('\0') == 3)
+    return "it is UTF-16 text; save it as UTF-8";
+  return {};
 }
 
 }  // namespace
@@ -38,9 +40,19 @@ std::string_view skip_text_lead(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
 }
 
-void refuse_unknown_file(const File& file) {
-  fail<FormatError>("{}: not a checkpoint in a known format: {}", printable(file.path()),
-                    describe(read_head(file)));
+std::size_t comment_size(std::string_view text) {
+  if (text.starts_with("//")) return std::min(text.find('\n'), text.size());
+  if (text.starts_with("/*")) return std::min(text.find("*/", 2), text.size() - 2) + 2;
+  return 0;
+}
+
+bool is_no_checkpoint(std::string_view head) { return !describe(head).empty(); }
+
+void refuse_unknown_file(const File& file, std::string_view expected) {
+  const std::string head = read_head(file);
+  fail<FormatError>(
+      "{}: not {}: {}", printable(file.path()), expected,
+      is_no_checkpoint(head) ? describe(head) : "it starts with " + quote(head.substr(0, 16)));
 }
 
 std::vector<std::string> checkpoint_names(const std::vector<std::string>& names) {

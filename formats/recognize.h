@@ -12,8 +12,14 @@ namespace shardwright {
 std::string read_head(const File& file);
 /// `text` without a byte-order mark and the white space that follows.
 std::string_view skip_text_lead(std::string_view text);
-/// Throws the FormatError for a file that is no checkpoint, saying what it is where that is known.
-[[noreturn]] void refuse_unknown_file(const File& file);
+/// The length of the `//` or `/*` comment that `text` starts with, or 0.
+std::size_t comment_size(std::string_view text);
+/// Whether a file that starts so is known to be something else, such as a failed download.
+bool is_no_checkpoint(std::string_view head);
+/// Throws the FormatError for a file that is not what is `expected`, saying what it is where that
+/// is known.
+[[noreturn]] void refuse_unknown_file(const File& file,
+                                      std::string_view expected = "a checkpoint in a known format");
 
 /// Of the names in a directory, each that stands for a whole checkpoint: an index, or the usual
 /// weights file of a model folder.

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "formats/foreign_writers.h"
 #include "formats/native/native.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/fail.h"
@@ -19,7 +20,13 @@ struct WritableFormat {
 
 constexpr std::array kWritableFormats{
     WritableFormat{"hdf5", make_native_writer},
+    WritableFormat{"h5", make_plain_hdf5_writer},
+    WritableFormat{"torch", make_torch_writer},
+    WritableFormat{"torch-legacy", make_torch_legacy_writer},
+    WritableFormat{"torch-sharded", make_torch_sharded_writer},
+    WritableFormat{"dcp", make_dcp_writer},
     WritableFormat{"safetensors", make_safetensors_writer},
+    WritableFormat{"hf", make_hf_writer},
 };
 
 constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kExtensions{{
@@ -68,9 +75,8 @@ std::unique_ptr<Writer> make_writer(std::string_view format, const WriteRequest&
     }
     known += fmt::format("{}{}", known.empty() ? "" : ", ", writable.name);
   }
-  fail<UsageError>("{}: cannot write the format {}{}; the formats that can be written are {}",
-                   printable(request.path), quote(chosen),
-                   format.empty() ? ", which its extension implies" : "", known);
+  fail<UsageError>("{}: cannot write the format {}; the formats are {}", printable(request.path),
+                   quote(chosen), known);
 }
 
 }  // namespace shardwright

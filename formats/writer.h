@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 
 #include <shardwright/sharding.h>
 
@@ -24,6 +25,15 @@ struct WriteRequest {
   std::uint64_t id = 0;
   bool overwrite = false;
   bool sync = true;
+  /// The entries that belong whole in every shard of a format that has replicas, and can be had
+  /// there.
+  std::unordered_set<const Entry*> replicated;
+
+  // For "hf", as in SaveOptions. `source` is the checkpoint that is being converted, if any.
+  std::int64_t max_shard_size = 0;
+  std::string assets;
+  std::string source;
+  bool whole_snapshot = false;
 };
 
 /// A format's side of one write. It moves no payload: between prepare() and commit() the engine
@@ -43,6 +53,8 @@ class Writer {
 
   /// Refuses a destination that may not be replaced, and makes the directories.
   virtual void prepare(FileSystem& files) = 0;
+  /// After prepare(): sentences for a person.
+  virtual std::vector<std::string> warnings() const { return {}; }
   /// Publishes the checkpoint by one rename, given each file's receipt, then removes what it
   /// replaced.
   virtual void commit(FileSystem& files, const std::vector<std::string>& receipts) = 0;

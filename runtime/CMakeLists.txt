@@ -6,6 +6,7 @@ find_package(MPI REQUIRED COMPONENTS CXX)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/runtime/(mpi|cuda|nccl)/[^/]*$")
 add_library(shardwright_runtime STATIC ${sources})
+shardwright_compile_by_folder(shardwright_runtime)
 target_include_directories(shardwright_runtime PUBLIC include)
 target_link_libraries(shardwright_runtime
   PUBLIC shardwright_formats

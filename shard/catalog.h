@@ -26,6 +26,9 @@ struct Catalog {
   std::map<std::string, std::string> metadata;
   /// For each leaf that a policy has moved, by its present name.
   std::unordered_map<std::string, Origin> origins;
+  /// Tensors that were one until a format without aliases stored them apart: each copy, and the
+  /// first. Another tool may have changed either since.
+  std::vector<std::pair<EntryPtr, EntryPtr>> former_ties;
 };
 
 }  // namespace shardwright

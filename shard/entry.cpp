@@ -47,10 +47,11 @@ class DefectiveEntry final : public Entry {
   std::string defect_;
 };
 
+// Another entry under a new dtype or role.
 class CastEntry final : public Entry {
  public:
-  CastEntry(EntryPtr base, DType dtype)
-      : Entry(dtype, base->shape, base->role), base_(std::move(base)) {}
+  CastEntry(EntryPtr base, DType dtype, Role role)
+      : Entry(dtype, base->shape, role), base_(std::move(base)) {}
 
   void append_pieces(const Box& box, const Destination& destination,
                      std::vector<Piece>& pieces) const override {
@@ -145,7 +146,12 @@ EntryPtr make_memory_entry(const ShardedTensor& tensor) {
 
 EntryPtr make_cast_entry(EntryPtr base, DType dtype) {
   if (base->dtype == dtype) return base;
-  return std::make_shared<CastEntry>(std::move(base), dtype);
+  return std::make_shared<CastEntry>(base, dtype, base->role);
+}
+
+EntryPtr make_role_entry(EntryPtr base, Role role) {
+  if (base->role == role) return base;
+  return std::make_shared<CastEntry>(base, base->dtype, role);
 }
 
 }  // namespace shardwright

@@ -68,5 +68,7 @@ EntryPtr make_memory_entry(const Tensor& tensor);
 EntryPtr make_memory_entry(const ShardedTensor& tensor);
 /// `base` with its values cast; `base` itself if it has that dtype. Requires can_cast().
 EntryPtr make_cast_entry(EntryPtr base, DType dtype);
+/// `base` with another role; `base` itself if it has that one.
+EntryPtr make_role_entry(EntryPtr base, Role role);
 
 }  // namespace shardwright

@@ -23,6 +23,8 @@ struct Region {
   std::vector<Slot> slots;
   /// None, or blocks over exactly this region, whose table the engine then fills.
   Checksum checksum;
+  /// Where the engine writes the CRC-32 of the whole region, once all ranks have done their parts.
+  std::vector<std::int64_t> crc_offsets;
 };
 
 /// Bytes that a format makes itself, such as a header.
@@ -39,6 +41,11 @@ struct FileLayout {
   std::vector<Region> regions;
   /// What the format wants to know of this file when it commits, perhaps on another rank.
   std::string receipt;
+
+  /// Puts a literal at the end.
+  void append(std::string_view bytes);
+  /// Leaves room at the end, and returns its offset.
+  std::int64_t skip(std::int64_t bytes);
 };
 
 }  // namespace shardwright

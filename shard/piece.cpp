@@ -1,9 +1,16 @@
 #include "shard/piece.h"
 
+#include <algorithm>
+
 #include "shard/fail.h"
 #include "shard/geometry.h"
 
 namespace shardwright {
+
+bool Encoding::is_checked() const {
+  return std::any_of(steps.begin(), steps.end(),
+                     [](Step step) { return step == Step::zlib || step == Step::fletcher32; });
+}
 
 void Conversion::cast_to(DType dtype) {
   if (dtype == result()) return;
@@ -32,6 +39,7 @@ void apply_frame(Piece& piece, const StoredView& resolved) {
   apply_layout(piece, piece.source.frame->shape, resolved);
   piece.conversion.ops = resolved.ops;
   piece.source.checksum = resolved.source.checksum;
+  if (resolved.source.file) piece.source.file = resolved.source.file;
   piece.source.frame = nullptr;
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,6 +16,23 @@ namespace shardwright {
 
 // Offsets, sizes and strides in this file count bytes.
 
+/// A range of a file that must be decoded, such as a deflated zip record or an HDF5 chunk.
+struct Encoding {
+  enum class Step : std::uint8_t { none, deflate, zlib, zstd, shuffle, fletcher32 };
+
+  std::int64_t offset = 0;
+  std::int64_t stored_size = 0;
+  std::int64_t size = 0;
+  /// In the order of decoding. At most one is a compression.
+  std::array<Step, 3> steps{};
+  /// Of the elements whose bytes are shuffled.
+  std::uint8_t element_size = 1;
+
+  /// Whether decoding itself verifies a checksum.
+  bool is_checked() const;
+  friend auto operator<=>(const Encoding&, const Encoding&) = default;
+};
+
 /// A file that holds payload. A catalog has one of these for each file; the engine opens it only
 /// if it takes something from it.
 struct SourceFile {
@@ -22,6 +40,8 @@ struct SourceFile {
   /// File::version() when the catalog was read from this very file, else 0. The engine refuses a
   /// file that has changed since.
   std::uint64_t version = 0;
+  /// If set, the source is just that range, and offsets and checksums are of its decoded bytes.
+  std::optional<Encoding> encoding;
 };
 
 /// The CRC-32 (zlib's) that guards bytes `begin` to `end` of a file.
@@ -94,20 +114,23 @@ class ByteSource {
 /// A byte range that says in its own header where its tensor lies, as a DCP item does.
 class Frame {
  public:
-  Frame(std::int64_t offset, std::int64_t size, Shape shape)
-      : offset(offset), size(size), shape(std::move(shape)) {}
+  Frame(std::int64_t offset, std::int64_t size, Shape shape, bool is_encoded = false)
+      : offset(offset), size(size), shape(std::move(shape)), is_encoded(is_encoded) {}
   virtual ~Frame() = default;
   /// Parses the header, reading only inside the range, and returns a view of `shape` whose source
-  /// has just its checksum set. Offsets are the file's. Called from many threads at once.
+  /// has just its checksum set, and its file if the frame is encoded. Offsets are that file's.
+  /// Called from many threads at once.
   virtual StoredView resolve(const ByteSource& bytes, const SourceFile& file) const = 0;
   /// For the rank that is to read it; decode_frame() is the reverse.
   virtual void encode(BinaryWriter& out) const = 0;
   /// A small frame is fetched whole, header and payload in one request.
-  bool is_small() const { return size <= std::int64_t{128} << 10; }
+  bool is_small() const { return !is_encoded && size <= std::int64_t{128} << 10; }
 
   const std::int64_t offset;
   const std::int64_t size;
   const Shape shape;
+  /// Whether the whole range is compressed, header and all.
+  const bool is_encoded;
 };
 
 /// The way from stored elements to wanted ones: `ops`, then a cast to each later dtype in turn.

@@ -7,6 +7,7 @@
 #include "shard/device_backend.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
+#include "shard/storage.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
@@ -40,7 +41,7 @@ struct Tensor::State {
   Shape shape;
   Strides strides;
   std::byte* data;
-  std::shared_ptr<void> owner;
+  std::shared_ptr<const Storage> storage;
   Device device;
   Role role = Role::plain;
 };
@@ -80,11 +81,15 @@ Tensor Tensor::from_blob(void* data, Shape shape, DType dtype, Strides strides,
       std::any_of(strides.begin(), strides.end(), [](std::int64_t step) { return step < 0; })) {
     fail<UsageError>("strides {} do not suit the shape {}", to_string(strides), to_string(shape));
   }
-  return Tensor(
-      std::make_shared<State>(State{dtype, std::move(shape), std::move(strides),
-                                    static_cast<std::byte*>(data), std::move(owner), device}));
+  std::int64_t span = shardwright::numel(shape) > 0 ? 1 : 0;
+  for (std::size_t d = 0; d < shape.size() && span > 0; ++d) span += (shape[d] - 1) * strides[d];
+  auto* first = static_cast<std::byte*>(data);
+  auto storage = std::make_shared<const Storage>(Storage{first, span, std::move(owner)});
+  return Tensor(std::make_shared<State>(
+      State{dtype, std::move(shape), std::move(strides), first, std::move(storage), device}));
 }
 
+const std::shared_ptr<const Storage>& Tensor::storage() const { return state_->storage; }
 DType Tensor::dtype() const { return state_->dtype; }
 const Shape& Tensor::shape() const { return state_->shape; }
 const Strides& Tensor::strides() const { return state_->strides; }
@@ -117,7 +122,8 @@ Tensor Tensor::slice(const Box& box) const {
     fail<UsageError>("{} lies outside the shape {}", to_string(box), to_string(shape()));
   }
   std::byte* first = box.empty() ? data() : data() + dot(box.offset, strides()) * size_of(dtype());
-  return from_blob(first, box.shape, dtype(), strides(), state_->owner, device());
+  return Tensor(
+      std::make_shared<State>(State{dtype(), box.shape, strides(), first, storage(), device()}));
 }
 
 Tensor Tensor::transpose(int dim0, int dim1) const {

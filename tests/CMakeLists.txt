@@ -2,6 +2,7 @@ find_package(GTest 1.12 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${sources})
+shardwright_compile_by_folder(test_support)
 target_link_libraries(test_support PUBLIC shardwright_formats GTest::gmock)
 
 # One program for each layer, linked against that layer and those below it only.
@@ -9,6 +10,7 @@ foreach(layer shard formats runtime)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*_test.cpp)
   if(sources)
     add_executable(${layer}_tests ${sources})
+    shardwright_compile_by_folder(${layer}_tests)
     target_link_libraries(${layer}_tests PRIVATE shardwright_${layer} test_support GTest::gmock_main)
     # Optimising GoogleTest's macros takes longer than running the tests.
     target_compile_options(${layer}_tests PRIVATE -O0)

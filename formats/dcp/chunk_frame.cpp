@@ -1,14 +1,19 @@
 #include "formats/dcp/chunk_frame.h"
 
+#include "formats/codec/decoder.h"
 #include "formats/frames.h"
 #include "formats/malformed.h"
-#include "formats/torch/container.h"
 #include "shard/geometry.h"
 
 namespace shardwright::dcp {
+namespace {
 
-StoredView ChunkFrame::resolve(const ByteSource& bytes, const SourceFile& file) const try {
-  const torch_save::ZipContainer container(bytes, offset, size);
+// Room for the zip around a tensor.
+constexpr std::int64_t kLargestWrapping = 1 << 20;
+
+}  // namespace
+
+StoredView ChunkFrame::locate(const torch_save::Container& container) const {
   const auto tensor = torch_save::parse_tensor(container.graph(), container.graph().root());
   if (!tensor) fail<Malformed>("corrupt: holds no tensor");
   if (!tensor->unreadable.empty()) fail<Malformed>("cannot read {}", tensor->unreadable);
@@ -17,8 +22,19 @@ StoredView ChunkFrame::resolve(const ByteSource& bytes, const SourceFile& file) 
                     to_string(tensor->shape), to_string(dtype_), to_string(shape));
   }
   const torch_save::StoredRange& storage = container.storage(tensor->storage.key);
-  if (storage.compressed) fail<Malformed>("cannot read a compressed (deflated) tensor");
+  if (storage.encoding) fail<Malformed>("cannot read a compressed (deflated) tensor");
   return torch_save::locate(*tensor, storage);
+}
+
+StoredView ChunkFrame::resolve(const ByteSource& bytes, const SourceFile& file) const try {
+  if (!is_encoded) return locate(torch_save::ZipContainer(bytes, offset, size));
+  // PyTorch copies a view out of a larger storage before it saves it.
+  const std::int64_t payload = std::min(numel(shape) * size_of(dtype_), std::int64_t{1} << 62);
+  const DecodedBytes decoded(bytes, offset, size, payload + kLargestWrapping);
+  StoredView view =
+      locate(torch_save::ZipContainer(decoded, 0, decoded.encoding().size, most_expanded(0)));
+  view.source.file = encoded_source(file, decoded.encoding());
+  return view;
 } catch (const Malformed& fault) {
   fault.blame(fmt::format("{}: the item at offset {}", file.path, offset));
 }
@@ -28,6 +44,7 @@ void ChunkFrame::encode(BinaryWriter& out) const {
   out.integer(offset);
   out.integer(size);
   out.fixed(dtype_);
+  out.fixed(is_encoded);
   out.shape(shape);
 }
 
@@ -35,7 +52,8 @@ std::shared_ptr<const Frame> ChunkFrame::decode(BinaryReader& in) {
   const std::int64_t begin = in.integer();
   const std::int64_t length = in.integer();
   const auto dtype = in.fixed<DType>();
-  return std::make_shared<ChunkFrame>(begin, length, dtype, in.shape());
+  const bool is_zstd = in.fixed<bool>();
+  return std::make_shared<ChunkFrame>(begin, length, dtype, in.shape(), is_zstd);
 }
 
 }  // namespace shardwright::dcp

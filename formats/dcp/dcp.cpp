@@ -3,11 +3,17 @@
 #include <algorithm>
 #include <tuple>
 
+#include "formats/annex.h"
+#include "formats/codec/decoder.h"
 #include "formats/dcp/metadata.h"
 #include "formats/pickle/machine.h"
+#include "formats/ranks/rank_files.h"
+#include "formats/ranks/unite.h"
+#include "formats/recognize.h"
 #include "formats/torch/state_tree.h"
 #include "formats/torch/torch_file.h"
 #include "shard/binary.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace {
@@ -22,9 +28,7 @@ constexpr std::int64_t kLongestRun = 1 << 20;
 // Empty dicts vanish when a state is flattened, and leave gaps in their lists.
 constexpr std::int64_t kMostGaps = 1 << 16;
 
-bool is_rank_metadata(std::string_view name) {
-  return name.starts_with("__") && name.ends_with(kMetadataName);
-}
+bool is_rank_metadata(std::string_view name) { return without_numbers(name) == "__*.metadata"; }
 
 // A file with one range of it in memory.
 class ReadAhead final : public ByteSource {
@@ -68,8 +72,27 @@ std::int64_t end_of_run(std::span<const PendingValue> values) {
   return end;
 }
 
+// What the values of one checkpoint may still take. Each compressed one adds its share.
+struct Allowance {
+  pickle::CopyBudget copies;
+  std::int64_t pickles = most_expanded(0);
+  std::int64_t decoded = 256 << 20;
+};
+
+Value read_zstd_value(const ByteSource& bytes, const dcp::ItemRange& range, const SourceFile& file,
+                      Allowance& allowance, int depth) {
+  allowance.pickles += most_expanded(range.size) - most_expanded(0);
+  allowance.decoded += kHighestDeflateRatio * range.size;
+  const DecodedBytes decoded(bytes, range.offset, range.size, allowance.decoded);
+  const torch_save::ZipContainer container(decoded, 0, decoded.encoding().size, allowance.pickles);
+  allowance.decoded -= decoded.encoding().size;
+  allowance.pickles -= static_cast<std::int64_t>(container.graph().size());
+  return torch_save::build_state_tree(container, encoded_source(file, decoded.encoding()),
+                                      allowance.copies, depth);
+}
+
 void read_values_of(const File& file, const std::shared_ptr<const SourceFile>& source,
-                    std::span<const PendingValue> values, pickle::CopyBudget& budget) {
+                    std::span<const PendingValue> values, Allowance& allowance) {
   ReadAhead bytes(file);
   for (std::size_t i = 0; i < values.size(); ++i) {
     const Item& item = *values[i].item;
@@ -79,9 +102,12 @@ void read_values_of(const File& file, const std::shared_ptr<const SourceFile>& s
       bytes.hold(range.offset, end_of_run(values.subspan(i)) - range.offset);
     }
     try {
-      const torch_save::ZipContainer container(bytes, range.offset, range.size);
-      *values[i].value = torch_save::build_state_tree(container, source, budget,
-                                                      static_cast<int>(item.path.size()));
+      const int depth = static_cast<int>(item.path.size());
+      *values[i].value = range.is_zstd
+                             ? read_zstd_value(bytes, range, *source, allowance, depth)
+                             : torch_save::build_state_tree(
+                                   torch_save::ZipContainer(bytes, range.offset, range.size),
+                                   source, allowance.copies, depth);
     } catch (const Malformed& fault) {
       fail<FormatError>("{}: the item {}: {}", printable(file.path()), quote(item.key),
                         fault.what());
@@ -103,7 +129,7 @@ std::vector<Value> read_values(FileSystem& files, const dcp::Metadata& metadata)
   std::sort(pending.begin(), pending.end(), [](const PendingValue& a, const PendingValue& b) {
     return std::tie(a.range().file, a.range().offset) < std::tie(b.range().file, b.range().offset);
   });
-  pickle::CopyBudget budget;
+  Allowance allowance;
   for (auto first = pending.begin(); first != pending.end();) {
     const std::size_t number = first->range().file;
     const auto last = std::find_if(first, pending.end(), [&](const PendingValue& next) {
@@ -112,7 +138,7 @@ std::vector<Value> read_values(FileSystem& files, const dcp::Metadata& metadata)
     const std::shared_ptr<SourceFile>& source = metadata.files[number];
     const auto file = files.open(source->path);
     source->version = file->version();
-    read_values_of(*file, source, {first, last}, budget);
+    read_values_of(*file, source, {first, last}, allowance);
     first = last;
   }
   return values;
@@ -167,17 +193,49 @@ void add_common_state(FileSystem& files, const std::string& directory, Dict& roo
   root["common_state"] = std::move(common);
 }
 
-[[noreturn]] void explain_missing_metadata(FileSystem& files, const std::string& directory) {
-  const std::vector<std::string> names = files.list(directory);
-  if (const auto own = std::find_if(names.begin(), names.end(), is_rank_metadata);
-      own != names.end()) {
-    fail<FormatError>(
-        "{}: has per-rank metadata ({}, from use_collectives=False), which is not supported",
-        printable(directory), quote(*own));
+Catalog read_tree(FileSystem& files, const std::string& directory, const std::string& path,
+                  bool is_of_rank) try {
+  const auto file = files.open(path);
+  if (const std::string head = read_head(*file); is_no_checkpoint(head))
+    refuse_unknown_file(*file, "DCP's metadata");
+  pickle::require_size(file->size());
+  const std::string bytes = file->read_string(0, file->size());
+  const pickle::Graph graph = pickle::parse(bytes);
+  const dcp::Metadata metadata = dcp::parse_metadata(graph, directory, path, is_of_rank);
+  std::vector<Value> values = read_values(files, metadata);
+  if (!metadata.annex.empty()) {
+    Catalog catalog{List(), "dcp"};
+    std::ranges::copy_if(values, std::back_inserter(catalog.root.as<List>()), is_tensor);
+    if (restore_from_annex(catalog, metadata.annex, dcp::outline_of_keys(metadata.items), path))
+      return catalog;
   }
-  fail<FormatError>(
-      "{}: has no {} file: the save did not finish, or the copy left out hidden files",
-      printable(directory), kMetadataName);
+  return {unflatten(metadata.items, std::move(values)), "dcp"};
+} catch (const Malformed& fault) {
+  fault.blame(path);
+}
+
+// With use_collectives=False, each rank lists its own part.
+Value read_ranks(FileSystem& files, const std::string& directory) {
+  const std::vector<std::string> names = files.list(directory);
+  std::vector<std::string> own;
+  std::copy_if(names.begin(), names.end(), std::back_inserter(own), is_rank_metadata);
+  if (own.empty()) {
+    fail<FormatError>(
+        "{}: has no {} file: the save did not finish, or the copy left out hidden files",
+        printable(directory), kMetadataName);
+  }
+  own = in_rank_order(own, directory);
+  const std::string next = fmt::format("__{}_0.distcp", own.size());
+  if (std::binary_search(names.begin(), names.end(), next)) {
+    fail_missing_rank(directory, std::ssize(own), quote(next) + " has no metadata");
+  }
+  std::vector<Value> roots;
+  roots.reserve(own.size());
+  for (const std::string& name : own) {
+    roots.push_back(
+        read_tree(files, directory, path_inside(directory, name, directory), true).root);
+  }
+  return unite_ranks(files, roots, directory);
 }
 
 }  // namespace
@@ -186,26 +244,20 @@ bool is_dcp_directory(FileSystem& files, const std::string& directory) {
   if (files.kind(path_inside(directory, kMetadataName, directory)) == PathKind::file) return true;
   if (files.kind(directory) != PathKind::directory) return false;
   const std::vector<std::string> names = files.list(directory);
-  return std::any_of(names.begin(), names.end(), [](const std::string& name) {
-    return name.ends_with(".distcp") || is_rank_metadata(name);
-  });
+  return std::any_of(names.begin(), names.end(), is_dcp_rank_file);
 }
 
 Catalog open_dcp(FileSystem& files, const std::string& directory) {
   const std::string path = path_inside(directory, kMetadataName, directory);
-  if (files.kind(path) == PathKind::missing) explain_missing_metadata(files, directory);
-  try {
-    const auto file = files.open(path);
-    pickle::require_size(file->size());
-    const std::string bytes = file->read_string(0, file->size());
-    const pickle::Graph graph = pickle::parse(bytes);
-    const dcp::Metadata metadata = dcp::parse_metadata(graph, directory, path);
-    Catalog catalog{unflatten(metadata.items, read_values(files, metadata)), "dcp"};
-    add_common_state(files, directory, catalog.root.as<Dict>());
-    return catalog;
-  } catch (const Malformed& fault) {
-    fault.blame(path);
-  }
+  Catalog catalog = files.kind(path) == PathKind::missing
+                        ? Catalog{read_ranks(files, directory), "dcp"}
+                        : read_tree(files, directory, path, false);
+  if (auto* root = catalog.root.get_if<Dict>()) add_common_state(files, directory, *root);
+  return catalog;
+}
+
+bool is_dcp_rank_file(std::string_view name) {
+  return name.ends_with(".distcp") || is_rank_metadata(name);
 }
 
 }  // namespace shardwright

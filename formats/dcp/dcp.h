@@ -10,6 +10,9 @@ namespace shardwright {
 /// Whether torch.distributed.checkpoint wrote, or began to write, into this directory.
 bool is_dcp_directory(FileSystem& files, const std::string& directory);
 
+/// Whether this is the name of one rank's data or metadata in such a directory.
+bool is_dcp_rank_file(std::string_view name);
+
 /// Reads the metadata and the non-tensor items. The format is "dcp".
 Catalog open_dcp(FileSystem& files, const std::string& directory);
 

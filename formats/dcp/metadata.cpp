@@ -5,9 +5,12 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "formats/annex.h"
 #include "formats/dcp/chunk_frame.h"
 #include "formats/io/file_system.h"
 #include "formats/malformed.h"
+#include "formats/pickle/tree_builder.h"
+#include "formats/ranks/rank_part.h"
 #include "formats/torch/tensor_record.h"
 #include "shard/geometry.h"
 #include "shard/limits.h"
@@ -19,8 +22,7 @@ using pickle::Graph;
 using pickle::Kind;
 using pickle::Ref;
 
-// These keep the work linear when a crafted pickle uses one large value at every place.
-constexpr std::size_t kLongestKey = 4096;
+// With kLongestKey, this keeps the work linear when a pickle uses one large value at every place.
 constexpr std::size_t kMostFields = 64;
 
 // An entry of `storage_data`.
@@ -28,13 +30,18 @@ struct Stored {
   std::size_t item = 0;
   std::span<const Ref> corner;  // The chunk's offset in its tensor.
   ItemRange range;
-  Ref transform = pickle::kAbsent;
+  Ref transform = pickle::kAbsent;  // One that cannot be undone.
 };
 
 class MetadataParser {
  public:
-  MetadataParser(const Graph& graph, const std::string& directory, const std::string& path)
-      : graph_(graph), directory_(directory), path_(path), chunks_left_(graph.size()) {}
+  MetadataParser(const Graph& graph, const std::string& directory, const std::string& path,
+                 bool is_of_rank)
+      : graph_(graph),
+        directory_(directory),
+        path_(path),
+        is_of_rank_(is_of_rank),
+        chunks_left_(graph.size()) {}
 
   Metadata parse() {
     if (graph_.type_of(graph_.root()).name != "Metadata") {
@@ -43,6 +50,7 @@ class MetadataParser {
     const std::span<const Ref> described = dict_field("state_dict_metadata");
     list_items(described);
     read_paths();
+    result_.annex = pickle::bytes_at(graph_, field(graph_.root(), kAnnexName));
     read_storage(dict_field("storage_data"));
     require_disjoint_ranges();
     std::sort(stored_.begin(), stored_.end(), [&](const Stored& a, const Stored& b) {
@@ -163,7 +171,9 @@ class MetadataParser {
       Stored& stored = stored_.emplace_back();
       stored.item = item->second;
       stored.range = {file_number(name(field(info, "relative_path"))), offset, size};
-      stored.transform = graph_.item(field(info, "transform_descriptors"), 0);
+      const Ref transforms = field(info, "transform_descriptors");
+      stored.range.is_zstd = graph_.text(graph_.item(transforms, 0)) == "stream.zstd/1";
+      stored.transform = graph_.item(transforms, stored.range.is_zstd ? 1 : 0);
       const Ref corner = field(entries[i], "offset");
       if (corner != pickle::kAbsent && corner != pickle::kNone) {
         stored.corner = torch_save::index_items(graph_, corner);
@@ -193,7 +203,7 @@ class MetadataParser {
   }
 
   std::string describe_transform(const Stored& stored) const {
-    return "an item compressed or transformed by " + quote(name(stored.transform));
+    return "an item transformed by " + quote(name(stored.transform));
   }
 
   void describe(Item& item, Ref description, std::span<const Stored> stored) try {
@@ -259,16 +269,20 @@ class MetadataParser {
       if (found->transform != pickle::kAbsent) return refuse(describe_transform(*found));
       StoredView view{.strides = row_major_strides(box.shape, size_of(dtype))};
       view.source.file = result_.files[found->range.file];
-      view.source.frame =
-          std::make_shared<ChunkFrame>(found->range.offset, found->range.size, dtype, box.shape);
+      view.source.frame = std::make_shared<ChunkFrame>(found->range.offset, found->range.size,
+                                                       dtype, box.shape, found->range.is_zstd);
       chunks.push_back({std::move(box), std::move(view)});
     }
+    if (is_of_rank_)
+      return std::make_shared<RankPart>(dtype, std::move(shape), Role::plain, std::move(chunks),
+                                        path_);
     return make_chunked_entry(dtype, std::move(shape), std::move(chunks), path_);
   }
 
   const Graph& graph_;
   const std::string& directory_;
   const std::string& path_;
+  bool is_of_rank_;
   std::size_t chunks_left_;
   Metadata result_;
   std::unordered_map<std::string_view, std::size_t> item_numbers_;
@@ -278,8 +292,9 @@ class MetadataParser {
 
 }  // namespace
 
-Metadata parse_metadata(const Graph& graph, const std::string& directory, const std::string& path) {
-  return MetadataParser(graph, directory, path).parse();
+Metadata parse_metadata(const Graph& graph, const std::string& directory, const std::string& path,
+                        bool is_of_rank) {
+  return MetadataParser(graph, directory, path, is_of_rank).parse();
 }
 
 }  // namespace shardwright::dcp

@@ -7,15 +7,20 @@
 #include <vector>
 
 #include "formats/pickle/graph.h"
+#include "shard/binary.h"
+#include "shard/crc.h"
 #include "shard/entry.h"
 
 namespace shardwright::dcp {
+
+inline constexpr std::size_t kLongestKey = 4096;
 
 /// The bytes of one chunk or value in a data file.
 struct ItemRange {
   std::size_t file = 0;  ///< A position in Metadata::files.
   std::int64_t offset = 0;
   std::int64_t size = 0;
+  bool is_zstd = false;
 };
 
 /// A dict's key or a list's position.
@@ -34,10 +39,21 @@ struct Item {
 struct Metadata {
   std::vector<std::shared_ptr<SourceFile>> files;
   std::vector<Item> items;
+  /// Empty if there is none.
+  std::string annex;
 };
 
-/// Interprets the `.metadata` at `path`, whose bytes the result refers to. Throws Malformed.
+/// What an annex must have been made for: a checksum of the items' keys.
+template <class Items>
+std::uint32_t outline_of_keys(const Items& items) {
+  BinaryWriter keys;
+  for (const auto& item : items) keys.text(item.key);
+  return crc32_of(bytes_of(keys.bytes()));
+}
+
+/// Interprets the `.metadata` at `path`, whose bytes the result refers to. Throws Malformed. If it
+/// `is_of_rank`, it lists only that rank's chunks, and tensors are RankParts.
 Metadata parse_metadata(const pickle::Graph& graph, const std::string& directory,
-                        const std::string& path);
+                        const std::string& path, bool is_of_rank);
 
 }  // namespace shardwright::dcp

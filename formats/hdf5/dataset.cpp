@@ -1,5 +1,7 @@
 #include "formats/hdf5/dataset.h"
 
+#include "formats/hdf5/chunks.h"
+#include "formats/malformed.h"
 #include "shard/binary.h"
 #include "shard/dtype_traits.h"
 #include "shard/entry.h"
@@ -23,21 +25,22 @@ std::optional<DType> tagged_dtype(const Dict& attributes) {
   return std::nullopt;
 }
 
-std::string_view storage_defect(const Session& session, hid_t creation, H5D_layout_t layout) {
+std::string storage_defect(const Session& session, hid_t creation, H5D_layout_t layout) {
   if (layout == H5D_VIRTUAL) return "is a virtual dataset, and those are not followed";
   if (session.check(H5Pget_external_count(creation)) > 0) {
     return "is stored in another file, which is not followed";
   }
-  if (layout != H5D_CHUNKED) return {};
-  return session.check(H5Pget_nfilters(creation)) > 0
-             ? "is chunked and compressed or filtered; `h5repack -l CONTI` makes it readable"
-             : "is chunked; `h5repack -l CONTI` makes it readable";
+  return layout == H5D_CHUNKED ? filter_defect(session, creation) : "";
 }
 
 }  // namespace
 
-DatasetReader::DatasetReader(const File& file, ValueReader& values)
-    : session_(values.session), file_(file), values_(values), source_(file.as_source()) {
+DatasetReader::DatasetReader(const OpenFile& opened, const File& file, ValueReader& values)
+    : opened_(opened),
+      session_(values.session),
+      file_(file),
+      values_(values),
+      source_(file.as_source()) {
   for (const H5T_order_t order : {H5T_ORDER_LE, H5T_ORDER_BE}) {
     for (std::uint64_t code = 0; const auto dtype = dtype_from_code(code); ++code) {
       if (is_tagged(*dtype)) continue;
@@ -83,7 +86,7 @@ Value DatasetReader::read(hid_t dataset, const std::string& name, const Dict& at
   const DType dtype = element ? element->dtype : DType::uint8;
   const auto size = checked_nbytes(*shape, dtype);
   if (!size) return defective(name, "has a shape that is too large");
-  const std::string_view defect = storage_defect(session_, creation, layout);
+  const std::string defect = storage_defect(session_, creation, layout);
   if (!defect.empty() && *size > 0) return defective(name, defect, dtype, *shape);
   if (element) return read_tensor(dataset, name, creation, type, *element, *shape);
 
@@ -94,13 +97,30 @@ Value DatasetReader::read(hid_t dataset, const std::string& name, const Dict& at
                                  class_name(type)),
                      dtype, *shape);
   }
-  if (!values_.budget.allows(*size, element_size + Budget::kNodeCost)) {
+  // HDF5 itself reads text, a whole chunk at a time.
+  const auto chunk =
+      layout == H5D_CHUNKED ? checked_nbytes(chunk_shape(session_, creation), dtype) : size;
+  if (!chunk || !values_.budget.allows(std::max(*size, *chunk), element_size + Budget::kNodeCost)) {
     return defective(name, "has too much text to hold as a plain value", dtype, *shape);
   }
   const auto read_all = [&](hid_t as, void* buffer) {
     return H5Dread(dataset, as, H5S_ALL, H5S_ALL, H5P_DEFAULT, buffer);
   };
   return values_.read_value(type, space, read_all);
+}
+
+std::optional<StoredView> DatasetReader::fill_of(hid_t creation, hid_t type, Element element,
+                                                 const Shape& shape) const {
+  H5D_fill_value_t fill = H5D_FILL_VALUE_UNDEFINED;
+  H5D_fill_time_t fill_time = H5D_FILL_TIME_NEVER;
+  session_.check(H5Pfill_value_defined(creation, &fill));
+  session_.check(H5Pget_fill_time(creation, &fill_time));
+  if (fill == H5D_FILL_VALUE_UNDEFINED || fill_time == H5D_FILL_TIME_NEVER) return std::nullopt;
+  std::string constant(size_of(element.dtype), '\0');
+  session_.check(H5Pget_fill_value(creation, type, constant.data()));
+  return StoredView{.source = {.memory = share(std::move(constant))},
+                    .strides = Strides(shape.size(), 0),
+                    .ops = {.byte_swap = element.byte_swap}};
 }
 
 Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t creation, hid_t type,
@@ -113,17 +133,19 @@ Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t c
 
   const auto stored = static_cast<std::int64_t>(H5Dget_storage_size(dataset));
   if (stored == 0) {
-    H5D_fill_value_t fill = H5D_FILL_VALUE_UNDEFINED;
-    H5D_fill_time_t fill_time = H5D_FILL_TIME_NEVER;
-    session_.check(H5Pfill_value_defined(creation, &fill));
-    session_.check(H5Pget_fill_time(creation, &fill_time));
-    if (fill == H5D_FILL_VALUE_UNDEFINED || fill_time == H5D_FILL_TIME_NEVER) {
+    auto fill = fill_of(creation, type, element, shape);
+    if (!fill)
       return defective(name, "was never written and has no fill value", element.dtype, shape);
+    view = *std::move(fill);
+  } else if (H5Pget_layout(creation) == H5D_CHUNKED) {
+    view.source.file = source_;
+    const ChunkedDataset chunked{dataset, creation, element.dtype,
+                                 shape,   view,     fill_of(creation, type, element, shape)};
+    try {
+      return StoredTensor(make_chunk_grid(opened_, file_, chunked, values_.budget));
+    } catch (const Malformed& fault) {
+      return defective(name, fault.what(), element.dtype, shape);
     }
-    std::string constant(element_size, '\0');
-    session_.check(H5Pget_fill_value(creation, type, constant.data()));
-    view.source.memory = share(std::move(constant));
-    view.strides.assign(shape.size(), 0);
   } else if (stored != size) {
     fail<FormatError>("{}: corrupt: {} needs {} bytes as {} {}, but has {}",
                       printable(file_.path()), quote(name), size, to_string(element.dtype),

@@ -9,7 +9,7 @@ namespace shardwright::hdf5 {
 /// Turns the datasets of one file into stored tensors, or into plain values where they are text.
 class DatasetReader {
  public:
-  DatasetReader(const File& file, ValueReader& values);
+  DatasetReader(const OpenFile& opened, const File& file, ValueReader& values);
 
   /// `name` is the dataset's path in the file. What cannot be read becomes a defective entry.
   Value read(hid_t dataset, const std::string& name, const Dict& attributes) const;
@@ -27,6 +27,11 @@ class DatasetReader {
   Value read_tensor(hid_t dataset, const std::string& name, hid_t creation, hid_t type,
                     Element element, const Shape& shape) const;
 
+  /// The constant that unwritten elements have, if it is defined.
+  std::optional<StoredView> fill_of(hid_t creation, hid_t type, Element element,
+                                    const Shape& shape) const;
+
+  const OpenFile& opened_;
   const Session& session_;
   const File& file_;
   ValueReader& values_;

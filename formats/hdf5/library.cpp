@@ -3,15 +3,12 @@
 #include <array>
 #include <cstdlib>
 
+#include "formats/hdf5/door_driver.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 
 namespace shardwright::hdf5 {
 namespace {
-
-// A file up to this size, such as a native index, is read whole through the door. HDF5 reads the
-// structure of a larger one itself, since an image would hold all its payload too.
-constexpr std::int64_t kMaxImageSize = std::int64_t{8} << 20;
 
 std::mutex& library_mutex() {
   static std::mutex mutex;
@@ -92,6 +89,7 @@ void Session::throw_last_error() const {
   };
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_innermost, &cause);
   silence_at_exit();
+  if (cause_) std::rethrow_exception(cause_);
   if (purpose_ == Purpose::write) {
     fail<IoError>("{}: HDF5 cannot build the file: {}", printable(path_), printable(cause));
   }
@@ -100,25 +98,15 @@ void Session::throw_last_error() const {
 
 OpenFile::OpenFile(const File& source)
     : session(source.path(), Session::Purpose::read),
+      driver(std::make_unique<DoorDriver>(session, source)),
       link_access(session.own(H5Pcreate(H5P_DATASET_ACCESS))) {
   const auto refuse = [](const char*, const char*, const char*, const char*, unsigned*, hid_t,
                          void*) -> herr_t { return -1; };
   session.check(H5Pset_elink_cb(link_access, refuse, nullptr));
-
-  const Id access = session.file_access();
-  std::string name = source.path();
-  if (source.size() <= kMaxImageSize) {
-    std::string image = source.read_string(0, source.size());
-    session.check(H5Pset_fapl_core(access, 1 << 16, false));
-    session.check(H5Pset_file_image(access, image.data(), image.size()));
-    // HDF5 wants a name that no file has, and takes images of the same name for the same file.
-    static std::uint64_t images = 0;
-    name = fmt::format("/dev/null/image-{}", images++);
-  } else {
-    session.check(H5Pset_fapl_sec2(access));
-  }
-  file = session.own(H5Fopen(name.c_str(), H5F_ACC_RDONLY, access));
+  file = driver->open();
 }
+
+OpenFile::~OpenFile() = default;
 
 bool is_tagged(DType dtype) {
   if (is_complex(dtype)) return false;

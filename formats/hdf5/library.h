@@ -2,6 +2,8 @@
 
 #include <hdf5.h>
 
+#include <exception>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -53,6 +55,8 @@ class Session {
   Id own(hid_t id) const { return Id(check(id)); }
   /// Properties for opening a file without locking it.
   Id file_access() const;
+  /// From a callback that is about to fail: check() will throw this, rather than HDF5's error.
+  void blame(std::exception_ptr cause) const { cause_ = std::move(cause); }
 
  private:
   [[noreturn]] void throw_last_error() const;
@@ -63,13 +67,18 @@ class Session {
   H5E_auto2_t host_printer_ = nullptr;
   void* host_printer_data_ = nullptr;
   bool silenced_ = false;
+  mutable std::exception_ptr cause_;
 };
+
+class DoorDriver;
 
 /// An HDF5 file open for reading, in a session of its own. External links fail to open.
 struct OpenFile {
   explicit OpenFile(const File& source);
+  ~OpenFile();
 
   Session session;
+  std::unique_ptr<DoorDriver> driver;
   Id link_access;
   Id file;
 };

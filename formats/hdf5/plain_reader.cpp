@@ -3,6 +3,7 @@
 
 #include "formats/hdf5/dataset.h"
 #include "formats/hdf5/hdf5_file.h"
+#include "formats/hdf5/visible_tree.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
 
@@ -22,7 +23,7 @@ struct Link {
 class TreeReader {
  public:
   explicit TreeReader(const File& file)
-      : file_(file), opened_(file), values_(opened_, file), datasets_(file, values_) {}
+      : file_(file), opened_(file), values_(opened_, file), datasets_(opened_, file, values_) {}
 
   Value read() {
     Value root;
@@ -148,7 +149,9 @@ class TreeReader {
 }  // namespace hdf5
 
 Catalog open_plain_hdf5(const File& file) {
-  return {.root = hdf5::TreeReader(file).read(), .format = "h5"};
+  Catalog catalog{.root = hdf5::TreeReader(file).read(), .format = "h5"};
+  hdf5::restore_hidden_tree(catalog, file.path());
+  return catalog;
 }
 
 }  // namespace shardwright

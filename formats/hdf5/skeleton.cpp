@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "formats/hdf5/library.h"
+#include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright::hdf5 {
@@ -68,6 +69,15 @@ struct Skeleton::State {
     return properties;
   }
 
+  Id group_properties(hid_t property_class) const {
+    Id properties = timeless(property_class);
+    if (order == Order::creation) {
+      session.check(
+          H5Pset_link_creation_order(properties, H5P_CRT_ORDER_TRACKED | H5P_CRT_ORDER_INDEXED));
+    }
+    return properties;
+  }
+
   hid_t type_of(DType dtype) {
     if (!types.contains(dtype)) types[dtype] = make_type(session, dtype);
     return types[dtype];
@@ -91,15 +101,17 @@ struct Skeleton::State {
   std::string path;
   MemoryFile memory;
   Session session;
+  Order order = Order::name;
   Id file;
   Id link_creation;
   std::map<DType, Id> types;
   std::map<std::int64_t, std::int64_t> hole_sizes;  // By offset.
 };
 
-Skeleton::Skeleton(const std::string& path, std::int64_t payload)
+Skeleton::Skeleton(const std::string& path, std::int64_t payload, Order order)
     : state_(std::make_unique<State>(path, payload)) {
   const Session& session = state_->session;
+  state_->order = order;
   const Id access = session.file_access();
   // The default driver would resolve the path's link, which leads nowhere for a memory file.
   session.check(H5Pset_fapl_stdio(access));
@@ -107,7 +119,7 @@ Skeleton::Skeleton(const std::string& path, std::int64_t payload)
   session.check(H5Pset_libver_bounds(access, H5F_LIBVER_V110, H5F_LIBVER_V110));
   session.check(H5Pset_alignment(access, kAlignedFrom, kAlignment));
   state_->file = session.own(H5Fcreate(state_->memory.path().c_str(), H5F_ACC_TRUNC,
-                                       state_->timeless(H5P_FILE_CREATE), access));
+                                       state_->group_properties(H5P_FILE_CREATE), access));
   state_->link_creation = session.own(H5Pcreate(H5P_LINK_CREATE));
   session.check(H5Pset_char_encoding(state_->link_creation, H5T_CSET_UTF8));
 }
@@ -116,18 +128,52 @@ Skeleton::~Skeleton() = default;
 
 void Skeleton::add_group(const std::string& name) {
   state_->session.own(H5Gcreate2(state_->file, name.c_str(), state_->link_creation,
-                                 state_->timeless(H5P_GROUP_CREATE), H5P_DEFAULT));
+                                 state_->group_properties(H5P_GROUP_CREATE), H5P_DEFAULT));
 }
 
-std::int64_t Skeleton::add_flat(const std::string& name, DType dtype, std::int64_t elements) {
+std::int64_t Skeleton::add_dense(const std::string& name, DType dtype, const Shape& shape) {
   const Session& session = state_->session;
   const Id creation = state_->timeless(H5P_DATASET_CREATE);
   session.check(H5Pset_alloc_time(creation, H5D_ALLOC_TIME_EARLY));
   session.check(H5Pset_fill_time(creation, H5D_FILL_TIME_NEVER));
-  const Id dataset = state_->add_dataset(name, dtype, {elements}, creation);
+  const Id dataset = state_->add_dataset(name, dtype, shape, creation);
+  if (numel(shape) == 0) return 0;
   const auto offset = session.check(static_cast<std::int64_t>(H5Dget_offset(dataset)));
-  state_->hole_sizes[offset] = elements * size_of(dtype);
+  state_->hole_sizes[offset] = numel(shape) * size_of(dtype);
   return offset;
+}
+
+void Skeleton::set_attribute(const std::string& object, const std::string& name,
+                             const Value& value) {
+  const Session& session = state_->session;
+  const std::span<const Value> items =
+      value.is<List>() ? std::span<const Value>(value.as<List>()) : std::span(&value, 1);
+  std::string elements;
+  for (const Value& item : items) {
+    if (const auto* text = item.get_if<std::string>()) elements += encode_fixed(text->c_str());
+    if (const auto* bytes = item.get_if<Bytes>()) elements += bytes->data;
+    if (const auto* flag = item.get_if<bool>()) elements += encode_fixed(*flag);
+    if (const auto* integer = item.get_if<std::int64_t>()) elements += encode_fixed(*integer);
+    if (const auto* real = item.get_if<double>()) elements += encode_fixed(*real);
+  }
+  const Value& first = items.front();
+  const bool is_string = first.is<std::string>() || first.is<Bytes>();
+  const Id type = is_string ? session.own(H5Tcopy(H5T_C_S1))
+                            : make_type(session, first.is<bool>()     ? DType::boolean
+                                                 : first.is<double>() ? DType::float64
+                                                                      : DType::int64);
+  if (is_string) {
+    session.check(H5Tset_size(type, first.is<Bytes>() ? elements.size() : H5T_VARIABLE));
+    session.check(first.is<Bytes>() ? H5Tset_strpad(type, H5T_STR_NULLPAD)
+                                    : H5Tset_cset(type, H5T_CSET_UTF8));
+  }
+  const Id owner = session.own(H5Oopen(state_->file, object.c_str(), H5P_DEFAULT));
+  if (session.check(H5Aexists(owner, name.c_str())) > 0)
+    session.check(H5Adelete(owner, name.c_str()));
+  const Id space = state_->make_space(value.is<List>() ? Shape{std::ssize(items)} : Shape{});
+  const Id attribute =
+      session.own(H5Acreate2(owner, name.c_str(), type, space, H5P_DEFAULT, H5P_DEFAULT));
+  session.check(H5Awrite(attribute, type, elements.data()));
 }
 
 void Skeleton::add_virtual(const std::string& name, DType dtype, const Shape& shape,

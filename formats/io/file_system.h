@@ -66,6 +66,8 @@ class FileSystem {
   virtual void make_directories(const std::string& path) = 0;
   /// Renames atomically. Without `replace`, an existing `to` is an error.
   virtual void rename(const std::string& from, const std::string& to, bool replace) = 0;
+  /// Gives each of two paths what the other had, atomically. False if that cannot be done here.
+  virtual bool swap(const std::string& /*a*/, const std::string& /*b*/) { return false; }
   /// Removes a file or an empty directory, if it exists.
   virtual void remove(const std::string& path) = 0;
   virtual void sync_directory(const std::string& path) = 0;

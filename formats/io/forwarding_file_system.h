@@ -24,6 +24,7 @@ class ForwardingFileSystem : public FileSystem {
   void rename(const std::string& from, const std::string& to, bool replace) override {
     behind_.rename(from, to, replace);
   }
+  bool swap(const std::string& a, const std::string& b) override { return behind_.swap(a, b); }
   void remove(const std::string& path) override { behind_.remove(path); }
   void sync_directory(const std::string& path) override { behind_.sync_directory(path); }
 

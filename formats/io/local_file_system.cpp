@@ -207,6 +207,13 @@ class LocalFileSystem final : public FileSystem {
     if (std::rename(from.c_str(), to.c_str()) != 0) fail_io(to, "replace");
   }
 
+  bool swap(const std::string& a, const std::string& b) override {
+    if (renameat2(AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), RENAME_EXCHANGE) == 0) return true;
+    // With the last two, one of them is a mount point or lies in a lower layer of an overlay.
+    if (errno == EINVAL || errno == ENOSYS || errno == EBUSY || errno == EXDEV) return false;
+    fail_io(b, "replace");
+  }
+
   void remove(const std::string& path) override {
     if (std::remove(path.c_str()) != 0 && errno != ENOENT) fail_io(path, "remove");
   }

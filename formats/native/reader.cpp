@@ -139,7 +139,11 @@ std::optional<Catalog> open_native_index(const File& file) {
         "them and {}",
         printable(file.path()), native::kIndexName);
   }
-  return native::make_catalog(native::decode_tables(*found.bytes, file.path()), file.path());
+  return open_native_tables(*found.bytes, file.path());
+}
+
+Catalog open_native_tables(std::string_view bytes, const std::string& path) {
+  return native::make_catalog(native::decode_tables(bytes, path), path);
 }
 
 }  // namespace shardwright

@@ -66,6 +66,12 @@ std::optional<std::vector<Ref>> mapping_items(const Graph& graph, Ref ref) {
   return items;
 }
 
+std::string bytes_at(const Graph& graph, Ref ref) {
+  if (graph.kind(ref) == Kind::bytes) return std::string(graph.data(ref));
+  if (graph.type_of(ref) != Global{"_codecs", "encode"}) return {};
+  return to_latin1(graph.text(graph.item(graph.parts(ref).args, 0))).value_or("");
+}
+
 TreeBuilder::Visit::Visit(TreeBuilder& builder, Ref ref, int depth)
     : builder_(builder), node_(Graph::number(ref)), was_copying_(builder.copying_) {
   builder.open_at_[node_] = static_cast<std::uint8_t>(depth + 1);

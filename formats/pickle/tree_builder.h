@@ -26,6 +26,9 @@ class CopyBudget {
 /// The keys and values, in turn, of a dict or an OrderedDict; nothing for any other value.
 std::optional<std::vector<Ref>> mapping_items(const Graph& graph, Ref ref);
 
+/// The bytes that `ref` is, under any protocol; empty for any other value.
+std::string bytes_at(const Graph& graph, Ref ref);
+
 /// Turns a graph into a state tree. Python's own containers, numbers and strings become values,
 /// and all else inert Objects, except where a subclass knows better.
 class TreeBuilder {

@@ -179,22 +179,6 @@ class HeaderReader {
   const File& file_;
 };
 
-std::string json_string(std::string_view text, const std::string& path) {
-  if (!simdjson::validate_utf8(text.data(), text.size())) {
-    fail<FormatError>("{}: safetensors cannot hold {}, which is not UTF-8", printable(path),
-                      quote(text));
-  }
-  std::string json = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') {
-      json += fmt::format("\\u{:04x}", static_cast<int>(c));
-    } else {
-      json += c;
-    }
-  }
-  return json + '"';
-}
-
 std::string encode_tensor(const TensorRecord& record, const std::string& path) {
   const auto refuse = [&](std::string_view cause) {
     fail<FormatError>("{}: safetensors cannot hold tensor {}: {}", printable(path),
@@ -215,7 +199,36 @@ std::string encode_tensor(const TensorRecord& record, const std::string& path) {
                      record.end);
 }
 
+// Turns the comments that editors allow in JSON into spaces.
+void blank_comments(std::string& json) {
+  for (std::size_t at = 0; (at = json.find_first_of("\"/", at)) != json.npos;) {
+    const std::string_view rest = std::string_view(json).substr(at);
+    if (const std::size_t size = comment_size(rest); size > 0) {
+      json.replace(at, size, size, ' ');
+    } else if (json[at++] == '"') {
+      while (at < json.size() && json[at] != '"') at += json[at] == '\\' ? 2 : 1;
+      ++at;
+    }
+  }
+}
+
 }  // namespace
+
+std::string json_string(std::string_view text, const std::string& path) {
+  if (!simdjson::validate_utf8(text.data(), text.size())) {
+    fail<FormatError>("{}: safetensors cannot hold {}, which is not UTF-8", printable(path),
+                      quote(text));
+  }
+  std::string json = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') {
+      json += fmt::format("\\u{:04x}", static_cast<int>(c));
+    } else {
+      json += c;
+    }
+  }
+  return json + '"';
+}
 
 Header read_header(const File& file) { return HeaderReader(file).read(); }
 
@@ -239,13 +252,54 @@ std::string encode_header(const Header& header, const std::string& path) {
   return length.take() + json;
 }
 
+std::map<std::string, Shape> take_saved_offsets(Header& header, const std::string& path) {
+  const auto require = [&](bool holds) {
+    if (!holds)
+      fail<FormatError>("{}: its metadata has no valid {}", printable(path), kShardingKey);
+  };
+  const auto entry = header.metadata.extract(std::string(kShardingKey));
+  dom::parser parser;
+  dom::object root;
+  require(entry && parser.parse(entry.mapped()).get(root) == simdjson::SUCCESS);
+  std::map<std::string, Shape> offsets;
+  for (const dom::key_value_pair item : root) {
+    dom::array numbers;
+    require(item.value["saved_offsets"].get(numbers) == simdjson::SUCCESS);
+    Shape& offset = offsets[std::string(item.key)];
+    for (const dom::element number : numbers) {
+      require(number.get(offset.emplace_back()) == simdjson::SUCCESS && offset.back() >= 0);
+    }
+  }
+  return offsets;
+}
+
+std::unique_ptr<File> open_listed(FileSystem& files, const File& index, const std::string& name) {
+  const std::string path = path_inside(parent_directory(index.path()), name, index.path());
+  if (files.kind(path) == PathKind::missing) {
+    fail<FormatError>("{}: lists the file {}, which is missing", printable(index.path()),
+                      quote(name));
+  }
+  return files.open(path);
+}
+
+void fail_not_held(const File& index, const WeightPlace& listed) {
+  fail<FormatError>("{}: lists tensor {} in {}, which does not hold it", printable(index.path()),
+                    quote(listed.tensor), quote(listed.file));
+}
+
+void fail_not_listed(const File& index, const WeightPlace& held) {
+  fail<FormatError>("{}: {} holds tensor {}, but the index does not list it there",
+                    printable(index.path()), quote(held.file), quote(held.tensor));
+}
+
 std::vector<WeightPlace> read_weight_map(const File& index) {
   const auto refuse = [&](std::string_view cause) {
     fail<FormatError>("{}: this JSON is not a checkpoint's index: {}", printable(index.path()),
                       cause);
   };
   if (index.size() > kMaxHeaderSize) refuse(fmt::format("it has over {} bytes", kMaxHeaderSize));
-  const std::string bytes = index.read_string(0, index.size());
+  std::string bytes = index.read_string(0, index.size());
+  blank_comments(bytes);
   const std::string_view json = skip_text_lead(bytes);
   dom::parser parser;
   dom::element root;

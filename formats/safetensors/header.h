@@ -14,6 +14,8 @@ namespace shardwright::safetensors {
 /// The owner's limit on a header.
 inline constexpr std::int64_t kMaxHeaderSize = 100'000'000;
 inline constexpr std::string_view kMetadataKey = "__metadata__";
+/// Where torch.distributed.checkpoint notes which slices a file holds.
+inline constexpr std::string_view kShardingKey = "DCP_SHARDING_INFO";
 
 struct TensorRecord {
   std::string name;
@@ -36,6 +38,12 @@ Header read_header(const File& file);
 /// The bytes before the data. Throws a FormatError for what safetensors cannot hold.
 std::string encode_header(const Header& header, const std::string& path);
 
+/// In quotes. Throws a FormatError, naming `path`, if it is not UTF-8.
+std::string json_string(std::string_view text, const std::string& path);
+
+/// Removes kShardingKey from the metadata, and gives where each tensor's slice starts.
+std::map<std::string, Shape> take_saved_offsets(Header& header, const std::string& path);
+
 struct WeightPlace {
   std::string tensor;
   std::string file;
@@ -43,5 +51,9 @@ struct WeightPlace {
 
 /// The "weight_map" of an index, in order.
 std::vector<WeightPlace> read_weight_map(const File& index);
+/// Opens a file that an index names.
+std::unique_ptr<File> open_listed(FileSystem& files, const File& index, const std::string& name);
+[[noreturn]] void fail_not_held(const File& index, const WeightPlace& listed);
+[[noreturn]] void fail_not_listed(const File& index, const WeightPlace& held);
 
 }  // namespace shardwright::safetensors

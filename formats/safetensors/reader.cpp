@@ -5,6 +5,7 @@
 #include "formats/safetensors/safetensors.h"
 #include "formats/safetensors/tree_entry.h"
 #include "formats/torch/torch_file.h"
+#include "formats/torch/torch_set.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -18,11 +19,17 @@ using safetensors::TensorRecord;
 struct OpenedFile {
   explicit OpenedFile(const File& file)
       : header(safetensors::read_header(file)), source(file.as_source()) {
-    if (header.metadata.contains("DCP_SHARDING_INFO")) {
+    if (!header.metadata.contains(std::string(safetensors::kShardingKey))) return;
+    // DCP also notes offsets, all zero, in the files of whole tensors that it names model-*.
+    bool is_whole = file.path().substr(file.path().rfind('/') + 1).starts_with("model");
+    for (const auto& [name, offset] : safetensors::take_saved_offsets(header, file.path())) {
+      is_whole = is_whole && offset == Shape(offset.size(), 0);
+    }
+    if (!is_whole) {
       fail<FormatError>(
-          "{}: holds one rank's slices from torch.distributed.checkpoint (DCP_SHARDING_INFO), "
-          "which cannot be read; consolidate the files first",
-          printable(file.path()));
+          "{}: this is one rank's shard of a torch.distributed.checkpoint ({}); give the directory "
+          "with all the ranks' files",
+          printable(file.path()), safetensors::kShardingKey);
     }
   }
 
@@ -54,7 +61,8 @@ void fill_tree(Catalog& catalog, const std::vector<Located>& tensors, const std:
     names.reserve(tensors.size());
     for (const Located& tensor : tensors) names.push_back(tensor.record->name);
     const auto make_tensor = [&](std::size_t i, Role role) { return tensors[i].entry(role); };
-    if (auto root = safetensors::decode_tree_entry(tree->second, names, make_tensor, path)) {
+    if (auto root = safetensors::decode_tree_entry(tree->second, names, make_tensor, path,
+                                                   catalog.former_ties)) {
       catalog.root = std::move(*root);
       catalog.metadata.erase(tree);
       return;
@@ -68,21 +76,9 @@ void fill_tree(Catalog& catalog, const std::vector<Located>& tensors, const std:
 }
 
 OpenedFile open_listed_file(FileSystem& files, const File& index, const std::string& name) {
-  const std::string path = path_inside(parent_directory(index.path()), name, index.path());
-  if (files.kind(path) == PathKind::missing) {
-    fail<FormatError>("{}: lists the file {}, which is missing", printable(index.path()),
-                      quote(name));
-  }
-  const auto file = files.open(path);
-  const std::string head = read_head(*file);
-  if (is_safetensors(head)) return OpenedFile(*file);
-  if (is_torch_file(head)) {
-    fail<FormatError>(
-        "{}: an index of torch.save files, such as pytorch_model.bin.index.json, cannot be read; "
-        "each file that it lists can, on its own",
-        printable(index.path()));
-  }
-  refuse_unknown_file(*file);
+  const auto file = safetensors::open_listed(files, index, name);
+  if (!is_safetensors(read_head(*file))) refuse_unknown_file(*file, "a safetensors file");
+  return OpenedFile(*file);
 }
 
 }  // namespace
@@ -108,6 +104,10 @@ Catalog open_safetensors(const File& file) {
 
 Catalog open_safetensors_index(FileSystem& files, const File& index) {
   const std::vector<safetensors::WeightPlace> places = safetensors::read_weight_map(index);
+  if (!places.empty()) {
+    const std::string head = read_head(*safetensors::open_listed(files, index, places[0].file));
+    if (!is_safetensors(head) && is_torch_file(head)) return open_torch_index(files, index, places);
+  }
   std::unordered_map<std::string_view, std::size_t> positions;
   for (const auto& place : places) positions.emplace(place.tensor, positions.size());
 
@@ -122,17 +122,13 @@ Catalog open_safetensors_index(FileSystem& files, const File& index) {
     for (const TensorRecord& record : file.header.tensors) {
       const auto position = positions.find(record.name);
       if (position == positions.end() || places[position->second].file != place.file) {
-        fail<FormatError>("{}: {} holds tensor {}, but the index does not list it there",
-                          printable(index.path()), quote(place.file), quote(record.name));
+        safetensors::fail_not_listed(index, {record.name, place.file});
       }
       tensors[position->second] = {&file, &record};
     }
   }
   for (std::size_t i = 0; i < places.size(); ++i) {
-    if (tensors[i].record == nullptr) {
-      fail<FormatError>("{}: lists tensor {} in {}, which does not hold it",
-                        printable(index.path()), quote(places[i].tensor), quote(places[i].file));
-    }
+    if (tensors[i].record == nullptr) safetensors::fail_not_held(index, places[i]);
   }
   fill_tree(catalog, tensors, index.path());
   return catalog;

@@ -32,21 +32,22 @@ std::string from_base64(const std::string& text) {
   return bytes;
 }
 
-bool is_flat_and_untied(const Value& root) {
+bool is_told_by_names(const Value& root) {
   const auto* dict = root.get_if<Dict>();
-  if (dict == nullptr || !dict->attributes().empty()) return false;
+  if (dict == nullptr || dict->kind() != Dict::Kind::plain || !dict->attributes().empty())
+    return false;
   std::unordered_set<const Entry*> seen;
   return std::all_of(dict->begin(), dict->end(), [&](const DictItem& item) {
     const auto* tensor = item.value.get_if<StoredTensor>();
     return item.key.is<std::string>() && tensor != nullptr &&
-           seen.insert(tensor->entry().get()).second;
+           tensor->entry()->role == Role::plain && seen.insert(tensor->entry().get()).second;
   });
 }
 
 }  // namespace
 
 std::optional<std::string> encode_tree_entry(const Value& root, const std::string& path) {
-  if (is_flat_and_untied(root)) return std::nullopt;
+  if (is_told_by_names(root)) return std::nullopt;
   std::map<std::string, const Value*> by_name;
   walk(root, [&](const std::string& name, const Value& node) {
     if (node.is<StoredTensor>()) by_name[name] = &node;
@@ -79,7 +80,8 @@ std::optional<std::string> encode_tree_entry(const Value& root, const std::strin
 
 std::optional<Value> decode_tree_entry(
     const std::string& text, const std::vector<std::string_view>& names,
-    const std::function<EntryPtr(std::size_t, Role)>& make_tensor, const std::string& path) {
+    const std::function<EntryPtr(std::size_t, Role)>& make_tensor, const std::string& path,
+    decltype(Catalog::former_ties)& former_ties) {
   if (!text.starts_with(kVersionPrefix)) return std::nullopt;
   const std::string bytes = from_base64(text.substr(kVersionPrefix.size()));
   BinaryReader in(bytes, fmt::format("{}: metadata {}", path, kTreeKey));
@@ -91,12 +93,15 @@ std::optional<Value> decode_tree_entry(
   std::iota(sorted.begin(), sorted.end(), 0);
   std::sort(sorted.begin(), sorted.end(), [&](auto a, auto b) { return names[a] < names[b]; });
   std::vector<Value> tensors;
+  decltype(Catalog::former_ties) ties;
   std::unordered_map<const Entry*, std::string_view> unplaced;
   for (const std::size_t i : sorted) {
     const auto role = static_cast<Role>(in.index(static_cast<std::size_t>(Role::buffer) + 1));
     // The tie. Any tool may have changed one of the copies since, so each name keeps its own bytes.
-    in.index(tensors.size() + 1);
+    const std::size_t back = in.index(tensors.size() + 1);
     const EntryPtr entry = make_tensor(i, role);
+    if (back > 0)
+      ties.emplace_back(entry, tensors[tensors.size() - back].as<StoredTensor>().entry());
     unplaced[entry.get()] = names[i];
     tensors.emplace_back(StoredTensor(entry));
   }
@@ -108,6 +113,7 @@ std::optional<Value> decode_tree_entry(
     if (!placed || placed.mapped() != tensor.name) return std::nullopt;
   }
   if (!unplaced.empty()) return std::nullopt;
+  former_ties = std::move(ties);
   return root;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "shard/catalog.h"
 #include "shard/tree.h"
 
 // safetensors holds flat names only. One entry of `__metadata__` keeps the rest of a state tree.
@@ -19,6 +20,7 @@ std::optional<std::string> encode_tree_entry(const Value& root, const std::strin
 /// nothing if the entry is of a later version or was made for other names; throws if it is damaged.
 std::optional<Value> decode_tree_entry(
     const std::string& text, const std::vector<std::string_view>& names,
-    const std::function<EntryPtr(std::size_t, Role)>& make_tensor, const std::string& path);
+    const std::function<EntryPtr(std::size_t, Role)>& make_tensor, const std::string& path,
+    decltype(Catalog::former_ties)& former_ties);
 
 }  // namespace shardwright::safetensors

@@ -4,7 +4,9 @@
 #include <charconv>
 #include <unordered_map>
 
+#include "formats/annex.h"
 #include "formats/pickle/machine.h"
+#include "formats/pickle/tree_builder.h"
 #include "shard/binary.h"
 
 namespace shardwright::torch_save {
@@ -29,10 +31,10 @@ Ref load_module_class(const Graph& graph, Ref id) {
   return graph.text(graph.item(id, 0)) == "module" ? graph.item(id, 1) : pickle::kAbsent;
 }
 
-// Parses the pickle at `offset` into `buffer`, which grows until it holds the end, and moves
-// `offset` past it.
-Graph read_pickle(const ByteSource& bytes, std::int64_t& offset, std::int64_t end,
-                  std::string& buffer) {
+}  // namespace
+
+Graph Container::read_pickle(const ByteSource& bytes, std::int64_t& offset, std::int64_t end,
+                             std::string& buffer, pickle::PersistentLoad load) {
   const auto available = static_cast<std::uint64_t>(end - offset);
   buffer.clear();
   for (std::uint64_t wanted = 256;;) {
@@ -40,7 +42,7 @@ Graph read_pickle(const ByteSource& bytes, std::int64_t& offset, std::int64_t en
     buffer.resize(std::min({wanted, available, std::uint64_t{pickle::kMaxSize}}));
     bytes.read(offset + static_cast<std::int64_t>(held), writable_bytes_of(buffer).subspan(held));
     try {
-      Graph graph = pickle::parse(buffer, load_module_class);
+      Graph graph = pickle::parse(buffer, load);
       offset += static_cast<std::int64_t>(graph.size());
       return graph;
     } catch (const pickle::Incomplete& more) {
@@ -50,8 +52,6 @@ Graph read_pickle(const ByteSource& bytes, std::int64_t& offset, std::int64_t en
     }
   }
 }
-
-}  // namespace
 
 void Container::sort_storages() {
   std::sort(storages.begin(), storages.end(),
@@ -73,7 +73,8 @@ const StoredRange& Container::storage(std::string_view key) const {
   return found->range;
 }
 
-ZipContainer::ZipContainer(const ByteSource& bytes, std::int64_t offset, std::int64_t size)
+ZipContainer::ZipContainer(const ByteSource& bytes, std::int64_t offset, std::int64_t size,
+                           std::int64_t most_structure)
     : zip_(bytes, offset, size) {
   const ZipRecord& main = find_pickle();
   folder_ = main.name.substr(0, main.name.size() - kPickleRecord.size());
@@ -83,14 +84,18 @@ ZipContainer::ZipContainer(const ByteSource& bytes, std::int64_t offset, std::in
     const std::string_view name = record.name.substr(folder_.size());
     if (name.starts_with(kStorageFolder)) {
       StoredRange range{record.data_offset, record.size};
-      range.compressed = record.method != ZipRecord::kStored;
-      if (zip_.has_checksums() && !range.compressed) {
+      range.encoding = ZipReader::encoding_of(record);
+      if (range.encoding) range.offset = 0;
+      if (zip_.has_checksums()) {
         range.checksum = {Checksum::Kind::whole, record.crc, range.offset,
                           range.offset + range.size};
       }
       storages.push_back({name.substr(kStorageFolder.size()), range});
     } else if (name == "byteorder") {
       big_endian = is_big_endian(record);
+    } else if (name == kAnnexName) {
+      pickle::require_size(std::max(record.size, record.stored_size));
+      if (record.size <= most_structure) annex_bytes = zip_.read(record);
     } else if (name == "constants.pkl") {
       fail<Malformed>(
           "is a TorchScript program, not a checkpoint; save its state_dict() with torch.save");
@@ -99,6 +104,9 @@ ZipContainer::ZipContainer(const ByteSource& bytes, std::int64_t offset, std::in
   for (Storage& storage : storages) storage.range.big_endian = big_endian;
   sort_storages();
   pickle::require_size(std::max(main.size, main.stored_size));
+  if (main.size > most_structure) {
+    fail<Malformed>("its pickle expands to {} bytes; the limit is {}", main.size, most_structure);
+  }
   main_pickle = zip_.read(main);
   main_graph = pickle::parse(main_pickle);
 }
@@ -166,8 +174,9 @@ LegacyContainer::LegacyContainer(const ByteSource& bytes, std::int64_t offset, s
     fail<Malformed>("corrupt: the torch.save stream's version is not {}", kLegacyVersion);
   }
   // The writer's byte order and type sizes do not matter: this format is always little-endian.
-  read_pickle(bytes, offset, end, buffer);
-  main_graph = read_pickle(bytes, offset, end, main_pickle);
+  const Graph system = read_pickle(bytes, offset, end, buffer);
+  annex_bytes = pickle::bytes_at(system, system.find(system.root(), kAnnexName));
+  main_graph = read_pickle(bytes, offset, end, main_pickle, load_module_class);
   const Graph keys = read_pickle(bytes, offset, end, buffer);
   find_storages(bytes, keys, offset, end);
   sort_storages();

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/pickle/graph.h"
+#include "formats/pickle/machine.h"
 #include "formats/torch/tensor_record.h"
 #include "formats/zip/zip_reader.h"
 
@@ -19,6 +19,12 @@ class Container {
 
   const pickle::Graph& graph() const { return main_graph; }
   const StoredRange& storage(std::string_view key) const;
+  /// Empty if there is none.
+  const std::string& annex() const { return annex_bytes; }
+  /// As parse_tensor().
+  std::optional<TensorRecord> tensor(pickle::Ref ref) const {
+    return parse_tensor(main_graph, ref, keyed_tensors);
+  }
 
  protected:
   struct Storage {
@@ -30,16 +36,24 @@ class Container {
   ~Container() = default;
   /// Makes `storages` searchable.
   void sort_storages();
+  /// Parses the pickle at `offset` into `buffer`, which grows until it holds the end, and moves
+  /// `offset` past it.
+  static pickle::Graph read_pickle(const ByteSource& bytes, std::int64_t& offset, std::int64_t end,
+                                   std::string& buffer, pickle::PersistentLoad load = nullptr);
 
   std::string main_pickle;
   pickle::Graph main_graph;
   std::vector<Storage> storages;
+  KeyedTensors keyed_tensors;
+  std::string annex_bytes;
 };
 
 /// The format since PyTorch 1.6.
 class ZipContainer final : public Container {
  public:
-  ZipContainer(const ByteSource& bytes, std::int64_t offset, std::int64_t size);
+  /// `most_structure` bounds the pickle, for an archive that was itself compressed.
+  ZipContainer(const ByteSource& bytes, std::int64_t offset, std::int64_t size,
+               std::int64_t most_structure = pickle::kMaxSize);
   /// Verifies the version, and the small records that loading has no use for.
   void verify_other_records() const;
 

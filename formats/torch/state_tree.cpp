@@ -5,9 +5,13 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "formats/codec/decoder.h"
 #include "formats/malformed.h"
+#include "formats/ranks/rank_part.h"
+#include "formats/torch/shard_record.h"
 #include "shard/dtype_traits.h"
 #include "shard/entry.h"
+#include "shard/geometry.h"
 #include "shard/limits.h"
 #include "shard/tree.h"
 
@@ -25,12 +29,15 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
  public:
   StateTreeBuilder(const Container& container, std::shared_ptr<const SourceFile> file,
                    pickle::CopyBudget& budget)
-      : TreeBuilder(container.graph(), budget), container_(container), file_(std::move(file)) {}
+      : TreeBuilder(container.graph(), budget),
+        container_(container),
+        file_(std::move(file)),
+        shard_budget_(budget) {}
 
  private:
   // Tensors that agree in all of this are tied.
-  using Identity =
-      std::tuple<std::int64_t, Shape, Strides, DType, std::optional<DType>, bool, bool>;
+  using Identity = std::tuple<const SourceFile*, std::int64_t, Shape, Strides, DType,
+                              std::optional<DType>, bool, bool>;
 
   struct ModuleFields {
     Ref parameters = pickle::kAbsent;
@@ -65,10 +72,55 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
   // Null if `ref` is no tensor.
   EntryPtr entry_of(Ref ref, Role role) {
     if (const auto known = by_node_.find(ref); known != by_node_.end()) return known->second;
-    auto tensor = parse_tensor(graph, ref);
+    auto tensor = container_.tensor(ref);
     if (!tensor) return nullptr;
     if (role != Role::plain) tensor->role = role;
-    return by_node_[ref] = make(*tensor);
+    auto shards = parse_shards(graph, ref, tensor->shape, shard_budget_);
+    return by_node_[ref] = shards ? make_part(*tensor, *std::move(shards)) : make(*tensor);
+  }
+
+  StoredView view_of(const TensorRecord& tensor) {
+    const StoredRange& storage = container_.storage(tensor.storage.key);
+    StoredView view = locate(tensor, storage);
+    view.source.file = file_;
+    if (storage.encoding) {
+      if (file_->encoding) fail<Malformed>("cannot read a storage that is compressed twice");
+      auto& decoded = decoded_[storage.encoding->offset];
+      if (!decoded) decoded = encoded_source(*file_, *storage.encoding);
+      view.source.file = decoded;
+    }
+    return view;
+  }
+
+  // Why a local tensor cannot stand for its boxes, or empty if it can.
+  static std::string misfit(const TensorRecord& local, DType dtype, const Shape& shape) {
+    if (!local.unreadable.empty()) return "a sharded tensor whose shard is " + local.unreadable;
+    if (local.dtype == dtype && !local.cast && local.shape == shape) return {};
+    return fmt::format("a sharded tensor whose shard is {} {}, but should be {} {}",
+                       to_string(local.dtype), to_string(local.shape), to_string(dtype),
+                       to_string(shape));
+  }
+
+  EntryPtr make_part(const TensorRecord& whole, ShardRecord shards) {
+    std::vector<Chunk> chunks;
+    for (LocalRecord& record : shards.locals) {
+      const auto local = container_.tensor(record.tensor);
+      if (!local) fail<Malformed>("corrupt: a shard holds no tensor");
+      if (record.boxes.empty() && numel(local->shape) == 0) continue;
+      shards.unreadable = misfit(*local, whole.dtype, record.shape);
+      if (!shards.unreadable.empty()) break;
+      const StoredView view = view_of(*local);
+      for (LocalBox& box : record.boxes) {
+        chunks.push_back({std::move(box.box), view});
+        chunks.back().view.offset += dot(box.local_offset, view.strides);
+      }
+    }
+    const auto part = std::make_shared<RankPart>(whole.dtype, whole.shape,
+                                                 shards.is_parameter ? Role::parameter : whole.role,
+                                                 std::move(chunks), file_->path);
+    part->least_ranks = shards.least_ranks;
+    part->refusal = std::move(shards.unreadable);
+    return part;
   }
 
   EntryPtr refuse(const TensorRecord& tensor, std::string_view what) const {
@@ -82,17 +134,13 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
       return refuse(tensor, fmt::format("a {} tensor stored as {}", to_string(*tensor.cast),
                                         to_string(tensor.dtype)));
     }
-    const StoredRange& storage = container_.storage(tensor.storage.key);
     const bool empty = numel(tensor.shape) == 0;
-    if (storage.compressed && !empty) {
-      return refuse(tensor, "a compressed (deflated) tensor; zip the file again with `zip -0`");
-    }
-    StoredView view = locate(tensor, storage);
-    view.source.file = file_;
+    StoredView view = view_of(tensor);
     EntryPtr alone;
-    EntryPtr& entry = empty ? alone
-                            : by_identity_[{view.offset, tensor.shape, view.strides, tensor.dtype,
-                                            tensor.cast, view.ops.conjugate, view.ops.negate}];
+    EntryPtr& entry =
+        empty ? alone
+              : by_identity_[{view.source.file.get(), view.offset, tensor.shape, view.strides,
+                              tensor.dtype, tensor.cast, view.ops.conjugate, view.ops.negate}];
     if (!entry) {
       entry = make_cast_entry(make_entry(tensor.dtype, tensor.shape, std::move(view), tensor.role),
                               tensor.cast.value_or(tensor.dtype));
@@ -190,6 +238,8 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
 
   const Container& container_;
   std::shared_ptr<const SourceFile> file_;
+  pickle::CopyBudget& shard_budget_;
+  std::unordered_map<std::int64_t, std::shared_ptr<const SourceFile>> decoded_;
   std::unordered_map<Ref, EntryPtr> by_node_;
   std::map<Identity, EntryPtr> by_identity_;
   std::unordered_map<Ref, ModuleFields> by_state_;

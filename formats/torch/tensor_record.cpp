@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <utility>
 
 #include "formats/malformed.h"
@@ -66,10 +67,11 @@ std::string describe(Global type) {
 
 class TensorParser {
  public:
-  explicit TensorParser(const Graph& graph) : graph_(graph) {}
+  TensorParser(const Graph& graph, const KeyedTensors& keyed) : graph_(graph), keyed_(keyed) {}
 
   std::optional<TensorRecord> parse(Ref ref, int depth) const {
     if (graph_.kind(ref) == Kind::persistent) {
+      if (!keyed_.empty()) return by_key(graph_.persistent_id(ref));
       TensorRecord whole = in_storage(ref);
       whole.shape = {whole.storage.view_size / size_of(whole.dtype)};
       whole.strides = {1};
@@ -83,6 +85,15 @@ class TensorParser {
     auto tensor = parse(ref, depth + 1);
     if (!tensor) fail<Malformed>("corrupt: a parameter or tensor holds no tensor");
     return *std::move(tensor);
+  }
+
+  TensorRecord by_key(Ref id) const {
+    const std::string_view digits = graph_.text(id).substr(0, 20);
+    std::int64_t key = graph_.integer(id).value_or(-1);
+    std::from_chars(digits.data(), digits.data() + digits.size(), key);
+    const auto found = keyed_.find(key);
+    if (found == keyed_.end()) fail<Malformed>("corrupt: the tensor or storage {} is missing", key);
+    return found->second;
   }
 
   TensorRecord in_storage(Ref storage) const {
@@ -216,6 +227,7 @@ class TensorParser {
   }
 
   const Graph& graph_;
+  const KeyedTensors& keyed_;
 };
 
 }  // namespace
@@ -240,9 +252,28 @@ Shape parse_indices(const Graph& graph, Ref ref, std::string_view what) {
   return indices;
 }
 
+std::string_view typed_storage_name(DType dtype) {
+  for (const StorageClass& known : kStorageClasses) {
+    if (known.dtype == dtype && !known.name.starts_with('Q')) return known.name;
+  }
+  return {};
+}
+
 std::optional<DType> parse_torch_dtype(const Graph& graph, Ref ref) {
   const Global dtype = graph.global(ref);
   return dtype.module == "torch" ? parse_dtype(dtype.name) : std::nullopt;
+}
+
+StorageId parse_storage_class(const Graph& graph, Ref ref) {
+  const Global type = graph.global(ref);
+  const auto* known =
+      std::find_if(kStorageClasses.begin(), kStorageClasses.end(),
+                   [&](const StorageClass& candidate) { return candidate.name == type.name; });
+  if (known == kStorageClasses.end()) {
+    fail<Malformed>("the storage class {} is unknown", describe(type));
+  }
+  return {.dtype = known->dtype,
+          .unreadable = type.name.starts_with('Q') ? "a quantised tensor" : ""};
 }
 
 // ("storage", class, key, location, count[, view])
@@ -253,14 +284,8 @@ StorageId parse_storage_id(const Graph& graph, Ref id) {
   if (graph.text(graph.item(id, 0)) != "storage" || graph.kind(graph.item(id, 2)) != Kind::text) {
     fail<Malformed>("corrupt: a tensor does not refer to a storage");
   }
-  const Global type = graph.global(graph.item(id, 1));
-  const auto* known =
-      std::find_if(kStorageClasses.begin(), kStorageClasses.end(),
-                   [&](const StorageClass& candidate) { return candidate.name == type.name; });
-  if (known == kStorageClasses.end()) {
-    fail<Malformed>("the storage class {} is unknown", describe(type));
-  }
-  StorageId storage{graph.text(graph.item(id, 2)), known->dtype};
+  StorageId storage = parse_storage_class(graph, graph.item(id, 1));
+  storage.key = graph.text(graph.item(id, 2));
   if (storage.key.size() > 255) fail<Malformed>("corrupt: a storage's key is too long");
   storage.size = storage.view_size = parse_size(graph, graph.item(id, 4), storage.dtype);
   if (const Ref view = graph.item(id, 5); view != pickle::kAbsent && view != pickle::kNone) {
@@ -270,14 +295,13 @@ StorageId parse_storage_id(const Graph& graph, Ref id) {
       fail<Malformed>("corrupt: a view reaches outside the storage {}", quote(storage.key));
     }
   }
-  if (type.name.starts_with('Q')) storage.unreadable = "a quantised tensor";
   if (graph.text(graph.item(id, 3)) == "meta")
     storage.unreadable = "a meta tensor, which has no data";
   return storage;
 }
 
-std::optional<TensorRecord> parse_tensor(const Graph& graph, Ref ref) {
-  auto tensor = TensorParser(graph).parse(ref, 0);
+std::optional<TensorRecord> parse_tensor(const Graph& graph, Ref ref, const KeyedTensors& keyed) {
+  auto tensor = TensorParser(graph, keyed).parse(ref, 0);
   if (tensor && !(checked_nbytes(tensor->shape, tensor->dtype) &&
                   (!tensor->cast || checked_nbytes(tensor->shape, *tensor->cast)))) {
     fail<Malformed>("corrupt: the shape {} is too large", to_string(tensor->shape));

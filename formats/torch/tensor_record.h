@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 
 #include <shardwright/tensor.h>
 
@@ -31,7 +32,8 @@ struct StoredRange {
   std::int64_t size = 0;
   Checksum checksum;
   bool big_endian = false;
-  bool compressed = false;
+  /// If set, `offset` and the checksum are of the decoded bytes.
+  std::optional<Encoding> encoding;
 };
 
 struct TensorRecord {
@@ -50,16 +52,25 @@ struct TensorRecord {
   std::optional<DType> cast;
 };
 
+/// The tensors and storages that the tar form's pickle refers to by number.
+using KeyedTensors = std::unordered_map<std::int64_t, TensorRecord>;
+
+/// What a class such as `torch.FloatStorage` says about a storage.
+StorageId parse_storage_class(const pickle::Graph& graph, pickle::Ref ref);
 /// Parses the argument of a persistent value.
 StorageId parse_storage_id(const pickle::Graph& graph, pickle::Ref id);
 /// The tensor, parameter or bare storage that `ref` is; nothing for any other value.
-std::optional<TensorRecord> parse_tensor(const pickle::Graph& graph, pickle::Ref ref);
+std::optional<TensorRecord> parse_tensor(const pickle::Graph& graph, pickle::Ref ref,
+                                         const KeyedTensors& keyed = {});
 /// The numbers in a tuple, list or torch.Size.
 std::span<const pickle::Ref> index_items(const pickle::Graph& graph, pickle::Ref ref);
 /// The same as integers, none negative. `what` names them in messages.
 Shape parse_indices(const pickle::Graph& graph, pickle::Ref ref, std::string_view what);
 /// The dtype that a global such as `torch.float32` names.
 std::optional<DType> parse_torch_dtype(const pickle::Graph& graph, pickle::Ref ref);
+
+/// The class of a storage of this dtype, such as "FloatStorage", or empty if there is none.
+std::string_view typed_storage_name(DType dtype);
 
 /// Where the elements of a readable tensor are, once it is certain that all lie in `storage`. The
 /// source's file is left unset.

@@ -11,8 +11,9 @@ namespace shardwright {
 /// torch.save stream or the still older tar form.
 bool is_torch_file(std::string_view head);
 
-/// Reads a torch.save file's structure. The format is "torch" or "torch-legacy". TorchScript, the
-/// tar form and zips of other programs are FormatErrors that say what the file is.
-Catalog open_torch_file(const File& file);
+/// Reads a torch.save file's structure. The format is "torch" or "torch-legacy". TorchScript and
+/// archives of other programs are FormatErrors that say what the file is. ShardedTensors and
+/// DTensors are RankParts. The file's annex, if any, is not applied but put into `annex`.
+Catalog open_torch_file(const File& file, std::string* annex = nullptr);
 
 }  // namespace shardwright

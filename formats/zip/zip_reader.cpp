@@ -1,24 +1,18 @@
 #include "formats/zip/zip_reader.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 
+#include "formats/codec/decoder.h"
 #include "formats/malformed.h"
+#include "formats/zip/fields.h"
 #include "shard/binary.h"
 #include "shard/crc.h"
 
 namespace shardwright {
 namespace {
 
-// Field offsets in this file follow PKWARE's APPNOTE, section 4.3.
-constexpr std::string_view kLocalHeader = "PK\3\4";
-constexpr std::string_view kDescriptor = "PK\7\10";
-constexpr std::string_view kCentralHeader = "PK\1\2";
-constexpr std::string_view kEnd = "PK\5\6";
-constexpr std::string_view kEnd64 = "PK\6\6";
-constexpr std::string_view kLocator = "PK\6\7";
-constexpr std::int64_t kLocalHeaderSize = 30;
+using namespace zip_fields;
+
 constexpr std::int64_t kLongestDescriptor = 24;
 constexpr std::size_t kCentralHeaderSize = 46;
 constexpr std::int64_t kEndSize = 22;
@@ -33,9 +27,6 @@ constexpr std::int64_t kFirstTail = 1024;
 // Headers this near are read together, with the payload between them.
 constexpr std::int64_t kNear = 4096;
 constexpr std::int64_t kLongestRead = 1 << 20;
-// Pickles deflate about tenfold. Small records may do better.
-constexpr std::int64_t kHighestRatio = 32;
-constexpr std::int64_t kAlwaysInflated = 256 << 10;
 
 template <class T>
 T field(std::string_view bytes, std::size_t offset) {
@@ -72,26 +63,6 @@ bool ends_properly(const ZipRecord& record, std::string_view trailer) {
   // The standard lets the signature go, but then a shift of four bytes would pass.
   return (trailer.size() == 16 || trailer.size() == kLongestDescriptor) &&
          trailer.starts_with(kDescriptor) && field<std::uint32_t>(trailer, 4) == record.crc;
-}
-
-std::string inflate_record(const ZipRecord& record, std::string_view stored) {
-  if (record.size > kAlwaysInflated + kHighestRatio * record.stored_size) {
-    fail<Malformed>("the zip record {} inflates from {} to {} bytes; the limit is {} times",
-                    quote(record.name), record.stored_size, record.size, kHighestRatio);
-  }
-  std::string content(record.size, '\0');
-  z_stream stream{};
-  stream.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(stored.data()));
-  stream.avail_in = static_cast<uInt>(stored.size());
-  stream.next_out = reinterpret_cast<Bytef*>(content.data());
-  stream.avail_out = static_cast<uInt>(content.size());
-  if (inflateInit2(&stream, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
-  const int status = inflate(&stream, Z_FINISH);
-  inflateEnd(&stream);
-  if (status != Z_STREAM_END || stream.total_out != content.size()) {
-    corrupt(record, "cannot be inflated");
-  }
-  return content;
 }
 
 }  // namespace
@@ -151,6 +122,8 @@ void ZipReader::read_directory() {
   if (offset > before || size != before - offset || count > size / kCentralHeaderSize) {
     fail<Malformed>("truncated or corrupt: the zip's directory is not where its end record says");
   }
+  if (count > kMostRecords)
+    fail<Malformed>("the zip has {} records; the limit is {}", count, kMostRecords);
   directory_offset_ = begin_ + static_cast<std::int64_t>(offset);
   // A header is at most its name, extra field and comment longer than its fixed part.
   if (size > count * (kCentralHeaderSize + 3 * kLongestComment))
@@ -254,17 +227,34 @@ void ZipReader::locate_records() {
   }
 }
 
-std::string ZipReader::read(const ZipRecord& record) const {
-  if (record.method != ZipRecord::kStored && record.method != ZipRecord::kDeflated) {
-    fail<Malformed>("the zip record {} is compressed by method {}, which is not supported",
+std::optional<Encoding> ZipReader::encoding_of(const ZipRecord& record) {
+  if (record.method == ZipRecord::kStored) return std::nullopt;
+  if (record.method != ZipRecord::kDeflated) {
+    fail<Malformed>("the zip record {} is compressed by method {}; only deflate (8) is read",
                     quote(record.name), record.method);
   }
-  Window spare;
-  const std::string_view stored = fetch(record.data_offset, record.stored_size, spare);
+  if (record.size / kHighestDeflateRatio > record.stored_size)
+    corrupt(record, "cannot be inflated");
+  return Encoding{record.data_offset, record.stored_size, record.size, {Encoding::Step::deflate}};
+}
+
+std::string ZipReader::read(const ZipRecord& record) const {
   std::string content;
-  if (record.method == ZipRecord::kDeflated) {
-    content = inflate_record(record, stored);
+  if (const auto encoding = encoding_of(record)) {
+    if (record.size > most_expanded(record.stored_size)) {
+      fail<Malformed>("the zip record {} inflates from {} to {} bytes; the limit is {}",
+                      quote(record.name), record.stored_size, record.size,
+                      most_expanded(record.stored_size));
+    }
+    content.resize(record.size);
+    try {
+      DecodedBytes(bytes_, *encoding).read(0, writable_bytes_of(content));
+    } catch (const Malformed&) {
+      corrupt(record, "cannot be inflated");
+    }
   } else {
+    Window spare;
+    const std::string_view stored = fetch(record.data_offset, record.stored_size, spare);
     content = spare.bytes.empty() ? std::string(stored) : std::move(spare.bytes);
   }
   if (const std::uint32_t crc = crc32_of(bytes_of(content)); has_checksums_ && crc != record.crc) {

@@ -12,6 +12,9 @@ namespace shardwright {
 /// Whether `head` starts as a zip archive does.
 bool is_zip(std::string_view head);
 
+/// The most members that an archive may have.
+inline constexpr std::int64_t kMostRecords = 1 << 22;
+
 /// A member of a zip archive. Offsets are those of the file, not of the archive within it.
 struct ZipRecord {
   static constexpr std::uint16_t kStored = 0;
@@ -40,6 +43,8 @@ class ZipReader {
   std::span<const ZipRecord> records() const { return records_; }
   /// False if the writer left all checksums zero, as PyTorch can.
   bool has_checksums() const { return has_checksums_; }
+  /// How to decode a record; nothing if it is stored as it is.
+  static std::optional<Encoding> encoding_of(const ZipRecord& record);
   /// A record's content, inflated and verified.
   std::string read(const ZipRecord& record) const;
 

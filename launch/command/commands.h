@@ -9,6 +9,7 @@ namespace shardwright::command {
 /// The command line; each subcommand takes some of it.
 struct Arguments {
   std::string source;
+  /// DST, or the second checkpoint of a diff.
   std::string destination;
   std::string policy;
   std::string select;
@@ -17,6 +18,11 @@ struct Arguments {
   std::string dtype;
   std::string read = "auto";
   std::string device = "cpu";
+  std::string assets;
+  std::string progress = "auto";
+  std::int64_t max_shard_size = SaveOptions().max_shard_size;
+  double atol = 0;
+  double rtol = 0;
   int shards = 0;
   int threads = 0;
   std::int64_t memory = kDefaultMemory;
@@ -25,17 +31,22 @@ struct Arguments {
   bool no_verify = false;
   bool no_sync = false;
   bool overwrite = false;
+  bool whole_snapshot = false;
 };
 
 /// What a subcommand has to say. Only rank 0's is printed.
 struct Output {
   std::string text;
   std::vector<std::string> warnings;
+  /// Whether it found a difference or a problem. The same on every rank.
+  bool has_findings = false;
 };
 
 // Each is collective.
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group);
 Output load(const Arguments& arguments, const Policy& policy, const Group& group);
 Output convert(const Arguments& arguments, const Policy& policy, const Group& group);
+Output diff(const Arguments& arguments, const Policy& policy, const Group& group);
+Output verify(const Arguments& arguments, const Policy& policy, const Group& group);
 
 }  // namespace shardwright::command

@@ -8,13 +8,15 @@
 namespace shardwright::command {
 
 Output convert(const Arguments& arguments, const Policy& policy, const Group& group) {
-  const ConvertOptions options{.output = {group, arguments.format, arguments.overwrite,
-                                          !arguments.no_sync, arguments.memory, arguments.threads},
-                               .policy = policy,
-                               .shards = arguments.shards,
-                               .dtype = parse_dtype(arguments.dtype),
-                               .like = arguments.like,
-                               .verify = !arguments.no_verify};
+  const ConvertOptions options{
+      .output = {group, arguments.format, arguments.overwrite, !arguments.no_sync, arguments.memory,
+                 arguments.threads, arguments.max_shard_size, arguments.assets,
+                 arguments.whole_snapshot},
+      .policy = policy,
+      .shards = arguments.shards,
+      .dtype = parse_dtype(arguments.dtype),
+      .like = arguments.like,
+      .verify = !arguments.no_verify};
   if (!arguments.dtype.empty() && !options.dtype) {
     fail<UsageError>("--dtype: {} is no dtype; try bfloat16, float16 or float32",
                      quote(arguments.dtype));

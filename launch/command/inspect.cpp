@@ -114,7 +114,7 @@ void add_rows(const std::string& label, const Value& node, std::size_t depth,
   }
 }
 
-std::string as_text(const std::string& path, const Catalog& catalog, const Facts& facts) {
+std::string inspect_text(const std::string& path, const Catalog& catalog, const Facts& facts) {
   std::string text =
       fmt::format("{}: {}, {}, {}\n", printable(path), catalog.format,
                   count_of(facts.tensors.size(), "tensor"), format_bytes(facts.bytes));
@@ -150,7 +150,7 @@ Json value_as_json(const Value& value) {
   return repr(value);
 }
 
-std::string as_json(const std::string& path, const Catalog& catalog, const Facts& facts) {
+std::string inspect_json(const std::string& path, const Catalog& catalog, const Facts& facts) {
   Json tensors = Json::array();
   for (const TensorFacts& tensor : facts.tensors) {
     Json& item = tensors.emplace_back(Json{{"name", tensor.name},
@@ -188,8 +188,8 @@ Output inspect(const Arguments& arguments, const Policy& policy, const Group& gr
   group.communicator().together("applying the policy", [&] {
     if (group.rank() != 0) return;
     catalog = policy.rules().apply(std::move(catalog));
-    output.text =
-        (arguments.json ? as_json : as_text)(arguments.source, catalog, gather_facts(catalog));
+    output.text = (arguments.json ? inspect_json : inspect_text)(arguments.source, catalog,
+                                                                 gather_facts(catalog));
   });
   return output;
 }

@@ -57,8 +57,8 @@ std::vector<std::string> names_of(const std::vector<Change>& changes) {
   return names;
 }
 
-std::string as_text(const std::string& path, const LoadReport& report,
-                    const std::vector<std::int64_t>& extra_memory) {
+std::string load_text(const std::string& path, const LoadReport& report,
+                      const std::vector<std::int64_t>& extra_memory) {
   std::vector<std::vector<std::string>> rows{
       {"rank", "needed", "read", "unverified", "received", "time", "extra memory"}};
   double slowest = 0;
@@ -91,8 +91,8 @@ Json json_array(const std::vector<Item>& items, const Describe& describe) {
   return array;
 }
 
-std::string as_json(const std::string& path, const LoadReport& report,
-                    const std::vector<std::int64_t>& extra_memory) {
+std::string load_json(const std::string& path, const LoadReport& report,
+                      const std::vector<std::int64_t>& extra_memory) {
   const auto match = [](const LoadReport::Match& item) {
     return Json{{"name", item.name}, {"saved_name", item.saved_name}};
   };
@@ -160,7 +160,7 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
     extra_memory.push_back(std::stoll(bytes));
   }
   if (group.rank() != 0) return {};
-  return {(arguments.json ? as_json : as_text)(arguments.source, report, extra_memory),
+  return {(arguments.json ? load_json : load_text)(arguments.source, report, extra_memory),
           report.warnings};
 }
 

@@ -78,4 +78,31 @@ std::vector<bool> find_differing(Fetcher& fetcher, const std::vector<SlotPair>& 
   return comparison.result();
 }
 
+std::vector<bool> find_differing_together(Fetcher& fetcher, const std::vector<SlotPair>& pairs) {
+  Communicator& group = fetcher.group();
+  std::vector<SlotPair> own;
+  std::vector<std::size_t> pair_of;
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    const std::int64_t count = numel(pairs[i].box.shape);
+    const auto bound = [&](int rank) { return std::min(count, (count / group.size() + 1) * rank); };
+    for (Box& box : boxes_of_range(pairs[i].box, bound(group.rank()), bound(group.rank() + 1))) {
+      own.push_back({pairs[i].first, pairs[i].second, std::move(box)});
+      pair_of.push_back(i);
+    }
+  }
+  const std::vector<bool> own_differs = find_differing(fetcher, own);
+  const auto list_own = [&] {
+    BinaryWriter out;
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      if (own_differs[i]) out.number(pair_of[i]);
+    }
+    return out.take();
+  };
+  std::vector<bool> differs(pairs.size());
+  for (const std::string& encoded : group.all_gather("comparing tensors", list_own)) {
+    for (BinaryReader in(encoded); !in.done();) differs.at(in.number()) = true;
+  }
+  return differs;
+}
+
 }  // namespace shardwright

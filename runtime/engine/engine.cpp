@@ -37,7 +37,7 @@ class CountingSource final : public ByteSource {
 }  // namespace
 
 Engine::Engine(FileSystem& file_system, EngineOptions options)
-    : options_(std::move(options)), files_(file_system) {
+    : options_(std::move(options)), files_(file_system, options_.memory) {
   if (options_.memory < kLeastMemory) {
     fail<UsageError>("the memory budget is {} bytes, but must be at least 1 MiB", options_.memory);
   }
@@ -164,6 +164,7 @@ Plan Engine::prepare(std::vector<Piece> pieces) {
 }
 
 void Engine::prepare_stripe(std::vector<Piece> pieces, Plan& plan) {
+  for (Piece& piece : pieces) resolve_if_large(piece);
   PlanLimits limits = limits_;
   limits.whole_rows = false;
   Plan stripe = plan_resolved(std::move(pieces), limits);
@@ -192,6 +193,7 @@ void Engine::run(const Plan& plan, const std::function<void()>& pulse) {
 void Engine::produce(const Extent& extent, Worker& worker) {
   std::int64_t size = 0;
   for (const Slot& slot : extent.slots) size += slot.nbytes();
+  tally_.bytes_streamed += size;
   const std::span<std::byte> bytes = worker.extent.take(size);
   std::vector<Piece> pieces;
   std::byte* next = bytes.data();

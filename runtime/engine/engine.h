@@ -53,7 +53,7 @@ class Engine {
   /// long enough. Touches no target.
   Plan prepare(std::vector<Piece> pieces);
   /// The same for the pieces that ranks want of one stripe of a file, reading nothing beyond it.
-  /// Appends to `plan`. Large frames are resolved, and the devices in use, already.
+  /// Appends to `plan`. The devices are in use already.
   void prepare_stripe(std::vector<Piece> pieces, Plan& plan);
   void run(const Plan& plan) { run(plan, options_.pulse); }
   /// For a caller's thread that must not call the options' `pulse`.
@@ -69,6 +69,8 @@ class Engine {
   /// Produces each extent that `next` gives, until it gives none. `next` is called by one thread at
   /// a time.
   void stream(const std::function<std::optional<Extent>()>& next);
+  /// Of the extents that have been started. Any thread may ask.
+  std::int64_t bytes_streamed() const { return tally_.bytes_streamed; }
   /// The CRC-32 of each slot's row-major bytes.
   std::vector<std::uint32_t> digests(const std::vector<Slot>& slots);
 

@@ -1,5 +1,6 @@
 #include "runtime/engine/open_files.h"
 
+#include "runtime/engine/decoder_cache.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -10,7 +11,15 @@ constexpr std::size_t kMostOpen = 256;
 
 }  // namespace
 
+OpenFiles::OpenFiles(FileSystem& file_system, std::int64_t decoder_memory)
+    : file_system_(file_system), decoders_(std::make_shared<DecoderCache>(decoder_memory)) {}
+
 std::shared_ptr<const File> OpenFiles::get(const SourceFile& source) {
+  std::shared_ptr<const File> file = get_stored(source);
+  return source.encoding ? decoders_->open(std::move(file), *source.encoding) : file;
+}
+
+std::shared_ptr<const File> OpenFiles::get_stored(const SourceFile& source) {
   const std::lock_guard lock(mutex_);
   Known& known = known_.try_emplace(source.path, Known{source.version}).first->second;
   if (known.file) return known.file;

@@ -9,13 +9,17 @@
 
 namespace shardwright {
 
+class DecoderCache;
+
 /// The source files of one job, opened on first use, with a bound on how many stay open.
 /// Thread-safe.
 class OpenFiles {
  public:
-  explicit OpenFiles(FileSystem& file_system) : file_system_(file_system) {}
+  /// `decoder_memory` bounds what is kept of encoded sources between reads.
+  OpenFiles(FileSystem& file_system, std::int64_t decoder_memory);
 
-  /// Throws if the file is not the one that the catalog, or an earlier call, saw.
+  /// Throws if the file is not the one that the catalog, or an earlier call, saw. An encoded source
+  /// opens as a file of its decoded bytes.
   std::shared_ptr<const File> get(const SourceFile& source);
   /// Throws if a file that is still open has changed.
   void require_unchanged();
@@ -28,7 +32,10 @@ class OpenFiles {
     std::shared_ptr<const File> file;
   };
 
+  std::shared_ptr<const File> get_stored(const SourceFile& source);
+
   FileSystem& file_system_;
+  std::shared_ptr<DecoderCache> decoders_;
   std::mutex mutex_;
   std::unordered_map<std::string, Known> known_;
   std::deque<Known*> open_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "shard/binary.h"
 #include "shard/crc.h"
 #include "shard/geometry.h"
 
@@ -11,6 +12,8 @@ namespace {
 
 // A multiple of every element size.
 constexpr std::int64_t kPage = 4096;
+// Starting the disk on less would only make it write pages twice.
+constexpr std::int64_t kLeastStarted = std::int64_t{256} << 10;
 
 std::int64_t region_size(const Region& region) {
   std::int64_t size = 0;
@@ -18,50 +21,72 @@ std::int64_t region_size(const Region& region) {
   return size;
 }
 
-void write_with_sums(const Checksum& checksum, std::int64_t offset,
-                     std::span<const std::byte> bytes, OutputFile& file) {
-  if (checksum.kind == Checksum::Kind::blocks) {
-    const std::int64_t block = checksum.block_size;
-    std::vector<std::uint32_t> sums;
-    for (std::int64_t at = 0; at < std::ssize(bytes); at += block) {
-      sums.push_back(block_crc(checksum.salt, offset + at,
-                               bytes.subspan(at, std::min(block, std::ssize(bytes) - at))));
-    }
-    file.write(checksum.table_offset + (offset - checksum.begin) / block * 4,
-               std::as_bytes(std::span(sums)));
-  }
-  file.write(offset, bytes);
-}
+// Walks a share of a file's payload, an extent at a time.
+class ShareCursor {
+ public:
+  struct Step {
+    const Region* region = nullptr;
+    std::int64_t region_size = 0;
+    std::int64_t at = 0;
+    std::vector<Slot> slots;
+  };
 
-void write_region(Engine& engine, const Region& region, std::int64_t begin, std::int64_t end,
-                  OutputFile& file, bool sync) {
-  auto slot = region.slots.begin();
-  std::int64_t slot_begin = 0;
-  engine.stream([&]() -> std::optional<Extent> {
-    if (begin >= end) return std::nullopt;
-    const std::int64_t offset = region.offset + begin;
-    Extent extent{{}, [&region, &file, offset, sync](std::span<const std::byte> bytes) {
-                    write_with_sums(region.checksum, offset, bytes, file);
-                    if (sync) file.start_sync(offset, std::ssize(bytes));
-                  }};
-    for (const std::int64_t stop = std::min(begin + engine.extent_size(), end); begin < stop;) {
-      const std::int64_t slot_end = slot_begin + slot->nbytes();
-      if (slot_end <= begin) {
-        slot_begin = slot_end;
-        ++slot;
+  ShareCursor(const FileLayout& layout, std::int64_t begin, std::int64_t end)
+      : rest_(layout.regions), begin_(begin), end_(end) {}
+
+  std::optional<Step> next(std::int64_t most) {
+    while (at_ >= stop_) {
+      if (rest_.empty() || end_ <= 0) return std::nullopt;
+      enter_next_region();
+    }
+    Step step{region_, size_, at_};
+    for (const std::int64_t until = std::min(at_ + most, stop_); at_ < until;) {
+      const std::int64_t slot_end = slot_begin_ + slot_->nbytes();
+      if (slot_end <= at_) {
+        slot_begin_ = slot_end;
+        ++slot_;
         continue;
       }
-      const std::int64_t until = std::min(stop, slot_end);
-      slot->append_range(begin - slot_begin, until - slot_begin, extent.slots);
-      begin = until;
+      const std::int64_t cut = std::min(until, slot_end);
+      slot_->append_range(at_ - slot_begin_, cut - slot_begin_, step.slots);
+      at_ = cut;
     }
-    return extent;
-  });
-}
+    return step;
+  }
 
-// Writes the row-major bytes of a box into their places in a whole tensor at `offset`.
-void scatter(const Slot& slot, std::int64_t offset, std::span<const std::byte> bytes,
-             OutputFile& file) {
+ private:
+  void enter_next_region() {
+    region_ = &rest_.front();
+    rest_ = rest_.subspan(1);
+    size_ = region_size(*region_);
+    const std::int64_t unit = std::max(region_->checksum.block_size, kPage);
+    const auto bound = [&](std::int64_t at) {
+      return at >= size_ ? size_ : std::max<std::int64_t>(at, 0) / unit * unit;
+    };
+    at_ = bound(begin_);
+    stop_ = bound(end_);
+    begin_ -= size_;
+    end_ -= size_;
+    slot_ = region_->slots.data();
+    slot_begin_ = 0;
+  }
+
+  std::span<const Region> rest_;
+  // From the start of the next region.
+  std::int64_t begin_;
+  std::int64_t end_;
+  // Of the present one.
+  const Region* region_ = nullptr;
+  std::int64_t size_ = 0;
+  std::int64_t at_ = 0;
+  std::int64_t stop_ = 0;
+  const Slot* slot_ = nullptr;
+  std::int64_t slot_begin_ = 0;
+};
+
+// Calls `write(place, run)` for each run that a box's row-major bytes have in its whole tensor.
+void scatter(const Slot& slot, std::span<const std::byte> bytes,
+             const std::function<void(std::int64_t, std::span<const std::byte>)>& write) {
   const Shape& shape = slot.entry->shape;
   const Strides strides = row_major_strides(shape, size_of(slot.entry->dtype));
   std::size_t outer_dims = shape.size();
@@ -71,12 +96,12 @@ void scatter(const Slot& slot, std::int64_t offset, std::span<const std::byte> b
     if (slot.box.shape[outer_dims] != shape[outer_dims]) break;
   }
   for (std::int64_t index = 0; index * run < std::ssize(bytes); ++index) {
-    std::int64_t place = offset + dot(slot.box.offset, strides);
+    std::int64_t place = dot(slot.box.offset, strides);
     std::int64_t rest = index;
     for (std::size_t d = outer_dims; d-- > 0; rest /= slot.box.shape[d]) {
       place += rest % slot.box.shape[d] * strides[d];
     }
-    file.write(place, bytes.subspan(index * run, run));
+    write(place, bytes.subspan(index * run, run));
   }
 }
 
@@ -88,45 +113,82 @@ std::int64_t payload_size(const FileLayout& layout) {
   return size;
 }
 
-void write_share(Engine& engine, const FileLayout& layout, std::int64_t begin, std::int64_t end,
-                 OutputFile& file, bool sync) {
-  for (const Region& region : layout.regions) {
-    const std::int64_t size = region_size(region);
-    const std::int64_t unit = std::max(region.checksum.block_size, kPage);
-    const auto bound = [&](std::int64_t at) {
-      return at >= size ? size : std::max<std::int64_t>(at, 0) / unit * unit;
-    };
-    if (bound(begin) < bound(end))
-      write_region(engine, region, bound(begin), bound(end), file, sync);
-    begin -= size;
-    end -= size;
+void FileFiller::write(const Region& region, std::int64_t size, std::int64_t at,
+                       std::span<const std::byte> bytes) {
+  const std::int64_t offset = region.offset + at;
+  const std::int64_t count = std::ssize(bytes);
+  if (const Checksum& checksum = region.checksum; checksum.kind == Checksum::Kind::blocks) {
+    const std::int64_t block = checksum.block_size;
+    std::vector<std::uint32_t> sums;
+    for (std::int64_t done = 0; done < count; done += block) {
+      sums.push_back(block_crc(checksum.salt, offset + done,
+                               bytes.subspan(done, std::min(block, count - done))));
+    }
+    file_.write(checksum.table_offset + (offset - checksum.begin) / block * 4,
+                std::as_bytes(std::span(sums)));
   }
+  // The CRC of a whole is the exclusive or of those of its runs, each shifted past what follows it.
+  const std::uint32_t share =
+      region.crc_offsets.empty() ? 0 : crc32_join(crc32_of(bytes), 0, size - at - count);
+  file_.write(offset, bytes);
+  if (sync_ && count >= kLeastStarted) file_.start_sync(offset, count);
+  if (region.crc_offsets.empty()) return;
+
+  std::unique_lock lock(mutex_);
+  Sum& open = open_sums_[&region];
+  const Sum sum = open = {open.crc ^ share, open.bytes + count};
+  if (sum.bytes < size) return;
+  open_sums_.erase(&region);
+  lock.unlock();
+  for (const std::int64_t place : region.crc_offsets)
+    file_.write(place, bytes_of(encode_fixed(sum.crc)));
 }
 
-void write_boxes(Engine& engine, const FileLayout& layout,
-                 const std::function<std::vector<Box>(const Entry&)>& boxes_of, OutputFile& file) {
-  std::deque<std::pair<Slot, std::int64_t>> cuts;
-  for (const Region& region : layout.regions) {
-    std::int64_t offset = region.offset;
+std::vector<FileFiller::PartialSum> FileFiller::partial_sums() const {
+  std::vector<PartialSum> sums;
+  for (const auto& [region, sum] : open_sums_) sums.push_back({region->crc_offsets, sum.crc});
+  return sums;
+}
+
+void FileFiller::write_share(std::int64_t begin, std::int64_t end) {
+  ShareCursor cursor(layout_, begin, end);
+  engine_.stream([&]() -> std::optional<Extent> {
+    std::optional<ShareCursor::Step> step = cursor.next(engine_.extent_size());
+    if (!step) return std::nullopt;
+    return Extent{std::move(step->slots),
+                  [this, region = step->region, size = step->region_size, at = step->at](
+                      std::span<const std::byte> bytes) { write(*region, size, at, bytes); }};
+  });
+}
+
+void FileFiller::write_boxes(const std::function<std::vector<Box>(const Entry&)>& boxes_of) {
+  std::deque<Extent> extents;
+  for (const Region& region : layout_.regions) {
+    const std::int64_t size = region_size(region);
+    std::int64_t at = 0;
     for (const Slot& whole : region.slots) {
-      std::vector<Slot> parts;
+      std::vector<Slot> cuts;
       for (Box& box : boxes_of(*whole.entry)) {
         const Slot own{whole.entry, std::move(box)};
-        for (std::int64_t at = 0; at < own.nbytes(); at += engine.extent_size()) {
-          own.append_range(at, std::min(at + engine.extent_size(), own.nbytes()), parts);
+        for (std::int64_t done = 0; done < own.nbytes(); done += engine_.extent_size()) {
+          own.append_range(done, std::min(done + engine_.extent_size(), own.nbytes()), cuts);
         }
       }
-      for (Slot& part : parts) cuts.emplace_back(std::move(part), offset);
-      offset += whole.nbytes();
+      for (const Slot& cut : cuts) {
+        extents.push_back({{cut}, [this, &region, size, at, cut](std::span<const std::byte> bytes) {
+                             scatter(cut, bytes,
+                                     [&](std::int64_t place, std::span<const std::byte> run) {
+                                       write(region, size, at + place, run);
+                                     });
+                           }});
+      }
+      at += whole.nbytes();
     }
   }
-  engine.stream([&]() -> std::optional<Extent> {
-    if (cuts.empty()) return std::nullopt;
-    Extent extent{{cuts.front().first},
-                  [cut = cuts.front(), &file](std::span<const std::byte> bytes) {
-                    scatter(cut.first, cut.second, bytes, file);
-                  }};
-    cuts.pop_front();
+  engine_.stream([&]() -> std::optional<Extent> {
+    if (extents.empty()) return std::nullopt;
+    Extent extent = std::move(extents.front());
+    extents.pop_front();
     return extent;
   });
 }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <mutex>
+
 #include "runtime/engine/engine.h"
 
 namespace shardwright {
@@ -7,14 +10,44 @@ namespace shardwright {
 /// The bytes of payload in a file.
 std::int64_t payload_size(const FileLayout& layout);
 
-/// Writes bytes `begin` to `end` of a file's payload, counted through its regions, and their
-/// checksums. Both bounds move back to a block's start, so adjacent shares never split one.
-void write_share(Engine& engine, const FileLayout& layout, std::int64_t begin, std::int64_t end,
-                 OutputFile& file, bool sync);
+/// Writes one rank's part of the payload of a file, with its checksums.
+class FileFiller {
+ public:
+  /// What this rank's bytes add to the CRC-32 of a region that it shares with others. The parts of
+  /// all ranks combine by exclusive or.
+  struct PartialSum {
+    std::vector<std::int64_t> offsets;
+    std::uint32_t crc = 0;
+  };
 
-/// Writes the boxes that `boxes_of` picks from each tensor, into a file whose slots are whole
-/// tensors without checksums.
-void write_boxes(Engine& engine, const FileLayout& layout,
-                 const std::function<std::vector<Box>(const Entry&)>& boxes_of, OutputFile& file);
+  FileFiller(Engine& engine, const FileLayout& layout, OutputFile& file, bool sync)
+      : engine_(engine), layout_(layout), file_(file), sync_(sync) {}
+
+  /// Bytes `begin` to `end` of the payload, counted through the regions. Both bounds move back to a
+  /// block's start, so adjacent shares never split one.
+  void write_share(std::int64_t begin, std::int64_t end);
+  /// The boxes that `boxes_of` picks from each tensor, where slots are whole tensors without
+  /// blocks.
+  void write_boxes(const std::function<std::vector<Box>(const Entry&)>& boxes_of);
+  /// The sums that this rank could not complete and write alone.
+  std::vector<PartialSum> partial_sums() const;
+
+ private:
+  struct Sum {
+    std::uint32_t crc = 0;
+    std::int64_t bytes = 0;
+  };
+
+  /// `at` counts from the start of the region, which has `size` bytes. Thread-safe.
+  void write(const Region& region, std::int64_t size, std::int64_t at,
+             std::span<const std::byte> bytes);
+
+  Engine& engine_;
+  const FileLayout& layout_;
+  OutputFile& file_;
+  bool sync_;
+  std::mutex mutex_;
+  std::map<const Region*, Sum> open_sums_;
+};
 
 }  // namespace shardwright

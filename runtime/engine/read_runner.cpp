@@ -57,7 +57,8 @@ void ReadRunner::run(const Read& read, const File& file, Stores stores) {
   tally_.bytes_read += size;
   ++tally_.reads;
   sums_table_ = -1;
-  unchecked_end_ = 0;
+  const std::optional<Encoding>& encoding = read.file().encoding;
+  unchecked_end_ = encoding && encoding->is_checked() ? read.end : 0;
   open_.reset();
 
   if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {

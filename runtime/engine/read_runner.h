@@ -27,6 +27,7 @@ struct Tally {
   std::atomic<std::int64_t> bytes_needed = 0;
   std::atomic<std::int64_t> bytes_read = 0;
   std::atomic<std::int64_t> bytes_unchecked = 0;
+  std::atomic<std::int64_t> bytes_streamed = 0;
   std::atomic<std::int64_t> reads = 0;
 };
 

@@ -10,7 +10,7 @@
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kPhase = "comparing the hosts' copies of the files";
+constexpr std::string_view kComparingCopies = "comparing the hosts' copies of the files";
 constexpr std::int64_t kSamples = 256;
 constexpr std::int64_t kSampleSize = 4096;
 
@@ -57,7 +57,7 @@ void require_equal_copies(Communicator& group, FileSystem& files, Engine& engine
   };
   // On a shared file system all see one version, and nothing more is read.
   const std::string copied =
-      group.round(kPhase, list_versions, [](std::vector<std::string>& versions) {
+      group.round(kComparingCopies, list_versions, [](std::vector<std::string>& versions) {
         std::unordered_set<std::string_view> listed;
         BinaryWriter out;
         compare(versions, [&](std::string_view path, std::size_t, std::size_t) {
@@ -78,7 +78,7 @@ void require_equal_copies(Communicator& group, FileSystem& files, Engine& engine
     }
     return out.take();
   };
-  group.round(kPhase, take_samples, [](std::vector<std::string>& fingerprints) {
+  group.round(kComparingCopies, take_samples, [](std::vector<std::string>& fingerprints) {
     compare(fingerprints, [](std::string_view path, std::size_t first, std::size_t second) {
       fail<FormatError>("{}: ranks {} and {} see different files at this path", printable(path),
                         first, second);

@@ -6,7 +6,7 @@
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kPhase = "exchanging";
+constexpr std::string_view kExchanging = "exchanging";
 
 // Keeps the first error for later. A rank that left its transfers undone would hang its peers.
 class HeldError {
@@ -63,7 +63,7 @@ void run_round(Communicator& group, Engine& engine, const ExchangePlan& plan, st
     for (const auto& numbered : plan.rounds[round].windows[by_nccl ? 1 : 0]) {
       const ExchangePlan::Window& window = numbered.second;
       Transport& transport = by_nccl ? static_cast<Transport&>(*plan.nccl) : group.channel();
-      group.transfer(kPhase, transport,
+      group.transfer(kExchanging, transport,
                      [&] { return transport.exchange(window.sends, window.receives); });
       error.unless_failed([&] {
         for (const Piece& piece : window.unpack) mover.copy(piece, Stores::streaming);
@@ -89,7 +89,7 @@ void run_exchange(Communicator& group, Engine& engine, const ExchangePlan& plan,
     landed();
   });
   for (std::size_t round = 0; round < plan.rounds.size(); ++round) {
-    group.together(kPhase, [&] {
+    group.together(kExchanging, [&] {
       run_round(group, engine, plan, round, mover);
       landed();
     });

@@ -10,31 +10,34 @@
 #include "runtime/exchange/shared_frames.h"
 #include "runtime/exchange/snapshots.h"
 #include "shard/fail.h"
+#include "shard/geometry.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kPhase = "planning the reads";
+constexpr std::string_view kPlanningReads = "planning the reads";
 // Below this many reads of each byte, passing bytes on costs more than it saves.
 constexpr double kLeastOverlap = 1.25;
 
+// A compressed frame is left to its one reader, since finding its header means decoding all of it.
 bool has_large_frame(const Piece& piece) {
-  return piece.source.frame && !piece.source.frame->is_small();
+  const Frame* frame = piece.source.frame.get();
+  return frame != nullptr && !frame->is_small() && !frame->is_encoded;
 }
 
 Needs needs_of(const std::vector<Piece>& pieces, FileSystem& files, Engine& engine, ReadMode mode,
                int hosts) {
   Needs needs{{.mode = mode, .stripe = engine.stripe_size(), .memory = engine.memory()}};
-  std::unordered_set<const SourceFile*> seen;
+  std::unordered_set<std::string_view> seen;
   for (const Piece& piece : pieces) {
     engine.use(piece.target_device);
     needs.facts.has_gpu |= !piece.target_device.is_host();
     needs.facts.has_large_frame |= has_large_frame(piece);
     needs.facts.has_held |= piece.source.held != nullptr;
     const SourceFile* file = piece.source.file.get();
-    if (file == nullptr || !seen.insert(file).second) continue;
+    if (file == nullptr || !seen.insert(file->path).second) continue;
     if (files.kind(file->path) == PathKind::missing) {
       needs.hidden.insert(file->path);
     } else if (mode == ReadMode::automatic && hosts > 1 && !needs.facts.has_network_file) {
@@ -44,12 +47,34 @@ Needs needs_of(const std::vector<Piece>& pieces, FileSystem& files, Engine& engi
   return needs;
 }
 
+// Where the compressed range that holds a piece starts in its file, and about how much it holds.
+struct Stream {
+  std::int64_t offset = 0;
+  std::int64_t size = 0;
+};
+
+std::optional<Stream> stream_of(const Piece& piece) {
+  const Source& source = piece.source;
+  if (const auto& encoding = source.file->encoding) return Stream{encoding->offset, encoding->size};
+  if (!source.frame || !source.frame->is_encoded) return std::nullopt;
+  return Stream{source.frame->offset,
+                numel(source.frame->shape) * size_of(piece.conversion.stored())};
+}
+
 // All ranks cut a file at the same places, which are those of its checksum blocks. A frame, which
 // by now is a small one, goes whole to the stripe that it starts in.
 void cut_for_readers(Piece piece, std::int64_t stripe,
                      const std::function<void(std::int64_t, Piece)>& emit) {
   const Source& source = piece.source;
   const std::int64_t element = size_of(piece.conversion.stored());
+  if (const auto stream = stream_of(piece)) {
+    // Readers serve stripes in the order of their numbers, so these keep a long stream in one run.
+    const std::int64_t first = stream->size > stripe ? stream->offset : stream->offset / stripe;
+    if (!source.frame) simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
+    return cut_into_stripes(std::move(piece), 0, stripe, [&](std::int64_t number, Piece cut) {
+      emit(first + number, std::move(cut));
+    });
+  }
   if (source.frame) {
     return split_piece(piece, stripe / element,
                        [&](Piece cut) { emit(source.frame->offset / stripe, std::move(cut)); });
@@ -64,12 +89,15 @@ void cut_for_readers(Piece piece, std::int64_t stripe,
 // A rank's pieces of files, cut into stripes that wait for their readers.
 class Wishes {
  public:
-  void add(const Piece& piece, std::int64_t stripe) {
+  explicit Wishes(std::int64_t stripe) : stripe_(stripe) {}
+
+  void add(const Piece& piece) {
     const std::size_t file = number_of(piece.source.file->path);
-    cut_for_readers(piece, stripe, [&](std::int64_t number, Piece cut) {
+    cut_for_readers(piece, stripe_, [&](std::int64_t number, Piece cut) {
       const Frame* frame = cut.source.frame.get();
-      direct_bytes_ +=
-          frame != nullptr ? frame->size : source_span(cut.axes, size_of(cut.conversion.stored()));
+      direct_bytes_ += frame != nullptr && !frame->is_encoded
+                           ? frame->size
+                           : source_span(cut.axes, size_of(cut.conversion.stored()));
       cuts_[file].push_back({0, number, std::move(cut)});
     });
   }
@@ -80,7 +108,7 @@ class Wishes {
     std::vector<FileWish> wishes(numbers_.size());
     for (const auto& [path, file] : numbers_) {
       std::vector<std::int64_t> stripes;
-      for (const Assignment& cut : cuts_[file]) stripes.push_back(cut.stripe);
+      for (const Assignment& cut : cuts_[file]) stripes.push_back(dealt_with(cut));
       wishes[file] = {path, !hidden.contains(path) || files.kind(path) != PathKind::missing,
                       ranges_of(std::move(stripes))};
     }
@@ -93,19 +121,26 @@ class Wishes {
     for (const auto& [path, file] : numbers_) {
       if (!is_shared(path)) continue;
       for (Assignment& cut : std::exchange(cuts_[file], {})) {
-        cut.reader = directory.reader(file, cut.stripe);
+        cut.reader = directory.reader(file, dealt_with(cut));
         assignments.push_back(std::move(cut));
       }
     }
   }
 
  private:
+  // A stream can only be decoded from its start, so all of it goes to the reader of that stripe.
+  std::int64_t dealt_with(const Assignment& cut) const {
+    const auto stream = stream_of(cut.piece);
+    return stream ? stream->offset / stripe_ : cut.stripe;
+  }
+
   std::size_t number_of(const std::string& path) {
     const auto known = numbers_.try_emplace(path, cuts_.size());
     if (known.second) cuts_.emplace_back();
     return known.first->second;
   }
 
+  std::int64_t stripe_;
   std::map<std::string, std::size_t> numbers_;
   std::vector<std::vector<Assignment>> cuts_;
   std::int64_t direct_bytes_ = 0;
@@ -124,7 +159,7 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
   std::vector<Piece> pieces;
   std::optional<Snapshots> snapshots;
   const Needs all = Needs::decode(group_.round(
-      kPhase,
+      kPlanningReads,
       [&] {
         pieces = collect();
         engine_.synchronize();  // Hooks may have queued work since the GPUs came into use.
@@ -145,7 +180,7 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
     return group_.size() > 1 && (shares_all || !all.hidden.empty() || all.facts.has_held);
   };
 
-  Wishes wishes;
+  Wishes wishes(all.facts.stripe);
   std::string directory;
   if (has_partners() && all.facts.has_large_frame) {
     resolve_frames_together(group_, files_, engine_, reader_, all.hidden, [&] {
@@ -159,8 +194,7 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
   if (has_partners()) {
     const auto wish = [&] {
       for (const Piece& piece : pieces) {
-        if (piece.source.file && is_shared(piece.source.file->path))
-          wishes.add(piece, all.facts.stripe);
+        if (piece.source.file && is_shared(piece.source.file->path)) wishes.add(piece);
       }
       return wishes.encode(all.hidden, files_);
     };
@@ -172,7 +206,7 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
       for (std::string& share : made.encoded) share += pays ? '1' : '0';
       return std::move(made.encoded);
     };
-    directory = group_.deal(kPhase, wish, decide);
+    directory = group_.deal(kPlanningReads, wish, decide);
     shares_all = shares_all && (mode_ == ReadMode::shared || directory.back() == '1');
     directory.pop_back();
   }
@@ -180,7 +214,7 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
 
   ExchangePlan plan;
   if (!has_partners()) {
-    group_.together(kPhase, [&] { plan.alone = engine_.prepare(std::move(pieces)); });
+    group_.together(kPlanningReads, [&] { plan.alone = engine_.prepare(std::move(pieces)); });
     return plan;
   }
 

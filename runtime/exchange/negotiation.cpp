@@ -9,7 +9,7 @@
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kPhase = "planning the exchange";
+constexpr std::string_view kPlanningExchange = "planning the exchange";
 
 std::size_t side_of(const Order& order) { return order.by_nccl ? 1 : 0; }
 
@@ -221,14 +221,17 @@ void negotiate_rounds(Communicator& group, Engine& engine, const Terms& terms, O
   Negotiator own(group, engine, terms, plan);
   plan.nccl = terms.nccl;
   std::vector<std::string> messages;
-  group.together(kPhase, [&] { messages = own.make_orders(assign()); });
-  group.together(kPhase, [&] {
-    messages = own.take_orders(group.all_to_all(kPhase, std::move(messages)));
+  group.together(kPlanningExchange, [&] { messages = own.make_orders(assign()); });
+  group.together(kPlanningExchange, [&] {
+    messages = own.take_orders(group.all_to_all(kPlanningExchange, std::move(messages)));
     own.plan_packing(reader, localize);
   });
   const std::string extremes = group.round(
-      kPhase,
-      [&] { return encode_fixed(own.take_answers(group.all_to_all(kPhase, std::move(messages)))); },
+      kPlanningExchange,
+      [&] {
+        return encode_fixed(
+            own.take_answers(group.all_to_all(kPlanningExchange, std::move(messages))));
+      },
       [](std::vector<std::string>& of_ranks) {
         Extremes all;
         for (const std::string& encoded : of_ranks) {
@@ -237,7 +240,8 @@ void negotiate_rounds(Communicator& group, Engine& engine, const Terms& terms, O
         }
         return encode_fixed(all);
       });
-  group.together(kPhase, [&] { own.plan_windows(BinaryReader(extremes).fixed<Extremes>()); });
+  group.together(kPlanningExchange,
+                 [&] { own.plan_windows(BinaryReader(extremes).fixed<Extremes>()); });
 }
 
 }  // namespace shardwright

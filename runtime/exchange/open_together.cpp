@@ -12,8 +12,6 @@
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kPhase = "opening the checkpoint";
-
 // Notes the version of each file, and sums up everything that is read.
 class WitnessFileSystem final : public ForwardingFileSystem {
  public:
@@ -89,9 +87,9 @@ Catalog open_together(Communicator& group, FileSystem& files, const std::string&
     }
     return out.take();
   };
-  const auto verdict = BinaryReader(group.round(kPhase, attempt, judge)).fixed<Verdict>();
+  const auto verdict = BinaryReader(group.round(kOpening, attempt, judge)).fixed<Verdict>();
   if (verdict == Verdict::done) return catalog;
-  group.together(kPhase, [&] {
+  group.together(kOpening, [&] {
     if (verdict == Verdict::pool) {
       PooledFileSystem pooled(group, files);
       WitnessFileSystem witness(pooled, versions);

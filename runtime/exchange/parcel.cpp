@@ -38,6 +38,22 @@ Checksum decode_checksum(BinaryReader& in) {
       in.number()};
 }
 
+void encode_encoding(const std::optional<Encoding>& encoding, BinaryWriter& out) {
+  out.fixed(encoding.has_value());
+  if (!encoding) return;
+  for (const std::int64_t field : {encoding->offset, encoding->stored_size, encoding->size}) {
+    out.integer(field);
+  }
+  out.fixed(encoding->steps);
+  out.fixed(encoding->element_size);
+}
+
+std::optional<Encoding> decode_encoding(BinaryReader& in) {
+  if (!in.fixed<bool>()) return std::nullopt;
+  return Encoding{in.integer(), in.integer(), in.integer(), in.fixed<decltype(Encoding::steps)>(),
+                  in.fixed<std::uint8_t>()};
+}
+
 }  // namespace
 
 void Order::encode(BinaryWriter& out) const {
@@ -67,6 +83,7 @@ void Parcel::add(const Piece& piece) {
     out.shape(held->box.offset);
     out.shape(held->box.shape);
   } else {
+    encode_encoding(piece.source.file->encoding, out);
     out.text(encode_frame(piece.source.frame.get()));
     encode_checksum(piece.source.checksum, out);
   }
@@ -98,19 +115,20 @@ std::byte* Parcel::place_in_target(Device device) const {
   return unpack[0].target;
 }
 
-const std::shared_ptr<const SourceFile>& OrderReader::file_at(const std::string& path) {
-  std::shared_ptr<const SourceFile>& file = files_[path];
+const std::shared_ptr<const SourceFile>& OrderReader::file_at(
+    const std::string& path, const std::optional<Encoding>& encoding) {
+  std::shared_ptr<const SourceFile>& file = files_[{path, encoding}];
   if (!file) {
     const auto version = versions_.find(path);
     file = std::make_shared<SourceFile>(
-        SourceFile{path, version == versions_.end() ? 0 : version->second});
+        SourceFile{path, version == versions_.end() ? 0 : version->second, encoding});
   }
   return file;
 }
 
 void OrderReader::adopt(Piece& piece) {
   Source& source = piece.source;
-  source.file = file_at(source.file->path);
+  source.file = file_at(source.file->path, source.file->encoding);
   if (!source.frame) return;
   source.frame =
       frames_.try_emplace({source.file.get(), encode_frame(source.frame.get())}, source.frame)
@@ -127,7 +145,7 @@ void OrderReader::append_pieces(const Order& order, std::byte* message, Device d
       piece.source.held =
           std::make_shared<HeldShard>(HeldShard{0, in.number(), {in.shape(), in.shape()}});
     } else {
-      piece.source.file = file_at(order.path);
+      piece.source.file = file_at(order.path, decode_encoding(in));
       if (BinaryReader frame(in.text()); !frame.done()) piece.source.frame = decode_frame(frame);
       piece.source.checksum = decode_checksum(in);
       adopt(piece);

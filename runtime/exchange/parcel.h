@@ -55,11 +55,13 @@ class OrderReader {
   /// planner sees that they share bytes.
   void adopt(Piece& piece);
 
-  const std::shared_ptr<const SourceFile>& file_at(const std::string& path);
+  const std::shared_ptr<const SourceFile>& file_at(const std::string& path,
+                                                   const std::optional<Encoding>& encoding = {});
 
  private:
   const Versions& versions_;
-  std::unordered_map<std::string, std::shared_ptr<const SourceFile>> files_;
+  std::map<std::pair<std::string, std::optional<Encoding>>, std::shared_ptr<const SourceFile>>
+      files_;
   std::map<std::pair<const SourceFile*, std::string>, std::shared_ptr<const Frame>> frames_;
   std::unordered_set<std::string> names_;
 };

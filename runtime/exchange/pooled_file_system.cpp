@@ -9,8 +9,6 @@
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kPhase = "opening the checkpoint";
-
 // The rank of the first answer that is not empty. All others are empty or start as it does.
 std::size_t first_of_equal(const std::vector<std::string>& answers, std::size_t compared,
                            const std::string& path) {
@@ -44,10 +42,11 @@ class PooledFile final : public File {
       return encode_fixed(std::hash<std::string>()(bytes)) +
              (group_.rank() == server_ ? bytes : "");
     };
-    const std::string bytes = group_.round(kPhase, answer, [&](std::vector<std::string>& answers) {
-      return answers[first_of_equal(answers, sizeof(std::size_t), path_)].substr(
-          sizeof(std::size_t));
-    });
+    const std::string bytes =
+        group_.round(kOpening, answer, [&](std::vector<std::string>& answers) {
+          return answers[first_of_equal(answers, sizeof(std::size_t), path_)].substr(
+              sizeof(std::size_t));
+        });
     std::copy_n(bytes_of(bytes).begin(), out.size(), out.begin());
   }
 
@@ -66,7 +65,7 @@ PathKind PooledFileSystem::kind(const std::string& path) {
     const PathKind own = own_.kind(path);
     return own == PathKind::missing ? std::string() : encode_fixed(own);
   };
-  const std::string found = group_.round(kPhase, answer, [&](std::vector<std::string>& kinds) {
+  const std::string found = group_.round(kOpening, answer, [&](std::vector<std::string>& kinds) {
     const std::size_t first = first_of_equal(kinds, sizeof(PathKind), path);
     return first < kinds.size() ? kinds[first] : encode_fixed(PathKind::missing);
   });
@@ -76,7 +75,7 @@ PathKind PooledFileSystem::kind(const std::string& path) {
 std::vector<std::string> PooledFileSystem::list(const std::string& directory) {
   const bool is_missing = kind(directory) == PathKind::missing;
   std::set<std::string> names;
-  for (const std::string& encoded : group_.all_gather(kPhase, [&] {
+  for (const std::string& encoded : group_.all_gather(kOpening, [&] {
          BinaryWriter out;
          if (is_missing || own_.kind(directory) != PathKind::missing) {
            for (const std::string& name : own_.list(directory)) out.text(name);
@@ -96,7 +95,7 @@ std::unique_ptr<File> PooledFileSystem::open(const std::string& path) {
     if (is_missing || own_.kind(path) != PathKind::missing) own = own_.open(path);
     return own ? encode_fixed(own->size()) : std::string();
   };
-  const std::string found = group_.round(kPhase, answer, [&](std::vector<std::string>& sizes) {
+  const std::string found = group_.round(kOpening, answer, [&](std::vector<std::string>& sizes) {
     const std::size_t first = first_of_equal(sizes, sizeof(std::int64_t), path);
     if (first == sizes.size())
       fail<IoError>("{}: removed while it was being opened", printable(path));

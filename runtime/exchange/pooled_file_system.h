@@ -5,6 +5,9 @@
 
 namespace shardwright {
 
+/// The phase of every round in opening.
+inline constexpr std::string_view kOpening = "opening the checkpoint";
+
 /// The files that any rank of a group sees, for reading. Every call, also on its files, is
 /// collective, so all ranks must run the same code on it, on one thread. A file that differs
 /// between the ranks that see it is a FormatError.

@@ -7,7 +7,7 @@
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kPhase = "reading the tensors' headers";
+constexpr std::string_view kReadingHeaders = "reading the tensors' headers";
 
 // A question is a path and a frame.
 std::string question_about(const Source& source) {
@@ -108,9 +108,9 @@ void resolve_frames_together(Communicator& group, FileSystem& files, Engine& eng
     return out.take();
   };
   Switchboard switchboard;
-  const std::string questions = group.deal(kPhase, ask, [&](std::vector<std::string>& requests) {
-    return switchboard.deal(std::move(requests));
-  });
+  const std::string questions = group.deal(
+      kReadingHeaders, ask,
+      [&](std::vector<std::string>& requests) { return switchboard.deal(std::move(requests)); });
 
   const auto answer_own = [&] {
     BinaryWriter out;
@@ -119,7 +119,7 @@ void resolve_frames_together(Communicator& group, FileSystem& files, Engine& eng
     return out.take();
   };
   const std::string answers =
-      group.deal(kPhase, answer_own,
+      group.deal(kReadingHeaders, answer_own,
                  [&](std::vector<std::string>& of_ranks) { return switchboard.forward(of_ranks); });
 
   BinaryReader in(answers);

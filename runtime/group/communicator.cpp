@@ -175,7 +175,10 @@ bool Communicator::take_message() {
   if (!message) return false;
   last_heard_[message->sender] = Clock::now();
   Outcome outcome = Outcome::decode(std::move(message->bytes));
-  if (outcome.kind == Outcome::Kind::heartbeat) return true;
+  if (outcome.kind == Outcome::Kind::heartbeat) {
+    progress_.note(message->sender, BinaryReader(outcome.text).fixed<std::int64_t>());
+    return true;
+  }
   if (rank() != 0 && outcome.kind == Outcome::Kind::cancelled) {
     cancelled_ = true;
     return true;
@@ -188,9 +191,13 @@ bool Communicator::take_message() {
 }
 
 void Communicator::send_heartbeat_if_due() {
-  if (Clock::now() - last_heartbeat_ < timeout_ / 4) return;
+  progress_.show_if_due();
+  const bool reports = rank() != 0 && progress_.is_counting();
+  if (Clock::now() - last_heartbeat_ <
+      (reports ? std::min(timeout_ / 4, ProgressBoard::kInterval) : timeout_ / 4))
+    return;
   last_heartbeat_ = Clock::now();
-  const Outcome heartbeat{Outcome::Kind::heartbeat, {}};
+  const Outcome heartbeat{Outcome::Kind::heartbeat, encode_fixed(progress_.own_count())};
   if (rank() == 0) {
     send_to_others(heartbeat);
   } else {
@@ -211,7 +218,7 @@ void Communicator::flush(std::string_view phase) {
 }
 
 void Communicator::pulse() {
-  if (size() == 1) return;
+  if (size() == 1) return progress_.show_if_due();
   while (take_message()) {
   }
   if (cancelled_) throw Cancelled{};

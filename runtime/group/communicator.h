@@ -9,6 +9,7 @@
 
 #include "runtime/group/channel.h"
 #include "runtime/group/outcome.h"
+#include "runtime/group/progress.h"
 #include "runtime/group/topology.h"
 
 namespace shardwright {
@@ -26,6 +27,7 @@ class Communicator {
   int rank() const { return channel_ ? channel_->rank() : 0; }
   int size() const { return channel_ ? channel_->size() : 1; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  ProgressBoard& progress() { return progress_; }
   /// Of a group of several ranks only.
   Channel& channel() { return *channel_; }
 
@@ -88,6 +90,7 @@ class Communicator {
   [[noreturn]] void give_up(std::string_view who, std::string_view phase);
 
   std::unique_ptr<Channel> channel_;
+  ProgressBoard progress_{rank(), size()};
   std::unique_ptr<DeviceTransport> nccl_;
   bool is_adopted_ = false;
   bool has_aborted_nccl_ = false;

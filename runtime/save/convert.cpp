@@ -5,6 +5,7 @@
 #include "runtime/load/agreement.h"
 #include "runtime/load/load.h"
 #include "runtime/save/cast_weights.h"
+#include "runtime/save/former_ties.h"
 #include "runtime/save/save.h"
 #include "runtime/save/write_job.h"
 #include "shard/any_tensor.h"
@@ -63,6 +64,7 @@ void choose_shardings(WriteRequest& request, const PolicyRules& policy) {
     if (request.shardings.contains(entry.get())) continue;
     const Placement placement = policy.placement(name, entry->shape);
     const std::int64_t bytes = numel(entry->shape) * size_of(entry->dtype);
+    if (!std::holds_alternative<Shard>(placement)) request.replicated.insert(entry.get());
     request.shardings.emplace(entry.get(),
                               std::holds_alternative<Shard>(placement)
                                   ? Sharding(line, {placement})
@@ -121,8 +123,10 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
       start_engine(group, files, output.memory, output.threads, options.verify);
 
   WriteRequest request{destination, {}, options.shards != 0 ? options.shards : group.size()};
-  OrderReader::Versions versions;
-  request.catalog = open_together(group, files, source, versions);
+  request.source = source;
+  Fetcher fetcher(group, files, *engine, ReadMode::direct);
+  request.catalog = open_together(group, files, source, fetcher.versions);
+  renew_ties(fetcher, request.catalog);
   group.together("applying the policy", [&] {
     if (request.shards < 1 || request.shards > limits::kRanks) {
       fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
@@ -141,7 +145,7 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
   group.round("planning the output", plan_output, require_one_outline);
 
   SaveReport report = write_checkpoint(files, *engine, request, output, Holders::any_rank);
-  report.warnings = std::move(warnings);
+  report.warnings.insert(report.warnings.begin(), warnings.begin(), warnings.end());
   report.seconds = stopwatch.seconds();
   return report;
 }

@@ -5,6 +5,42 @@
 #include "shard/any_tensor.h"
 
 namespace shardwright {
+namespace {
+
+// Collective. The tensors that every rank holds whole, and alike.
+std::unordered_set<const Entry*> find_replicated(Communicator& group, const UnitedState& united,
+                                                 const ReplicaFaults& faults) {
+  const std::unordered_set<std::string_view> differing(faults.buffers.begin(),
+                                                       faults.buffers.end());
+  const auto mark_own = [&] {
+    std::string marks;
+    for (const UnitedTensor& tensor : united.tensors) {
+      const std::vector<LocalShard> shards = tensor.own_shards();
+      const bool is_whole = shards.size() == 1 && shards[0].box.shape == tensor.note->shape;
+      // On one rank, only its type tells a sharded tensor from a replica.
+      marks += is_whole && !differing.contains(tensor.name) &&
+                       (group.size() > 1 || tensor.own.is<Tensor>() || tensor.note->shape.empty())
+                   ? '1'
+                   : '0';
+    }
+    return marks;
+  };
+  const std::string everywhere =
+      group.round("comparing replicas", mark_own, [](std::vector<std::string>& marks) {
+        for (const std::string& of_rank : marks) {
+          for (std::size_t i = 0; i < of_rank.size(); ++i)
+            marks[0][i] = std::min(marks[0][i], of_rank[i]);
+        }
+        return marks[0];
+      });
+  std::unordered_set<const Entry*> replicated;
+  for (std::size_t i = 0; i < everywhere.size(); ++i) {
+    if (everywhere[i] == '1') replicated.insert(united.tensors[i].entry.get());
+  }
+  return replicated;
+}
+
+}  // namespace
 
 SaveReport save_state(FileSystem& files, const std::function<Dict()>& state,
                       const std::string& path, const SaveOptions& options) {
@@ -22,6 +58,7 @@ SaveReport save_state(FileSystem& files, const std::function<Dict()>& state,
   });
   const ReplicaFaults faults = united.compare_replicas(group, *engine);
   faults.require_only_buffers("save");
+  request.replicated = find_replicated(group, united, faults);
   request.catalog.root = std::move(united.root);
 
   SaveReport report = write_checkpoint(files, *engine, request, options, Holders::rank_of_shard);

@@ -1,6 +1,7 @@
 #include "runtime/save/write_job.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -55,13 +56,13 @@ class RankWriter {
       const auto file = files_.create(layout.path, layout.size);
       for (const Literal& literal : layout.literals)
         file->write(literal.offset, bytes_of(literal.bytes));
-      // A rank syncs the files that it fills, so one more sync here only if it might not.
-      file->finish(request_.sync && holders_ == Holders::any_rank && ranks_ > 1);
+      file->finish(false);  // fill_files() syncs it.
     }
     return made.take();
   }
 
-  void fill_files(const std::vector<std::int64_t>& sizes) {
+  /// Returns the sums that this rank has only parts of, encoded.
+  std::string fill_files(const std::vector<std::int64_t>& sizes) {
     const std::int64_t total = std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
     const auto bound = [&](int rank) {
       return total / ranks_ * rank + total % ranks_ * rank / ranks_;
@@ -70,13 +71,15 @@ class RankWriter {
     std::int64_t end = bound(rank_ + 1);
     for (std::size_t index = 0; index < sizes.size(); ++index) {
       if (holders_ == Holders::any_rank) {
-        if (ranks_ == 1 || (begin < sizes[index] && end > 0)) fill(index, begin, end);
+        if (static_cast<int>(index % ranks_) == rank_ || (begin < sizes[index] && end > 0))
+          fill(index, begin, end);
         begin -= sizes[index];
         end -= sizes[index];
       } else if (!writer_.is_sharded() || static_cast<int>(index) == rank_) {
         fill(index, 0, sizes[index]);
       }
     }
+    return partial_sums_.take();
   }
 
  private:
@@ -84,13 +87,21 @@ class RankWriter {
     const FileLayout layout = writer_.file(index);
     if (layout.size == 0) return;
     const auto file = files_.reopen(layout.path);
+    FileFiller filler(engine_, layout, *file, request_.sync);
     if (holders_ == Holders::any_rank || writer_.is_sharded() || ranks_ == 1) {
-      write_share(engine_, layout, begin, end, *file, request_.sync);
+      filler.write_share(begin, end);
     } else {
       const auto own_boxes = [&](const Entry& entry) {
         return request_.shardings.at(&entry).boxes(entry.shape, rank_);
       };
-      write_boxes(engine_, layout, own_boxes, *file);
+      filler.write_boxes(own_boxes);
+    }
+    for (const FileFiller::PartialSum& sum : filler.partial_sums()) {
+      for (const std::int64_t offset : sum.offsets) {
+        partial_sums_.text(layout.path);
+        partial_sums_.integer(offset);
+        partial_sums_.fixed(sum.crc);
+      }
     }
     file->finish(request_.sync);
   }
@@ -102,7 +113,25 @@ class RankWriter {
   int rank_;
   int ranks_;
   Holders holders_;
+  BinaryWriter partial_sums_;
 };
+
+void write_shared_sums(FileSystem& files, const std::vector<std::string_view>& of_ranks,
+                       bool sync) {
+  std::map<std::string_view, std::map<std::int64_t, std::uint32_t>> sums;
+  for (const std::string_view encoded : of_ranks) {
+    for (BinaryReader in(encoded); !in.done();) {
+      auto& of_file = sums[in.text()];
+      std::uint32_t& sum = of_file[in.integer()];
+      sum ^= in.fixed<std::uint32_t>();
+    }
+  }
+  for (const auto& [path, of_file] : sums) {
+    const auto file = files.reopen(std::string(path));
+    for (const auto& [offset, sum] : of_file) file->write(offset, bytes_of(encode_fixed(sum)));
+    file->finish(sync);
+  }
+}
 
 void write_and_commit(FileSystem& files, Engine& engine, const WriteRequest& request,
                       Writer& writer, Communicator& group, Holders holders, SaveReport& report) {
@@ -125,18 +154,30 @@ void write_and_commit(FileSystem& files, Engine& engine, const WriteRequest& req
     report.files += sizes.back() > 0 ? 1 : 0;
   }
 
+  const ProgressBoard::Meter meter(group.progress(), "writing", report.bytes_written,
+                                   [&] { return engine.bytes_streamed(); });
   const std::string encoded_total = group.round(
       "writing",
       [&] {
-        own.fill_files(sizes);
-        return finish_reading(engine);
+        BinaryWriter out;
+        out.text(own.fill_files(sizes));
+        out.text(finish_reading(engine));
+        return out.take();
       },
-      [&](std::vector<std::string>& finished) {
+      [&](std::vector<std::string>& messages) {
+        std::vector<std::string_view> sums;
+        std::vector<std::string> finished;
+        for (const std::string& message : messages) {
+          BinaryReader in(message);
+          sums.push_back(in.text());
+          finished.emplace_back(in.text());
+        }
         RankCost total;
         for (const RankCost& cost : total_costs(finished)) {
           total.bytes_read += cost.bytes_read;
           total.bytes_unverified += cost.bytes_unverified;
         }
+        write_shared_sums(files, sums, request.sync);
         writer.commit(files, receipts);
         BinaryWriter out;
         out.fixed(total);
@@ -155,11 +196,17 @@ SaveReport write_checkpoint(FileSystem& files, Engine& engine, WriteRequest& req
   SaveReport report;
   request.overwrite = options.overwrite;
   request.sync = options.sync;
+  request.max_shard_size = options.max_shard_size;
+  request.assets = options.assets;
+  request.whole_snapshot = options.whole_snapshot;
   report.format = chosen_format(options.format, request.path);
-  request.id = agree_on_destination(group, request.path, report.format);
+  request.id = agree_on_destination(
+      group, request.path,
+      report.format == "hf" ? fmt::format("hf in files of {} bytes", options.max_shard_size)
+                            : report.format);
   std::unique_ptr<Writer> writer;
   try {
-    group.round(
+    const std::string warnings = group.round(
         "preparing the destination",
         [&] {
           for (const NamedEntry& tensor : stored_tensors(request.catalog.root)) {
@@ -171,8 +218,11 @@ SaveReport write_checkpoint(FileSystem& files, Engine& engine, WriteRequest& req
         },
         [&](std::vector<std::string>&) {
           writer->prepare(files);
-          return std::string();
+          BinaryWriter out;
+          for (const std::string& warning : writer->warnings()) out.text(warning);
+          return out.take();
         });
+    for (BinaryReader in(warnings); !in.done();) report.warnings.emplace_back(in.text());
     write_and_commit(files, engine, request, *writer, group, holders, report);
   } catch (...) {
     if (writer && group.rank() == 0) writer->abandon(files);

@@ -23,7 +23,7 @@ Value load(const string& bytes) {
   return PlainBuilder(graph, budget).build();
 }
 
-string error(const string& bytes) {
+string pickle_error(const string& bytes) {
   return error_of<FormatError>([&] { load(bytes); });
 }
 
@@ -77,15 +77,16 @@ TEST(Pickle, OrdinarySharingIsCopied) {
 TEST(Pickle, RefusesAValueSharedABillionWays) {
   string levels = list(repeat("N", 10)) + put(0);
   for (int level = 1; level < 9; ++level) levels += list(repeat(get(level - 1), 10)) + put(level);
-  EXPECT_THAT(error(pickled(list(levels))), HasSubstr("refers to the same values so often"));
+  EXPECT_THAT(pickle_error(pickled(list(levels))), HasSubstr("refers to the same values so often"));
   const string long_text = text(string(1 << 20, 'x')) + put(0);
-  EXPECT_THAT(error(pickled(list(long_text + repeat(get(0), 1000)))), HasSubstr("so often"));
+  EXPECT_THAT(pickle_error(pickled(list(long_text + repeat(get(0), 1000)))), HasSubstr("so often"));
 }
 
 TEST(Pickle, RefusesDeepNestingWithoutRecursing) {
   EXPECT_EQ(repr(load(pickled("N" + repeat("\x85", 198)))).size(), 4 + 3 * 198);
-  EXPECT_THAT(error(pickled("N" + repeat("\x85", 1000000))), HasSubstr("nested too deeply"));
-  EXPECT_THAT(error(pickled(global("m", "f") + repeat(")R", 500000))), HasSubstr("too deeply"));
+  EXPECT_THAT(pickle_error(pickled("N" + repeat("\x85", 1000000))), HasSubstr("nested too deeply"));
+  EXPECT_THAT(pickle_error(pickled(global("m", "f") + repeat(")R", 500000))),
+              HasSubstr("too deeply"));
 }
 
 TEST(Pickle, NamesEachFault) {
@@ -107,7 +108,7 @@ TEST(Pickle, NamesEachFault) {
       {"NQ.", "outside itself"},
       {dict(text("a") + dict("K\1NK\1N")) + ".", R"(the key 1 twice (at "a"))"},
   };
-  for (const auto& fault : faults) EXPECT_THAT(error(fault.first), HasSubstr(fault.second));
+  for (const auto& fault : faults) EXPECT_THAT(pickle_error(fault.first), HasSubstr(fault.second));
 }
 
 }  // namespace

@@ -301,12 +301,12 @@ TEST_F(Dcp, RefusesAFileOutsideTheDirectory) {
   EXPECT_THAT(error(), HasSubstr("not inside the checkpoint"));
 }
 
-TEST_F(Dcp, RefusesCompressedItemsByName) {
-  const string zstd = text("transform_descriptors") + list(text("stream.zstd/1"));
-  store_last_row(zstd);
-  EXPECT_THAT(entry_at(open(), "w").defect(), HasSubstr("stream.zstd/1"));
-  files.add_value("step", text("step"), "compressed", zstd);
-  EXPECT_THAT(error(), AllOf(HasSubstr("stream.zstd/1"), HasSubstr("\"step\"")));
+TEST_F(Dcp, RefusesUnknownTransformsByName) {
+  const string rot13 = text("transform_descriptors") + list(text("stream.rot13/1"));
+  store_last_row(rot13);
+  EXPECT_THAT(entry_at(open(), "w").defect(), HasSubstr("stream.rot13/1"));
+  files.add_value("step", text("step"), "rotated", rot13);
+  EXPECT_THAT(error(), AllOf(HasSubstr("stream.rot13/1"), HasSubstr("\"step\"")));
 }
 
 TEST_F(Dcp, RefusesAListPositionThatWouldFillMemory) {
@@ -334,8 +334,8 @@ TEST_F(Dcp, SaysWhyThereIsNoMetadata) {
   scratch.write("__0_0.distcp", files.data);
   EXPECT_TRUE(is_dcp_directory(local_file_system(), scratch.path()));
   EXPECT_THAT(fault(), HasSubstr("did not finish"));
-  scratch.write("__0.metadata", files.metadata());
-  EXPECT_THAT(fault(), HasSubstr("per-rank metadata"));
+  scratch.write("__1.metadata", files.metadata());
+  EXPECT_THAT(fault(), HasSubstr("rank 0 is missing"));
 }
 
 TEST_F(Dcp, MutatedMetadataNeverGivesOtherElements) {

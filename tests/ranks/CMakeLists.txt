@@ -3,6 +3,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/on_host.cpp$")
 add_library(rank_suites OBJECT ${sources} ../support/scratch.cpp ../support/watched_files.cpp)
+shardwright_compile_by_folder(rank_suites)
 target_include_directories(rank_suites PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(rank_suites PUBLIC shardwright::testing GTest::gmock fmt::fmt)
 target_compile_options(rank_suites PRIVATE -O0)

@@ -4,3 +4,7 @@ add_executable(load_slices load_slices.cpp)
 target_include_directories(load_slices PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(load_slices PRIVATE shardwright::shardwright nlohmann_json::nlohmann_json)
 target_compile_options(load_slices PRIVATE -O0)
+
+add_executable(write_torch write_torch.cpp)
+target_link_libraries(write_torch PRIVATE shardwright::shardwright)
+target_compile_options(write_torch PRIVATE -O0)

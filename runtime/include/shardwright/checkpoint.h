@@ -31,7 +31,8 @@ struct LoadOptions {
 
 struct SaveOptions {
   Group group;
-  /// "hdf5" (the native directory) or "safetensors"; empty means by the path's extension.
+  /// "hdf5" (the native directory), "h5", "torch", "torch-legacy", "torch-sharded", "dcp",
+  /// "safetensors" or "hf"; empty means by the path's extension.
   std::string format;
   /// Whether an existing checkpoint may be replaced. It stays whole until the new one is.
   bool overwrite = false;
@@ -39,6 +40,15 @@ struct SaveOptions {
   bool sync = true;
   std::int64_t memory = kDefaultMemory;
   int threads = 0;
+
+  // For "hf" only.
+  /// The most bytes of tensors in a file, unless one tensor has more.
+  std::int64_t max_shard_size = 5'000'000'000;
+  /// The folder with `config.json` and the tokenizer's files. A conversion's default is its
+  /// source's.
+  std::string assets;
+  /// Whether to write a training snapshot as it is, rather than ask for its weights to be selected.
+  bool whole_snapshot = false;
 };
 
 struct ConvertOptions {

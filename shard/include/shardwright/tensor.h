@@ -10,6 +10,8 @@
 
 namespace shardwright {
 
+struct Storage;
+
 /// What a tensor is to its module. Checkpoints store these numbers: only append.
 enum class Role : std::uint8_t { plain = 0, parameter = 1, frozen_parameter = 2, buffer = 3 };
 
@@ -62,6 +64,9 @@ class Tensor {
   void set_data(const Tensor& other) const;
   /// Whether both are handles of one tensor.
   bool is_same(const Tensor& other) const { return state_ == other.state_; }
+
+  /// Opaque to users. The views of one tensor have the same.
+  const std::shared_ptr<const Storage>& storage() const;
 
  private:
   struct State;

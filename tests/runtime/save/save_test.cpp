@@ -1,7 +1,9 @@
 #include <filesystem>
 
+#include "runtime/save/save.h"
 #include "shard/tree.h"
 #include "tests/runtime/states.h"
+#include "tests/support/watched_files.h"
 
 namespace shardwright::test {
 namespace {
@@ -87,6 +89,18 @@ class Convert : public WithCheckpoints {
 TEST_F(Convert, SixElementsGoThroughFourShardsOneOfThemEmpty) {
   const Floats elements{0, 1, 2, 3, 4, 5};
   EXPECT_EQ(floats_of(converted({{"w", floats(elements)}}, {.shards = 4}).at("w")), elements);
+}
+
+TEST_F(Convert, ADirectoryThatCannotBeSwappedIsNotOverwritten) {
+  const std::string path = new_path();
+  convert(saved({{"w", floats({1})}}), path, {.output = {.format = "dcp"}});
+  WatchedFiles without_swap;
+  const ConvertOptions options{.output = {.format = "dcp", .overwrite = true}};
+  EXPECT_THAT(error_of([&] {
+                convert_checkpoint(without_swap, saved({{"w", floats({2})}}), path, options);
+              }),
+              HasSubstr("cannot swap two directories"));
+  EXPECT_EQ(floats_of(read(path).as<Dict>().at("w")), Floats{1});
 }
 
 TEST_F(Convert, DtypeCastsWeightsAndNothingElse) {

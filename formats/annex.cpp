@@ -1,0 +1,96 @@
+#include "formats/annex.h"
+
+#include <unordered_map>
+
+#include "shard/crc.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+#include "shard/tree_codec.h"
+
+namespace shardwright {
+namespace {
+
+// It comes last, so that an annex never ends in the zeros that pad an HDF5 string.
+constexpr char kVersion = 1;
+
+}  // namespace
+
+std::uint32_t outline_of(const Value& root) {
+  BinaryWriter names;
+  for (const NamedEntry& tensor : stored_tensors(root)) names.text(tensor.name);
+  return crc32_of(bytes_of(names.bytes()));
+}
+
+std::string encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path) {
+  BinaryWriter tensors;
+  std::unordered_map<const Value*, std::size_t> numbers;
+  std::unordered_map<const Entry*, std::size_t> first_numbers;
+  walk(catalog.root, [&](const std::string&, const Value& node) {
+    if (const auto* stored = node.get_if<StoredTensor>()) {
+      const std::size_t number = numbers.emplace(&node, numbers.size()).first->second;
+      tensors.fixed(stored->entry()->role);
+      tensors.number(number - first_numbers.emplace(stored->entry().get(), number).first->second);
+    }
+    return true;
+  });
+
+  BinaryWriter out;
+  out.fixed(outline);
+  out.number(catalog.metadata.size());
+  for (const auto& [key, text] : catalog.metadata) {
+    out.text(key);
+    out.text(text);
+  }
+  out.text(tensors.bytes());
+  const auto number_tensor = [&](const Value& node) {
+    if (!numbers.contains(&node)) {
+      fail<FormatError>("{}: would lose a {} that is a dict's key or attribute", printable(path),
+                        repr(node));
+    }
+    return numbers[&node];
+  };
+  encode_tree(catalog.root, number_tensor, out);
+  return encode_fixed(crc32_of(bytes_of(out.bytes()))) + out.bytes() + kVersion;
+}
+
+bool restore_from_annex(Catalog& catalog, std::string_view annex, std::uint32_t outline,
+                        const std::string& path) {
+  if (!annex.ends_with(kVersion)) return false;
+  annex.remove_suffix(1);
+  BinaryReader in(annex, fmt::format("{}: {}", path, kAnnexName));
+  const auto sum = in.fixed<std::uint32_t>();
+  if (sum != crc32_of(bytes_of(annex.substr(sizeof sum)))) in.corrupt("its checksum is wrong");
+  if (in.fixed<std::uint32_t>() != outline) return false;
+
+  std::map<std::string, std::string> metadata;
+  for (std::uint64_t left = in.number(); left > 0; --left) {
+    const std::string_view key = in.text();
+    metadata.emplace(key, in.text());
+  }
+  std::vector<Value> tensors;
+  std::unordered_map<const Entry*, EntryPtr> with_role;
+  BinaryReader facts(in.text(), fmt::format("{}: {}", path, kAnnexName));
+  for (const NamedEntry& seen : stored_tensors(catalog.root)) {
+    const auto role = static_cast<Role>(facts.index(static_cast<std::size_t>(Role::buffer) + 1));
+    EntryPtr& entry = with_role[seen.entry.get()];
+    if (!entry) entry = make_role_entry(seen.entry, role);
+    tensors.emplace_back(StoredTensor(entry));
+    const EntryPtr& first =
+        tensors[tensors.size() - 1 - facts.index(tensors.size())].as<StoredTensor>().entry();
+    if (first != entry) catalog.former_ties.emplace_back(entry, first);
+  }
+  Value root = decode_tree(in, tensors);
+  const std::vector<NamedEntry> placed = stored_tensors(root);
+  const auto is_in_place = [](const NamedEntry& a, const Value& b) {
+    return a.entry == b.as<StoredTensor>().entry();
+  };
+  if (!in.done() || !facts.done() ||
+      !std::equal(placed.begin(), placed.end(), tensors.begin(), tensors.end(), is_in_place)) {
+    in.corrupt("it does not hold each tensor once");
+  }
+  catalog.root = std::move(root);
+  catalog.metadata = std::move(metadata);
+  return true;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+
+#include "shard/catalog.h"
+
+namespace shardwright {
+
+// An annex keeps what a format has no place for: the exact state tree, roles, ties and the file's
+// metadata. It never decides which bytes a name gets, and counts only while the rest of the file
+// is as it was written.
+
+/// What an annex is called, wherever a format has room for one.
+inline constexpr std::string_view kAnnexName = "shardwright.annex";
+
+/// A checksum of the names of a tree's tensors, in order.
+std::uint32_t outline_of(const Value& root);
+
+/// `outline` sums up what a reader will see of the file, whose tensors are those of `catalog` in
+/// the same order. Throws FormatError, naming `path`, for a tensor that is a dict's key or
+/// attribute.
+std::string encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path);
+
+/// Gives `catalog` the annex's tree and metadata, and says so, unless the annex is of a later
+/// version or was made for another outline. Throws FormatError if it is damaged.
+bool restore_from_annex(Catalog& catalog, std::string_view annex, std::uint32_t outline,
+                        const std::string& path);
+
+}  // namespace shardwright

@@ -1,0 +1,101 @@
+#include "formats/annex.h"
+#include "formats/dcp/metadata.h"
+#include "formats/dcp/metadata_writer.h"
+#include "formats/directory_writer.h"
+#include "formats/foreign_writers.h"
+#include "formats/torch/archive_writer.h"
+#include "shard/binary.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace dcp {
+namespace {
+
+// Shard 0 also holds the plain values.
+class DcpWriter final : public DirectoryWriter {
+ public:
+  explicit DcpWriter(const WriteRequest& request)
+      : DirectoryWriter(request), items_(flatten(request.catalog.root, request.path)) {
+    std::set<std::string> foreign;
+    for (const FlatItem& item : items_) {
+      if (is_tensor(*item.value)) continue;
+      pickle::Pickler trial;
+      trial.tree(*item.value, {});
+      foreign.insert(trial.foreign_names().begin(), trial.foreign_names().end());
+    }
+    annex_ = encode_annex(request.catalog, outline_of_keys(items_), request.path);
+    warnings_ = torch_save::warnings_about(foreign);
+  }
+
+  bool is_sharded() const override { return true; }
+  std::size_t file_count() const override { return request.shards; }
+  std::vector<std::string> warnings() const override { return warnings_; }
+
+  FileLayout file(std::size_t shard) const override {
+    FileLayout layout{.path = path_of(data_file_name(shard))};
+    BinaryWriter receipt;
+    const auto place = [&](std::size_t item, const Box& box, torch_save::Archive& archive) {
+      receipt.number(item);
+      receipt.integer(layout.size);
+      archive.lay_out(layout);
+      receipt.integer(layout.size);
+      receipt.shape(box.offset);
+      receipt.shape(box.shape);
+    };
+    for (std::size_t item = 0; item < items_.size(); ++item) {
+      const Value& value = *items_[item].value;
+      if (const auto* tensor = value.get_if<StoredTensor>()) {
+        for (const Box& box : boxes_in(*tensor->entry(), shard)) {
+          torch_save::Archive archive;
+          archive.add_tensor({tensor->entry(), box}, Role::plain);
+          place(item, box, archive);
+        }
+      } else if (shard == 0) {
+        torch_save::Archive archive;
+        archive.add_tree(value);
+        place(item, {}, archive);
+      }
+    }
+    layout.receipt = receipt.take();
+    return layout;
+  }
+
+ private:
+  // PyTorch expects a chunk even of a tensor with no elements.
+  std::vector<Box> boxes_in(const Entry& entry, std::size_t shard) const {
+    if (numel(entry.shape) == 0)
+      return std::vector<Box>(shard == 0 ? 1 : 0, Box::whole(entry.shape));
+    std::vector<Box> boxes =
+        request.shardings.at(&entry).boxes(entry.shape, static_cast<int>(shard));
+    std::erase_if(boxes, [](const Box& box) { return box.empty(); });
+    return boxes;
+  }
+
+  std::string file_name(std::size_t shard, const std::string& receipt) const override {
+    return receipt.empty() ? "" : data_file_name(shard);
+  }
+
+  void complete(FileSystem& files, const std::vector<std::string>& receipts) override {
+    for (std::size_t shard = 0; shard < receipts.size(); ++shard) {
+      for (BinaryReader in(receipts[shard]); !in.done();) {
+        FlatItem& item = items_[in.number()];
+        const std::int64_t begin = in.integer();
+        item.places.push_back({shard, begin, in.integer() - begin, {in.shape(), in.shape()}});
+      }
+    }
+    write_small_file(files, ".metadata", encode_metadata(items_, annex_));
+  }
+
+  std::vector<FlatItem> items_;
+  std::string annex_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace
+}  // namespace dcp
+
+std::unique_ptr<Writer> make_dcp_writer(const WriteRequest& request) {
+  return std::make_unique<dcp::DcpWriter>(request);
+}
+
+}  // namespace shardwright

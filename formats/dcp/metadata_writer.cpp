@@ -1,0 +1,138 @@
+#include "formats/dcp/metadata_writer.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "formats/annex.h"
+#include "formats/dcp/metadata.h"
+#include "formats/pickle/literals.h"
+#include "formats/torch/archive_writer.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright::dcp {
+namespace {
+
+using pickle::Opcode;
+using pickle::Pickler;
+
+constexpr std::string_view kModule = "torch.distributed.checkpoint.metadata";
+
+bool is_entered(const Value& node) {
+  if (const auto* list = node.get_if<List>()) {
+    if (std::any_of(list->begin(), list->end(), is_entered)) return true;
+  }
+  return node.is<Dict>() || (!is_tensor(node) && contains_tensor(node));
+}
+
+void add_children(const FlatItem& parent, std::vector<FlatItem>& items) {
+  const bool is_sequence =
+      !parent.path.empty() && (parent.value->is<List>() || parent.value->is<Tuple>());
+  for_each_child(*parent.value, [&](const Value& key, const Value& value) {
+    FlatItem child{parent.path.empty() ? key_name(key) : parent.key + "." + key_name(key),
+                   parent.path, &value};
+    child.path.push_back(is_sequence ? key : Value(key_name(key)));
+    is_entered(value) ? add_children(child, items) : items.push_back(std::move(child));
+  });
+}
+
+void write_description(Pickler& out, const FlatItem& item) {
+  const auto* tensor = item.value->get_if<StoredTensor>();
+  if (tensor == nullptr) {
+    out.global(kModule, "BytesStorageMetadata");
+    out.op(Opcode::empty_tuple);
+    return out.op(Opcode::newobj);
+  }
+  out.instance(kModule, "TensorStorageMetadata", [&] {
+    out.text("properties");
+    torch_save::write_tensor_properties(out, kModule, "_MEM_FORMAT_ENCODING", tensor->dtype());
+    out.text("size");
+    torch_save::write_size(out, tensor->shape());
+    out.text("chunks");
+    out.list([&] {
+      for (const FlatItem::Place& place : item.places) {
+        out.instance(kModule, "ChunkStorageMetadata", [&] {
+          out.text("offsets");
+          torch_save::write_size(out, place.box.offset);
+          out.text("sizes");
+          torch_save::write_size(out, place.box.shape);
+        });
+      }
+    });
+  });
+}
+
+void write_places(Pickler& out, const FlatItem& item) {
+  for (const FlatItem::Place& place : item.places) {
+    out.instance(kModule, "MetadataIndex", [&] {
+      out.text("fqn");
+      out.text(item.key);
+      out.text("index");
+      out.op(Opcode::none);
+      if (!is_tensor(*item.value)) return;
+      out.text("offset");
+      torch_save::write_size(out, place.box.offset);
+    });
+    out.instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", [&] {
+      out.text("relative_path");
+      out.text(data_file_name(place.shard));
+      out.text("offset");
+      out.integer(place.offset);
+      out.text("length");
+      out.integer(place.size);
+    });
+  }
+}
+
+}  // namespace
+
+std::vector<FlatItem> flatten(const Value& root, const std::string& path) {
+  std::vector<FlatItem> items;
+  if (is_tensor(root))
+    items.push_back({std::string(kBareTensorName), {std::string(kBareTensorName)}, &root});
+  add_children({"", {}, &root}, items);
+  std::unordered_set<std::string_view> keys;
+  for (const FlatItem& item : items) {
+    if (item.key.size() > kLongestKey || !pickle::is_utf8(item.key)) {
+      fail<FormatError>(
+          "{}: DCP cannot hold the name {:.200}: it is over {} bytes long or not UTF-8",
+          printable(path), quote(item.key), kLongestKey);
+    }
+    if (keys.insert(item.key).second) continue;
+    fail<FormatError>("{}: two values have the name {}, and DCP would lose one", printable(path),
+                      quote(item.key));
+  }
+  return items;
+}
+
+std::string data_file_name(std::size_t shard) { return fmt::format("__{}_0.distcp", shard); }
+
+std::string encode_metadata(const std::vector<FlatItem>& items, const std::string& annex) {
+  Pickler out;
+  const auto write_dict = [&](std::string_view name,
+                              const std::function<void(const FlatItem&)>& write_item) {
+    out.text(name);
+    out.dict([&] { std::for_each(items.begin(), items.end(), write_item); });
+  };
+  out.instance(kModule, "Metadata", [&] {
+    write_dict("state_dict_metadata", [&](const FlatItem& item) {
+      out.text(item.key);
+      write_description(out, item);
+    });
+    write_dict("planner_data", [&](const FlatItem& item) {
+      out.text(item.key);
+      out.tree(item.path, {});
+    });
+    write_dict("storage_data", [&](const FlatItem& item) { write_places(out, item); });
+    out.text("storage_meta");
+    out.op(Opcode::none);
+    out.text("version");
+    out.text("1.0.0");
+    // Here and not in a file of its own, which PyTorch would leave behind when it saves over this.
+    out.text(kAnnexName);
+    out.tree(Bytes{annex}, {});
+  });
+  return out.finish();
+}
+
+}  // namespace shardwright::dcp

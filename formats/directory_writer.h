@@ -1,0 +1,40 @@
+#pragma once
+
+#include "formats/publication.h"
+
+namespace shardwright {
+
+/// The base of formats that are a directory with no single file to commit it. The directory grows
+/// under a temporary name, and then takes the destination's place, or swaps places with it.
+class DirectoryWriter : public Writer {
+ public:
+  explicit DirectoryWriter(const WriteRequest& request);
+
+  void prepare(FileSystem& files) final;
+  void commit(FileSystem& files, const std::vector<std::string>& receipts) final;
+  void abandon(FileSystem& files) noexcept final;
+
+ protected:
+  /// Where a file of this name grows.
+  std::string path_of(std::string_view name) const;
+  void write_small_file(FileSystem& files, std::string_view name, std::string_view bytes) const;
+  /// The name of data file `index`, or empty if there is none.
+  virtual std::string file_name(std::size_t index, const std::string& receipt) const = 0;
+  /// May refuse, before anything is written.
+  virtual void examine(FileSystem& /*files*/) {}
+  /// Writes the files other than data files.
+  virtual void complete(FileSystem& files, const std::vector<std::string>& receipts) = 0;
+
+  const WriteRequest& request;
+
+ private:
+  void require_swapping(FileSystem& files) const;
+  void retire_old(FileSystem& files) const noexcept;
+
+  std::string destination_;
+  Publication publication_;
+  bool swaps_ = false;
+  bool is_growing_ = false;
+};
+
+}  // namespace shardwright

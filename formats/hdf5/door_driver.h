@@ -1,0 +1,39 @@
+#pragma once
+
+#include "formats/hdf5/library.h"
+#include "formats/io/file_system.h"
+
+namespace shardwright::hdf5 {
+
+/// An HDF5 file driver that reads a File, so that HDF5 too goes through the door.
+class DoorDriver {
+ public:
+  /// Where a chunk is stored, and which filters were left out for it.
+  struct ChunkPlace {
+    std::int64_t offset = 0;
+    std::int64_t size = 0;
+    std::uint32_t skipped_filters = 0;
+  };
+
+  DoorDriver(const Session& session, const File& file);
+  DoorDriver(const DoorDriver&) = delete;
+  DoorDriver& operator=(const DoorDriver&) = delete;
+
+  /// The result must not outlive the driver.
+  Id open();
+  /// Nothing if HDF5 does not find the chunk whose first element is at `corner`. Reads no payload.
+  std::optional<ChunkPlace> find_chunk(hid_t dataset, const hsize_t* corner);
+
+ private:
+  struct Handle;
+  static H5FD_class_t describe();
+  bool read(haddr_t address, std::size_t size, void* buffer) noexcept;
+
+  const Session& session_;
+  const File& file_;
+  std::string image_;
+  Id driver_;
+  ChunkPlace probed_;
+};
+
+}  // namespace shardwright::hdf5

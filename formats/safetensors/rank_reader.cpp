@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <map>
+
+#include "formats/ranks/rank_files.h"
+#include "formats/recognize.h"
+#include "formats/safetensors/header.h"
+#include "formats/safetensors/safetensors.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+
+namespace shardwright {
+namespace {
+
+// The files say where each slice starts, but not how large the whole is.
+struct SlicedTensor {
+  DType dtype = DType::uint8;
+  Shape shape;
+  std::vector<Chunk> chunks;
+  std::string defect;
+};
+
+void add_slices(const File& file, Catalog& catalog, std::map<std::string, SlicedTensor>& tensors) {
+  if (!is_safetensors(read_head(file))) refuse_unknown_file(file, "a safetensors file");
+  safetensors::Header header = safetensors::read_header(file);
+  std::map<std::string, Shape> offsets = safetensors::take_saved_offsets(header, file.path());
+  catalog.metadata.merge(header.metadata);
+  const auto source = file.as_source();
+  for (const safetensors::TensorRecord& record : header.tensors) {
+    const auto refuse = [&](std::string_view cause) {
+      fail<FormatError>("{}: corrupt: tensor {} {}", printable(file.path()), quote(record.name),
+                        cause);
+    };
+    const auto offset = offsets.find(record.name);
+    if (offset == offsets.end() || offset->second.size() != record.shape.size()) {
+      refuse(fmt::format("has no offset in {}", safetensors::kShardingKey));
+    }
+    SlicedTensor& tensor =
+        tensors.try_emplace(record.name, SlicedTensor{record.dtype, Shape(record.shape.size(), 0)})
+            .first->second;
+    if (tensor.dtype != record.dtype || tensor.shape.size() != record.shape.size()) {
+      refuse("has another dtype or number of dimensions in an earlier file");
+    }
+    for (std::size_t d = 0; d < record.shape.size(); ++d) {
+      std::int64_t end = 0;
+      if (__builtin_add_overflow(offset->second[d], record.shape[d], &end)) refuse("is too large");
+      tensor.shape[d] = std::max(tensor.shape[d], end);
+    }
+    if (!checked_nbytes(tensor.shape, tensor.dtype)) refuse("is too large");
+    if (!record.defect.empty()) tensor.defect = record.defect;
+    tensor.chunks.push_back({{offset->second, record.shape},
+                             {.source = {.file = source},
+                              .offset = header.data_offset + record.begin,
+                              .strides = row_major_strides(record.shape, size_of(record.dtype))}});
+    catalog.root.as<Dict>()[record.name];
+  }
+}
+
+}  // namespace
+
+bool is_rank_safetensors_name(std::string_view name) {
+  return without_numbers(name) == "shard-*-model-*-of-*.safetensors";
+}
+
+Catalog open_rank_safetensors(FileSystem& files, const std::vector<std::string>& paths,
+                              const std::string& origin) {
+  // A rank may have several files, whose names differ after this.
+  std::vector<std::string> ranks;
+  ranks.reserve(paths.size());
+  for (const std::string& path : paths) ranks.push_back(path.substr(0, path.rfind("-model-")));
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  in_rank_order(ranks, origin, 1);
+
+  Catalog catalog{Dict(), "dcp"};
+  std::map<std::string, SlicedTensor> tensors;
+  for (const std::string& path : paths) add_slices(*files.open(path), catalog, tensors);
+  for (auto& [name, tensor] : tensors) {
+    catalog.root.as<Dict>()[name] = StoredTensor(
+        tensor.defect.empty()
+            ? make_chunked_entry(tensor.dtype, tensor.shape, std::move(tensor.chunks), origin)
+            : make_defective_entry(tensor.dtype, tensor.shape, tensor.defect));
+  }
+  return catalog;
+}
+
+}  // namespace shardwright

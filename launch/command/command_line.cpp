@@ -1,0 +1,189 @@
+#include "launch/command/command_line.h"
+
+#include <CLI/CLI.hpp>
+
+#include "shard/fail.h"
+
+namespace shardwright::command {
+namespace {
+
+// Declares one subcommand and its options.
+class Subcommand {
+ public:
+  Subcommand(CLI::App& app, CommandLine& line, decltype(CommandLine::run) run, const char* name,
+             const char* summary, const char* examples)
+      : command_(*app.add_subcommand(name, summary)), arguments_(line.arguments) {
+    command_.footer(std::string("Examples:\n") + examples);
+    command_.callback([&line, run] { line.run = run; });
+    flag("--json", arguments_.json, "Print JSON");
+    option("--timeout", "SECONDS", arguments_.timeout,
+           "End the job if a rank shows no progress for this long (default 600)")
+        ->check(CLI::Range(0.001, 3e7).description(""));
+  }
+
+  template <class T>
+  CLI::Option* option(const char* name, const char* word, T& value, const char* help) {
+    return command_.add_option(name, value, help)->type_name(word);
+  }
+  void flag(const char* name, bool& value, const char* help) {
+    command_.add_flag(name, value, help);
+  }
+  void choice(const char* name, const char* word, std::string& value,
+              const std::vector<std::string>& choices, const char* help) {
+    option(name, word, value, help)->check(CLI::IsMember(choices).description(""));
+  }
+  void path(const char* name, std::string& value, const char* help) {
+    command_.add_option(name, value, help)->required();
+  }
+
+  void source() { path("SRC", arguments_.source, "A checkpoint file or directory, in any format"); }
+  void policy() {
+    option("--policy", "P", arguments_.policy,
+           "A YAML policy: a path, or the name of a shipped one");
+    option("--select", "NAME", arguments_.select, "Take only this subtree, such as state_dict");
+  }
+  void like() {
+    option("--like", "MODEL", arguments_.like,
+           "A checkpoint whose names, shapes and dtypes stand for the target");
+  }
+  void no_verify() { flag("--no-verify", arguments_.no_verify, "Skip the payload's checksums"); }
+  void engine() {
+    option("--memory", "SIZE", arguments_.memory, "Staging memory for each rank (default 32MiB)")
+        ->transform(CLI::AsSizeValue(false).description(""));
+    option("--threads", "N", arguments_.threads,
+           "Threads for each rank (default: its share of the cores)")
+        ->check(CLI::Range(1, 1024).description(""));
+  }
+  void progress() {
+    choice("--progress", "STYLE", arguments_.progress, {"auto", "bar", "lines", "none"},
+           "bar, lines or none. auto (default): a bar on a terminal, but lines under mpirun");
+  }
+
+ private:
+  CLI::App& command_;
+  Arguments& arguments_;
+};
+
+void declare_inspect(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, inspect, "inspect",
+                     "Show a checkpoint's tree, dtypes, shapes, sharding and wrappers",
+                     "  shardwright inspect model.pt\n"
+                     "  shardwright inspect snapshot.ckpt --select state_dict --policy unwrap\n"
+                     "  shardwright inspect dcp_folder --json");
+  command.source();
+  command.policy();
+}
+
+void declare_load(CLI::App& app, CommandLine& line) {
+  Subcommand command(
+      app, line, load, "load", "Rehearse a resume: each rank loads its slice, and reports",
+      "  mpirun -n 3 shardwright load dcp_folder\n"
+      "  mpirun -n 4 shardwright load model.safetensors --read shared --device cuda\n"
+      "  mpirun -n 2 shardwright load old.pt --select state_dict --like new.safetensors\n"
+      "  mpirun -n 8 shardwright load sharded --policy tensor-parallel.yaml --json");
+  command.source();
+  command.policy();
+  command.like();
+  command.choice("--read", "MODE", line.arguments.read, {"auto", "direct", "shared"},
+                 "direct: each rank reads all it needs. shared: each byte is read once and passed "
+                 "on. auto (default): by the topology");
+  command.choice("--device", "D", line.arguments.device, {"cpu", "cuda"},
+                 "cpu (default), or cuda for each rank's GPU");
+  command.engine();
+  command.no_verify();
+}
+
+void declare_convert(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, convert, "convert",
+                     "Write a checkpoint in another format or sharding",
+                     "  shardwright convert model.pt model.safetensors --policy unwrap\n"
+                     "  shardwright convert model.safetensors sharded --shards 4\n"
+                     "  mpirun -n 8 shardwright convert dcp_folder model.pt\n"
+                     "  mpirun -n 8 shardwright convert dcp_folder hub --to hf --select model "
+                     "--dtype bfloat16 --assets base_model");
+  Arguments& arguments = line.arguments;
+  command.source();
+  command.path("DST", arguments.destination, "Where to write");
+  command.option("--to", "FORMAT", arguments.format,
+                 "hdf5 (the native directory), h5, torch, torch-legacy, torch-sharded, dcp, "
+                 "safetensors or hf (default: by DST's extension)");
+  command.policy();
+  command.like();
+  command
+      .option("--shards", "N", arguments.shards,
+              "Shards of hdf5, dcp or torch-sharded (default: one for each rank)")
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  command.option("--dtype", "T", arguments.dtype,
+                 "Cast floating-point weights, such as to bfloat16");
+  command
+      .option("--max-shard-size", "SIZE", arguments.max_shard_size,
+              "For hf: the most tensor bytes in a file (default 5GB)")
+      ->transform(CLI::AsSizeValue(true).description(""));
+  command.option("--assets", "DIR", arguments.assets,
+                 "For hf: where config.json and the tokenizer's files are (default: with SRC)");
+  command.flag("--whole-snapshot", arguments.whole_snapshot,
+               "For hf: write a training snapshot as it is, without --select");
+  command.flag("--overwrite", arguments.overwrite, "Replace DST if it exists");
+  command.flag("--no-sync", arguments.no_sync, "Do not wait for the data to reach the disk");
+  command.engine();
+  command.no_verify();
+  command.progress();
+}
+
+void declare_diff(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, diff, "diff",
+                     "Compare two checkpoints: names, dtypes, shapes and values",
+                     "  shardwright diff model.pt model.safetensors\n"
+                     "  mpirun -n 4 shardwright diff snapshot.pt hub --select state_dict --policy "
+                     "unwrap --atol 1e-6");
+  command.path("A", line.arguments.source,
+               "A checkpoint in any format, to which the policy applies");
+  command.path("B", line.arguments.destination, "Another");
+  command.policy();
+  command.option("--atol", "X", line.arguments.atol,
+                 "Elements count as equal if |a - b| <= atol + rtol * |b|");
+  command.option("--rtol", "X", line.arguments.rtol, "With neither, their bits must be equal");
+  command.engine();
+  command.no_verify();
+  command.progress();
+}
+
+void declare_verify(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, verify, "verify",
+                     "Check a checkpoint's structure, coverage and every checksum",
+                     "  shardwright verify model.pt\n"
+                     "  mpirun -n 8 shardwright verify dcp_folder --json");
+  command.source();
+  command.engine();
+  command.progress();
+}
+
+}  // namespace
+
+CommandLine parse_command_line(int argc, char** argv) {
+  CommandLine line;
+  CLI::App app("Loads any checkpoint into any sharding.", "shardwright");
+  app.require_subcommand(1);
+  app.footer(
+      "Every subcommand runs alone or under mpirun or srun, and has its own --help.\n"
+      "Exit status: 0 on success, 1 if diff or verify found something, 2 on any error.\n\n"
+      "Examples:\n"
+      "  shardwright inspect model.pt\n"
+      "  mpirun -n 4 shardwright convert model.pt sharded\n"
+      "  mpirun -n 3 shardwright load sharded");
+  for (const auto declare :
+       {declare_inspect, declare_load, declare_convert, declare_diff, declare_verify})
+    declare(app, line);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return {.help = app.help()};
+  } catch (const CLI::ParseError& error) {
+    const bool is_unknown = app.get_subcommands().empty() && argc > 1;
+    fail<UsageError>("{}; see shardwright --help",
+                     is_unknown ? quote(argv[1]) + " is no subcommand" : printable(error.what()));
+  }
+  return line;
+}
+
+}  // namespace shardwright::command

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+#include "runtime/group/progress.h"
+
+namespace shardwright::command {
+
+/// What draws on the standard error for `--progress STYLE`; empty for "none".
+ProgressBoard::Display make_progress_display(std::string_view style);
+
+}  // namespace shardwright::command

@@ -1,0 +1,167 @@
+#include <shardwright/audit.h>
+
+#include <set>
+#include <unordered_set>
+
+#include "runtime/compare/slot_share.h"
+#include "runtime/engine/job.h"
+#include "runtime/exchange/open_together.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::size_t kMostProblems = 20;
+
+// Lists what must be read for every stored byte and checksum to be seen once.
+class Inventory {
+ public:
+  Inventory(Engine& engine, std::vector<std::string>& problems)
+      : engine_(engine), problems_(problems) {}
+
+  void add(const NamedEntry& tensor) {
+    if (!entries_.insert(tensor.entry.get()).second) return;
+    if (const std::string defect = tensor.entry->defect(); !defect.empty()) {
+      problems_.push_back(fmt::format("tensor {}: {}", quote(tensor.name), defect));
+      return;
+    }
+    engine_.set_name(*tensor.entry, tensor.name);
+    for (Box& box : tensor.entry->stored_boxes()) {
+      std::vector<Piece> pieces;
+      collect_pieces(*tensor.entry, tensor.name, box, {nullptr, Strides(box.shape.size(), 0)},
+                     pieces);
+      if (pieces.size() == 1 && pieces[0].source.checksum.kind == Checksum::Kind::whole &&
+          !pieces[0].source.frame) {
+        add_storage(pieces[0].source, tensor.name);
+      } else {
+        slots.push_back({tensor.entry, std::move(box)});
+      }
+    }
+  }
+
+  std::vector<Slot> slots;
+
+ private:
+  // Views may repeat a storage's bytes or leave some out, and its checksum is of them all.
+  void add_storage(const Source& source, const std::string& name) {
+    const Checksum& checksum = source.checksum;
+    if (!storages_.emplace(source.file.get(), checksum.begin).second) return;
+    const Shape size{checksum.end - checksum.begin};
+    slots.push_back(
+        {make_entry(DType::uint8, size, {source, checksum.begin, {1}}), Box::whole(size)});
+    engine_.set_name(*slots.back().entry, name);
+  }
+
+  Engine& engine_;
+  std::vector<std::string>& problems_;
+  std::unordered_set<const Entry*> entries_;
+  std::set<std::pair<const SourceFile*, std::int64_t>> storages_;
+};
+
+// Damage is what the job is looking for; anything else is its own failure.
+bool passes(const std::function<void()>& check, std::vector<std::string>& problems) {
+  try {
+    check();
+    return true;
+  } catch (const FormatError& error) {
+    problems.emplace_back(error.what());
+  } catch (const IoError& error) {
+    problems.emplace_back(error.what());
+  }
+  return false;
+}
+
+std::string read_share(Engine& engine, const std::vector<Slot>& slots, SlotShare& share) {
+  const auto element = [&](std::size_t slot) { return size_of(slots[slot].entry->dtype); };
+  const auto next = [&]() -> std::optional<Extent> {
+    const auto stretch =
+        share.next([&](std::size_t slot) { return engine.extent_size() / element(slot); });
+    if (!stretch) return std::nullopt;
+    Extent extent{{}, [](std::span<const std::byte>) {}};
+    slots[stretch->slot].append_range(stretch->begin * element(stretch->slot),
+                                      stretch->end * element(stretch->slot), extent.slots);
+    return extent;
+  };
+  // After a fault the stream goes on from the next stretch.
+  std::set<std::string> distinct;
+  for (std::vector<std::string> found;
+       distinct.size() < kMostProblems && !passes([&] { engine.stream(next); }, found);) {
+    distinct.insert(found.back());
+    found.clear();
+  }
+  BinaryWriter out;
+  for (const std::string& problem : distinct) out.text(problem);
+  return out.take();
+}
+
+std::string join_problems(std::vector<std::string>& of_ranks) {
+  std::set<std::string_view> distinct;
+  BinaryWriter out;
+  for (const std::string& encoded : of_ranks) {
+    for (BinaryReader in(encoded); !in.done() && distinct.size() < kMostProblems;) {
+      if (const std::string_view problem = in.text(); distinct.insert(problem).second)
+        out.text(problem);
+    }
+  }
+  return out.take();
+}
+
+void check_payload(Communicator& group, Engine& engine, const Catalog& catalog,
+                   VerifyReport& report) {
+  Inventory inventory(engine, report.problems);
+  std::optional<SlotShare> share;
+  group.together("checking the structure", [&] {
+    for (const NamedEntry& tensor : stored_tensors(catalog.root)) {
+      inventory.add(tensor);
+      ++report.tensors;
+    }
+    share.emplace(inventory.slots, group);
+  });
+  {
+    const ProgressBoard::Meter meter(group.progress(), "verifying", share->total(),
+                                     [&] { return engine.bytes_streamed(); });
+    const std::string found = group.round(
+        "verifying", [&] { return read_share(engine, inventory.slots, *share); }, join_problems);
+    for (BinaryReader in(found); !in.done();) report.problems.emplace_back(in.text());
+  }
+  for (const RankCost& cost : join_costs(group, engine)) {
+    report.bytes_read += cost.bytes_read;
+    report.bytes_unverified += cost.bytes_unverified;
+  }
+}
+
+}  // namespace
+
+VerifyReport verify(const std::string& path, const VerifyOptions& options) {
+  const Stopwatch stopwatch;
+  Communicator& group = options.group.communicator();
+  FileSystem& files = local_file_system();
+  const auto engine = start_engine(group, files, options.memory, options.threads, true);
+  group.round(
+      "opening the checkpoint", [&] { return path; },
+      [](std::vector<std::string>& paths) {
+        if (std::equal(paths.begin() + 1, paths.end(), paths.begin())) return std::string();
+        fail<UsageError>("verifying needs the same path on every rank");
+      });
+
+  VerifyReport report;
+  Catalog catalog;
+  try {
+    OrderReader::Versions versions;
+    catalog = open_together(group, files, path, versions);
+    report.format = catalog.format;
+  } catch (const FormatError& error) {
+    report.problems.emplace_back(error.what());
+  } catch (const IoError& error) {
+    if (!group.any("opening the checkpoint", files.kind(path) == PathKind::directory)) throw;
+    report.problems.emplace_back(error.what());
+  }
+  if (report.problems.empty())
+    passes([&] { check_payload(group, *engine, catalog, report); }, report.problems);
+  report.seconds = stopwatch.seconds();
+  return report;
+}
+
+}  // namespace shardwright

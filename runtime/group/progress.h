@@ -1,0 +1,60 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+namespace shardwright {
+
+/// How far all ranks together have come with some bytes.
+struct Progress {
+  /// Such as "writing".
+  std::string_view activity;
+  std::int64_t done = 0;
+  std::int64_t total = 0;
+  bool is_over = false;
+};
+
+/// Adds up the counts that ranks put into their heartbeats. It does nothing unless it has a
+/// display.
+class ProgressBoard {
+ public:
+  using Display = std::function<void(const Progress&)>;
+  static constexpr std::chrono::milliseconds kInterval{200};
+
+  /// Counts for as long as it lives. All ranks make one for the same round.
+  class Meter {
+   public:
+    Meter(ProgressBoard& board, std::string_view activity, std::int64_t total,
+          std::function<std::int64_t()> own_count);
+    Meter(const Meter&) = delete;
+    Meter& operator=(const Meter&) = delete;
+    ~Meter();
+
+   private:
+    ProgressBoard& board_;
+    int exceptions_ = std::uncaught_exceptions();
+  };
+
+  ProgressBoard(int rank, int ranks) : counts_(rank == 0 ? ranks : 0) {}
+
+  /// Every rank sets one, and rank 0's is called.
+  void set_display(Display display) { display_ = std::move(display); }
+  bool is_counting() const { return own_count_ != nullptr; }
+  std::int64_t own_count() const { return is_counting() ? own_count_() : 0; }
+  /// These two do something on rank 0 only.
+  void note(int rank, std::int64_t count);
+  void show_if_due();
+
+ private:
+  Display display_;
+  Progress progress_;
+  std::function<std::int64_t()> own_count_;
+  std::vector<std::int64_t> counts_;
+  std::chrono::steady_clock::time_point last_shown_;
+};
+
+}  // namespace shardwright
