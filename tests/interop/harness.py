@@ -24,6 +24,14 @@ def shardwright_json(*arguments, **how):
     return json.loads(shardwright(*arguments, "--json", **how).stdout)
 
 
+def refusal(*arguments, **how):
+    """The message of a command that must fail."""
+    result = shardwright(*arguments, status=2, **how)
+    assert result.stdout == ""
+    assert result.stderr.count("shardwright: error: ") == 1
+    return result.stderr
+
+
 @dataclass
 class Loaded:
     """What one rank received, by dotted name."""

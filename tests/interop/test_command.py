@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from harness import assert_same_tensors, shardwright, shardwright_json
+from harness import assert_same_tensors, refusal, shardwright, shardwright_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -43,14 +43,6 @@ def write(kind, folder):
         shardwright("convert", folder / "source", path, "--shards", 2, "--no-sync")
     files = sorted(path.iterdir(), key=os.path.getsize, reverse=True) if path.is_dir() else [path]
     return path, files
-
-
-def refusal(*arguments, **how):
-    """The message of a command that must fail."""
-    result = shardwright(*arguments, status=2, **how)
-    assert result.stdout == ""
-    assert result.stderr.count("shardwright: error: ") == 1
-    return result.stderr
 
 
 @pytest.fixture
@@ -107,6 +99,8 @@ def test_names_cannot_drive_the_terminal(tmp_path):
         ["inspect", tmp_path / hostile],
         ["inspect", tmp_path / "like"],
         ["load", tmp_path / hostile, *like],
+        ["diff", tmp_path / hostile, tmp_path / "like"],
+        ["verify", tmp_path / hostile],
         ["load", tmp_path / hostile, *lenient],
         ["convert", tmp_path / hostile, tmp_path / f"{hostile}2", *lenient],
     ):
@@ -138,7 +132,7 @@ def test_convert_selects_unwraps_casts_and_overwrites_only_if_asked(snapshot, tm
     assert sorted(os.listdir(tmp_path)) == ["out.safetensors", "snapshot.pt"]
 
 
-@pytest.mark.parametrize("command", ["inspect", "load", "convert"])
+@pytest.mark.parametrize("command", ["inspect", "load", "convert", "diff", "verify"])
 def test_help_shows_examples(command):
     assert command in shardwright("--help").stdout
     examples = shardwright(command, "--help").stdout.split("Examples:")[1]

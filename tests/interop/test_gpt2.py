@@ -1,6 +1,7 @@
 """GPT-2 from the Hugging Face hub, through 4 native shards into other shardings."""
 
 import shutil
+from pathlib import Path
 
 import h5py
 import pytest
@@ -55,3 +56,22 @@ def test_h5py_reads_whole_tensors_from_the_index(native, weights):
     with h5py.File(native / "index.h5") as index:
         for name, tensor in weights.items():
             assert_bit_equal(torch.from_numpy(index[name][()]), tensor, name)
+
+
+def test_transformers_gives_equal_logits_after_a_trip_to_hf(download, native, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # It takes seconds to import.
+
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download("openai-community/gpt2", name)
+    original = Path(download).parent
+    options = ["--to", "hf", "--max-shard-size", "200MB", "--assets", original, "--no-sync"]
+    shardwright("convert", native, tmp_path / "hf", *options, ranks=2)
+    assert len(list(tmp_path.glob("hf/model-*-of-00003.safetensors"))) == 3
+
+    tokens = AutoTokenizer.from_pretrained(tmp_path / "hf")("Any checkpoint", return_tensors="pt")
+    with torch.no_grad():
+        ours, theirs = (
+            AutoModelForCausalLM.from_pretrained(path)(**tokens).logits
+            for path in (tmp_path / "hf", original)
+        )
+    assert_bit_equal(ours, theirs)

@@ -128,10 +128,10 @@ def test_group_shared_a_billion_ways_is_refused(tmp_path):
 
 
 def add_unreadable(file, kind, other):
-    if kind == "chunked":
-        file.create_dataset("bad", data=np.ones(4), chunks=(2,))
-    elif kind == "compressed":
-        file.create_dataset("bad", data=np.ones(4), compression="gzip")
+    if kind == "lzf":
+        file.create_dataset("bad", data=np.ones(4), compression="lzf")
+    elif kind == "scaleoffset":
+        file.create_dataset("bad", data=np.ones(4), scaleoffset=2)
     elif kind == "link to another file":
         file["bad"] = h5py.ExternalLink(other, "w")
     elif kind == "leads to nothing":
@@ -153,8 +153,8 @@ def add_unreadable(file, kind, other):
 @pytest.mark.parametrize(
     "kind",
     [
-        "chunked",
-        "compressed",
+        "lzf",
+        "scaleoffset",
         "link to another file",
         "leads to nothing",
         "stored in another file",

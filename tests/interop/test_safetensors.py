@@ -49,11 +49,22 @@ def test_hub_folder_of_links_loads_in_slices(tmp_path):
     assert_same_tensors(load_tensors(snapshot / "model.safetensors.index.json"), tensors)
 
 
-def test_index_of_torch_files_is_refused_by_name(tmp_path):
-    torch.save({"w": torch.ones(2)}, tmp_path / "pytorch_model-00001-of-00001.bin")
-    index = {"weight_map": {"w": "pytorch_model-00001-of-00001.bin"}}
-    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
-    assert "index of torch.save files" in shardwright("inspect", tmp_path, status=2).stderr
+def test_an_index_of_torch_files(tmp_path):
+    tensors = {f"layer.{i}.weight": torch.randn(9, 16) for i in range(5)}
+    save_torch_state_dict(tensors, tmp_path, max_shard_size=1200, safe_serialization=False)
+    assert_slices(load_slices(tmp_path, ranks=2, by="columns"), tensors, by="columns")
+
+    index = tmp_path / "pytorch_model.bin.index.json"
+    places = json.loads(index.read_text())["weight_map"]
+    edited = json.dumps({"url": 'a"//b/*', "weight_map": places}, indent=1)
+    edited = '// By "hand".\n' + edited.replace('"weight_map"', '/* " */ "weight_map"')
+    index.write_text(edited, encoding="utf-8-sig", newline="\r\n")
+    assert_same_tensors(load_tensors(tmp_path), tensors)
+
+    file = places.pop("layer.0.weight")
+    for more, cause in [({}, "does not list it"), ({"extra": file}, "does not hold it")]:
+        index.write_text(json.dumps({"weight_map": places | more}))
+        assert cause in shardwright("inspect", tmp_path, status=2).stderr
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from harness import assert_same_tensors, load_error, load_slices, load_tensors
+from harness import assert_same_tensors, assert_slices, load_error, load_slices, load_tensors
+from torch_tar import save_as_tar
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -188,10 +189,33 @@ def test_a_big_endian_file(save):
     assert_same_tensors(load_tensors(path), state)
 
 
-def test_a_file_zipped_again_loads_if_stored_and_says_so_if_deflated(save):
-    state = {"w": torch.randn(5), "empty": torch.empty(0)}
+def test_a_file_zipped_again_with_or_without_compression(save):
+    large = torch.randn(1500, 700).round()
+    state = {"w": torch.randn(5), "v": torch.randn(5), "empty": torch.empty(0), "large": large}
+    state |= {"part": large[100:900, 3:].t(), "zeros": torch.zeros(3_000_000)}
     assert_same_tensors(load_tensors(rezip(save(state))), state)
-    assert "deflated" in load_error(rezip(save(state), compression=zipfile.ZIP_DEFLATED))
+    deflated = rezip(save(state), compression=zipfile.ZIP_DEFLATED)
+    for read in ("direct", "shared"):
+        loaded = load_slices(deflated, ranks=3, by="columns", read=read, memory=2 << 20, threads=2)
+        assert_slices(loaded, state, "columns")
+    assert "method 12" in load_error(rezip(save(state), compression=zipfile.ZIP_BZIP2))
+
+
+def test_a_flipped_bit_in_a_deflated_tensor_is_caught(save):
+    w = torch.randint(256, [3_000_000], dtype=torch.uint8)
+    path = rezip(save({"w": w}), compression=zipfile.ZIP_DEFLATED)
+    content = bytearray(path.read_bytes())
+    content[content.index(w[1000:1016].numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    assert "checksum" in load_error(path, ranks=2)
+
+
+def test_the_tar_form(tmp_path):
+    path = save_as_tar(tmp_path / "old.pt")
+    expected = torch.load(path, weights_only=False)
+    loaded = load_slices(path, by="read")[0]
+    assert loaded.values == {"epoch": str(expected.pop("epoch"))}
+    assert_same_tensors(loaded.tensors, expected)
 
 
 class Wrapper(torch.Tensor):
