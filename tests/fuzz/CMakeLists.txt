@@ -1,0 +1,20 @@
+file(GLOB targets CONFIGURE_DEPENDS *_fuzzer.cpp)
+set(support memory_files.cpp exercise.cpp)
+
+if(NOT SHARDWRIGHT_FUZZ)
+  # Only tests/fuzz/run builds them. Listing them here lets the linters see them.
+  add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${targets} ${support})
+  target_link_libraries(fuzz_sources PRIVATE shardwright_runtime)
+  return()
+endif()
+
+add_library(fuzz_support STATIC ${support})
+target_link_libraries(fuzz_support PUBLIC shardwright_runtime)
+add_custom_target(fuzzers)
+foreach(source IN LISTS targets)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE fuzz_support)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers ${name})
+endforeach()

@@ -1,0 +1,22 @@
+// The input is a policy, which is then applied to a small catalog.
+
+#include <shardwright/policy.h>
+
+#include "runtime/policy/policy_rules.h"
+#include "tests/fuzz/exercise.h"
+#include "tests/fuzz/memory_files.h"
+
+void shardwright::test::fuzz(std::string_view input) {
+  const auto tensor = [] {
+    return StoredTensor(make_memory_entry(Tensor::empty({4, 2}, DType::float32)));
+  };
+  Dict weights{{"module.features.0.weight", tensor()},
+               {"module.conv.1.bias", tensor()},
+               {"module._orig_mod.bn.num_batches_tracked", tensor()}};
+  weights.attributes()["_metadata"] = Dict{{"module.conv", Dict{{"version", 1}}}};
+  Catalog catalog{
+      Dict{{"state_dict", std::move(weights)}, {"model", List{tensor(), 3}}, {7, "text"}}};
+  MemoryFiles files;
+  tolerate_errors(
+      [&] { read_entries(files, Policy::parse(input).rules().apply(std::move(catalog))); });
+}

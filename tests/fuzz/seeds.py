@@ -1,0 +1,178 @@
+"""Writes each campaign's seeds, with the libraries that own the formats. Usage: seeds.py FOLDER"""
+
+import argparse
+import base64
+import io
+import json
+import re
+import struct
+import sys
+import tempfile
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import zstandard
+from safetensors import safe_open
+from safetensors.torch import save as safetensors_bytes
+
+import write_ranks
+from programs import ROOT, program, run, run_on_gloo
+from torch_tar import save_as_tar
+
+Seeds = Iterator[bytes]
+
+
+def bundle(files: Mapping[str, bytes]) -> bytes:
+    return b"".join(b"\n@@" + name.encode() + b"\n" + content for name, content in files.items())
+
+
+def bundle_of(folder: Path) -> bytes:
+    return bundle({file.name: file.read_bytes() for file in folder.iterdir()})
+
+
+def saved(state: object, **options: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save(state, stream, **options)
+    return stream.getvalue()
+
+
+def deflated(archive: bytes) -> bytes:
+    stream = io.BytesIO()
+    with (
+        zipfile.ZipFile(io.BytesIO(archive)) as source,
+        zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as target,
+    ):
+        for name in source.namelist():
+            with target.open(name, "w", force_zip64=True) as record:
+                record.write(source.read(name))
+    return stream.getvalue()
+
+
+def write_on_ranks(out: Path) -> None:
+    """Small checkpoints without checksums, which would stop most mutations early."""
+    dist.init_process_group("gloo")
+    torch.serialization.set_crc32_options(False)
+    tensors = {"even": torch.ones(4, 2), "vector": torch.arange(5), "plain.scalar": torch.ones(())}
+    write_ranks.write(out, tensors)
+    dist.destroy_process_group()
+
+
+def torch_seeds(scratch: Path) -> Seeds:
+    torch.serialization.set_crc32_options(False)
+    w = torch.arange(12.0).reshape(3, 4)
+    cycle: list[object] = [{1, 2}, b"\xff", 1 << 70, 0.5, "é", bytearray(1), (None, True)]
+    cycle.append(cycle)
+    states = [
+        {"w": w, "turned": w.t()[1:], "z": torch.ones(2, dtype=torch.complex64).conj()},
+        torch.nn.Sequential(torch.nn.BatchNorm1d(1)),
+        torch.nn.Linear(1, 1).state_dict(keep_vars=True),
+        [cycle, argparse.Namespace(a=np.ones(2)), torch.eye(2).to_sparse(), w.to("meta")],
+    ]
+    for state in states:
+        yield bundle({"pytorch_model.bin": saved(state)})
+        for protocol in range(1, 6):
+            content = saved(state, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+            yield bundle({"pytorch_model.bin": content})
+    yield bundle({"pytorch_model.bin": deflated(saved({"w": w, "u": w.to(torch.uint16)}))})
+    yield bundle({"pytorch_model.bin": save_as_tar(scratch / "tar").read_bytes()})
+    index = json.dumps({"weight_map": {"a": "1", "b": "2"}}).encode()
+    yield bundle(
+        {"pytorch_model.bin.index.json": index, "1": saved({"a": w}), "2": saved({"b": w})}
+    )
+    for folder in [*write_ranks.MESHES, "sharded_tensors", "legacy", "mixed", "partial", "drifted"]:
+        yield bundle_of(scratch / folder)
+    yield bundle({file.name: file.read_bytes() for file in scratch.glob("strided/model*")})
+
+
+def dcp_seeds(scratch: Path) -> Seeds:
+    state = {"m": {"w": torch.ones(2, 3).t()}, "l": [{}, torch.ones(1)], "t": (torch.ones(1), 1)}
+    dcp.save(state, checkpoint_id=scratch / "dcp", no_dist=True)
+    torch.save({"iteration": 1}, scratch / "dcp/common.pt")
+    zstd = dcp.FileSystemWriter(scratch / "dcp_small", _extensions=[write_ranks.ZStandard()])
+    dcp.save(state, storage_writer=zstd, no_dist=True)
+    for folder in ["dcp", "dcp_small", "dcp_ranks", "dcp_own", "dcp_zstd"]:
+        yield bundle_of(scratch / folder)
+
+
+def convert_nested(scratch: Path, name: str, *options: object) -> Path:
+    w = torch.ones(4, 3)
+    state = {"a": [w], "b": w, "c": (1 << 70, 0.5, b"x", {7: None}, argparse.Namespace(a=True))}
+    torch.save(state, scratch / "nested.pt")
+    run(program("shardwright"), "convert", scratch / "nested.pt", scratch / name, *options)
+    return scratch / name
+
+
+def safetensors_seeds(scratch: Path) -> Seeds:
+    a = safetensors_bytes({"a": torch.ones(2, 3), "e": torch.ones(0)}, {"format": "pt"})
+    b = safetensors_bytes({"b": torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)})
+    yield bundle({"model.safetensors": a})
+    yield bundle({"model.safetensors": b})
+    yield bundle({"model.safetensors": convert_nested(scratch, "1.safetensors").read_bytes()})
+    index = b'\xef\xbb\xbf{/* a */ "weight_map": {"a": "1", "e": "1", "b": "2"} // b\r\n}'
+    yield bundle({"model.safetensors.index.json": index, "1": a, "2": b})
+    yield bundle_of(scratch / "dcp_safetensors")
+
+
+def tables_seeds(scratch: Path) -> Seeds:
+    for shards in (1, 3):
+        folder = convert_nested(scratch, f"native{shards}", "--shards", shards)
+        with h5py.File(folder / "index.h5") as index:
+            yield b"n" + index[".shardwright/tables"][()].tobytes()[:-4]
+    with safe_open(convert_nested(scratch, "2.safetensors"), "pt") as file:
+        yield b"t" + base64.b64decode(file.metadata()["shardwright.tree"][2:])[4:]
+
+    def decoder(steps: list[int], size: int, stored: bytes) -> bytes:
+        return b"d" + struct.pack("<4BI", *steps, 3, size) + stored
+
+    for data in (bytes(range(100)) * 3, bytes(2_200_000)):
+        yield decoder([1, 4, 0], len(data), zlib.compress(data, wbits=-15))
+        yield decoder([2, 0, 0], len(data), zlib.compress(data))
+        yield decoder([3, 0, 0], len(data), zstandard.compress(data))
+    with h5py.File(scratch / "chunk.h5", "w") as file:
+        filters = {"compression": "gzip", "shuffle": True, "fletcher32": True}
+        dataset = file.create_dataset("w", data=np.arange(20, dtype="f4"), **filters)
+        yield decoder([5, 2, 4], 80, dataset.id.read_direct_chunk((0,))[1])
+
+
+def policy_seeds(_: Path) -> Seeds:
+    for policy in ROOT.glob("configs/*.yaml"):
+        yield policy.read_bytes()
+    yield from re.findall(
+        rb"```yaml\n(.*?)```", (ROOT / "docs/policies.md").read_bytes(), re.DOTALL
+    )
+    yield b"\xef\xbb\xbfrules:\r\n  - &a {drop: '*.bias', optional: true}\r\n  - {<<: *a}\r\n"
+    yield b"""select: state_dict
+rules:
+  - unwrap
+  - rename: {from: "features.{n}.*", to: "blocks.{n}.*"}
+  - rename: {regex: 'conv\\.(\\d+)', to: 'conv\\1'}
+  - {add_prefix: a, under: blocks}
+  - {strip_prefix: a, under: blocks}
+  - cast: {match: "*.weight", to: bfloat16}
+shard: [{match: "*", dim: 1}]
+keep: ["*.lr"]
+"""
+
+
+def main(out: Path) -> None:
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as scratch:
+        run_on_gloo(Path(__file__), scratch, "--on-ranks", ranks=4)
+        for make in (torch_seeds, dcp_seeds, safetensors_seeds, tables_seeds, policy_seeds):
+            folder = out / make.__name__.removesuffix("_seeds")
+            folder.mkdir(parents=True, exist_ok=True)
+            for number, seed in enumerate(make(Path(scratch))):
+                (folder / str(number)).write_bytes(seed)
+
+
+if __name__ == "__main__":
+    (write_on_ranks if "--on-ranks" in sys.argv else main)(Path(sys.argv[1]))
