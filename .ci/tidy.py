@@ -21,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 UNIT_SIZE = 16
+INCLUDE = re.compile(r'^#include [<"](.+?)[>"]', re.MULTILINE)
 
 Flags = tuple[str, ...]
 
@@ -30,11 +31,16 @@ def compile_flags(build: Path) -> dict[Path, Flags]:
     flags = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
-        flags[Path(entry["file"]).resolve()] = tuple(
+        own = tuple(
             word
             for before, word in zip(["", *words], words, strict=False)
             if word.startswith(("-D", "-I", "-isystem", "-std=")) or before == "-isystem"
         )
+        unit = Path(entry["file"])
+        # CMake's unit for a folder is a list of includes.
+        is_folder = unit.parent.name == "Unity"
+        for source in INCLUDE.findall(unit.read_text()) if is_folder else [unit]:
+            flags[Path(source).resolve()] = own
     return flags
 
 
@@ -59,11 +65,7 @@ def findings(sources: list[Path], flags: Flags) -> list[str]:
 
 def unreached_headers(files: list[Path]) -> list[Path]:
     """Headers that no file includes, and which clang-tidy would so never see."""
-    included = {
-        name
-        for file in files
-        for name in re.findall(r'^#include [<"](.+?)[>"]', file.read_text(), re.MULTILINE)
-    }
+    included = {name for file in files for name in INCLUDE.findall(file.read_text())}
     headers = (file for file in files if file.suffix == ".h")
     return [h for h in headers if not any(str(h).endswith("/" + name) for name in included)]
 

@@ -181,12 +181,6 @@ class ShardedTensorWriter {
 class ShardedWriter final : public DirectoryWriter {
  public:
   explicit ShardedWriter(const WriteRequest& request) : DirectoryWriter(request) {
-    for (const NamedEntry& tensor : stored_tensors(request.catalog.root)) {
-      if (!tensor.entry->shape.empty() || is_plain(*tensor.entry)) continue;
-      fail<FormatError>(
-          "{}: torch-sharded cannot hold {}: it is a scalar that only some ranks have",
-          printable(request.path), quote(tensor.name));
-    }
     Pickler values;
     values.tree(request.catalog.root, [&](const EntryPtr&) { values.op(Opcode::none); });
     warnings_ = warnings_about(values.foreign_names());

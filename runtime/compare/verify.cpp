@@ -13,6 +13,7 @@
 namespace shardwright {
 namespace {
 
+// Of the kinds that stop a read, such as a cut file. Wrong sums are all listed.
 constexpr std::size_t kMostProblems = 20;
 
 // Lists what must be read for every stored byte and checksum to be seen once.
@@ -92,19 +93,33 @@ std::string read_share(Engine& engine, const std::vector<Slot>& slots, SlotShare
     found.clear();
   }
   BinaryWriter out;
+  out.text(finish_reading(engine));
   for (const std::string& problem : distinct) out.text(problem);
+  for (const std::string& fault : engine.ledger().faults()) out.text(fault);
   return out.take();
 }
 
-std::string join_problems(std::vector<std::string>& of_ranks) {
-  std::set<std::string_view> distinct;
-  BinaryWriter out;
+// Returns the bytes read, those unverified, and then the problems.
+std::string join_findings(std::vector<std::string>& of_ranks) {
+  std::vector<std::string> finished;
+  std::set<std::string> problems;
   for (const std::string& encoded : of_ranks) {
-    for (BinaryReader in(encoded); !in.done() && distinct.size() < kMostProblems;) {
-      if (const std::string_view problem = in.text(); distinct.insert(problem).second)
-        out.text(problem);
-    }
+    BinaryReader in(encoded);
+    finished.emplace_back(in.text());
+    while (!in.done()) problems.emplace(in.text());
   }
+  Ledger ledger;
+  ledger.list_faults();
+  RankCost total;
+  for (const RankCost& cost : total_costs(finished, ledger)) {
+    total.bytes_read += cost.bytes_read;
+    total.bytes_unverified += cost.bytes_unverified;
+  }
+  for (std::string& fault : ledger.faults()) problems.insert(std::move(fault));
+  BinaryWriter out;
+  out.integer(total.bytes_read);
+  out.integer(total.bytes_unverified);
+  for (const std::string& problem : problems) out.text(problem);
   return out.take();
 }
 
@@ -119,17 +134,15 @@ void check_payload(Communicator& group, Engine& engine, const Catalog& catalog,
     }
     share.emplace(inventory.slots, group);
   });
-  {
-    const ProgressBoard::Meter meter(group.progress(), "verifying", share->total(),
-                                     [&] { return engine.bytes_streamed(); });
-    const std::string found = group.round(
-        "verifying", [&] { return read_share(engine, inventory.slots, *share); }, join_problems);
-    for (BinaryReader in(found); !in.done();) report.problems.emplace_back(in.text());
-  }
-  for (const RankCost& cost : join_costs(group, engine)) {
-    report.bytes_read += cost.bytes_read;
-    report.bytes_unverified += cost.bytes_unverified;
-  }
+  engine.ledger().list_faults();
+  const ProgressBoard::Meter meter(group.progress(), "verifying", share->total(),
+                                   [&] { return engine.bytes_streamed(); });
+  const std::string found = group.round(
+      "verifying", [&] { return read_share(engine, inventory.slots, *share); }, join_findings);
+  BinaryReader in(found);
+  report.bytes_read = in.integer();
+  report.bytes_unverified = in.integer();
+  while (!in.done()) report.problems.emplace_back(in.text());
 }
 
 }  // namespace

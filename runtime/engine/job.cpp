@@ -27,8 +27,12 @@ std::string finish_reading(Engine& engine, RankCost known) {
 }
 
 std::vector<RankCost> total_costs(const std::vector<std::string>& finished) {
-  std::vector<RankCost> costs;
   Ledger ledger;
+  return total_costs(finished, ledger);
+}
+
+std::vector<RankCost> total_costs(const std::vector<std::string>& finished, Ledger& ledger) {
+  std::vector<RankCost> costs;
   for (const std::string& message : finished) {
     BinaryReader in(message);
     const auto rank = static_cast<int>(costs.size());

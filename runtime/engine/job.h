@@ -16,6 +16,8 @@ std::string finish_reading(Engine& engine, RankCost known = {});
 /// Joins the checksums that ranks read in parts, throwing if one is wrong, and gives each rank's
 /// final cost.
 std::vector<RankCost> total_costs(const std::vector<std::string>& finished);
+/// The same in the caller's ledger, which may list its faults.
+std::vector<RankCost> total_costs(const std::vector<std::string>& finished, Ledger& ledger);
 
 /// Collective. Those two, as a round.
 std::vector<RankCost> join_costs(Communicator& group, Engine& engine, RankCost known = {});

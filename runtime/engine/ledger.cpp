@@ -15,10 +15,12 @@ void sort_by_begin(std::vector<Segment>& segments) {
             [](const Segment& a, const Segment& b) { return a.begin < b.begin; });
 }
 
+}  // namespace
+
 // Segments may repeat and overlap, so they form a graph over offsets. Every path through it from
 // the range's start to its end must give the expected sum.
-void settle_range(const std::string& path, std::string_view name, const Checksum& checksum,
-                  std::vector<Segment>& segments) {
+void Ledger::settle_range(const std::string& path, Range& range) {
+  auto& [checksum, name, segments] = range;
   sort_by_begin(segments);
   std::set<std::int64_t> leads_to_end{checksum.end};
   for (auto segment = segments.rbegin(); segment != segments.rend(); ++segment) {
@@ -35,26 +37,34 @@ void settle_range(const std::string& path, std::string_view name, const Checksum
     }
     const std::uint32_t sum = crc32_join(before->second, segment.crc, segment.end - segment.begin);
     const std::uint32_t known = sum_up_to.emplace(segment.end, sum).first->second;
-    if (known != sum) fail_checksum(path, name, checksum.begin, segment.end, known, sum);
+    if (known != sum) report(path, name, {checksum.begin, segment.end, sum}, known);
   }
   segments = std::move(left);
 }
 
-}  // namespace
-
-void fail_checksum(const std::string& path, std::string_view name, std::int64_t begin,
-                   std::int64_t end, std::uint32_t expected, std::uint32_t found) {
-  fail<FormatError>(
+void Ledger::report(const std::string& path, std::string_view name, const Segment& found,
+                    std::uint32_t expected) {
+  std::string fault = fmt::format(
       "{}: corrupt: the checksum of bytes {} to {}, read for tensor {}, is {:08x} but should be "
       "{:08x}",
-      printable(path), begin, end, quote(name), found, expected);
+      printable(path), found.begin, found.end, quote(name), found.crc, expected);
+  if (!lists_faults_) throw FormatError(fault);
+  const std::lock_guard lock(mutex_);
+  faults_.try_emplace({path, std::string(name)}, std::move(fault));
+}
+
+std::vector<std::string> Ledger::faults() const {
+  std::vector<std::string> faults;
+  faults.reserve(faults_.size());
+  for (const auto& item : faults_) faults.push_back(item.second);
+  return faults;
 }
 
 void Ledger::add(const std::string& path, std::string_view name, const Checksum& checksum,
                  const Segment& segment) {
   if (segment.begin == checksum.begin && segment.end == checksum.end) {
-    if (segment.crc == checksum.expected) return;
-    fail_checksum(path, name, checksum.begin, checksum.end, checksum.expected, segment.crc);
+    if (segment.crc != checksum.expected) report(path, name, segment, checksum.expected);
+    return;
   }
   const std::lock_guard lock(mutex_);
   Range& range = ranges_[{path, checksum.begin}];
@@ -65,7 +75,7 @@ void Ledger::add(const std::string& path, std::string_view name, const Checksum&
 void Ledger::settle() {
   for (auto item = ranges_.begin(); item != ranges_.end();) {
     Range& range = item->second;
-    settle_range(item->first.first, range.name, range.checksum, range.segments);
+    settle_range(item->first.first, range);
     item = range.segments.empty() ? ranges_.erase(item) : std::next(item);
   }
 }

@@ -30,6 +30,13 @@ class Ledger {
   /// The bytes of the segments that are left, for each of `ranks` ranks.
   std::vector<std::int64_t> unsettled_bytes(int ranks) const;
 
+  /// From now on wrong sums are listed, the first for each tensor of a file, and not thrown.
+  void list_faults() { lists_faults_ = true; }
+  std::vector<std::string> faults() const;
+  /// Thread-safe. Throws FormatError, or lists the fault.
+  void report(const std::string& path, std::string_view name, const Segment& found,
+              std::uint32_t expected);
+
   std::string encode() const;
   /// Adds what encode() gave on `rank`.
   void merge(std::string_view encoded, int rank);
@@ -41,11 +48,12 @@ class Ledger {
     std::vector<Segment> segments;
   };
 
+  void settle_range(const std::string& path, Range& range);
+
   std::mutex mutex_;
   std::map<std::pair<std::string, std::int64_t>, Range> ranges_;
+  bool lists_faults_ = false;
+  std::map<std::pair<std::string, std::string>, std::string> faults_;
 };
-
-[[noreturn]] void fail_checksum(const std::string& path, std::string_view name, std::int64_t begin,
-                                std::int64_t end, std::uint32_t expected, std::uint32_t found);
 
 }  // namespace shardwright

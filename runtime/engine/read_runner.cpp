@@ -189,7 +189,7 @@ void ReadRunner::verify_blocks(const Piece& piece, const Window& window, std::in
     const std::uint32_t expected = sums_[(begin - sums_begin_) / block];
     const std::uint32_t found = block_crc(checksum.salt, begin, window.range(begin, verified_end_));
     if (found != expected) {
-      fail_checksum(window.file.path(), piece.name, begin, verified_end_, expected, found);
+      ledger_.report(window.file.path(), piece.name, {begin, verified_end_, found}, expected);
     }
   }
 }

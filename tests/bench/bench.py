@@ -1,4 +1,4 @@
-"""Times loads beside their peers and beside a bare parallel read, and prints Markdown tables."""
+"""Times Shardwright beside its peers and beside bare reads and writes. Prints Markdown tables."""
 
 import argparse
 import fnmatch
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import conversions
 import read_modes
 from programs import program, run, run_on_gloo
 from runs import Run, checked, parse_run, print_table, run_native, slowest, spread, time_load
@@ -136,10 +137,14 @@ def describe_machine() -> str:
 
 def main(arguments: Sequence[str]) -> None:
     names = [row.name for row in ROWS] + [row.name for row in read_modes.ROWS]
+    names += conversions.WORKLOADS
     parser = argparse.ArgumentParser("tests/bench/run", description=__doc__)
     parser.add_argument("scratch", type=Path, help="where the workloads are made and kept (9 GB)")
     parser.add_argument(
-        "--rows", nargs="+", default=["*"], help=f"names or shell patterns: {', '.join(names)}"
+        "--rows",
+        nargs="+",
+        default=["dense*", "many*"],
+        help=f"names or shell patterns (default: all but tenfold's): {', '.join(names)}",
     )
     parser.add_argument("--rounds", type=int, default=5, help="runs of each contender (default 5)")
     parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch and safetensors")
@@ -169,6 +174,11 @@ def main(arguments: Sequence[str]) -> None:
         for row in read_modes.ROWS
         if is_chosen(row.name)
     ]
+    converted = [
+        conversions.measure(name, workload(source), options.rounds, not options.no_peers)
+        for name, source in conversions.WORKLOADS.items()
+        if is_chosen(name)
+    ]
     checkpoints = dict.fromkeys((workload(row.workload), row.format) for row in rows)
 
     print(f"{describe_machine()}; scale 1/{options.scale}; medians of {options.rounds} rounds.")
@@ -176,6 +186,7 @@ def main(arguments: Sequence[str]) -> None:
     print_table([cost_cells(row, runs) for row, runs in results.items()])
     print_table([inspect_cells(*checkpoint, options.rounds) for checkpoint in checkpoints])
     print_table(modes)
+    print_table(converted)
 
 
 if __name__ == "__main__":

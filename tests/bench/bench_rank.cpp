@@ -22,6 +22,7 @@ using Json = nlohmann::json;
 
 // Small enough that the checksum finds the bytes in the processor's cache.
 constexpr std::int64_t kReadSize = 256 << 10;
+constexpr std::int64_t kWriteSize = 4 << 20;
 
 std::int64_t memory_status(const std::string& field) {
   std::ifstream status("/proc/self/status");
@@ -116,11 +117,58 @@ Json time_bare_read(const Json& request, const Group& group) {
   return result;
 }
 
+Json time_convert(const Json& request, const Group& group) {
+  const ConvertOptions options{.output = {.group = group, .sync = request.at("sync")}};
+  return measure(group, [&] { convert(request.at("path"), request.at("out"), options); });
+}
+
+/// Writes one file through the page cache, from an offset on, and syncs it.
+class BareWriter {
+ public:
+  BareWriter(const std::string& path, std::int64_t offset)
+      : file_(::open(path.c_str(), O_WRONLY | O_CREAT, 0666)), offset_(offset) {}
+  void write(const std::byte* data, std::int64_t size) {
+    if (::pwrite(file_, data, size, offset_) != size) throw IoError("cannot write");
+    offset_ += size;
+  }
+  void finish() const {
+    if (::fsync(file_) != 0 || ::close(file_) != 0) throw IoError("cannot sync");
+  }
+
+ private:
+  int file_;
+  std::int64_t offset_;
+};
+
+/// Copies this rank's ranges, which add up to `share` bytes, into its part of one file.
+Json time_bare_copy(const Json& request, const Group& group) {
+  std::vector<std::byte> buffer(kWriteSize);
+  return measure(group, [&] {
+    BareWriter out(request.at("out"), group.rank() * request.at("share").get<std::int64_t>());
+    for (const Json& range : request.at("ranges").at(group.rank())) {
+      const std::string path = range.at(0);
+      const int file = ::open(path.c_str(), O_RDONLY);
+      std::int64_t offset = range.at(1);
+      for (const std::int64_t end = offset + range.at(2).get<std::int64_t>(); offset < end;) {
+        const std::int64_t got =
+            ::pread(file, buffer.data(), std::min(kWriteSize, end - offset), offset);
+        if (got <= 0) throw IoError("cannot read " + path);
+        out.write(buffer.data(), got);
+        offset += got;
+      }
+      ::close(file);
+    }
+    out.finish();
+  });
+}
+
 Json time_operation(const Json& request) {
   const Group group = Group::world();
   const std::string operation = request.at("operation");
   if (operation == "load") return time_load(request, group);
   if (operation == "bare_read") return time_bare_read(request, group);
+  if (operation == "convert") return time_convert(request, group);
+  if (operation == "bare_copy") return time_bare_copy(request, group);
   throw UsageError("unknown operation " + operation);
 }
 

@@ -48,6 +48,13 @@ def test_the_peers_load_the_same_bytes(scratch, capsys):
     assert cells_of(output, "dense-dcp-rows") == []
 
 
+def test_the_conversions_give_the_same_tensors(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "[dt]*-to-torch"])
+    output = capsys.readouterr().out
+    assert all(cells_of(output, "dense-dcp-to-torch")[0])
+    assert int(cells_of(output, "tenfold-dcp-to-torch")[0][-2]) > 0
+
+
 def test_a_wrong_byte_stops_the_benchmark(scratch, tmp_path):
     workloads.Workload("dense", 64, scratch).checkpoint("safetensors")
     shutil.copytree(scratch / "dense-64", tmp_path / "dense-64")

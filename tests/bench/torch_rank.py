@@ -2,6 +2,7 @@
 
 Usage: torch_rank.py save MANIFEST BY SAFETENSORS DESTINATION
        torch_rank.py PEER MANIFEST BY CHECKPOINT      prints what it measured, as a line of JSON
+       torch_rank.py dcp_to_torch SOURCE DESTINATION  the same, in one process without gloo
 """
 
 import json
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -79,6 +81,13 @@ def time_peer(peer: str, path: str, state: State, slices: Slices) -> dict[str, f
     return {"rank": dist.get_rank(), "seconds": seconds, "before": before, "peak": peak, "crc": crc}
 
 
+def time_conversion(source: str, destination: str) -> None:
+    start = time.perf_counter()
+    dcp_to_torch_save(source, destination)
+    seconds = time.perf_counter() - start
+    print(json.dumps({"rank": 0, "seconds": seconds, "peak": memory_status("VmHWM")}))
+
+
 def main(operation: str, manifest: str, by: str, source: str, *destination: str) -> None:
     dist.init_process_group("gloo")
     state, slices = allocate(Path(manifest), by)
@@ -92,4 +101,7 @@ def main(operation: str, manifest: str, by: str, source: str, *destination: str)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "dcp_to_torch":
+        time_conversion(*sys.argv[2:])
+    else:
+        main(*sys.argv[1:])

@@ -1,6 +1,8 @@
 """The benchmark's checkpoints. Each is made when first asked for, and kept for later runs."""
 
+import functools
 import json
+import math
 import shutil
 import sys
 import zlib
@@ -46,7 +48,16 @@ def many_shapes(scale: int) -> Shapes:
     }
 
 
-SHAPES: dict[str, Callable[[int], Shapes]] = {"dense": dense_shapes, "many": many_shapes}
+def tenfold_shapes(scale: int) -> Shapes:
+    """The dense tensors, each with ten times the rows."""
+    return {name: [10 * shape[0], *shape[1:]] for name, shape in dense_shapes(scale).items()}
+
+
+SHAPES: dict[str, Callable[[int], Shapes]] = {
+    "dense": dense_shapes,
+    "many": many_shapes,
+    "tenfold": tenfold_shapes,
+}
 
 
 def cut_dimension(by: str, dimensions: int) -> int:
@@ -76,7 +87,7 @@ class Workload:
             partial = self.folder / f"{format}.partial"
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            WRITERS[format](self, partial / format)
+            (FLAT_WRITERS if self.name == "tenfold" else WRITERS)[format](self, partial / format)
             (partial / format).rename(path)
             partial.rmdir()
         return path
@@ -109,13 +120,31 @@ def write_dcp(workload: Workload, path: Path) -> None:
     run_on_gloo(TORCH_RANK, "save", workload.manifest, "rows", source, path, ranks=SAVE_RANKS)
 
 
-def write_native(workload: Workload, path: Path) -> None:
+def write_converted(format: str, workload: Workload, path: Path) -> None:
+    options = ["--to", format, "--shards", SAVE_RANKS]
     source = workload.checkpoint("safetensors")
-    run(program("shardwright"), "convert", source, path, "--shards", SAVE_RANKS, timeout=1800)
+    run(program("shardwright"), "convert", source, path, *options, timeout=1800)
 
 
-WRITERS: dict[str, Callable[[Workload, Path], None]] = {
+def write_zeros(workload: Workload, path: Path) -> None:
+    """A sparse safetensors file."""
+    header, end = {}, 0
+    for name, shape in SHAPES[workload.name](workload.scale).items():
+        begin, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
+
+
+Writers = dict[str, Callable[[Workload, Path], None]]
+WRITERS: Writers = {
     "safetensors": write_safetensors,
     "dcp": write_dcp,
-    "native": write_native,
+    "native": functools.partial(write_converted, "hdf5"),
+}
+# For a workload that does not fit in memory.
+FLAT_WRITERS: Writers = {
+    "safetensors": write_zeros,
+    "dcp": functools.partial(write_converted, "dcp"),
 }

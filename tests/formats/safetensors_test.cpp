@@ -153,15 +153,14 @@ TEST(Safetensors, KeepsTheTreeAndReadsTiedNamesFromTheirOwnBytes) {
 TEST(Safetensors, WriterRefusesWhatItWouldLose) {
   const Scratch scratch;
   const Value tensor = random_tensor({2});
-  const auto error = [&](const Value& root, const char* name = "out.safetensors") {
-    return error_of([&] { naive_write(request_for(scratch.path(name), root)); });
+  const auto error = [&](const Value& root) {
+    return error_of([&] { naive_write(request_for(scratch.path("out.safetensors"), root)); });
   };
   EXPECT_THAT(error(Dict{{"a.b", tensor}, {"a", Dict{{"b", tensor}}}}), HasSubstr("name \"a.b\""));
   EXPECT_THAT(error(Dict{{"c", random_tensor({2}, DType::complex128)}}),
               AllOf(HasSubstr("\"c\""), HasSubstr("complex128")));
   EXPECT_THAT(error(Dict{{"__metadata__", tensor}}), HasSubstr("reserved"));
   EXPECT_THAT(error(Dict{{"\xff", tensor}}), HasSubstr("not UTF-8"));
-  EXPECT_THAT(error(tensor, "out.pt"), AllOf(HasSubstr("\"torch\""), HasSubstr("hdf5, safet")));
   EXPECT_THAT(local_file_system().list(scratch.path()), ElementsAre());
   scratch.write("out.safetensors", "mine");
   EXPECT_THAT(error(tensor), HasSubstr("already exists"));

@@ -82,7 +82,9 @@ def torch_seeds(scratch: Path) -> Seeds:
         for protocol in range(1, 6):
             content = saved(state, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
             yield bundle({"pytorch_model.bin": content})
+    torch.serialization.set_crc32_options(True)  # zipfile checks them.
     yield bundle({"pytorch_model.bin": deflated(saved({"w": w, "u": w.to(torch.uint16)}))})
+    torch.serialization.set_crc32_options(False)
     yield bundle({"pytorch_model.bin": save_as_tar(scratch / "tar").read_bytes()})
     index = json.dumps({"weight_map": {"a": "1", "b": "2"}}).encode()
     yield bundle(

@@ -123,10 +123,8 @@ def test_verify_names_each_damaged_tensor(tmp_path, kind):
         problems = shardwright_json("verify", path, "--memory", "1MiB", ranks=ranks, status=1)[
             "problems"
         ]
-        assert [[name for name in state if f'"{name}"' in text] for text in sorted(problems)] == [
-            ["first"],
-            ["third"],
-        ]
+        named = [[name for name in state if f'"{name}"' in text] for text in problems]
+        assert sorted(named) == [["first"], ["third"]]
 
 
 def test_verify_covers_the_storage_that_no_view_shows(tmp_path):
@@ -140,7 +138,7 @@ def test_verify_covers_the_storage_that_no_view_shows(tmp_path):
 
 def test_verify_tells_damage_from_a_wrong_path_and_says_what_has_no_checksum(tmp_path):
     save_file({"w": torch.ones(256)}, path := tmp_path / "a")
-    assert "No checksum covers 1.0 KiB" in shardwright("verify", path).stdout
+    assert "No checksum covers 1.00 KiB" in shardwright("verify", path).stdout
     path.write_bytes(path.read_bytes()[:-1])
     assert "truncated" in shardwright("verify", path, status=1).stdout
     assert "absent" in refusal("verify", tmp_path / "absent")

@@ -66,7 +66,8 @@ def test_transformers_gives_equal_logits_after_a_trip_to_hf(download, native, tm
     original = Path(download).parent
     options = ["--to", "hf", "--max-shard-size", "200MB", "--assets", original, "--no-sync"]
     shardwright("convert", native, tmp_path / "hf", *options, ranks=2)
-    assert len(list(tmp_path.glob("hf/model-*-of-00003.safetensors"))) == 3
+    sizes = [file.stat().st_size for file in tmp_path.glob("hf/model-*-of-00004.safetensors")]
+    assert len(sizes) == 4 and max(sizes) < 200e6
 
     tokens = AutoTokenizer.from_pretrained(tmp_path / "hf")("Any checkpoint", return_tensors="pt")
     with torch.no_grad():

@@ -63,8 +63,9 @@ def test_every_index_and_filter(tmp_path, libver, shared):
         file.create_dataset("sum_first", data=noise("f8", 9, 5), chunks=(4, 3), dcpl=first)
         raw = file.create_dataset("skipped", (4,), "i4", chunks=(4,), compression="gzip")
         raw.id.write_direct_chunk((0,), noise("i4", 4).tobytes(), filter_mask=1)
-    loaded = load_slices(path, ranks=3, by="columns", read=read, threads=2, memory=4 << 20)
-    assert_slices(loaded, as_h5py_reads(path), "columns")
+    for read in ("direct", "shared"):
+        loaded = load_slices(path, ranks=3, by="columns", read=read, threads=2, memory=4 << 20)
+        assert_slices(loaded, as_h5py_reads(path), "columns")
 
 
 def test_100000_chunks_and_chunked_text(tmp_path):

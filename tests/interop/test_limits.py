@@ -63,7 +63,7 @@ CASES = {
     "a shared list": (lambda: shared(list), "copies"),
     "a shared tuple": (lambda: shared(tuple), "copies"),
     "a shared dict": (lambda: shared(lambda items: dict(enumerate(items))), "copies"),
-    "shared HDF5 groups": (shared_groups, "limit"),
+    "shared HDF5 groups": (shared_groups, "over 64 MiB"),
     "deep lists": (
         lambda: zipped(b"\x80\2" + b"]" * 10**6 + b"a" * (10**6 - 1) + b"."),
         "nested too deeply",
@@ -71,9 +71,12 @@ CASES = {
     "a far memo index": (lambda: zipped(b"\x80\2]r\xff\xff\xff\x7f\xff"), "pickle"),
     "a long string": (lambda: zipped(b"\x80\4\x8d" + struct.pack("<Q", 2**62)), "pickle"),
     "an inflating pickle": (lambda: zipped(bytes(200 << 20), zipfile.ZIP_DEFLATED), "limit"),
-    "many zip records": (many_records, "limit"),
+    "many zip records": (many_records, "end record"),
     "a long header": (lambda: with_header(b"{" + b" " * 100, 3 << 30), "100000000"),
-    "a deep header": (lambda: with_header(b'{"a":' + b"[" * 10**6 + b"]" * 10**6 + b"}"), '"a"'),
+    "a deep header": (
+        lambda: with_header(b'{"a":' + b"[" * 10**6 + b"]" * 10**6 + b"}"),
+        "too deep",
+    ),
     "a deep index": (
         lambda: b'{"weight_map":' + b'{"a":' * 10**5 + b"1" + b"}" * (10**5 + 1),
         "index",
@@ -122,4 +125,4 @@ def test_no_name_leads_out_of_the_checkpoint(tmp_path, is_absolute):
         json.dumps({"weight_map": {"w": name}})
     )
     for folder in ("dcp", "hf"):
-        assert "outside its" in refusal("load", tmp_path / folder)
+        assert "not inside the checkpoint" in refusal("load", tmp_path / folder)

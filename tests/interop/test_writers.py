@@ -52,7 +52,7 @@ def source(tmp_path_factory):
         ("torch", {"weights_only": True}),
         ("torch", {"weights_only": False}),
         ("torch", {"weights_only": True, "mmap": True}),
-        ("torch-legacy", {"weights_only": True}),
+        # PyTorch refuses weights_only for any legacy file, its own too.
         ("torch-legacy", {"weights_only": False}),
     ],
 )

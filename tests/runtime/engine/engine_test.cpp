@@ -143,6 +143,7 @@ TEST_P(EngineReads, AnyBoxWithAnyThreadsAndBudget) {
 
 TEST_P(EngineReads, FetchesWithinTheBudgetAndMapsOnlyWhereAllowed) {
   const bool can_map = local_file_system().open(path)->map(0, 1) != nullptr;
+  options.memory = 2 << 20;  // With less, reads are too small to be worth mapping.
   std::int64_t largest = 0;
   bool mapped = false;
   files.on_access = [&](const auto& access) {
@@ -150,7 +151,7 @@ TEST_P(EngineReads, FetchesWithinTheBudgetAndMapsOnlyWhereAllowed) {
     mapped = mapped || access.action == "map";
   };
   read_box(columns);
-  EXPECT_LE(largest, options.memory);
+  EXPECT_LE(largest, options.memory / 2);
   EXPECT_EQ(mapped, files.maps && can_map);
 }
 
