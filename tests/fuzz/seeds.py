@@ -132,6 +132,9 @@ def tables_seeds(scratch: Path) -> Seeds:
     with safe_open(convert_nested(scratch, "2.safetensors"), "pt") as file:
         yield b"t" + base64.b64decode(file.metadata()["shardwright.tree"][2:])[4:]
 
+    with h5py.File(convert_nested(scratch, "annex.h5")) as file:
+        yield b"a" + bytes(file.attrs["shardwright.annex"])[8:-1]
+
     def decoder(steps: list[int], size: int, stored: bytes) -> bytes:
         return b"d" + struct.pack("<4BI", *steps, 3, size) + stored
 

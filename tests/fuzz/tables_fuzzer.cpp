@@ -3,6 +3,7 @@
 
 #include <resolv.h>
 
+#include "formats/annex.h"
 #include "formats/codec/decoder.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
@@ -41,6 +42,15 @@ void fuzz_tree_entry(std::string_view body) {
   exercise(files, files.add("file", content));
 }
 
+void fuzz_annex(std::string_view body) {
+  const std::string bytes = encode_fixed(0U) + std::string(body);
+  const auto tensor = [] { return StoredTensor(make_memory_entry(Tensor::zeros({1}))); };
+  Catalog catalog{List{tensor(), tensor()}};
+  restore_from_annex(catalog, encode_fixed(crc32_of(bytes_of(bytes))) + bytes + '\1', 0, "file");
+  MemoryFiles files;
+  read_entries(files, catalog);
+}
+
 // Three steps, an element size and a decoded size come before the stored bytes.
 void fuzz_decoder(std::string_view body) {
   constexpr std::int64_t kHeaderSize = 8;
@@ -71,6 +81,7 @@ void fuzz(std::string_view input) {
   tolerate_errors([&] {
     if (input.starts_with('n')) fuzz_native_tables(input.substr(1));
     if (input.starts_with('t')) fuzz_tree_entry(input.substr(1));
+    if (input.starts_with('a')) fuzz_annex(input.substr(1));
     if (input.starts_with('d')) fuzz_decoder(input.substr(1));
   });
 }
