@@ -1,5 +1,6 @@
 #include "formats/annex.h"
 
+#include <optional>
 #include <unordered_map>
 
 #include "shard/crc.h"
@@ -12,6 +13,30 @@ namespace {
 
 // It comes last, so that an annex never ends in the zeros that pad an HDF5 string.
 constexpr char kVersion = 1;
+
+struct AnnexFields {
+  std::uint32_t outline = 0;
+  std::map<std::string, std::string> metadata;
+  BinaryReader facts;
+  BinaryReader tree;
+};
+
+std::optional<AnnexFields> split_annex(std::string_view annex, const std::string& path) {
+  if (!annex.ends_with(kVersion)) return std::nullopt;
+  annex.remove_suffix(1);
+  const std::string origin = fmt::format("{}: {}", path, kAnnexName);
+  BinaryReader in(annex, origin);
+  const auto sum = in.fixed<std::uint32_t>();
+  if (sum != crc32_of(bytes_of(annex.substr(sizeof sum)))) in.corrupt("its checksum is wrong");
+  const auto outline = in.fixed<std::uint32_t>();
+  std::map<std::string, std::string> metadata;
+  for (std::uint64_t left = in.number(); left > 0; --left) {
+    const std::string_view key = in.text();
+    metadata.emplace(key, in.text());
+  }
+  const BinaryReader facts(in.text(), origin);
+  return AnnexFields{outline, std::move(metadata), facts, in};
+}
 
 }  // namespace
 
@@ -53,23 +78,31 @@ std::string encode_annex(const Catalog& catalog, std::uint32_t outline, const st
   return encode_fixed(crc32_of(bytes_of(out.bytes()))) + out.bytes() + kVersion;
 }
 
+Value tree_in_annex(std::string_view annex, const std::string& path) {
+  std::optional<AnnexFields> fields = split_annex(annex, path);
+  if (!fields) return {};
+  std::vector<Value> tensors;
+  for (; !fields->facts.done(); tensors.emplace_back()) {
+    fields->facts.fixed<Role>();
+    fields->facts.number();
+  }
+  return decode_tree(fields->tree, tensors);
+}
+
 bool restore_from_annex(Catalog& catalog, std::string_view annex, std::uint32_t outline,
                         const std::string& path) {
-  if (!annex.ends_with(kVersion)) return false;
-  annex.remove_suffix(1);
-  BinaryReader in(annex, fmt::format("{}: {}", path, kAnnexName));
-  const auto sum = in.fixed<std::uint32_t>();
-  if (sum != crc32_of(bytes_of(annex.substr(sizeof sum)))) in.corrupt("its checksum is wrong");
-  if (in.fixed<std::uint32_t>() != outline) return false;
-
-  std::map<std::string, std::string> metadata;
-  for (std::uint64_t left = in.number(); left > 0; --left) {
-    const std::string_view key = in.text();
-    metadata.emplace(key, in.text());
+  std::optional<AnnexFields> fields = split_annex(annex, path);
+  if (!fields || fields->outline != outline) {
+    catalog.losses.push_back(fmt::format(
+        "{} {}, so it is read as its own library sees it; key types, ties and values that the "
+        "format has no place for are not restored",
+        printable(path),
+        fields ? "has been changed since Shardwright wrote it" : "was written by a later release"));
+    return false;
   }
+  auto& [written_outline, metadata, facts, in] = *fields;
   std::vector<Value> tensors;
   std::unordered_map<const Entry*, EntryPtr> with_role;
-  BinaryReader facts(in.text(), fmt::format("{}: {}", path, kAnnexName));
   for (const NamedEntry& seen : stored_tensors(catalog.root)) {
     const auto role = static_cast<Role>(facts.index(static_cast<std::size_t>(Role::buffer) + 1));
     EntryPtr& entry = with_role[seen.entry.get()];

@@ -21,6 +21,9 @@ std::uint32_t outline_of(const Value& root);
 /// attribute.
 std::string encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path);
 
+/// The annex's tree, with None for each tensor; None if the annex is of a later version.
+Value tree_in_annex(std::string_view annex, const std::string& path);
+
 /// Gives `catalog` the annex's tree and metadata, and says so, unless the annex is of a later
 /// version or was made for another outline. Throws FormatError if it is damaged.
 bool restore_from_annex(Catalog& catalog, std::string_view annex, std::uint32_t outline,

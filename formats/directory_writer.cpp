@@ -2,9 +2,14 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
 
+#include "formats/dcp/dcp.h"
 #include "formats/native/tables.h"
+#include "formats/ranks/rank_files.h"
 #include "formats/recognize.h"
+#include "formats/safetensors/safetensors.h"
+#include "formats/torch/torch_set.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
@@ -20,22 +25,46 @@ std::string real_path(const std::string& path) {
   return real.has_filename() ? real : real.parent_path();
 }
 
-// The files that make a directory a checkpoint, and so are all that overwriting it removes.
-bool is_checkpoint_file(std::string_view name) {
-  const auto has = [&](std::string_view start, std::string_view end) {
-    return name.starts_with(start) && name.ends_with(end);
-  };
-  const auto is_part = [&](std::string_view start, std::string_view end) {
-    return has(start, end) && name.find("-of-") != name.npos;
-  };
-  const bool is_rank_file =
-      has("rank_", ".pt") && name.find_first_not_of("0123456789", 5) == name.size() - 3;
-  return name == ".metadata" || has("__", ".distcp") || has("__", ".metadata") || is_rank_file ||
-         name == "model.safetensors" || name == "model.safetensors.index.json" ||
-         is_part("model-", ".safetensors") || is_part("shard-", ".safetensors") ||
-         name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json" ||
-         is_part("pytorch_model-", ".bin") || name == native::kIndexName ||
-         native::is_data_file_name(name);
+// The checkpoint that a file is part of, by a word of its own for each; empty for none.
+std::string checkpoint_of(const std::string& name) {
+  const std::string form = without_numbers(name);
+  if (name == ".metadata" || is_dcp_rank_file(name)) return "dcp";
+  if (name == native::kIndexName || native::is_data_file_name(name)) return "native";
+  if (form == "model.safetensors" || form == "model.safetensors.index.json" ||
+      form == "model-*-of-*.safetensors") {
+    return "safetensors";
+  }
+  if (form == "pytorch_model.bin" || form == "pytorch_model.bin.index.json" ||
+      form == "pytorch_model-*-of-*.bin") {
+    return "bin";
+  }
+  return is_rank_safetensors_name(name) || !torch_rank_names({name}).empty() ? form : "";
+}
+
+// The files of the one checkpoint in a directory, which are all that overwriting it removes.
+std::vector<std::string> files_of_checkpoint(const std::vector<std::string>& names,
+                                             const std::string& path) {
+  std::map<std::string, std::vector<std::string>> checkpoints;
+  for (const std::string& name : names) checkpoints[checkpoint_of(name)].push_back(name);
+  checkpoints.erase("");
+  if (checkpoints.empty()) {
+    fail<UsageError>("{}: is no checkpoint, and so is never overwritten: it holds {}",
+                     printable(path), list_briefly(names));
+  }
+  if (checkpoints.size() > 1) {
+    std::vector<std::string> examples;
+    for (const auto& checkpoint : checkpoints) examples.push_back(checkpoint.second[0]);
+    fail<UsageError>(
+        "{}: holds several checkpoints ({}), and only one may be overwritten; move the others "
+        "away, or write to a new path",
+        printable(path), list_briefly(examples));
+  }
+  auto& [kind, own] = *checkpoints.begin();
+  // Megatron-LM's
+  if (kind == "dcp" && std::ranges::binary_search(names, "common.pt"))
+    own.insert(own.end(), {"common.pt", "metadata.json"});
+  std::ranges::sort(own);
+  return own;
 }
 
 }  // namespace
@@ -66,15 +95,22 @@ void DirectoryWriter::prepare(FileSystem& files) {
       kind == PathKind::directory ? files.list(destination_) : std::vector<std::string>();
   swaps_ = !names.empty();
   if (swaps_ && !request.overwrite) publication_.refuse_existing();
-  if (swaps_ && std::none_of(names.begin(), names.end(), is_checkpoint_file)) {
-    fail<UsageError>("{}: is no checkpoint, and so is never overwritten: it holds {}",
-                     printable(request.path), list_briefly(names));
-  }
-  examine(files);
+  if (swaps_) replaced_ = files_of_checkpoint(names, request.path);
+  std::vector<std::string> staying;
+  std::ranges::set_difference(names, replaced_, std::back_inserter(staying));
+  examine(files, staying);
   publication_.begin(files);
   is_growing_ = true;
   files.make_directories(publication_.temporary_path());
   if (swaps_) require_swapping(files);
+}
+
+void DirectoryWriter::refuse_beside(const std::vector<std::string>& names) const {
+  if (names.empty()) return;
+  fail<UsageError>(
+      "{}: holds {}, which would be read with the new checkpoint or in its place; move that away, "
+      "or write to a new path",
+      printable(request.path), list_briefly(names));
 }
 
 void DirectoryWriter::require_swapping(FileSystem& files) const {
@@ -85,8 +121,7 @@ void DirectoryWriter::require_swapping(FileSystem& files) const {
   if (can_swap) return;
   fail<UsageError>(
       "{}: cannot be overwritten safely: its file system cannot swap two directories in one step, "
-      "so a crash could "
-      "leave neither checkpoint. Write to a new path, and then remove the old one",
+      "so a crash could leave neither checkpoint. Write to a new path, and then remove the old one",
       printable(request.path));
 }
 
@@ -99,6 +134,8 @@ void DirectoryWriter::commit(FileSystem& files, const std::vector<std::string>& 
     }
   }
   complete(files, receipts);
+  if (files.kind(destination_) == PathKind::directory)
+    files.copy_permissions(destination_, publication_.temporary_path());
   if (request.sync) files.sync_directory(publication_.temporary_path());
   // From here on the temporary name may stand for the old checkpoint, which abandon() must spare.
   is_growing_ = !swaps_;
@@ -118,7 +155,7 @@ void DirectoryWriter::commit(FileSystem& files, const std::vector<std::string>& 
 void DirectoryWriter::retire_old(FileSystem& files) const noexcept try {
   for (const std::string& name : files.list(publication_.temporary_path())) {
     const std::string place = path_inside(destination_, name, request.path);
-    if (is_checkpoint_file(name) || files.kind(place) != PathKind::missing) {
+    if (std::ranges::binary_search(replaced_, name) || files.kind(place) != PathKind::missing) {
       files.remove(path_of(name));
     } else {
       files.rename(path_of(name), place, false);

@@ -40,6 +40,8 @@ void Publication::begin(FileSystem& files) {
 }
 
 void Publication::publish(FileSystem& files) {
+  if (request_.overwrite && files.kind(final_path_) == PathKind::file)
+    files.copy_permissions(final_path_, temporary_path_);
   publish_by(files, [&] { files.rename(temporary_path_, final_path_, request_.overwrite); });
 }
 

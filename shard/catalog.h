@@ -29,6 +29,8 @@ struct Catalog {
   /// Tensors that were one until a format without aliases stored them apart: each copy, and the
   /// first. Another tool may have changed either since.
   std::vector<std::pair<EntryPtr, EntryPtr>> former_ties;
+  /// Sentences about what the file holds and the tree lacks, which a conversion would leave behind.
+  std::vector<std::string> losses;
 };
 
 }  // namespace shardwright

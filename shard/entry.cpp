@@ -149,6 +149,10 @@ EntryPtr make_cast_entry(EntryPtr base, DType dtype) {
   return std::make_shared<CastEntry>(base, dtype, base->role);
 }
 
+EntryPtr make_untied_entry(const EntryPtr& base) {
+  return std::make_shared<CastEntry>(base, base->dtype, base->role);
+}
+
 EntryPtr make_role_entry(EntryPtr base, Role role) {
   if (base->role == role) return base;
   return std::make_shared<CastEntry>(base, base->dtype, role);

@@ -70,5 +70,7 @@ EntryPtr make_memory_entry(const ShardedTensor& tensor);
 EntryPtr make_cast_entry(EntryPtr base, DType dtype);
 /// `base` with another role; `base` itself if it has that one.
 EntryPtr make_role_entry(EntryPtr base, Role role);
+/// The same values under another identity.
+EntryPtr make_untied_entry(const EntryPtr& base);
 
 }  // namespace shardwright

@@ -203,13 +203,14 @@ Catalog read_tree(FileSystem& files, const std::string& directory, const std::st
   const pickle::Graph graph = pickle::parse(bytes);
   const dcp::Metadata metadata = dcp::parse_metadata(graph, directory, path, is_of_rank);
   std::vector<Value> values = read_values(files, metadata);
+  Catalog catalog{List(), "dcp"};
   if (!metadata.annex.empty()) {
-    Catalog catalog{List(), "dcp"};
     std::ranges::copy_if(values, std::back_inserter(catalog.root.as<List>()), is_tensor);
     if (restore_from_annex(catalog, metadata.annex, dcp::outline_of_keys(metadata.items), path))
       return catalog;
   }
-  return {unflatten(metadata.items, std::move(values)), "dcp"};
+  catalog.root = unflatten(metadata.items, std::move(values));
+  return catalog;
 } catch (const Malformed& fault) {
   fault.blame(path);
 }

@@ -75,6 +75,10 @@ class DcpWriter final : public DirectoryWriter {
     return receipt.empty() ? "" : data_file_name(shard);
   }
 
+  void examine(FileSystem& /*files*/, const std::vector<std::string>& staying) override {
+    if (std::ranges::binary_search(staying, "common.pt")) refuse_beside({"common.pt"});
+  }
+
   void complete(FileSystem& files, const std::vector<std::string>& receipts) override {
     for (std::size_t shard = 0; shard < receipts.size(); ++shard) {
       for (BinaryReader in(receipts[shard]); !in.done();) {

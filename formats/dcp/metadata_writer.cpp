@@ -18,22 +18,35 @@ using pickle::Pickler;
 
 constexpr std::string_view kModule = "torch.distributed.checkpoint.metadata";
 
+// PyTorch's planner enters every Mapping, such as the Counter in MultiStepLR's state.
+const Value* items_of_counter(const Value& node) {
+  const auto* object = node.get_if<Object>();
+  if (object == nullptr || object->module != "collections" || object->name != "Counter")
+    return nullptr;
+  const Value* args = object->parts.size() == 1 ? object->parts.find("args") : nullptr;
+  const auto* tuple = args != nullptr ? args->get_if<Tuple>() : nullptr;
+  return tuple != nullptr && tuple->size() == 1 && (*tuple)[0].is<Dict>() ? tuple->data() : nullptr;
+}
+
 bool is_entered(const Value& node) {
   if (const auto* list = node.get_if<List>()) {
     if (std::any_of(list->begin(), list->end(), is_entered)) return true;
   }
-  return node.is<Dict>() || (!is_tensor(node) && contains_tensor(node));
+  return node.is<Dict>() || items_of_counter(node) != nullptr ||
+         (!is_tensor(node) && contains_tensor(node));
 }
 
 void add_children(const FlatItem& parent, std::vector<FlatItem>& items) {
   const bool is_sequence =
       !parent.path.empty() && (parent.value->is<List>() || parent.value->is<Tuple>());
-  for_each_child(*parent.value, [&](const Value& key, const Value& value) {
-    FlatItem child{parent.path.empty() ? key_name(key) : parent.key + "." + key_name(key),
-                   parent.path, &value};
-    child.path.push_back(is_sequence ? key : Value(key_name(key)));
-    is_entered(value) ? add_children(child, items) : items.push_back(std::move(child));
-  });
+  const Value* counts = items_of_counter(*parent.value);
+  for_each_child(
+      counts != nullptr ? *counts : *parent.value, [&](const Value& key, const Value& value) {
+        FlatItem child{parent.path.empty() ? key_name(key) : parent.key + "." + key_name(key),
+                       parent.path, &value};
+        child.path.push_back(is_sequence ? key : Value(key_name(key)));
+        is_entered(value) ? add_children(child, items) : items.push_back(std::move(child));
+      });
 }
 
 void write_description(Pickler& out, const FlatItem& item) {

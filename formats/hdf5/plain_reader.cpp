@@ -4,8 +4,10 @@
 #include "formats/hdf5/dataset.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/hdf5/visible_tree.h"
+#include "formats/recognize.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace hdf5 {
@@ -145,11 +147,32 @@ class TreeReader {
   std::map<std::string, Seen> seen_;
 };
 
+std::vector<std::string> unread_attributes(const Value& root) {
+  std::vector<std::string> names;
+  walk(root, [&](const std::string& name, const Value& node) {
+    if (!node.is<Dict>()) return false;
+    for (const auto& [key, value] : node.as<Dict>().attributes()) {
+      if (!value.is<Object>()) continue;
+      const auto* pair = key.get_if<Tuple>();
+      names.push_back(join_name(name, pair != nullptr
+                                          ? join_name(key_name((*pair)[0]), key_name((*pair)[1]))
+                                          : key_name(key)));
+    }
+    return true;
+  });
+  return names;
+}
+
 }  // namespace
 }  // namespace hdf5
 
 Catalog open_plain_hdf5(const File& file) {
   Catalog catalog{.root = hdf5::TreeReader(file).read(), .format = "h5"};
+  if (const auto unread = hdf5::unread_attributes(catalog.root); !unread.empty()) {
+    catalog.losses.push_back(fmt::format(
+        "only a placeholder stands for each of these attributes, whose types are not read: {}",
+        list_briefly(unread)));
+  }
   hdf5::restore_hidden_tree(catalog, file.path());
   return catalog;
 }

@@ -48,12 +48,26 @@ class OutputFile {
 
 enum class PathKind { missing, file, directory, other };
 
+struct PathStatus {
+  bool is_link = false;
+  std::int64_t modified = 0;  ///< Seconds since 1970.
+};
+
+/// An exclusive lock, which lasts until `holder` goes or its process ends.
+struct Lock {
+  enum class State { taken, busy, unsupported };
+  State state = State::unsupported;
+  std::shared_ptr<void> holder;
+};
+
 class FileSystem {
  public:
   virtual ~FileSystem() = default;
 
   /// Follows symbolic links.
   virtual PathKind kind(const std::string& path) = 0;
+  /// Does not follow a symbolic link.
+  virtual PathStatus examine(const std::string& path) = 0;
   /// The names in a directory, sorted.
   virtual std::vector<std::string> list(const std::string& directory) = 0;
   virtual std::unique_ptr<File> open(const std::string& path) = 0;
@@ -67,7 +81,11 @@ class FileSystem {
   /// Renames atomically. Without `replace`, an existing `to` is an error.
   virtual void rename(const std::string& from, const std::string& to, bool replace) = 0;
   /// Gives each of two paths what the other had, atomically. False if that cannot be done here.
-  virtual bool swap(const std::string& /*a*/, const std::string& /*b*/) { return false; }
+  virtual bool swap(const std::string& a, const std::string& b) = 0;
+  /// Gives `to` the permissions of `from`, where the file system has any.
+  virtual void copy_permissions(const std::string& from, const std::string& to) = 0;
+  /// Tries once to lock a file, which it makes if need be.
+  virtual Lock lock(const std::string& path) = 0;
   /// Removes a file or an empty directory, if it exists.
   virtual void remove(const std::string& path) = 0;
   virtual void sync_directory(const std::string& path) = 0;

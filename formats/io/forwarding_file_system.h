@@ -10,6 +10,7 @@ class ForwardingFileSystem : public FileSystem {
   explicit ForwardingFileSystem(FileSystem& behind = local_file_system()) : behind_(behind) {}
 
   PathKind kind(const std::string& path) override { return behind_.kind(path); }
+  PathStatus examine(const std::string& path) override { return behind_.examine(path); }
   std::vector<std::string> list(const std::string& directory) override {
     return behind_.list(directory);
   }
@@ -25,6 +26,10 @@ class ForwardingFileSystem : public FileSystem {
     behind_.rename(from, to, replace);
   }
   bool swap(const std::string& a, const std::string& b) override { return behind_.swap(a, b); }
+  void copy_permissions(const std::string& from, const std::string& to) override {
+    behind_.copy_permissions(from, to);
+  }
+  Lock lock(const std::string& path) override { return behind_.lock(path); }
   void remove(const std::string& path) override { behind_.remove(path); }
   void sync_directory(const std::string& path) override { behind_.sync_directory(path); }
 

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -164,6 +165,12 @@ class LocalFileSystem final : public FileSystem {
     return S_ISREG(status.st_mode) ? PathKind::file : PathKind::other;
   }
 
+  PathStatus examine(const std::string& path) override {
+    struct stat status {};
+    if (lstat(path.c_str(), &status) != 0) fail_io(path, "examine");
+    return {S_ISLNK(status.st_mode), status.st_mtim.tv_sec};
+  }
+
   std::vector<std::string> list(const std::string& directory) override {
     std::vector<std::string> names;
     try {
@@ -212,6 +219,26 @@ class LocalFileSystem final : public FileSystem {
     // With the last two, one of them is a mount point or lies in a lower layer of an overlay.
     if (errno == EINVAL || errno == ENOSYS || errno == EBUSY || errno == EXDEV) return false;
     fail_io(b, "replace");
+  }
+
+  void copy_permissions(const std::string& from, const std::string& to) override {
+    struct stat status {};
+    if (stat(from.c_str(), &status) != 0) fail_io(from, "examine");
+    // Object stores and FAT refuse, having one mode for all files.
+    if (chmod(to.c_str(), status.st_mode & ALLPERMS) != 0 && errno != EPERM && errno != ENOTSUP)
+      fail_io(to, "set the permissions");
+  }
+
+  Lock lock(const std::string& path) override {
+    const auto file = std::make_shared<Descriptor>(path, O_RDWR | O_CREAT | O_NOFOLLOW, "lock");
+    if (flock(file->get(), LOCK_EX | LOCK_NB) != 0)
+      return {errno == EWOULDBLOCK ? Lock::State::busy : Lock::State::unsupported};
+    // Its last holder may have removed the file since it was opened here.
+    struct stat locked {};
+    struct stat named {};
+    const bool is_same = fstat(file->get(), &locked) == 0 && stat(path.c_str(), &named) == 0 &&
+                         locked.st_ino == named.st_ino;
+    return is_same ? Lock{Lock::State::taken, file} : Lock{Lock::State::busy};
   }
 
   void remove(const std::string& path) override {

@@ -45,15 +45,26 @@ bool are_alike(const Value& a, const Value& b, std::vector<const Value*>& of_a,
                             &DictItem::key);
 }
 
+bool are_alike(const Value& a, const Value& b) {
+  std::vector<const Value*> children;
+  return are_alike(a, b, children, children);
+}
+
 Destination nowhere(const Shape& shape) { return {.strides = Strides(shape.size(), 0)}; }
 
 class RankUniter {
  public:
-  RankUniter(FileSystem& files, std::size_t ranks, const std::string& origin)
-      : files_(files), ranks_(ranks), origin_(origin) {}
+  RankUniter(FileSystem& files, std::size_t ranks, const std::string& origin,
+             const std::set<std::string>& apart)
+      : files_(files), ranks_(ranks), origin_(origin), apart_(apart) {}
 
   Value unite(const std::string& name, const Holders& holders) {
     const Value& first = *holders[0].value;
+    const auto below = apart_.lower_bound(join_name(name, ""));
+    const bool has_parts_apart = below != apart_.end() && is_under(*below, name);
+    if (apart_.contains(name) &&
+        all(holders, [](const Value& value) { return rank_parts(value).empty(); }))
+      return keep_apart(holders, [](const Held& held) { return *held.value; });
     if (all(holders, [](const Value& value) { return value.is<Dict>(); })) {
       std::vector<std::pair<std::size_t, const Dict*>> dicts;
       for (const Held& held : holders) dicts.emplace_back(held.rank, &held.value->as<Dict>());
@@ -62,7 +73,9 @@ class RankUniter {
     if (all(holders, [](const Value& value) { return as_rank_part(value) != nullptr; })) {
       return unite_parts(name, holders);
     }
-    if (!all(holders, [](const Value& value) { return rank_parts(value).empty(); })) {
+    if (!all(holders, [](const Value& value) { return rank_parts(value).empty(); }) ||
+        (has_parts_apart &&
+         all(holders, [&](const Value& value) { return are_alike(first, value); }))) {
       return unite_children(name, holders);
     }
     if (all(holders, [&](const Value& value) { return are_same(first, value); })) return first;
@@ -237,15 +250,28 @@ class RankUniter {
   FileSystem& files_;
   std::size_t ranks_;
   const std::string& origin_;
+  const std::set<std::string>& apart_;
   std::map<std::string, EntryPtr> tied_;
 };
 
 }  // namespace
 
-Value unite_ranks(FileSystem& files, std::span<const Value> roots, const std::string& origin) {
+Value unite_ranks(FileSystem& files, std::span<const Value> roots, const std::string& origin,
+                  const std::set<std::string>& apart) {
   Holders holders;
   for (const Value& root : roots) holders.push_back({holders.size(), &root});
-  return RankUniter(files, roots.size(), origin).unite("", holders);
+  return RankUniter(files, roots.size(), origin, apart).unite("", holders);
+}
+
+bool is_of_every_rank(const Value& node, std::int64_t ranks) {
+  const auto* dict = node.get_if<Dict>();
+  if (dict == nullptr || dict->kind() != Dict::Kind::per_rank || std::ssize(*dict) != ranks)
+    return false;
+  const Value* saved_by = dict->attributes().find("world_size");
+  std::int64_t next = 0;
+  return saved_by != nullptr && *saved_by == Value(ranks) &&
+         std::all_of(dict->begin(), dict->end(),
+                     [&](const DictItem& item) { return item.key == Value(next++); });
 }
 
 }  // namespace shardwright

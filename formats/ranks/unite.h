@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <span>
 
 #include <shardwright/value.h>
@@ -10,7 +11,11 @@ namespace shardwright {
 
 /// One tree from those that ranks 0, 1, ... saved. It has every name that any of them has, with
 /// RankParts joined and replicas taken once. What else differs is kept for each rank, as PerRank
-/// values are. Errors start with `origin`.
-Value unite_ranks(FileSystem& files, std::span<const Value> roots, const std::string& origin);
+/// values are, and so is all of what is named in `apart`. Errors start with `origin`.
+Value unite_ranks(FileSystem& files, std::span<const Value> roots, const std::string& origin,
+                  const std::set<std::string>& apart = {});
+
+/// Whether a node is PerRank state with a value for each of exactly that many ranks.
+bool is_of_every_rank(const Value& node, std::int64_t ranks);
 
 }  // namespace shardwright

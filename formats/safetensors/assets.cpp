@@ -6,28 +6,20 @@
 #include "shard/binary.h"
 
 namespace shardwright::safetensors {
-namespace {
 
 bool is_asset(std::string_view name) {
-  constexpr std::array<std::string_view, 10> kStarts{"config.json",
-                                                     "generation_config.json",
-                                                     "tokenizer",
-                                                     "vocab",
-                                                     "merges.txt",
-                                                     "special_tokens_map.json",
-                                                     "added_tokens.json",
-                                                     "chat_template",
-                                                     "spiece",
-                                                     "sentencepiece"};
-  constexpr std::array<std::string_view, 6> kEnds{".json",  ".txt",      ".model",
-                                                  ".jinja", ".tiktoken", ".spm"};
-  return name.ends_with("processor_config.json") ||
-         (std::any_of(kStarts.begin(), kStarts.end(),
-                      [&](auto start) { return name.starts_with(start); }) &&
-          std::any_of(kEnds.begin(), kEnds.end(), [&](auto end) { return name.ends_with(end); }));
+  constexpr std::array kNames{"config.json",       "generation_config.json",
+                              "merges.txt",        "special_tokens_map.json",
+                              "added_tokens.json", "source.spm",
+                              "target.spm",        "spm.model",
+                              "bpe.codes",         "tekken.json"};
+  constexpr std::array kStarts{"tokenizer", "vocab", "chat_template", "spiece", "sentencepiece"};
+  constexpr std::array kEnds{".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm"};
+  return std::ranges::find(kNames, name) != kNames.end() ||
+         name.ends_with("processor_config.json") || name.starts_with("tokenizer.model.v") ||
+         (std::ranges::any_of(kStarts, [&](auto start) { return name.starts_with(start); }) &&
+          std::ranges::any_of(kEnds, [&](auto end) { return name.ends_with(end); }));
 }
-
-}  // namespace
 
 std::string assets_beside(FileSystem& files, const std::string& path) {
   if (files.kind(path) == PathKind::directory) return path;

@@ -4,6 +4,7 @@
 
 #include "formats/directory_writer.h"
 #include "formats/foreign_writers.h"
+#include "formats/recognize.h"
 #include "formats/safetensors/assets.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/layout_writer.h"
@@ -13,21 +14,36 @@ namespace shardwright {
 namespace safetensors {
 namespace {
 
-// from_pretrained() would only warn of names that it does not know, and go on with random weights.
-void refuse_snapshot(const WriteRequest& request) {
-  const auto* root = request.catalog.root.get_if<Dict>();
-  if (root == nullptr || request.whole_snapshot) return;
+// A name that shows the state to be more than a model's weights, or empty.
+std::string sign_of_snapshot(const Value& root) {
+  if (!root.is<Dict>()) return {};
   constexpr std::array kKeys{"state_dict", "model",     "model_state_dict",     "model_state",
                              "module",     "optimizer", "optimizer_state_dict", "optimizer_states"};
-  for (const char* key : kKeys) {
-    const Value* part = root->find(key);
-    if (part == nullptr || is_tensor(*part) || !contains_tensor(*part)) continue;
-    fail<UsageError>(
-        "{}: the state is a training snapshot, with {} at its top, but hf is for a model's "
-        "weights. Pick them with "
-        "--select NAME, or write everything with --whole-snapshot",
-        printable(request.path), quote(key));
+  const auto is_part = [](const Value& node) { return !is_tensor(node) && contains_tensor(node); };
+  std::string sign;
+  bool has_part = false;
+  for (const auto& [key, value] : root.as<Dict>()) {
+    has_part = has_part || is_part(value);
+    if (is_part(value) && std::ranges::find(kKeys, key_name(key)) != kKeys.end())
+      return key_name(key);
+    if (value.is<std::int64_t>()) sign = key_name(key);  // Such as the epoch.
   }
+  if (!has_part) sign.clear();
+  walk(root, [&](const std::string& name, const Value&) {
+    if (name.ends_with("param_groups") || name.ends_with(".exp_avg")) sign = name;
+    return sign.empty();
+  });
+  return sign;
+}
+
+// from_pretrained() would only warn of names that it does not know, and go on with random weights.
+void refuse_snapshot(const WriteRequest& request) {
+  const std::string sign = request.whole_snapshot ? "" : sign_of_snapshot(request.catalog.root);
+  if (sign.empty()) return;
+  fail<UsageError>(
+      "{}: the state is a training snapshot, which holds {}, but hf is for a model's weights. Pick "
+      "them with --select NAME, or write everything with --whole-snapshot",
+      printable(request.path), quote(sign));
 }
 
 std::int64_t size_in_bytes(const NamedEntry& tensor) {
@@ -78,15 +94,22 @@ class HfWriter final : public DirectoryWriter {
                : fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, file_count());
   }
 
-  void examine(FileSystem& files) override {
+  void examine(FileSystem& files, const std::vector<std::string>& staying) override {
     assets_folder_ = !request.assets.empty() || request.source.empty()
                          ? request.assets
                          : assets_beside(files, request.source);
     if (!assets_folder_.empty()) assets_ = list_assets(files, assets_folder_);
-    if (std::find(assets_.begin(), assets_.end(), "config.json") != assets_.end() ||
-        files.kind(path_inside(request.path, "config.json", request.path)) == PathKind::file) {
-      return;
+    std::vector<std::string> stale;
+    std::ranges::copy_if(staying, std::back_inserter(stale), [&](const std::string& name) {
+      return is_asset(name) && !std::ranges::binary_search(assets_, name);
+    });
+    if (!assets_.empty() && !stale.empty()) {
+      warnings_.push_back(fmt::format("these files of the old model stay beside the new one's: {}",
+                                      list_briefly(stale)));
     }
+    if (std::ranges::binary_search(assets_, "config.json") ||
+        std::ranges::binary_search(staying, "config.json"))
+      return;
     warnings_.emplace_back(
         "there is no config.json to carry along, and from_pretrained() needs one; --assets names a "
         "folder that has it");

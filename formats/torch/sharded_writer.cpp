@@ -4,7 +4,10 @@
 #include "formats/annex.h"
 #include "formats/directory_writer.h"
 #include "formats/foreign_writers.h"
+#include "formats/ranks/unite.h"
+#include "formats/recognize.h"
 #include "formats/torch/archive_writer.h"
+#include "formats/torch/torch_set.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
@@ -192,8 +195,23 @@ class ShardedWriter final : public DirectoryWriter {
 
   FileLayout file(std::size_t shard) const override {
     Archive archive;
-    archive.pickler().tree(request.catalog.root, [&](const EntryPtr& entry) {
-      if (is_plain(*entry))
+    Value root = request.catalog.root;
+    std::unordered_set<const Entry*> own;
+    walk(root, [&](const std::string&, Value& node) {
+      if (!is_of_every_rank(node, request.shards)) return true;
+      node = node.as<Dict>().pop(shard);
+      // An entry of its own, in case the tensor is tied to one that all ranks have.
+      walk(node, [&](const std::string&, Value& part) {
+        if (const auto* tensor = part.get_if<StoredTensor>()) {
+          part = StoredTensor(make_untied_entry(tensor->entry()));
+          own.insert(part.as<StoredTensor>().entry().get());
+        }
+        return true;
+      });
+      return false;
+    });
+    archive.pickler().tree(root, [&](const EntryPtr& entry) {
+      if (own.contains(entry.get()) || is_plain(*entry))
         return archive.add_tensor({entry, Box::whole(entry->shape)}, entry->role);
       ShardedTensorWriter(archive, entry, request.shardings.at(entry.get()),
                           static_cast<int>(shard), request.shards)
@@ -213,6 +231,10 @@ class ShardedWriter final : public DirectoryWriter {
   }
   std::string file_name(std::size_t shard, const std::string& /*receipt*/) const override {
     return fmt::format("rank_{}.pt", shard);
+  }
+  void examine(FileSystem& /*files*/, const std::vector<std::string>& staying) override {
+    refuse_beside(checkpoint_names(staying));
+    refuse_beside(torch_rank_names(staying));
   }
   void complete(FileSystem&, const std::vector<std::string>&) override {}
 

@@ -72,10 +72,15 @@ Catalog open_torch_ranks(FileSystem& files, const std::vector<std::string>& path
     catalog.metadata.merge(own.metadata);
     roots.push_back(std::move(own.root));
   }
-  catalog.root = unite_ranks(files, roots, origin);
   // A file without one has been saved anew, perhaps with other values.
-  if (std::ranges::none_of(annexes, &std::string::empty))
-    restore_from_annex(catalog, annexes[0], outline_of(catalog.root), origin);
+  const bool has_annex = std::ranges::none_of(annexes, &std::string::empty);
+  std::set<std::string> apart;
+  const Value written = has_annex ? tree_in_annex(annexes[0], origin) : Value();
+  walk(written, [&](const std::string& name, const Value& node) {
+    return !is_of_every_rank(node, std::ssize(paths)) || !apart.insert(name).second;
+  });
+  catalog.root = unite_ranks(files, roots, origin, apart);
+  if (has_annex) restore_from_annex(catalog, annexes[0], outline_of(catalog.root), origin);
   return catalog;
 }
 

@@ -34,8 +34,8 @@ Pairing pair_tensors(const Value& first, const Value& second, std::string_view f
       pairing.tensors.push_back({entry_of(*a), entry_of(*b), Box::whole(shape_of(*b))});
     } else if (*a != *b) {
       pairing.differences.push_back(fmt::format("{} is {} in {}, but {} in {}", quote(name),
-                                                describe_leaf(*a), first_title, describe_leaf(*b),
-                                                second_title));
+                                                describe_leaf(*a, b), first_title,
+                                                describe_leaf(*b, a), second_title));
     }
   }
   return pairing;

@@ -30,12 +30,12 @@ struct Pairs {
 Pairs compare_forms(const Value& first, const Value& second, std::vector<Difference>& differences) {
   Pairs pairs;
   for (const auto& [name, a, b] : pair_leaves(first, second)) {
-    Difference difference{name, Kind::value, a != nullptr ? describe_leaf(*a) : "",
-                          b != nullptr ? describe_leaf(*b) : ""};
+    Difference difference{name, Kind::value, a != nullptr ? describe_leaf(*a, b) : "",
+                          b != nullptr ? describe_leaf(*b, a) : ""};
     if (a == nullptr || b == nullptr) {
       difference.kind = a == nullptr ? Kind::only_in_second : Kind::only_in_first;
     } else if (!is_tensor(*a) || !is_tensor(*b)) {
-      if (*a == *b) continue;
+      if (*a == *b || (a->is<Dict>() && b->is<Dict>())) continue;
     } else if (shape_of(*a) != shape_of(*b)) {
       difference.kind = Kind::shape;
     } else {

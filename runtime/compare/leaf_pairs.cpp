@@ -12,7 +12,8 @@ namespace {
 std::multimap<std::string, const Value*> leaves_of(const Value& root) {
   std::multimap<std::string, const Value*> leaves;
   walk(root, [&](const std::string& name, const Value& node) {
-    const bool is_leaf = is_tensor(node) || (!node.is<Dict>() && !contains_tensor(node));
+    const bool is_leaf = node.is<Dict>() ? node.as<Dict>().empty() && &node != &root
+                                         : is_tensor(node) || !contains_tensor(node);
     if (is_leaf) leaves.emplace(name, &node);
     return !is_leaf;
   });
@@ -35,11 +36,21 @@ std::vector<LeafPair> pair_leaves(const Value& first, const Value& second) {
   return pairs;
 }
 
-std::string describe_leaf(const Value& leaf) {
+std::string describe_leaf(const Value& leaf, const Value* other) {
   constexpr std::size_t kLongest = 200;
-  const std::string text = is_tensor(leaf) ? form_of(leaf) : repr(leaf);
-  return text.size() > kLongest ? text.substr(0, text.find_last_of(" ,", kLongest) + 1) + "..."
-                                : text;
+  constexpr std::size_t kLead = 40;
+  std::string text = is_tensor(leaf) ? form_of(leaf) : repr(leaf);
+  if (text.size() <= kLongest) return text;
+  const std::string rival = other != nullptr ? repr(*other) : "";
+  const std::size_t alike = std::ranges::mismatch(text, rival).in1 - text.begin();
+  const auto character_at = [&](std::size_t at) {
+    while (at < text.size() && (text[at] & 0xc0) == 0x80) ++at;
+    return std::min(at, text.size());
+  };
+  const std::size_t begin = character_at(alike > kLongest - kLead ? alike - kLead : 0);
+  const std::size_t end = character_at(begin + kLongest);
+  return (begin > 0 ? "..." : "") + text.substr(begin, end - begin) +
+         (end < text.size() ? "..." : "");
 }
 
 }  // namespace shardwright

@@ -18,7 +18,8 @@ struct LeafPair {
 /// give names, since a flat format may have lost the nesting.
 std::vector<LeafPair> pair_leaves(const Value& first, const Value& second);
 
-/// A tensor's dtype and shape, or a plain value, cut short if it is long.
-std::string describe_leaf(const Value& leaf);
+/// A tensor's dtype and shape, or a plain value, which if it is long is cut to where it parts
+/// from `other`, if there is one.
+std::string describe_leaf(const Value& leaf, const Value* other);
 
 }  // namespace shardwright

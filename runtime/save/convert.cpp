@@ -32,7 +32,7 @@ Value shape_like(FileSystem& files, const Catalog& source, const std::string& pa
     matching = match_target({&model.as<Dict>()}, context);
   });
   agree_on_matching(group, matching, context, path);
-  warnings = matching.report.warnings;
+  warnings.insert(warnings.end(), matching.report.warnings.begin(), matching.report.warnings.end());
   if (!matching.report.unused.empty()) {
     warnings.push_back(fmt::format("not in {}, and left out: {}", printable(options.like),
                                    fmt::join(summarise_names(matching.report.unused, 3), "; ")));
@@ -126,6 +126,7 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
   request.source = source;
   Fetcher fetcher(group, files, *engine, ReadMode::direct);
   request.catalog = open_together(group, files, source, fetcher.versions);
+  std::vector<std::string> warnings = request.catalog.losses;
   renew_ties(fetcher, request.catalog);
   group.together("applying the policy", [&] {
     if (request.shards < 1 || request.shards > limits::kRanks) {
@@ -133,7 +134,6 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
     }
     request.catalog = options.policy.rules().apply(std::move(request.catalog));
   });
-  std::vector<std::string> warnings;
   if (!options.like.empty()) {
     request.catalog.root = shape_like(files, request.catalog, source, options, warnings);
   }
@@ -146,6 +146,12 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
 
   SaveReport report = write_checkpoint(files, *engine, request, output, Holders::any_rank);
   report.warnings.insert(report.warnings.begin(), warnings.begin(), warnings.end());
+  if (options.dtype && report.format == "hf") {
+    report.warnings.push_back(
+        fmt::format("config.json is carried along as it is; set its dtype to {} for "
+                    "from_pretrained() to keep that one",
+                    to_string(*options.dtype)));
+  }
   report.seconds = stopwatch.seconds();
   return report;
 }

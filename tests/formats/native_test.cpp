@@ -2,6 +2,7 @@
 
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/hdf5/skeleton.h"
+#include "formats/io/forwarding_file_system.h"
 #include "formats/native/tables.h"
 #include "tests/formats/naive_write.h"
 #include "tests/support/scratch.h"
@@ -20,13 +21,11 @@ std::vector<std::string> names_in(const std::string& directory) {
 
 // The local file system, which notes each change and fails the one numbered `failing`. After a
 // `crash`, every later change fails too, so that nothing can be tidied up.
-class FaultyFiles final : public FileSystem {
+class FaultyFiles final : public ForwardingFileSystem {
  public:
   explicit FaultyFiles(std::size_t failing = -1, bool crash = false)
       : failing_(failing), crash_(crash) {}
 
-  PathKind kind(const std::string& path) override { return real_.kind(path); }
-  std::vector<std::string> list(const std::string& path) override { return real_.list(path); }
   std::unique_ptr<File> open(const std::string& path) override {
     opened.push_back(path);
     return real_.open(path);

@@ -62,6 +62,12 @@ def test_the_largest_difference_and_its_position(diff, ranks):
     assert float(found["second"]) == second[400, 29, 7]
 
 
+def test_long_values_are_shown_where_they_part_and_empty_dicts_count(diff):
+    found = diff({"text": "x" * 999 + "one", "a": {}}, {"text": "x" * 999 + "two", "b": {}})
+    assert set(found) == {("text", "value"), ("a", "only_in_first"), ("b", "only_in_second")}
+    assert "xone" in found["text", "value"]["first"] and len(found["text", "value"]["first"]) < 99
+
+
 def test_tolerances_are_those_of_isclose(diff):
     torch.manual_seed(0)
     first = torch.randn(5000, dtype=torch.float64)

@@ -146,7 +146,9 @@ def test_what_h5py_changes_afterwards_is_what_is_read(source, tmp_path):
     convert(source, tmp_path / "out.h5")
     with h5py.File(tmp_path / "out.h5", "r+") as file:
         file.attrs["step"] = 7
-    convert(tmp_path / "out.h5", tmp_path / "again.h5")
+        file.attrs["phase"] = 1j
+    changed, unread = sorted(convert(tmp_path / "out.h5", tmp_path / "again.h5")["warnings"])
+    assert "has been changed since" in changed and "phase" in unread
     with h5py.File(tmp_path / "again.h5") as file:
         assert file.attrs["step"] == 7
 
@@ -218,6 +220,75 @@ def test_overwriting_a_directory_keeps_what_is_no_checkpoint(source, tmp_path):
     assert sorted(os.listdir(tmp_path / "out")) == ["notes.txt", "rank_0.pt"]
     (tmp_path / "out/rank_0.pt").unlink()
     assert "notes.txt" in refusal("convert", source, tmp_path / "out", "--to", "dcp", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    "other", ["pytorch_model.bin", "rank_7.pt", "rng_rank_0.pt", "adapter.safetensors"]
+)
+def test_overwriting_never_removes_or_mixes_in_a_second_checkpoint(source, tmp_path, other):
+    out = tmp_path / "out"
+    convert(source, out, "--to", "dcp")
+    (out / other).write_text("precious")
+    before = contents(out)
+    assert other in refusal("convert", source, out, "--to", "torch-sharded", "--overwrite")
+    assert contents(out) == before
+
+
+def test_overwriting_removes_all_of_the_old_checkpoint(source, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    for rank in range(2):
+        torch.save({}, out / f"model_rank_{rank}.pt")
+    convert(source, out, "--to", "dcp", "--overwrite")
+    torch.save({"iteration": 1}, out / "common.pt")
+    convert(source, out, "--to", "dcp", "--overwrite")
+    assert sorted(os.listdir(out)) == [".metadata", "__0_0.distcp"]
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("torch", 0o600), ("dcp", 0o700), ("hdf5", 0o700)])
+def test_what_was_private_stays_private(source, tmp_path, kind, mode):
+    convert(source, tmp_path / "out", "--to", kind)
+    (tmp_path / "out").chmod(mode)
+    convert(source, tmp_path / "out", "--to", kind, "--overwrite")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == mode
+
+
+def test_each_ranks_file_gets_its_own_values_back(tmp_path):
+    states = [
+        {"rng": torch.full((5,), rank), "seen": [rank, {"x": torch.ones(rank + 1)}], "step": 3}
+        for rank in range(2)
+    ]
+    (tmp_path / "in").mkdir()
+    for rank, state in enumerate(states):
+        torch.save(state, tmp_path / f"in/rank_{rank}.pt")
+    convert(tmp_path / "in", tmp_path / "native")
+    convert(tmp_path / "native", tmp_path / "out", "--to", "torch-sharded", "--shards", 2)
+    for rank, state in enumerate(states):
+        torch.testing.assert_close(torch.load(tmp_path / f"out/rank_{rank}.pt"), state)
+    assert convert(tmp_path / "out", tmp_path / "back")["warnings"] == []
+    shardwright("diff", tmp_path / "native", tmp_path / "back")
+
+
+def test_dcp_load_takes_a_schedulers_milestones(tmp_path):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    state = {"scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 8]).state_dict()}
+    torch.save({"scheduler": state["scheduler"] | {"last_epoch": 5}}, tmp_path / "in.pt")
+    convert(tmp_path / "in.pt", tmp_path / "dcp", "--to", "dcp")
+    dcp.load(state, checkpoint_id=tmp_path / "dcp")
+    assert state["scheduler"]["last_epoch"] == 5
+    shardwright("diff", tmp_path / "in.pt", tmp_path / "dcp")
+
+
+@pytest.mark.parametrize(
+    "snapshot",
+    [
+        {"app": {"net": {"w": torch.ones(2)}, "optim": {"state": {}, "param_groups": []}}},
+        {"net": {"w": torch.ones(2)}, "epoch": 3},
+    ],
+)
+def test_hf_knows_a_snapshot_under_any_names(tmp_path, snapshot):
+    torch.save(snapshot, tmp_path / "in.pt")
+    assert "--select" in refusal("convert", tmp_path / "in.pt", tmp_path / "hf", "--to", "hf")
 
 
 @pytest.mark.parametrize("kind", ["torch", "dcp"])

@@ -87,19 +87,9 @@ std::unique_ptr<OutputFile> WatchedFiles::reopen(const std::string& path) {
   return std::make_unique<WatchedOutput>(*this, path, local_file_system().reopen(path));
 }
 
-void WatchedFiles::make_directories(const std::string& path) {
-  local_file_system().make_directories(path);
-}
-
 void WatchedFiles::rename(const std::string& from, const std::string& to, bool replace) {
   on_access({"rename", to});
   local_file_system().rename(from, to, replace);
-}
-
-void WatchedFiles::remove(const std::string& path) { local_file_system().remove(path); }
-
-void WatchedFiles::sync_directory(const std::string& path) {
-  local_file_system().sync_directory(path);
 }
 
 }  // namespace shardwright::test

@@ -3,12 +3,12 @@
 #include <atomic>
 #include <functional>
 
-#include "formats/io/file_system.h"
+#include "formats/io/forwarding_file_system.h"
 
 namespace shardwright::test {
 
 /// The local file system, with places to count, hide and fail. Set the fields before it is used.
-class WatchedFiles final : public FileSystem {
+class WatchedFiles final : public ForwardingFileSystem {
  public:
   struct Access {
     /// "open", "read", "map", "create", "reopen", "write", "finish" or "rename".
@@ -34,10 +34,9 @@ class WatchedFiles final : public FileSystem {
   std::unique_ptr<File> open(const std::string& path) override;
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override;
   std::unique_ptr<OutputFile> reopen(const std::string& path) override;
-  void make_directories(const std::string& path) override;
   void rename(const std::string& from, const std::string& to, bool replace) override;
-  void remove(const std::string& path) override;
-  void sync_directory(const std::string& path) override;
+  /// As on NFS.
+  bool swap(const std::string& /*a*/, const std::string& /*b*/) override { return false; }
 };
 
 }  // namespace shardwright::test

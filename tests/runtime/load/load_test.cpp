@@ -1,4 +1,5 @@
 #include "runtime/load/load.h"
+#include "formats/io/forwarding_file_system.h"
 
 #include <atomic>
 #include <filesystem>
@@ -19,12 +20,10 @@ using LoadTensors = WithCheckpoints;
 using LoadValues = WithCheckpoints;
 
 /// Reads local files, and counts the bytes.
-class CountingFileSystem final : public FileSystem {
+class CountingFileSystem final : public ForwardingFileSystem {
  public:
   std::atomic<std::int64_t> bytes_read = 0;
 
-  PathKind kind(const std::string& path) override { return local_file_system().kind(path); }
-  Names list(const std::string& path) override { return local_file_system().list(path); }
   std::unique_ptr<File> open(const std::string& path) override {
     return std::make_unique<Counted>(local_file_system().open(path), bytes_read);
   }
