@@ -4,6 +4,7 @@ project(shardwright VERSION 0.1.0 LANGUAGES C CXX)
 option(SHARDWRIGHT_TESTS "Build the tests and benchmarks" OFF)
 option(SHARDWRIGHT_WERROR "Treat warnings as errors" OFF)
 option(SHARDWRIGHT_BY_FOLDER "Compile each folder as one unit; OFF suits editors and small edits" ON)
+set(SHARDWRIGHT_SANITIZE "" CACHE STRING "Sanitizers for tests/sanitize, such as address,undefined")
 option(SHARDWRIGHT_FUZZ "Instrument everything for tests/fuzz/run; needs Clang" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -33,6 +34,12 @@ if(SHARDWRIGHT_FUZZ)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O1;-gline-tables-only;-D_GLIBCXX_ASSERTIONS>"
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined,fuzzer-no-link;-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=address,undefined)
+endif()
+
+if(SHARDWRIGHT_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-g1;-D_GLIBCXX_ASSERTIONS>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${SHARDWRIGHT_SANITIZE};-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=${SHARDWRIGHT_SANITIZE})
 endif()
 
 find_package(PkgConfig REQUIRED)

@@ -8,6 +8,7 @@
 #include "formats/native/native.h"
 #include "formats/ranks/rank_files.h"
 #include "formats/recognize.h"
+#include "formats/run/steps.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/torch/torch_file.h"
 #include "formats/torch/torch_set.h"
@@ -61,6 +62,8 @@ Catalog open_file(FileSystem& files, const std::string& path) {
 
 Catalog open_directory(FileSystem& files, const std::string& directory) {
   const std::vector<std::string> names = files.list(directory);
+  if (const std::string step = newest_step_among(names, directory); !step.empty())
+    return open_checkpoint(files, step);
   const std::vector<std::string> found = checkpoint_names(names);
   if (found.size() > 1) {
     fail<FormatError>("{}: holds several checkpoints: {}; give the path of the one you mean",

@@ -6,6 +6,8 @@
 
 namespace shardwright {
 
+void start_hdf5() { const hdf5::Session session("", hdf5::Session::Purpose::write); }
+
 bool is_hdf5_file(const File& file) {
   constexpr std::string_view kSignature = "\x89HDF\r\n\x1a\n";
   for (std::int64_t at = 0; at + std::ssize(kSignature) <= file.size();

@@ -8,6 +8,9 @@
 
 namespace shardwright {
 
+/// Starts the HDF5 library, which registers its exit handler.
+void start_hdf5();
+
 /// Whether the file has HDF5's signature, at its start or after a user block.
 bool is_hdf5_file(const File& file);
 /// Reads any HDF5 file as nested dicts. The format is "h5".

@@ -3,7 +3,7 @@
 
 #include "launch/command/command_line.h"
 #include "launch/command/progress.h"
-#include "runtime/group/communicator.h"
+#include "runtime/exchange/open_together.h"
 #include "shard/fail.h"
 
 namespace shardwright::command {
@@ -23,6 +23,9 @@ int run_command(int argc, char** argv, const Group& group) {
   });
   if (arguments.timeout > 0)
     group.set_timeout(std::chrono::milliseconds(std::llround(arguments.timeout * 1000)));
+  if (line.run != nullptr)
+    line.arguments.source =
+        newest_step_together(group.communicator(), local_file_system(), arguments.source);
   group.communicator().progress().set_display(make_progress_display(arguments.progress));
   const Output output =
       line.run != nullptr ? line.run(arguments, policy, group) : Output{line.help};

@@ -11,33 +11,34 @@ namespace sw = shardwright;
 /// checkpoint.
 class Adam : public sw::Stateful {
  public:
-  explicit Adam(sw::Dict parameters) : parameters_(std::move(parameters)) {
-    for (const auto& [name, value] : parameters_) {
-      const auto& like = value.as<sw::ShardedTensor>();
-      for (const char* moment : {"exp_avg", "exp_avg_sq"}) {
-        if (!moments_.contains(name)) moments_[name] = sw::Dict();
-        moments_[name].as<sw::Dict>()[moment] = sw::ShardedTensor::zeros(
-            like.shape(), like.dtype(), like.sharding(), like.rank(), like.device());
-      }
-    }
-  }
+  explicit Adam(sw::Dict parameters) : parameters_(std::move(parameters)) {}
 
-  // The moments go by their parameter's name, so they follow it through wrappers. A load fills
-  // them in place, which leaves only the plain values to take back.
-  sw::Dict state_dict() override { return {{"state", moments_}, {"lr", rate_}, {"steps", steps_}}; }
-  void load_state_dict(const sw::Dict& state) override {
-    rate_ = state.at("lr").as<double>();
-    steps_ = state.at("steps").as<std::int64_t>();
+  // PyTorch's form, by name. So each parameter's state follows it through wrappers and rules, and
+  // a load makes the moments that are not there yet, sharded as their parameter is in this job.
+  sw::Dict state_dict() override {
+    sw::List names;
+    for (const auto& parameter : parameters_) names.push_back(parameter.key);
+    return {{"state", state_},
+            {"param_groups", sw::List{sw::Dict{{"lr", rate_}, {"params", names}}}}};
+  }
+  void load_state_dict(const sw::Dict& saved) override {
+    state_ = saved.at("state").as<sw::Dict>();
+    rate_ = saved.at("param_groups").as<sw::List>()[0].as<sw::Dict>().at("lr").as<double>();
   }
 
   /// Updates this rank's rows of each parameter from the whole gradients.
   void step(const sw::Dict& gradients) {
-    ++steps_;
-    const auto rate = static_cast<float>(rate_ * std::sqrt(1 - std::pow(0.999, steps_)) /
-                                         (1 - std::pow(0.9, steps_)));
     for (const auto& [name, value] : parameters_) {
-      const sw::LocalShard& own = value.as<sw::ShardedTensor>().local_shards()[0];
-      const auto& moments = moments_.at(name).as<sw::Dict>();
+      const auto& parameter = value.as<sw::ShardedTensor>();
+      if (!state_.contains(name)) {
+        state_[name] = sw::Dict{
+            {"step", 0}, {"exp_avg", zeros_like(parameter)}, {"exp_avg_sq", zeros_like(parameter)}};
+      }
+      auto& moments = state_.at(name).as<sw::Dict>();
+      const std::int64_t steps = ++moments.at("step").as<std::int64_t>();
+      const auto rate = static_cast<float>(rate_ * std::sqrt(1 - std::pow(0.999, steps)) /
+                                           (1 - std::pow(0.9, steps)));
+      const sw::LocalShard& own = parameter.local_shards()[0];
       const std::array kept{own.tensor, moments.at("exp_avg").as<sw::ShardedTensor>().local(),
                             moments.at("exp_avg_sq").as<sw::ShardedTensor>().local()};
       const std::array on_host{kept[0].to({}), kept[1].to({}), kept[2].to({}),
@@ -57,8 +58,12 @@ class Adam : public sw::Stateful {
   }
 
  private:
+  static sw::ShardedTensor zeros_like(const sw::ShardedTensor& like) {
+    return sw::ShardedTensor::zeros(like.shape(), like.dtype(), like.sharding(), like.rank(),
+                                    like.device());
+  }
+
   sw::Dict parameters_;
-  sw::Dict moments_;
+  sw::Dict state_;
   double rate_ = 0.01;
-  std::int64_t steps_ = 0;
 };

@@ -35,7 +35,7 @@ std::shared_ptr<sw::Module> make_network(const sw::Group& group, sw::Device devi
 }
 
 double backward(const sw::Module& network, std::int64_t step, const sw::Group& group,
-                sw::Dict& gradients) {
+                sw::Dict& gradients, std::int64_t& samples) {
   std::vector<sw::Tensor> gathered;
   std::vector<std::span<float>> value;
   std::vector<std::span<float>> gradient;
@@ -56,6 +56,7 @@ double backward(const sw::Module& network, std::int64_t step, const sw::Group& g
     const float x = uniform(random);
     const float y = uniform(random);
     if (sample % group.size() != group.rank()) continue;
+    ++samples;
     float error = value[kOutputBias][0] - std::sin(1.5F * x) * std::cos(y);
     for (std::int64_t h = 0; h < kHidden; ++h) {
       hidden[h] = std::tanh(value[kHiddenWeight][2 * h] * x + value[kHiddenWeight][2 * h + 1] * y +

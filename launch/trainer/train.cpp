@@ -1,62 +1,93 @@
-// Trains, saves, and on the next start resumes: on any number of ranks, wrapped or not.
+// Trains and saves as it goes. Started again, it resumes: on any number of ranks, wrapped or not.
 #include <CLI/CLI.hpp>
 
 #include <cstdio>
-#include <filesystem>
 
 #include "adam.h"
 #include "network.h"
 
 namespace {
 
-void train(const std::string& checkpoint, std::int64_t steps, bool wrap, const sw::Group& group,
+struct Settings {
+  std::string folder;
+  std::int64_t steps = 200;
+  std::int64_t save_every = 50;
+  int keep = 3;
+  bool wrap = false;
+  sw::ResumeOptions resume;
+};
+
+void tell(const sw::Resumption& resumed, const sw::Group& group) {
+  if (group.rank() != 0) return;
+  for (const std::string& warning : resumed.report.warnings)
+    std::fprintf(stderr, "warning: %s\n", warning.c_str());
+  if (!resumed.step) return;
+  std::printf("resumed at step %ld on %d ranks: %ld tensors, %zu matched through wrappers\n",
+              *resumed.step, group.size(), resumed.report.tensors,
+              resumed.report.through_wrappers.size());
+}
+
+void train(const Settings& settings, const sw::Preemption& preemption, const sw::Group& group,
            sw::Device device) {
   const std::shared_ptr<sw::Module> network = make_network(group, device);
   const auto wrapper = std::make_shared<sw::DataParallel>(network, group);
   // Wrapped, every name in the checkpoint gains "module.", as in PyTorch.
-  const std::shared_ptr<sw::Module> model = wrap ? wrapper : network;
+  const std::shared_ptr<sw::Module> model = settings.wrap ? wrapper : network;
   const auto optimizer = std::make_shared<Adam>(model->named_parameters());
-  sw::Dict state{{"model", model}, {"optimizer", optimizer}, {"step", 0}};
+  sw::Dict state{
+      {"model", model}, {"optimizer", optimizer}, {"step", 0}, {"samples", sw::PerRank(0)}};
 
-  if (std::filesystem::exists(checkpoint + "/index.h5")) {
-    const sw::LoadReport report = sw::load(state, checkpoint, {.group = group});
-    if (group.rank() == 0) {
-      std::printf("resumed at step %ld on %d ranks: %ld tensors, %zu matched through wrappers\n",
-                  state["step"].as<std::int64_t>(), group.size(), report.tensors,
-                  report.through_wrappers.size());
-    }
-  }
+  sw::Checkpointer checkpoints(settings.folder, {.group = group, .keep = settings.keep});
+  tell(checkpoints.resume(state, settings.resume), group);
+  auto& step = state["step"].as<std::int64_t>();
+  auto& samples = state["samples"].as<sw::PerRank>().value().as<std::int64_t>();
 
-  for (auto& step = state["step"].as<std::int64_t>(); step < steps;) {
+  for (const std::int64_t first = step; step < settings.steps && !preemption.requested(group);) {
+    if (step > first && step % settings.save_every == 0) checkpoints.async_save(step, state);
     sw::Dict gradients;
-    const double loss = backward(*model, step, group, gradients);
+    const double loss = backward(*model, step, group, gradients, samples);
     wrapper->average_gradients(gradients);
     optimizer->step(gradients);
     if ((++step % 25 == 0 || step == 1) && group.rank() == 0)
       std::printf("step %4ld  loss %.6f\n", step, loss);
   }
 
-  sw::save(state, checkpoint, {.group = group, .overwrite = true});
-  if (group.rank() == 0) std::printf("saved %s from %d ranks\n", checkpoint.c_str(), group.size());
+  checkpoints.save(step, state);
+  if (group.rank() == 0) {
+    std::printf("%s at step %ld, saved from %d ranks\n",
+                step < settings.steps ? "pre-empted" : "finished", step, group.size());
+  }
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  CLI::App app("Trains a small sharded network, resuming from the checkpoint if there is one.");
-  std::string checkpoint;
-  std::int64_t steps = 200;
-  bool wrap = false;
+  const sw::Preemption preemption;
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  CLI::App app("Trains a small sharded network, resuming from the run folder's newest whole step.");
+  app.option_defaults()->always_capture_default();
+  Settings settings;
+  settings.resume = {.policy = sw::Policy::parse("per_rank: keep", "the trainer's policy"),
+                     .init_into = "model",
+                     .init_policy = sw::Policy().with_select("model")};
   std::string device = "cpu";
-  app.add_option("--checkpoint", checkpoint, "The directory to resume from and save to")
-      ->required();
-  app.add_option("--steps", steps, "The step to stop at");
-  app.add_flag("--wrap", wrap, "Save and load the model wrapped in DataParallel");
+  int timeout = 600;
+  app.add_option("--checkpoint", settings.folder, "The run folder")->required();
+  app.add_option("--steps", settings.steps, "The step to stop at");
+  app.add_option("--save-every", settings.save_every, "Steps between saves")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--keep", settings.keep, "How many of the newest saves stay; 0 keeps all");
+  app.add_option("--from-step", settings.resume.step, "Go back to this step");
+  app.add_option("--init-from", settings.resume.init_from,
+                 "A snapshot whose `model` starts a new run");
+  app.add_flag("--wrap", settings.wrap, "Save and load the model wrapped in DataParallel");
   app.add_option("--device", device, "Where the tensors live")
       ->check(CLI::IsMember({"cpu", "cuda"}));
+  app.add_option("--timeout", timeout, "Seconds for which a rank may show no progress");
   CLI11_PARSE(app, argc, argv);
   const sw::Group group = sw::Group::world();
-  train(checkpoint, steps, wrap, group, device == "cuda" ? sw::cuda_device(group) : sw::Device());
+  group.set_timeout(std::chrono::seconds(timeout));
+  train(settings, preemption, group, device == "cuda" ? sw::cuda_device(group) : sw::Device());
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   return 2;

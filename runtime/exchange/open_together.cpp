@@ -6,6 +6,7 @@
 
 #include "formats/io/forwarding_file_system.h"
 #include "formats/open.h"
+#include "formats/run/steps.h"
 #include "runtime/exchange/pooled_file_system.h"
 #include "shard/crc.h"
 
@@ -71,8 +72,19 @@ std::string judge(std::vector<std::string>& attempts) {
 
 }  // namespace
 
-Catalog open_together(Communicator& group, FileSystem& files, const std::string& path,
+std::string newest_step_together(Communicator& group, FileSystem& files, const std::string& path) {
+  const std::string step = group.round(
+      kOpening, [&] { return path; },
+      [&](std::vector<std::string>& paths) {
+        const bool is_one_path = std::equal(paths.begin() + 1, paths.end(), paths.begin());
+        return is_one_path ? newest_step_in(files, path) : "";
+      });
+  return step.empty() ? path : step;
+}
+
+Catalog open_together(Communicator& group, FileSystem& files, const std::string& given_path,
                       OrderReader::Versions& versions) {
+  const std::string path = newest_step_together(group, files, given_path);
   Catalog catalog;
   std::exception_ptr failure;
   const auto attempt = [&] {

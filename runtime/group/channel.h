@@ -28,6 +28,13 @@ class Channel : public Transport {
   virtual bool all_sent() = 0;
   virtual std::optional<Message> receive() = 0;
 
+  /// Whether a duplicate may be used by another thread at the same time.
+  virtual bool allows_threads() const = 0;
+  /// Collective. Once the result is done, `copy` is a channel of its own between the same ranks.
+  virtual std::unique_ptr<Pending> duplicate(std::unique_ptr<Channel>& copy) = 0;
+  /// Has `hook` called before the library behind the channel shuts down.
+  virtual void before_finalize(void (*hook)()) = 0;
+
   /// Ends every rank of the job.
   virtual void end_job(int status) = 0;
 };

@@ -14,7 +14,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int kErrorStatus = 2;
 // A rank whose own work fails still finishes its transfers, so they rarely need aborting.
 constexpr auto kGraceAfterFailure = 2s;
 constexpr auto kLongestAbort = 10s;
@@ -72,6 +71,7 @@ Communicator::Communicator(std::unique_ptr<Channel> channel)
       last_heard_(outcomes_.size()) {}
 
 std::string Communicator::round(std::string_view phase, const Work& work, const Decide& decide) {
+  const StallWatch::Phase watched(watch_, phase, timeout_);
   if (size() == 1) {
     std::vector<std::string> results{work()};
     return decide(results);
@@ -156,6 +156,7 @@ Outcome Communicator::follow(std::string_view phase, const Outcome& own) {
 }
 
 void Communicator::require_live_peers(std::string_view phase) {
+  watch_.beat();
   if (rank() != 0) {
     // Later than rank 0's deadline, since only it can name another rank.
     if (Clock::now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
@@ -213,11 +214,13 @@ void Communicator::send_to_others(const Outcome& outcome) {
 void Communicator::flush(std::string_view phase) {
   const Clock::time_point deadline = Clock::now() + timeout_ * 2;
   for (Backoff backoff; !channel_->all_sent(); backoff.pause()) {
+    watch_.beat();
     if (Clock::now() > deadline) give_up(fmt::format("a peer of rank {}", rank()), phase);
   }
 }
 
 void Communicator::pulse() {
+  watch_.beat();
   if (size() == 1) return progress_.show_if_due();
   while (take_message()) {
   }
@@ -303,11 +306,12 @@ void Communicator::end_job(std::string message) {
     // On a GPU that has stopped answering, aborting may hang too.
     std::thread([] {
       std::this_thread::sleep_for(kLongestAbort);
-      std::_Exit(kErrorStatus);
+      std::_Exit(kFatalStatus);
     }).detach();
     nccl_->abort();
   }
-  channel_->end_job(kErrorStatus);
+  if (!channel_) std::_Exit(kFatalStatus);
+  channel_->end_job(kFatalStatus);
   std::abort();
 }
 
@@ -353,6 +357,16 @@ bool Communicator::any(std::string_view phase, bool own) {
                 return *std::max_element(votes.begin(), votes.end());
               })
               .empty();
+}
+
+std::shared_ptr<Communicator> Communicator::duplicate_for_thread() {
+  constexpr std::string_view kPhase = "opening a second communicator";
+  std::unique_ptr<Channel> copy;
+  if (size() > 1) {
+    if (any(kPhase, !channel_->allows_threads())) return nullptr;
+    transfer(kPhase, *channel_, [&] { return channel_->duplicate(copy); });
+  }
+  return std::make_shared<Communicator>(std::move(copy));
 }
 
 const Topology& Communicator::topology() {

@@ -10,9 +10,12 @@
 #include "runtime/group/channel.h"
 #include "runtime/group/outcome.h"
 #include "runtime/group/progress.h"
+#include "runtime/group/stall_watch.h"
 #include "runtime/group/topology.h"
 
 namespace shardwright {
+
+struct SaveMemory;
 
 /// Keeps ranks in step by rounds: each rank sends the outcome of its work to rank 0, which answers
 /// all alike. So an error reaches every rank with its cause, and a silent rank is known by name.
@@ -27,6 +30,8 @@ class Communicator {
   int rank() const { return channel_ ? channel_->rank() : 0; }
   int size() const { return channel_ ? channel_->size() : 1; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+  std::shared_ptr<SaveMemory>& save_memory() { return save_memory_; }
   ProgressBoard& progress() { return progress_; }
   /// Of a group of several ranks only.
   Channel& channel() { return *channel_; }
@@ -45,6 +50,9 @@ class Communicator {
   std::vector<std::string> all_gather(std::string_view phase, const Work& work);
   /// Collective. Whether any rank passes true.
   bool any(std::string_view phase, bool own);
+  /// Collective. The same ranks again, for another thread; or null, on every rank, if the channel
+  /// takes calls from one thread only.
+  std::shared_ptr<Communicator> duplicate_for_thread();
   /// Collective the first time.
   const Topology& topology();
 
@@ -91,6 +99,8 @@ class Communicator {
 
   std::unique_ptr<Channel> channel_;
   ProgressBoard progress_{rank(), size()};
+  StallWatch watch_{rank()};
+  std::shared_ptr<SaveMemory> save_memory_;
   std::unique_ptr<DeviceTransport> nccl_;
   bool is_adopted_ = false;
   bool has_aborted_nccl_ = false;

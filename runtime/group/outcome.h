@@ -7,6 +7,9 @@
 
 namespace shardwright {
 
+/// The exit status of a job that the library has to end.
+inline constexpr int kFatalStatus = 2;
+
 /// A message of the protocol between ranks: a result, an error, or a signal.
 struct Outcome {
   enum class Kind : char {

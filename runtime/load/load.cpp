@@ -75,14 +75,15 @@ std::vector<RankCost> fill_target(Fetcher& fetcher, const ExchangePlan& plan,
   return join_costs(fetcher.group(), fetcher.engine(), known);
 } catch (const Error&) {
   Outcome failure = Outcome::of_current_exception();
-  failure.text += "\nThe target is partly overwritten.";
+  failure.text += kPartlyOverwritten;
   failure.raise();
 }
 
 }  // namespace
 
 LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)>& open,
-                        const Target& target, const std::string& path, const LoadOptions& options) {
+                        const Target& target, const std::string& path, const LoadOptions& options,
+                        const BeforeWriting& before_writing) {
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
   const std::unique_ptr<Engine> engine =
@@ -107,6 +108,7 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
 
   const ExchangePlan plan =
       fetcher.prepare([&] { return collect_bindings(*engine, matching.bindings); });
+  if (before_writing) group.together("starting to read", [&] { before_writing(matching.report); });
   matching.report.ranks = fill_target(fetcher, plan, stopwatch);
   group.together("finishing the load", [&] {
     install_resized(matching.bindings);
@@ -118,11 +120,11 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
 }
 
 LoadReport load_target(FileSystem& files, const Target& target, const std::string& path,
-                       const LoadOptions& options) {
+                       const LoadOptions& options, const BeforeWriting& before_writing) {
   const auto open = [&](Fetcher& fetcher) {
     return open_together(fetcher.group(), files, path, fetcher.versions);
   };
-  return load_catalog(files, open, target, path, options);
+  return load_catalog(files, open, target, path, options, before_writing);
 }
 
 LoadReport load(Dict& state, const std::string& path, const LoadOptions& options) {

@@ -9,14 +9,21 @@ namespace shardwright {
 
 class Fetcher;
 
+/// Ends the message of a load that failed after it had begun to write.
+inline constexpr std::string_view kPartlyOverwritten = "\nThe target is partly overwritten.";
+
+/// Gets this rank's report once the names have matched, and may throw before a byte changes.
+using BeforeWriting = std::function<void(const LoadReport&)>;
+
 /// Collective. Loads from the catalog that `open`, which is collective too, gives. Messages call it
 /// `path`.
 LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)>& open,
-                        const Target& target, const std::string& path, const LoadOptions& options);
+                        const Target& target, const std::string& path, const LoadOptions& options,
+                        const BeforeWriting& before_writing = {});
 
 /// Collective. load(), through a given door.
 LoadReport load_target(FileSystem& files, const Target& target, const std::string& path,
-                       const LoadOptions& options);
+                       const LoadOptions& options, const BeforeWriting& before_writing = {});
 
 /// A target with the names of the tensors of `root`, each replaced by `make(name, entry)`. Tied
 /// names stay tied, and plain values that stand beside tensors in dicts are left out.

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "runtime/load/match_module.h"
-#include "runtime/load/optimizer_state.h"
+#include "runtime/load/match_optimizer.h"
 #include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
 #include "shard/any_tensor.h"
@@ -15,7 +15,6 @@ namespace shardwright {
 namespace {
 
 using Node = SavedIndex::Node;
-using StatefulPtr = std::shared_ptr<Stateful>;
 
 // Whether a value holds something that is loaded in place, and so cannot be replaced as a whole.
 bool has_live_parts(const Value& value) {
@@ -39,7 +38,7 @@ class TargetMatcher {
     if (target.whole != nullptr) {
       Node& root = saved_.nodes().front();
       saved_.take(root);
-      replace(root.name, *target.whole, root.name, *root.value);
+      replacer_.replace(root.name, *target.whole, root.name, *root.value);
     } else if (target.object != nullptr) {
       add_object("", *target.object);
       subtrees_.emplace_back();
@@ -47,9 +46,13 @@ class TargetMatcher {
       add_items("", *target.state);
       find_subtrees(*target.state);
     }
+    for (const auto& [name, optimizer] : std::exchange(listing_optimizers_, {})) {
+      if (!match_optimizer(name, *optimizer, tensors_, saved_, replacer_, context_, matching_))
+        add_by_names(name, *optimizer);
+    }
     match_names();
     for (const ModuleScope& scope : scopes_) match_module(scope, saved_, context_, matching_);
-    for (auto& finisher : object_finishers_) matching_.finishers.push_back(std::move(finisher));
+    replacer_.finish();
     check_bindings(matching_, context_);
     sort_leaves();
     warn_of_positions();
@@ -70,31 +73,39 @@ class TargetMatcher {
   }
 
   void add_items(const std::string& name, Dict& dict) {
-    if (is_optimizer(dict)) optimizer_states_.push_back(bare_path(join_name(name, "state")));
-    for (DictItem& item : dict) add(join_name(name, key_name(item.key)), item.value);
+    const bool is_one = is_optimizer(dict);
+    if (is_one && dict.at("state").is<Dict>() && parameters_of(dict.at("param_groups"))) {
+      listing_optimizers_.emplace_back(name, &dict);
+    } else if (is_one) {
+      add_by_names(name, dict);
+    }
+    for (DictItem& item : dict) {
+      if (is_one && (item.key == Value("state") || item.key == Value("param_groups"))) continue;
+      add(join_name(name, key_name(item.key)), item.value);
+    }
+  }
+
+  // For an optimizer that does not list its parameters, in the target or in the checkpoint.
+  void add_by_names(const std::string& name, Dict& optimizer) {
+    optimizer_states_.push_back(bare_path(join_name(name, "state")));
+    for (const char* key : {"state", "param_groups"}) add(join_name(name, key), optimizer.at(key));
   }
 
   void add_object(const std::string& name, Stateful& object) {
     if (auto* module = dynamic_cast<Module*>(&object)) {
       for (const DictItem& item : module->state_dict()) {
         want(join_name(name, key_name(item.key)), {nullptr, scopes_.size(), key_name(item.key)});
+        if (is_tensor(item.value)) tensors_.emplace_back(names_.back(), item.value);
       }
       scopes_.push_back({name, module, {}});
     } else {
-      add_items(name, borrow_state(object).as<Dict>());
+      add_items(name, replacer_.borrow_state(object).as<Dict>());
     }
-  }
-
-  // The state of an object, which gets it back at the end, inner objects before outer ones.
-  Value& borrow_state(Stateful& object) {
-    const auto state = std::make_shared<Value>(object.state_dict());
-    object_finishers_.emplace_front(
-        [&object, state] { object.load_state_dict(state->as<Dict>()); });
-    return *state;
   }
 
   void add(const std::string& name, Value& value) {
     auto* dict = value.get_if<Dict>();
+    if (is_tensor(value)) tensors_.emplace_back(name, value);
     const bool is_whole = is_tensor(value) || value.is<PerRank>() || context_.policy.keeps(name) ||
                           (dict != nullptr ? dict->empty() : !has_live_parts(value));
     if (is_whole) {
@@ -177,86 +188,29 @@ class TargetMatcher {
       if (!target.is<PerRank>()) {
         misfit("PerRank", "mark the target's value PerRank too");
       } else if (saved_size == nullptr || *saved_size != Value(context_.world_size)) {
+        if (context_.policy.keeps_per_rank()) {
+          matching_.report.kept.push_back(name);
+          matching_.report.warnings.push_back(
+              fmt::format("{} was saved by another number of ranks, and each rank keeps its own",
+                          printable(name)));
+          return;
+        }
         misfit(fmt::format("PerRank of {} ranks", saved_size != nullptr ? repr(*saved_size) : "?"),
-               fmt::format("this job has {}; name it under `keep` to go on without it",
+               fmt::format("this job has {}; name it under `keep`, or set `per_rank: keep`, to go "
+                           "on without it",
                            context_.world_size));
       } else if (own == nullptr) {
         note_missing({name, form_of(target)}, matching_, context_.policy);
       } else {
-        replace(name, target.as<PerRank>().value(), node->name, *own);
+        replacer_.replace(name, target.as<PerRank>().value(), node->name, *own);
       }
     } else if (target.is<PerRank>() || (is_tensor(target) && !is_tensor(*node->value))) {
       misfit(form_of(*node->value), "");
     } else if (is_tensor(target)) {
       matching_.bindings.push_back({name, node->name, target, entry_of(*node->value)});
     } else {
-      replace(name, target, node->name, *node->value);
+      replacer_.replace(name, target, node->name, *node->value);
     }
-  }
-
-  // The saved structure takes the target's place. Kept values stay, tensors that the target has are
-  // filled, and the others get new memory.
-  void replace(const std::string& name, Value& target, const std::string& saved_name,
-               const Value& saved) {
-    if (const auto* object = target.get_if<StatefulPtr>()) {
-      if (!saved.is<Dict>()) {
-        matching_.mismatch.misfits.push_back({name, saved_name, "dict", form_of(saved), ""});
-        return;
-      }
-      return replace(name, borrow_state(**object), saved_name, saved);
-    }
-    std::unordered_map<std::string, const Value*> old_nodes;
-    walk(std::as_const(target), [&](const std::string& path, const Value& node) {
-      if (node.is<StatefulPtr>() || node.is<PerRank>()) {
-        fail<UsageError>("{}: a PerRank value cannot hold a {}", quote(name), node.type_name());
-      }
-      old_nodes.emplace(is_tensor(target) ? "" : path, &node);
-      return true;
-    });
-
-    const auto fresh = std::make_shared<Value>(saved);
-    walk(*fresh, [&](const std::string& walked, Value& node) {
-      const std::string path = is_tensor(saved) ? "" : walked;
-      const auto under = [&](const std::string& top) {
-        return path.empty() ? top : join_name(top, path);
-      };
-      const auto old = old_nodes.find(path);
-      if (old != old_nodes.end() && context_.policy.keeps(under(name))) {
-        matching_.report.kept.push_back(under(name));
-        node = *old->second;
-        return false;
-      }
-      if (old != old_nodes.end()) restore_kept_keys(under(name), *old->second, node);
-      if (!is_tensor(node)) return true;
-      const EntryPtr entry = entry_of(node);
-      node = old != old_nodes.end() && is_tensor(*old->second) ? *old->second : allocate(entry);
-      matching_.bindings.push_back({under(name), under(saved_name), node, entry});
-      return false;
-    });
-    for (std::string& change : describe_changed_hyperparameters(name, target, *fresh)) {
-      matching_.report.warnings.push_back(std::move(change));
-    }
-    matching_.finishers.emplace_back([&target, fresh] { target = std::move(*fresh); });
-  }
-
-  // `keep` also holds for a key that the checkpoint lacks.
-  void restore_kept_keys(const std::string& name, const Value& old, Value& saved) const {
-    if (!old.is<Dict>() || !saved.is<Dict>()) return;
-    for (const DictItem& item : old.as<Dict>()) {
-      if (context_.policy.keeps(join_name(name, key_name(item.key)))) {
-        saved.as<Dict>()[item.key] = item.value;
-      }
-    }
-  }
-
-  const Value& allocate(const EntryPtr& entry) {
-    Value& tensor = allocated_[entry];
-    if (tensor.is<None>()) {
-      // A defective entry is refused by name later, whatever size it claims.
-      tensor = entry->defect().empty() ? Tensor::empty(entry->shape, entry->dtype) : Tensor();
-      tensor.as<Tensor>().set_role(entry->role);
-    }
-    return tensor;
   }
 
   // The parameter that a leaf of an optimizer's state belongs to, with that state's path.
@@ -308,8 +262,8 @@ class TargetMatcher {
       const bool is_ours = std::ranges::any_of(subtrees_, [&](const std::string& top) {
         return is_under(bare, top) || is_under(node.name, top);
       });
-      const bool is_harmless =
-          !is_ours || !is_tensor(*node.value) || is_of_frozen_parameter(bare, optimized);
+      const bool is_harmless = !is_ours || node.is_spare || !is_tensor(*node.value) ||
+                               is_of_frozen_parameter(bare, optimized);
       matching_.leftovers.push_back({{node.name, form_of(*node.value)}, is_harmless});
     }
   }
@@ -322,8 +276,9 @@ class TargetMatcher {
   std::vector<ModuleScope> scopes_;
   std::vector<std::string> subtrees_;
   std::vector<std::string> optimizer_states_;
-  std::list<std::function<void()>> object_finishers_;
-  std::unordered_map<EntryPtr, Value> allocated_;
+  Replacer replacer_{context_, matching_};
+  std::vector<std::pair<std::string, Dict*>> listing_optimizers_;
+  TargetTensors tensors_;
 };
 
 }  // namespace

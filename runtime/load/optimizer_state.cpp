@@ -25,10 +25,6 @@ void add_hyperparameters(const std::string& name, const Value& node, Dict& found
 
 }  // namespace
 
-bool is_optimizer(const Dict& dict) {
-  return dict.contains("state") && dict.contains("param_groups");
-}
-
 std::vector<std::string> describe_changed_hyperparameters(const std::string& name, const Value& old,
                                                           const Value& now) {
   Dict before;

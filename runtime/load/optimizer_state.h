@@ -7,9 +7,6 @@
 
 namespace shardwright {
 
-/// Whether a dict is laid out as PyTorch's optimizers are: "state" beside "param_groups".
-bool is_optimizer(const Dict& dict);
-
 /// A sentence for each hyperparameter that changes when `now` replaces `old`, which is at `name`.
 std::vector<std::string> describe_changed_hyperparameters(const std::string& name, const Value& old,
                                                           const Value& now);

@@ -59,7 +59,7 @@ std::vector<SavedIndex::Node*> SavedIndex::match(std::span<const std::string> wa
 }
 
 void SavedIndex::take(Node& node) {
-  for (Node* below = &node; below != nodes_.data() + node.end; ++below) below->is_taken = true;
+  for (Node& below : subtree(node)) below.is_taken = true;
 }
 
 std::string bare_path(const std::string& path) {

@@ -20,6 +20,8 @@ class SavedIndex {
     /// Whether another path has the same name.
     bool is_ambiguous = false;
     bool is_taken = false;
+    /// Whether nothing is amiss if no rank takes it.
+    bool is_spare = false;
     /// The position after its last descendant.
     std::size_t end = 0;
   };
@@ -30,6 +32,8 @@ class SavedIndex {
   std::span<Node> nodes() { return nodes_; }
   /// For each of `wanted`, which are distinct, its node or null.
   std::vector<Node*> match(std::span<const std::string> wanted, bool through_wrappers);
+  /// A node and all below it.
+  std::span<Node> subtree(Node& node) { return {&node, nodes_.data() + node.end}; }
   /// Marks a node and all below it.
   void take(Node& node);
 

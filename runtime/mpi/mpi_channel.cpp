@@ -51,7 +51,7 @@ void initialize_if_nobody_has() {
   MPI_Initialized(&initialized);
   if (initialized != 0) return;
   int granted = 0;
-  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &granted));
+  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted));
   on_exit(finalize_on_success, nullptr);
 }
 
@@ -62,9 +62,11 @@ class Requests final : public Pending {
   void start_in_parts(std::span<std::byte> bytes, const Start& start) {
     for (std::size_t at = 0; at < bytes.size(); at += kLargestCall) {
       const auto size = static_cast<int>(std::min(kLargestCall, bytes.size() - at));
-      check(start(bytes.data() + at, size, &requests_.emplace_back()));
+      check(start(bytes.data() + at, size, add()));
     }
   }
+
+  MPI_Request* add() { return &requests_.emplace_back(); }
 
   bool done() override {
     int done = 0;
@@ -86,6 +88,8 @@ class MpiChannel final : public Channel {
     check(MPI_Comm_rank(communicator_, &rank_));
     check(MPI_Comm_size(communicator_, &size_));
   }
+  /// For duplicate(), which gives it a communicator.
+  MpiChannel(int rank, int size) : rank_(rank), size_(size) {}
   ~MpiChannel() override {
     if (!is_finalized()) MPI_Comm_free(&communicator_);
   }
@@ -162,6 +166,31 @@ class MpiChannel final : public Channel {
                             request);
     });
     return requests;
+  }
+
+  bool allows_threads() const override {
+    int level = 0;
+    check(MPI_Query_thread(&level));
+    return level == MPI_THREAD_MULTIPLE;
+  }
+
+  std::unique_ptr<Pending> duplicate(std::unique_ptr<Channel>& copy) override {
+    auto requests = std::make_unique<Requests>();
+    auto made = std::make_unique<MpiChannel>(rank_, size_);
+    check(MPI_Comm_idup(communicator_, &made->communicator_, requests->add()));
+    copy = std::move(made);
+    return requests;
+  }
+
+  // MPI_Finalize first of all deletes the attributes of MPI_COMM_SELF, with MPI still usable.
+  void before_finalize(void (*hook)()) override {
+    const auto call = [](MPI_Comm, int, void* function, void*) {
+      reinterpret_cast<void (*)()>(function)();
+      return MPI_SUCCESS;
+    };
+    int key = MPI_KEYVAL_INVALID;
+    check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, call, &key, nullptr));
+    check(MPI_Comm_set_attr(MPI_COMM_SELF, key, reinterpret_cast<void*>(hook)));
   }
 
   bool abort() noexcept override { return false; }

@@ -1,6 +1,7 @@
 #include "runtime/policy/flat_tree.h"
 
 #include "runtime/match/components.h"
+#include "runtime/optimizer/param_groups.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -16,7 +17,7 @@ bool is_branch(const Value& value) {
 }
 
 void add_node(TreeNode node, FlatTree& tree) {
-  if (!is_branch(*node.value)) {
+  if (!is_branch(*node.value) || node.listing_optimizer() != nullptr) {
     tree.leaves.push_back({std::move(node)});
     return;
   }
@@ -34,6 +35,13 @@ void add_node(TreeNode node, FlatTree& tree) {
 
 std::string_view TreeNode::own_name() const {
   return parent == nullptr ? name : relative_name(name, parent->name);
+}
+
+const TreeNode* TreeNode::listing_optimizer() const {
+  if (key == nullptr || !lists_parameters(*key) || !value->is<List>() || contains_tensor(*value))
+    return nullptr;
+  const TreeNode* groups = parent->parent;
+  return groups != nullptr && groups->own_name() == "param_groups" ? groups->parent : nullptr;
 }
 
 FlatTree::FlatTree(Value& root) {

@@ -18,16 +18,20 @@ struct TreeNode {
 
   /// Its key or position as part of a name.
   std::string_view own_name() const;
+  /// The optimizer of which this is a group's list of parameters, or null.
+  const TreeNode* listing_optimizer() const;
 };
 
-/// What rules move as a unit: a tensor, a plain value, an empty container, a foreign object or the
-/// values of a PerRank. A rule marks what should become of it.
+/// What rules move as a unit: a tensor, a plain value, an empty container, a foreign object, the
+/// values of a PerRank, or the list of an optimizer group's parameters. A rule marks what should
+/// become of it.
 struct Leaf : TreeNode {
   std::string new_name;               ///< Empty if it stays.
   const std::string* rule = nullptr;  ///< What moved it, as Origin::rule has it.
   bool dropped = false;
 
   bool moves() const { return !new_name.empty(); }
+  const std::string& final_name() const { return moves() ? new_name : name; }
 };
 
 /// A state tree as lists of its containers and leaves, in tree order. It points into the tree.

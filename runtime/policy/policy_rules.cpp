@@ -10,8 +10,8 @@ PolicyRules::PolicyRules(const Setting& document) {
   if (document.kind == Setting::Kind::list) {
     document.reject("a policy is a mapping; a list of rules goes under `rules:`");
   }
-  document.allow_keys(
-      {"select", "rules", "shard", "wrappers", "resize", "missing", "unexpected", "keep"});
+  document.allow_keys({"select", "rules", "shard", "wrappers", "resize", "missing", "unexpected",
+                       "keep", "per_rank"});
   if (const Setting* select = document.find("select")) {
     set_select(select->name(), select->place() + " (select)");
   }
@@ -26,6 +26,8 @@ PolicyRules::PolicyRules(const Setting& document) {
   }
   if (const Setting* resize = document.find("resize")) resize_ = PatternList(*resize);
   if (const Setting* keep = document.find("keep")) keep_ = PatternList(*keep);
+  if (const Setting* per_rank = document.find("per_rank"))
+    keeps_per_rank_ = per_rank->one_of({"error", "keep"}) == 1;
   if (const Setting* missing = document.find("missing")) missing_ = Tolerance::parse(*missing);
   if (const Setting* other = document.find("unexpected")) unexpected_ = Tolerance::parse(*other);
 }

@@ -29,6 +29,8 @@ class PolicyRules {
   bool matches_wrappers() const { return matches_wrappers_; }
   bool may_resize(std::string_view name) const { return resize_.matches(name); }
   bool keeps(std::string_view name) const { return keep_.matches(name); }
+  /// Whether PerRank values stay as they are where another number of ranks saved them.
+  bool keeps_per_rank() const { return keeps_per_rank_; }
   Severity if_missing(std::string_view name) const { return missing_.of(name); }
   Severity if_unexpected(std::string_view name) const { return unexpected_.of(name); }
 
@@ -53,6 +55,7 @@ class PolicyRules {
   bool matches_wrappers_ = true;
   PatternList resize_;
   PatternList keep_;
+  bool keeps_per_rank_ = false;
   Tolerance missing_;
   Tolerance unexpected_;
 };

@@ -6,6 +6,7 @@
 #include "runtime/match/name_groups.h"
 #include "runtime/match/nearest.h"
 #include "runtime/match/show.h"
+#include "runtime/policy/follow_parameters.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -115,6 +116,8 @@ void Step::apply(Catalog& catalog) const {
   FlatTree tree(catalog.root);
   Scope scope(tree, options);
   rule->apply(scope);
+  const std::string label = scope.label("");
+  follow_parameters(tree, catalog, label);
   rebuild(tree, catalog);
 }
 

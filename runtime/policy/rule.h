@@ -38,10 +38,10 @@ class Scope {
   std::vector<Leaf*> matching(const PatternList& patterns, std::string_view kind = "name",
                               bool (*eligible)(const Value&) = nullptr) const;
   [[noreturn]] void reject(std::string_view why, const std::string& place = {}) const;
-
- private:
+  /// As in Origin::rule.
   std::string label(const std::string& place) const;
 
+ private:
   FlatTree& tree_;
   const RuleOptions& options_;
   std::vector<Leaf*> leaves_;

@@ -144,8 +144,9 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
   };
   group.round("planning the output", plan_output, require_one_outline);
 
-  SaveReport report = write_checkpoint(files, *engine, request, output, Holders::any_rank);
-  report.warnings.insert(report.warnings.begin(), warnings.begin(), warnings.end());
+  SaveReport report = WriteJob(files, *engine, request, output, Holders::any_rank, {},
+                               {.warnings = std::move(warnings)})
+                          .run(group);
   if (options.dtype && report.format == "hf") {
     report.warnings.push_back(
         fmt::format("config.json is carried along as it is; set its dtype to {} for "

@@ -59,6 +59,18 @@ Value flatten_state(const Value& state, int rank, int world_size) {
   return flat;
 }
 
+const Value* child_of(const Value* node, const Value& key) {
+  if (node == nullptr) return nullptr;
+  if (const auto* dict = node->get_if<Dict>()) return dict->find(key);
+  if (const auto* object = node->get_if<Object>()) return object->parts.find(key);
+  const std::vector<Value>* items = node->get_if<List>();
+  if (items == nullptr) items = node->get_if<Tuple>();
+  const auto* position = key.get_if<std::int64_t>();
+  return items != nullptr && position != nullptr && *position < std::ssize(*items)
+             ? &(*items)[*position]
+             : nullptr;
+}
+
 std::string encode_notes(const Value& tree, int rank) {
   ShardingTable shardings;
   BinaryWriter notes;

@@ -31,6 +31,9 @@ const TensorNote& note_of(const Value& tensor);
 /// state dicts, and PerRank values by per-rank dicts that hold this rank's alone.
 Value flatten_state(const Value& state, int rank, int world_size);
 
+/// What `node`, which may be null, has under a key or position; or null.
+const Value* child_of(const Value* node, const Value& key);
+
 /// Encodes a tree whose tensors are live ones of `rank`, or TensorNotes.
 std::string encode_notes(const Value& tree, int rank);
 /// A tree of StoredTensors whose entries are TensorNotes.

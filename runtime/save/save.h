@@ -4,13 +4,28 @@
 
 #include <shardwright/checkpoint.h>
 
-#include "formats/io/file_system.h"
+#include "runtime/save/write_job.h"
 
 namespace shardwright {
 
-/// Collective. save() through a given door; `state` is called once.
-SaveReport save_state(FileSystem& files, const std::function<Dict()>& state,
-                      const std::string& path, const SaveOptions& options);
+/// A save, with the door and the writer that it goes through.
+struct SaveTask {
+  /// Must outlast the save.
+  FileSystem& files;
+  /// Called once, before the save's function returns.
+  std::function<Dict()> state;
+  std::string path;
+  SaveOptions options;
+  /// If none, that of the options' format.
+  MakeWriter make_writer;
+};
+
+/// Collective. save() and async_save().
+SaveReport save_now(const SaveTask& task);
+PendingSave save_behind(const SaveTask& task);
+
+/// Collective. Waits for the group's pending save, and throws its error unless that has been done.
+void finish_pending_save(const Group& group);
 
 /// Collective. convert() through a given door.
 SaveReport convert_checkpoint(FileSystem& files, const std::string& source,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "runtime/optimizer/param_groups.h"
 #include "runtime/save/rank_state.h"
 #include "runtime/save/write_job.h"
 #include "shard/any_tensor.h"
@@ -51,12 +52,29 @@ bool same_form(const Value& a, const Value& b) {
   return a == b;
 }
 
+// Each pipeline stage's optimizer lists its own parameters.
+List unite_groups(const std::string& name, const Holdings& holdings) {
+  List groups = holdings[0].value->as<List>();
+  for (const Holding& holding : holdings) {
+    if (*holding.value == *holdings[0].value) continue;
+    if (const auto parameter = merge_groups(groups, holding.value->as<List>())) {
+      fail<MismatchError>(
+          "cannot save {}: rank {} has other hyperparameters for {} than an earlier rank",
+          quote(name), holding.rank, quote(*parameter));
+    }
+  }
+  return groups;
+}
+
 class Uniter {
  public:
   explicit Uniter(int ranks) : balancer_(ranks) {}
 
   Value unite(const std::string& name, const Holdings& holdings) {
     const Value& first = *holdings[0].value;
+    if (std::ranges::all_of(holdings,
+                            [](const Holding& own) { return are_named_groups(*own.value); }))
+      return unite_groups(name, holdings);
     for (const Holding& other : holdings) {
       if (!same_form(first, *other.value)) fail_differing(name, holdings[0], other);
     }

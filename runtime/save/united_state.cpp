@@ -48,14 +48,6 @@ class Attacher {
   }
 
  private:
-  static const Value* child_of(const Value* node, const Value& key) {
-    if (node == nullptr) return nullptr;
-    if (const auto* dict = node->get_if<Dict>()) return dict->find(key);
-    if (const auto* object = node->get_if<Object>()) return object->parts.find(key);
-    const auto position = key.as<std::int64_t>();
-    return node->is<List>() ? &node->as<List>()[position] : &node->as<Tuple>()[position];
-  }
-
   std::vector<UnitedTensor>& tensors_;
   const MakeEntry& make_entry_;
   std::unordered_map<const Entry*, std::size_t> positions_;
@@ -134,22 +126,26 @@ void ReplicaFaults::warn(std::vector<std::string>& warnings) const {
 }
 
 UnitedState::UnitedState(Communicator& group, Engine& engine, const std::function<Dict()>& state,
-                         const MakeEntry& make_entry) {
+                         const MakeEntry& make_entry, UnionCache* cache) {
   constexpr std::string_view kPhase = "collecting the state";
   Value own;
-  const std::string united = group.round(
-      kPhase,
-      [&] {
-        own = flatten_state(state(), group.rank(), group.size());
-        return encode_notes(own, group.rank());
-      },
-      [](std::vector<std::string>& messages) {
-        std::vector<Value> states;
-        for (const std::string& message : messages) states.push_back(decode_notes(message));
-        return encode_notes(unite_states(states), 0);
-      });
+  const auto describe = [&] {
+    own = flatten_state(state(), group.rank(), group.size());
+    return cache != nullptr ? cache->describe(own, group.rank()) : std::string();
+  };
+  const auto unite = [](std::vector<std::string>& messages) {
+    std::vector<Value> states;
+    for (const std::string& message : messages) states.push_back(decode_notes(message));
+    return encode_notes(unite_states(states), 0);
+  };
+  std::string united = group.round(kPhase, describe, UnionCache::merge);
+  is_reused = !united.empty();
+  if (!is_reused)
+    united = group.round(
+        kPhase, [&] { return encode_notes(own, group.rank()); }, unite);
   group.together(kPhase, [&] {
-    root = decode_notes(united);
+    root = is_reused ? cache->renewed(united) : decode_notes(united);
+    if (cache != nullptr && !is_reused) cache->remember(root);
     Attacher(tensors, make_entry).attach("", root, &own);
     for (const UnitedTensor& tensor : tensors) engine.use(device_of(tensor.own));
   });

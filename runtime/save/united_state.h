@@ -2,6 +2,7 @@
 
 #include "runtime/engine/job.h"
 #include "runtime/save/rank_state.h"
+#include "runtime/save/union_cache.h"
 
 namespace shardwright {
 
@@ -36,13 +37,16 @@ struct ReplicaFaults {
 struct UnitedState {
   /// Collective. Calls `state` once, and `make_entry` for each tensor, with its position.
   UnitedState(Communicator& group, Engine& engine, const std::function<Dict()>& state,
-              const std::function<EntryPtr(std::size_t, const UnitedTensor&)>& make_entry);
+              const std::function<EntryPtr(std::size_t, const UnitedTensor&)>& make_entry,
+              UnionCache* cache = nullptr);
 
   /// Collective. Compares checksums.
   ReplicaFaults compare_replicas(Communicator& group, Engine& engine) const;
 
   Value root;
   std::vector<UnitedTensor> tensors;
+  /// Whether the cache had the union.
+  bool is_reused = false;
 };
 
 }  // namespace shardwright

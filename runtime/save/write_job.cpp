@@ -35,13 +35,13 @@ std::uint64_t agree_on_destination(Communicator& group, const std::string& path,
 class RankWriter {
  public:
   RankWriter(FileSystem& files, Engine& engine, const WriteRequest& request, const Writer& writer,
-             const Communicator& group, Holders holders)
+             int rank, int ranks, Holders holders)
       : files_(files),
         engine_(engine),
         request_(request),
         writer_(writer),
-        rank_(group.rank()),
-        ranks_(group.size()),
+        rank_(rank),
+        ranks_(ranks),
         holders_(holders) {}
 
   /// Returns the payload size and receipt of each file made.
@@ -133,102 +133,124 @@ void write_shared_sums(FileSystem& files, const std::vector<std::string_view>& o
   }
 }
 
-void write_and_commit(FileSystem& files, Engine& engine, const WriteRequest& request,
-                      Writer& writer, Communicator& group, Holders holders, SaveReport& report) {
-  RankWriter own(files, engine, request, writer, group, holders);
-  std::vector<std::string> receipts;
+}  // namespace
+
+WriteJob::WriteJob(FileSystem& files, Engine& engine, WriteRequest& request, SaveOptions options,
+                   Holders holders, MakeWriter make_writer, SaveReport head)
+    : files_(files),
+      engine_(engine),
+      request_(request),
+      options_(std::move(options)),
+      holders_(holders),
+      make_writer_(std::move(make_writer)),
+      report_(std::move(head)),
+      rank_(options_.group.rank()),
+      ranks_(options_.group.size()) {
+  request.overwrite = options_.overwrite;
+  request.sync = options_.sync;
+  request.max_shard_size = options_.max_shard_size;
+  request.assets = options_.assets;
+  request.whole_snapshot = options_.whole_snapshot;
+  report_.format = chosen_format(options_.format, request.path);
+}
+
+SaveReport WriteJob::run(Communicator& group) {
+  begin(group);
+  return commit(group, [&] { return fill(); });
+}
+
+void WriteJob::begin(Communicator& group) try {
+  request_.id = agree_on_destination(
+      group, request_.path,
+      report_.format == "hf" ? fmt::format("hf in files of {} bytes", options_.max_shard_size)
+                             : report_.format);
+  group.round(
+      "preparing the destination",
+      [&] {
+        for (const NamedEntry& tensor : stored_tensors(request_.catalog.root)) {
+          engine_.set_name(*tensor.entry, tensor.name);
+          ++report_.tensors;
+        }
+        writer_ = make_writer_ ? make_writer_(request_) : make_writer(options_.format, request_);
+        return std::string();
+      },
+      [&](std::vector<std::string>&) {
+        writer_->prepare(files_);
+        return std::string();
+      });
+  create_files(group);
+} catch (...) {
+  abandon();
+  throw;
+}
+
+void WriteJob::create_files(Communicator& group) {
+  RankWriter own(files_, engine_, request_, *writer_, rank_, ranks_, holders_);
   const std::string encoded_sizes = group.round(
       "creating the files", [&] { return own.create_files(); },
       [&](std::vector<std::string>& messages) {
         std::vector<BinaryReader> made(messages.begin(), messages.end());
         BinaryWriter sizes;
-        for (std::size_t index = 0; index < writer.file_count(); ++index) {
+        for (std::size_t index = 0; index < writer_->file_count(); ++index) {
           sizes.integer(made[index % made.size()].integer());
-          receipts.emplace_back(made[index % made.size()].text());
+          receipts_.emplace_back(made[index % made.size()].text());
         }
         return sizes.take();
       });
-  std::vector<std::int64_t> sizes;
   for (BinaryReader in(encoded_sizes); !in.done();) {
-    report.bytes_written += sizes.emplace_back(in.integer());
-    report.files += sizes.back() > 0 ? 1 : 0;
+    report_.bytes_written += sizes_.emplace_back(in.integer());
+    report_.files += sizes_.back() > 0 ? 1 : 0;
   }
-
-  const ProgressBoard::Meter meter(group.progress(), "writing", report.bytes_written,
-                                   [&] { return engine.bytes_streamed(); });
-  const std::string encoded_total = group.round(
-      "writing",
-      [&] {
-        BinaryWriter out;
-        out.text(own.fill_files(sizes));
-        out.text(finish_reading(engine));
-        return out.take();
-      },
-      [&](std::vector<std::string>& messages) {
-        std::vector<std::string_view> sums;
-        std::vector<std::string> finished;
-        for (const std::string& message : messages) {
-          BinaryReader in(message);
-          sums.push_back(in.text());
-          finished.emplace_back(in.text());
-        }
-        RankCost total;
-        for (const RankCost& cost : total_costs(finished)) {
-          total.bytes_read += cost.bytes_read;
-          total.bytes_unverified += cost.bytes_unverified;
-        }
-        write_shared_sums(files, sums, request.sync);
-        writer.commit(files, receipts);
-        BinaryWriter out;
-        out.fixed(total);
-        return out.take();
-      });
-  const auto total = BinaryReader(encoded_total).fixed<RankCost>();
-  report.bytes_read = total.bytes_read;
-  report.bytes_unverified = total.bytes_unverified;
 }
 
-}  // namespace
+std::string WriteJob::fill() {
+  BinaryWriter out;
+  out.text(
+      RankWriter(files_, engine_, request_, *writer_, rank_, ranks_, holders_).fill_files(sizes_));
+  out.text(finish_reading(engine_));
+  return out.take();
+}
 
-SaveReport write_checkpoint(FileSystem& files, Engine& engine, WriteRequest& request,
-                            const SaveOptions& options, Holders holders) {
-  Communicator& group = options.group.communicator();
-  SaveReport report;
-  request.overwrite = options.overwrite;
-  request.sync = options.sync;
-  request.max_shard_size = options.max_shard_size;
-  request.assets = options.assets;
-  request.whole_snapshot = options.whole_snapshot;
-  report.format = chosen_format(options.format, request.path);
-  request.id = agree_on_destination(
-      group, request.path,
-      report.format == "hf" ? fmt::format("hf in files of {} bytes", options.max_shard_size)
-                            : report.format);
-  std::unique_ptr<Writer> writer;
-  try {
-    const std::string warnings = group.round(
-        "preparing the destination",
-        [&] {
-          for (const NamedEntry& tensor : stored_tensors(request.catalog.root)) {
-            engine.set_name(*tensor.entry, tensor.name);
-            ++report.tensors;
-          }
-          writer = make_writer(options.format, request);
-          return std::string();
-        },
-        [&](std::vector<std::string>&) {
-          writer->prepare(files);
-          BinaryWriter out;
-          for (const std::string& warning : writer->warnings()) out.text(warning);
-          return out.take();
-        });
-    for (BinaryReader in(warnings); !in.done();) report.warnings.emplace_back(in.text());
-    write_and_commit(files, engine, request, *writer, group, holders, report);
-  } catch (...) {
-    if (writer && group.rank() == 0) writer->abandon(files);
-    throw;
+// Returns the total cost, and then the writer's warnings.
+std::string WriteJob::publish(const std::vector<std::string>& filled) {
+  std::vector<std::string_view> sums;
+  std::vector<std::string> finished;
+  for (const std::string& message : filled) {
+    BinaryReader in(message);
+    sums.push_back(in.text());
+    finished.emplace_back(in.text());
   }
-  return report;
+  RankCost total;
+  for (const RankCost& cost : total_costs(finished)) {
+    total.bytes_read += cost.bytes_read;
+    total.bytes_unverified += cost.bytes_unverified;
+  }
+  write_shared_sums(files_, sums, request_.sync);
+  writer_->commit(files_, receipts_);
+  BinaryWriter out;
+  out.fixed(total);
+  for (const std::string& warning : writer_->warnings()) out.text(warning);
+  return out.take();
+}
+
+SaveReport WriteJob::commit(Communicator& group, const Communicator::Work& filled) try {
+  const ProgressBoard::Meter meter(group.progress(), "writing", report_.bytes_written,
+                                   [&] { return engine_.bytes_streamed(); });
+  const std::string published = group.round(
+      "writing", filled, [&](std::vector<std::string>& messages) { return publish(messages); });
+  BinaryReader in(published);
+  const auto total = in.fixed<RankCost>();
+  report_.bytes_read = total.bytes_read;
+  report_.bytes_unverified = total.bytes_unverified;
+  while (!in.done()) report_.warnings.emplace_back(in.text());
+  return report_;
+} catch (...) {
+  abandon();
+  throw;
+}
+
+void WriteJob::abandon() noexcept {
+  if (writer_ && rank_ == 0) writer_->abandon(files_);
 }
 
 int Balancer::pick(std::span<const int> candidates, std::int64_t bytes) {

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import conversions
 import read_modes
+import saves
 from programs import program, run, run_on_gloo
 from runs import Run, checked, parse_run, print_table, run_native, slowest, spread, time_load
 from workloads import LOAD_RANKS, TORCH_RANK, Workload
@@ -137,7 +138,7 @@ def describe_machine() -> str:
 
 def main(arguments: Sequence[str]) -> None:
     names = [row.name for row in ROWS] + [row.name for row in read_modes.ROWS]
-    names += conversions.WORKLOADS
+    names += [*conversions.WORKLOADS, *saves.ROWS]
     parser = argparse.ArgumentParser("tests/bench/run", description=__doc__)
     parser.add_argument("scratch", type=Path, help="where the workloads are made and kept (9 GB)")
     parser.add_argument(
@@ -179,6 +180,11 @@ def main(arguments: Sequence[str]) -> None:
         for name, source in conversions.WORKLOADS.items()
         if is_chosen(name)
     ]
+    saved = [
+        saves.measure(name, workload(row.workload), options.rounds, not options.no_peers)
+        for name, row in saves.ROWS.items()
+        if is_chosen(name)
+    ]
     checkpoints = dict.fromkeys((workload(row.workload), row.format) for row in rows)
 
     print(f"{describe_machine()}; scale 1/{options.scale}; medians of {options.rounds} rounds.")
@@ -187,6 +193,7 @@ def main(arguments: Sequence[str]) -> None:
     print_table([inspect_cells(*checkpoint, options.rounds) for checkpoint in checkpoints])
     print_table(modes)
     print_table(converted)
+    print_table(saved)
 
 
 if __name__ == "__main__":

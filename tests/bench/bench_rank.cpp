@@ -51,10 +51,10 @@ Json measure(const Group& group, const Action& action) {
   return {{"rank", group.rank()}, {"seconds", time.count()}, {"before", resident}, {"peak", peak}};
 }
 
-Json time_load(const Json& request, const Group& group) {
+/// The manifest's tensors, sharded as the request says. `slices` gets this rank's part of each.
+Dict allocate(const Json& request, const Group& group, std::vector<Tensor>& slices) {
   const Json manifest = Json::parse(std::ifstream(request.at("manifest").get<std::string>()));
   Dict state;
-  std::vector<Tensor> slices;
   for (const Json& tensor : manifest.at("tensors")) {
     const Shape shape = tensor.at(1);
     const int dim = request.at("by") == "columns" && shape.size() > 1 ? 1 : 0;
@@ -65,7 +65,12 @@ Json time_load(const Json& request, const Group& group) {
     state[tensor.at(0).get<std::string>()] = target;
     touch(slices.emplace_back(target.local()));
   }
+  return state;
+}
 
+Json time_load(const Json& request, const Group& group) {
+  std::vector<Tensor> slices;
+  Dict state = allocate(request, group, slices);
   const std::map<std::string, ReadMode> modes{
       {"auto", ReadMode::automatic}, {"direct", ReadMode::direct}, {"shared", ReadMode::shared}};
   const LoadOptions options{.group = group, .read = modes.at(request.at("read"))};
@@ -162,11 +167,46 @@ Json time_bare_copy(const Json& request, const Group& group) {
   });
 }
 
+/// Loads the workload, untimed, and saves it in the way that "how" names.
+Json time_save(const Json& request, const Group& group) {
+  std::vector<Tensor> slices;
+  Dict state = allocate(request, group, slices);
+  load(state, request.at("path"), {.group = group});
+  const std::string out = request.at("out");
+  const std::string how = request.at("how");
+  if (how == "save") return measure(group, [&] { save(state, out, {.group = group}); });
+  if (how == "bare_write") {
+    return measure(group, [&] {
+      BareWriter file(out + "/" + std::to_string(group.rank()), 0);
+      for (const Tensor& slice : slices) {
+        for (std::int64_t at = 0; at < slice.nbytes(); at += kWriteSize)
+          file.write(slice.data() + at, std::min(kWriteSize, slice.nbytes() - at));
+      }
+      file.finish();
+    });
+  }
+  if (how == "memcpy") {
+    std::vector<Tensor> copies;
+    for (const Tensor& slice : slices) copies.push_back(slice.clone());
+    return measure(group, [&] {
+      for (std::size_t i = 0; i < slices.size(); ++i)
+        std::memcpy(copies[i].data(), slices[i].data(), slices[i].nbytes());
+    });
+  }
+  const SaveOptions options{.group = group, .overwrite = true};
+  async_save(state, out, options).wait();
+  std::optional<PendingSave> pending;
+  Json result = measure(group, [&] { pending = async_save(state, out, options); });
+  pending->wait();
+  return result;
+}
+
 Json time_operation(const Json& request) {
   const Group group = Group::world();
   const std::string operation = request.at("operation");
   if (operation == "load") return time_load(request, group);
   if (operation == "bare_read") return time_bare_read(request, group);
+  if (operation == "save") return time_save(request, group);
   if (operation == "convert") return time_convert(request, group);
   if (operation == "bare_copy") return time_bare_copy(request, group);
   throw UsageError("unknown operation " + operation);

@@ -55,6 +55,14 @@ def test_the_conversions_give_the_same_tensors(scratch, capsys):
     assert int(cells_of(output, "tenfold-dcp-to-torch")[0][-2]) > 0
 
 
+def test_the_saves_hold_the_same_tensors(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "dense-async-stall"])
+    bench.main([str(scratch), *SMALL, "--rows", "dense-save", "--no-peers"])
+    output = capsys.readouterr().out
+    assert all(cells_of(output, "dense-async-stall")[0])
+    assert float(cells_of(output, "dense-save")[0][-1]) > 0
+
+
 def test_a_wrong_byte_stops_the_benchmark(scratch, tmp_path):
     workloads.Workload("dense", 64, scratch).checkpoint("safetensors")
     shutil.copytree(scratch / "dense-64", tmp_path / "dense-64")

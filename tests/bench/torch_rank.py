@@ -2,6 +2,7 @@
 
 Usage: torch_rank.py save MANIFEST BY SAFETENSORS DESTINATION
        torch_rank.py PEER MANIFEST BY CHECKPOINT      prints what it measured, as a line of JSON
+       torch_rank.py SAVER MANIFEST BY SAFETENSORS DESTINATION      the same, for a save
        torch_rank.py dcp_to_torch SOURCE DESTINATION  the same, in one process without gloo
 """
 
@@ -11,6 +12,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
@@ -81,6 +83,24 @@ def time_peer(peer: str, path: str, state: State, slices: Slices) -> dict[str, f
     return {"rank": dist.get_rank(), "seconds": seconds, "before": before, "peak": peak, "crc": crc}
 
 
+def time_save(saver: str, state: State, destination: str) -> dict[str, float]:
+    """The time for which the second of two saves keeps its caller."""
+    writer = dcp.FileSystemWriter(destination, cache_staged_state_dict=True)
+    last = next(reversed(state))
+    for is_timed in (False, True):
+        dist.barrier()
+        start = time.perf_counter()
+        if saver == "dcp.save":
+            dcp.save(state if is_timed else {last: state[last]}, checkpoint_id=destination)
+            seconds = time.perf_counter() - start
+        else:
+            pending = dcp.async_save(state, storage_writer=writer)
+            seconds = time.perf_counter() - start
+            assert isinstance(pending, Future)
+            pending.result()
+    return {"rank": dist.get_rank(), "seconds": seconds}
+
+
 def time_conversion(source: str, destination: str) -> None:
     start = time.perf_counter()
     dcp_to_torch_save(source, destination)
@@ -94,6 +114,9 @@ def main(operation: str, manifest: str, by: str, source: str, *destination: str)
     if operation == "save":
         load_safetensors(source, state, slices)
         dcp.save(state, checkpoint_id=destination[0])
+    elif destination:
+        load_safetensors(source, state, slices)
+        sys.stdout.write(json.dumps(time_save(operation, state, destination[0])) + "\n")
     else:
         # One write, so that the ranks' lines cannot mix.
         sys.stdout.write(json.dumps(time_peer(operation, source, state, slices)) + "\n")

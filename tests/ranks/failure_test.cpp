@@ -80,7 +80,9 @@ TEST_P(Failure, AFailedSaveLeavesTheOldCheckpointAndNothingElse) {
       if (rank() == fault.second && access.action == fault.first) throw IoError("disk full");
     };
     const auto state = [&] { return newer; };
-    EXPECT_THAT(error_of<IoError>([&] { save_state(files, state, path, options); }),
+    EXPECT_THAT(error_of<IoError>([&] {
+                  save_now({files, state, path, options});
+                }),
                 HasSubstr("disk full"));
     Group::world().barrier();
     EXPECT_EQ(files_beside(path), before);

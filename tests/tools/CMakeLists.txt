@@ -8,3 +8,7 @@ target_compile_options(load_slices PRIVATE -O0)
 add_executable(write_torch write_torch.cpp)
 target_link_libraries(write_torch PRIVATE shardwright::shardwright)
 target_compile_options(write_torch PRIVATE -O0)
+
+add_executable(save_behind save_behind.cpp)
+target_link_libraries(save_behind PRIVATE shardwright::shardwright MPI::MPI_CXX)
+target_compile_options(save_behind PRIVATE -O0)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -9,6 +10,8 @@
 #include <shardwright/value.h>
 
 namespace shardwright {
+
+class Flight;
 
 // Every function here is collective over its options' group: all ranks call it, and all return or
 // all throw. None keeps a reference to its arguments.
@@ -82,6 +85,27 @@ Value read(const std::string& path, const LoadOptions& options = {});
 /// and values that several ranks hold must be equal, unless they are buffers or marked PerRank.
 SaveReport save(const Dict& state, const std::string& path, const SaveOptions& options = {});
 SaveReport save(Stateful& source, const std::string& path, const SaveOptions& options = {});
+
+/// A save that goes on behind its caller. A handle, for the thread that started the save. Dropping
+/// it stops nothing.
+class PendingSave {
+ public:
+  /// Opaque to users.
+  explicit PendingSave(std::shared_ptr<Flight> flight) : flight_(std::move(flight)) {}
+  /// Collective. Whether wait() would return or throw at once.
+  bool done() const;
+  /// Collective. Waits until the checkpoint is committed, or throws why it is not.
+  SaveReport wait() const;
+
+ private:
+  std::shared_ptr<Flight> flight_;
+};
+
+/// save(), which returns as soon as it has copied the state; the caller may then change that. A
+/// group has one such save at a time: its next save waits for it, and so does the end of the
+/// process. An error that wait() has not thrown comes out there.
+PendingSave async_save(const Dict& state, const std::string& path, const SaveOptions& options = {});
+PendingSave async_save(Stateful& source, const std::string& path, const SaveOptions& options = {});
 
 /// Rewrites a checkpoint in another format or sharding, in flat memory, sharing the work by bytes.
 SaveReport convert(const std::string& source, const std::string& destination,

@@ -66,7 +66,7 @@ struct LoadReport {
   std::vector<std::string> transports;
 };
 
-/// What a save or a conversion did. The same on every rank.
+/// What a save or a conversion did. The same on every rank, times apart.
 struct SaveReport {
   std::string format;
   std::int64_t tensors = 0;  ///< How many tensor names were written.
@@ -75,6 +75,8 @@ struct SaveReport {
   std::int64_t bytes_read = 0;        ///< By a conversion, over all ranks.
   std::int64_t bytes_unverified = 0;  ///< Payload among those that no checksum covered.
   double seconds = 0;
+  double stall_seconds = 0;  ///< For how many of those a save kept its caller waiting.
+  bool reused_plan = false;  ///< Whether the state had the structure of the group's last save.
   /// Buffers that differed between ranks; the lowest rank's were saved.
   std::vector<std::string> differing_buffers;
   std::vector<std::string> warnings;  ///< Sentences for a person.

@@ -50,15 +50,6 @@ std::string unwrapped(std::string_view name, const std::vector<Cut>& cuts) {
   return result;
 }
 
-// The optimizer whose `param_groups.N.params` or `param_names` lists this text, if there is one.
-const TreeNode* listing_optimizer(const Leaf& leaf) {
-  if (!leaf.value->is<std::string>()) return nullptr;
-  const TreeNode* list = leaf.parent;
-  if (list->own_name() != "params" && list->own_name() != "param_names") return nullptr;
-  const TreeNode* groups = list->parent->parent;
-  return groups != nullptr && groups->own_name() == "param_groups" ? groups->parent : nullptr;
-}
-
 class Unwrapper {
  public:
   explicit Unwrapper(Scope& scope) : scope_(scope) {}
@@ -104,9 +95,10 @@ class Unwrapper {
   void unwrap_parameter_lists() {
     std::unordered_map<const TreeNode*, std::vector<std::string*>> listed;
     for (Leaf* leaf : scope_.leaves()) {
-      const TreeNode* optimizer = listing_optimizer(*leaf);
-      if (optimizer != nullptr && is_under(optimizer->name, scope_.under())) {
-        listed[optimizer].push_back(&leaf->value->as<std::string>());
+      const TreeNode* optimizer = leaf->listing_optimizer();
+      if (optimizer == nullptr || !is_under(optimizer->name, scope_.under())) continue;
+      for (Value& item : leaf->value->as<List>()) {
+        if (auto* name = item.get_if<std::string>()) listed[optimizer].push_back(name);
       }
     }
     for (const auto& [optimizer, names] : listed) {

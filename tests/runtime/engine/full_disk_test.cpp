@@ -43,8 +43,7 @@ TEST(FullDisk, AtAnyPointOfASaveLeavesTheOldCheckpointAndNothingElse) {
         if (!access.fetches() && access.action != "open" && --left < 0) throw IoError("no space");
       };
       const std::string error = error_of<IoError>([&] {
-        save_state(
-            files, [] { return state_at_step(2); }, path, options);
+        save_now({files, [] { return state_at_step(2); }, path, options});
       });
       if (left >= 0) break;
       ASSERT_EQ(error, "no space");

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "formats/io/file_system.h"
+
+// The names in a run folder, which holds a checkpoint for each saved step.
+namespace shardwright {
+
+struct SavedStep {
+  std::int64_t number = 0;
+  std::string name;
+};
+
+std::string step_name(std::int64_t number);
+/// Oldest first. Of two with one number, the one with more leading zeros is the newer.
+std::vector<SavedStep> steps_among(const std::vector<std::string>& names);
+
+/// What a step is called once the write `id` has set it aside.
+std::string set_aside_name(const std::string& name, std::uint64_t id);
+bool is_set_aside(std::string_view name);
+
+/// The path of the newest step among the names in the directory `path`; empty if it has none.
+std::string newest_step_among(const std::vector<std::string>& names, const std::string& path);
+/// The newest step of a run folder, and any other path as it is.
+std::string newest_step_in(FileSystem& files, const std::string& path);
+
+}  // namespace shardwright

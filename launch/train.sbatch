@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Trains to a given step, over as many allocations as that takes.
+#   sbatch launch/train.sbatch RUN_FOLDER STEPS [--save-every N] ...
+# Two minutes before the time limit Slurm sends the ranks SIGUSR1, and on pre-emption SIGTERM.
+# Either makes them save one step and leave.
+#SBATCH --job-name=shardwright-train
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+# Otherwise the shell would end, and the job with it, while the ranks are saving.
+trap : TERM
+
+srun --mpi=pmix shardwright-train --checkpoint "$1" --steps "$2" "${@:3}"
+[[ -e $1/step_$2 ]] || scontrol requeue "$SLURM_JOB_ID"

@@ -1,0 +1,157 @@
+#include "runtime/checkpointer/leftovers.h"
+
+#include <sys/utsname.h>
+
+#include <algorithm>
+#include <ctime>
+#include <thread>
+
+#include "formats/native/tables.h"
+#include "formats/publication.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kSaving = ".saving-";
+constexpr std::string_view kRemoving = ".removing-";
+constexpr std::string_view kLockSuffix = ".lock";
+constexpr std::size_t kIdSize = 16;
+// Locks may not reach across hosts. This is well past any write's deadline, and past clock skew.
+constexpr std::int64_t kIdleSeconds = 3600;
+
+std::string host_name() {
+  utsname host{};
+  uname(&host);
+  return host.nodename;
+}
+
+// What follows `prefix` and an id in a name, if it starts so.
+std::optional<std::string_view> after_id(std::string_view name, std::string_view prefix) {
+  const std::size_t end = prefix.size() + kIdSize;
+  const bool has_id = name.starts_with(prefix) && name.size() >= end &&
+                      name.find_first_not_of("0123456789abcdef", prefix.size()) >= end;
+  return has_id ? std::optional(name.substr(end)) : std::nullopt;
+}
+
+std::string inside(const std::string& folder, std::string_view name) {
+  return path_inside(folder, name, folder);
+}
+
+bool is_long_idle(FileSystem& files, const std::string& workspace, const std::string& lock) {
+  std::int64_t latest = files.examine(lock).modified;
+  if (files.kind(workspace) == PathKind::directory) {
+    for (const std::string& name : files.list(workspace))
+      latest = std::max(latest, files.examine(inside(workspace, name)).modified);
+  }
+  return std::time(nullptr) - latest > kIdleSeconds;
+}
+
+// Only the lock's holder can publish, so other ranks that outlive it do not matter.
+void condemn_if_orphaned(FileSystem& files, const std::string& folder, const std::string& name) {
+  const std::string workspace = inside(folder, name);
+  const std::string lock_path = workspace + std::string(kLockSuffix);
+  std::optional<Lock> lock;
+  if (files.kind(lock_path) != PathKind::missing) {
+    lock = files.lock(lock_path);
+    if (lock->state == Lock::State::busy) return;
+    const auto file = files.open(lock_path);
+    const std::string host = host_name();
+    const bool is_of_this_host = file->is_local() || (file->size() == std::ssize(host) &&
+                                                      file->read_string(0, file->size()) == host);
+    const bool lock_tells = lock->state == Lock::State::taken && is_of_this_host;
+    if (!lock_tells && !is_long_idle(files, workspace, lock_path)) return;
+  }
+  if (files.kind(workspace) == PathKind::directory)
+    condemn(files, folder, name, std::stoull(name.substr(kSaving.size()), nullptr, 16));
+  files.remove(lock_path);
+}
+
+// Files that are no part of the checkpoint stay, in a directory that is no step.
+void remove_condemned(FileSystem& files, const std::string& folder, const std::string& name) {
+  const std::string path = inside(folder, name);
+  if (files.kind(path) != PathKind::directory || files.examine(path).is_link) return;
+  for (const std::string& file : files.list(path)) {
+    if (file == native::kIndexName || native::is_data_file_name(file) ||
+        Publication::is_temporary(file)) {
+      files.remove(inside(path, file));
+    }
+  }
+  const std::vector<std::string> rest = files.list(path);
+  if (rest.empty()) return files.remove(path);
+  // NFS keeps a removed file under such a name while it is open.
+  if (std::ranges::all_of(rest, [](const std::string& file) { return file.starts_with(".nfs"); }))
+    return;
+  const std::string kept = fmt::format("{}.extras-{}", name.substr(kRemoving.size() + kIdSize + 1),
+                                       name.substr(kRemoving.size(), kIdSize));
+  files.rename(path, inside(folder, kept), false);
+}
+
+}  // namespace
+
+Workspace::Workspace(std::string folder, std::uint64_t id)
+    : folder_(std::move(folder)),
+      id_(id),
+      path_(inside(folder_, fmt::format("{}{}", kSaving, id_text(id)))) {}
+
+void Workspace::claim(FileSystem& files) {
+  const std::string path = path_ + std::string(kLockSuffix);
+  // Another job's clearing may take the new file for an orphan's, for a moment.
+  constexpr int kTries = 1000;
+  for (int tries = 1; (lock_ = files.lock(path))->state == Lock::State::busy; ++tries) {
+    if (tries == kTries) fail<IoError>("{}: another process keeps it locked", printable(path));
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  const auto file = files.reopen(path);
+  file->write(0, bytes_of(host_name()));
+  file->finish(false);
+}
+
+void Workspace::release(FileSystem& files) noexcept {
+  if (!lock_) return;
+  try {
+    if (files.kind(path_) != PathKind::missing) {
+      const std::string name = path_.substr(path_.rfind('/') + 1);
+      condemn(files, folder_, name, id_);
+      remove_condemned(files, folder_, fmt::format("{}{}-{}", kRemoving, id_text(id_), name));
+    }
+    files.remove(path_ + std::string(kLockSuffix));
+  } catch (const std::exception&) {
+    // Unlocked, it is a leftover for the next save.
+  }
+  lock_.reset();
+}
+
+void condemn(FileSystem& files, const std::string& folder, const std::string& name,
+             std::uint64_t id) {
+  files.rename(inside(folder, name),
+               inside(folder, fmt::format("{}{}-{}", kRemoving, id_text(id), name)), false);
+}
+
+std::vector<std::string> clear_leftovers(FileSystem& files, const std::string& folder) {
+  std::vector<std::string> warnings;
+  const auto for_each_name = [&](const auto& clear) {
+    for (const std::string& name : files.list(folder)) {
+      try {
+        clear(name);
+      } catch (const Error& error) {
+        // Another job may be clearing too.
+        if (files.kind(inside(folder, name)) != PathKind::missing)
+          warnings.push_back(fmt::format("a leftover stays: {}", error.what()));
+      }
+    }
+  };
+  for_each_name([&](const std::string& name) {
+    const auto rest = after_id(name, kSaving);
+    if (rest == "" || rest == kLockSuffix)
+      condemn_if_orphaned(files, folder, name.substr(0, name.size() - rest->size()));
+  });
+  for_each_name([&](const std::string& name) {
+    if (after_id(name, kRemoving).value_or("").starts_with('-'))
+      remove_condemned(files, folder, name);
+  });
+  return warnings;
+}
+
+}  // namespace shardwright

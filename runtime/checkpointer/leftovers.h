@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "formats/io/file_system.h"
+
+// What a run folder holds while steps come and go, and how it is cleared after a crash.
+namespace shardwright {
+
+/// The directory in which the write `id` grows, beside a locked file that shows it to be alive.
+class Workspace {
+ public:
+  Workspace(std::string folder, std::uint64_t id);
+
+  const std::string& path() const { return path_; }
+  /// Takes the lock. The directory may be made from then on.
+  void claim(FileSystem& files);
+  /// Removes the directory unless it has been published, and then the lock.
+  void release(FileSystem& files) noexcept;
+
+ private:
+  std::string folder_;
+  std::uint64_t id_;
+  std::string path_;
+  std::optional<Lock> lock_;
+};
+
+/// Takes a directory out of sight by one rename, so that nobody finds it half removed.
+void condemn(FileSystem& files, const std::string& folder, const std::string& name,
+             std::uint64_t id);
+
+/// Removes what has been condemned, and the workspaces whose writers are surely gone. It takes no
+/// space, so it works on a full disk. Returns a sentence for each thing that stays.
+std::vector<std::string> clear_leftovers(FileSystem& files, const std::string& folder);
+
+}  // namespace shardwright

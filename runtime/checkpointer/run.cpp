@@ -1,0 +1,222 @@
+#include "runtime/checkpointer/run.h"
+
+#include <algorithm>
+
+#include "formats/recognize.h"
+#include "runtime/group/communicator.h"
+#include "runtime/load/load.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// Tells what a load that failed may have left in the target.
+class Overwriting {
+ public:
+  void note(const LoadReport& report) {
+    if (!spared_) spared_ = report.missing;
+    std::erase_if(*spared_, [&](const std::string& name) {
+      return std::ranges::find(report.missing, name) == report.missing.end();
+    });
+  }
+
+  // What an older step lacks, with the policy's leave, it cannot put right.
+  void require_covered_by(const LoadReport& report, const std::string& path) const {
+    if (!spared_) return;
+    const std::set<std::string_view> spared(spared_->begin(), spared_->end());
+    for (const std::string& name : report.missing) {
+      if (spared.contains(name)) continue;
+      fail<MismatchError>(
+          "{}: lacks {}, which a damaged newer step may have overwritten; start again, and name "
+          "this step",
+          printable(path), quote(name));
+    }
+  }
+
+ private:
+  std::optional<Names> spared_;
+};
+
+std::string reason_of(const Error& error) {
+  std::string reason = error.what();
+  if (reason.ends_with(kPartlyOverwritten))
+    reason.resize(reason.size() - kPartlyOverwritten.size());
+  return reason;
+}
+
+[[noreturn]] void fail_all_damaged(const std::string& folder, const Resumption& resumption) {
+  std::string reasons;
+  for (const auto& [step, reason] : resumption.passed_over)
+    reasons += fmt::format("\n  step {}: {}", step, reason);
+  fail<FormatError>("{}: none of its steps can be loaded:{}", printable(folder), reasons);
+}
+
+[[noreturn]] void fail_no_such_step(const std::string& folder, std::int64_t wanted,
+                                    const std::vector<SavedStep>& steps) {
+  Names names;
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) names.push_back(step->name);
+  fail<UsageError>("{}: has no step {}; it has {}", printable(folder), wanted,
+                   names.empty() ? "none" : list_briefly(names));
+}
+
+}  // namespace
+
+Run::Run(FileSystem& files, std::string folder, CheckpointerOptions options)
+    : files_(files),
+      options_(std::move(options)),
+      folder_(std::move(folder)),
+      history_(
+          std::make_shared<RunHistory>(RunHistory{folder_, options_.keep, options_.keep_every})) {
+  if (folder_.empty()) fail<UsageError>("the run folder's path is empty");
+  if (options_.keep < 0 || options_.keep_every < 0)
+    fail<UsageError>("keep and keep_every must not be negative");
+  if (options_.keep == 0 && options_.keep_every > 0)
+    fail<UsageError>("keep_every needs keep, without which every step stays");
+}
+
+Names Run::list(std::string_view arguments) const {
+  const auto look = [&](Names& calls) {
+    for (std::size_t rank = 1; rank < calls.size(); ++rank) {
+      if (calls[rank] == calls[0]) continue;
+      fail<UsageError>("all ranks share one run, but rank 0 names {} and rank {} names {}",
+                       calls[0], rank, calls[rank]);
+    }
+    BinaryWriter out;
+    if (files_.kind(folder_) == PathKind::missing) return out.take();
+    for (const std::string& name : files_.list(folder_)) out.text(name);
+    return out.take();
+  };
+  const std::string encoded = options_.group.communicator().round(
+      "listing the steps", [&] { return printable(folder_) + std::string(arguments); }, look);
+  Names names;
+  for (BinaryReader in(encoded); !in.done();) names.emplace_back(in.text());
+  return names;
+}
+
+std::vector<std::int64_t> Run::steps() const {
+  std::vector<std::int64_t> numbers;
+  for (const SavedStep& step : steps_among(list(""))) {
+    if (numbers.empty() || numbers.back() != step.number) numbers.push_back(step.number);
+  }
+  return numbers;
+}
+
+LoadOptions Run::loading(const Policy& policy) const {
+  return {.group = options_.group,
+          .policy = policy,
+          .memory = options_.memory,
+          .threads = options_.threads};
+}
+
+void Run::remember(const std::vector<SavedStep>& steps) {
+  history_->known.emplace();
+  for (const SavedStep& step : steps) history_->known->insert(step.number);
+}
+
+Resumption Run::start_afresh(Dict& state, const ResumeOptions& options, const Names& names) {
+  if (const auto aside = std::ranges::find_if(names, is_set_aside); aside != names.end()) {
+    fail<FormatError>(
+        "{}: has no step, but {} was set aside. Give that its old name, or start in a new folder",
+        printable(folder_), quote(*aside));
+  }
+  if (const Names found = checkpoint_names(names); !found.empty()) {
+    fail<UsageError>(
+        "{}: is a checkpoint, with {}, and no run folder. Start from it with init_from, in a new "
+        "folder",
+        printable(folder_), list_briefly(found));
+  }
+  remember({});
+  if (options.init_from.empty()) return {};
+  Target target{&state};
+  options_.group.communicator().together("finding what init_from fills", [&] {
+    if (options.init_into.empty()) return;
+    Value* part = state.find(options.init_into);
+    const auto* object = part != nullptr ? part->get_if<std::shared_ptr<Stateful>>() : nullptr;
+    target = {part != nullptr ? part->get_if<Dict>() : nullptr,
+              object != nullptr ? object->get() : nullptr};
+    if (target.state == nullptr && target.object == nullptr) {
+      fail<UsageError>("init_into: the state has no module or dict under {}",
+                       quote(options.init_into));
+    }
+  });
+  return {.path = options.init_from,
+          .report = load_target(files_, target, options.init_from, loading(options.init_policy))};
+}
+
+Resumption Run::resume(Dict& state, const ResumeOptions& options) {
+  wait();
+  const std::string arguments =
+      (options.step ? fmt::format(" at step {}", *options.step) : "") +
+      (options.init_from.empty() ? "" : " from " + printable(options.init_from));
+  Resumption resumption;
+  Overwriting overwriting;
+  std::set<std::string> tried;
+  // Each try looks again, since a job that is still ending may have replaced what was there.
+  while (true) {
+    const Names names = list(arguments);
+    const std::vector<SavedStep> steps = steps_among(names);
+    const auto step = std::find_if(steps.rbegin(), steps.rend(), [&](const SavedStep& saved) {
+      return !tried.contains(saved.name) && options.step.value_or(saved.number) == saved.number;
+    });
+    if (step == steps.rend()) {
+      if (!tried.empty()) fail_all_damaged(folder_, resumption);
+      if (options.step) fail_no_such_step(folder_, *options.step, steps);
+      return start_afresh(state, options, names);
+    }
+    tried.insert(step->name);
+    const std::string path = path_inside(folder_, step->name, folder_);
+    try {
+      resumption.report = load_target(files_, {&state}, path, loading(options.policy),
+                                      [&](const LoadReport& matched) {
+                                        overwriting.require_covered_by(matched, path);
+                                        overwriting.note(matched);
+                                      });
+      resumption.step = step->number;
+      resumption.path = path;
+      remember(steps);
+      break;
+    } catch (const Error& error) {
+      const bool is_damage = dynamic_cast<const FormatError*>(&error) != nullptr ||
+                             dynamic_cast<const IoError*>(&error) != nullptr;
+      if (!is_damage || options.step) throw;
+      resumption.passed_over.push_back({step->number, reason_of(error)});
+    }
+  }
+  if (options_.group.rank() == 0) history_->rebase(files_, *resumption.step, resumption.path);
+  Names& warnings = resumption.report.warnings;
+  auto place = warnings.begin();
+  for (const auto& [step, reason] : resumption.passed_over)
+    place = warnings.insert(place, fmt::format("step {} was passed over: {}", step, reason)) + 1;
+  return resumption;
+}
+
+SaveTask Run::task_for(std::int64_t step, const Dict& state) const {
+  return {.files = files_,
+          .state =
+              [&state, step] {
+                if (step < 0) fail<UsageError>("a step cannot be negative, as {} is", step);
+                return state;
+              },
+          .path = path_inside(folder_, step_name(step), folder_),
+          .options = {.group = options_.group,
+                      .format = "hdf5",
+                      .memory = options_.memory,
+                      .threads = options_.threads},
+          .make_writer =
+              [step, history = history_](const WriteRequest& request) {
+                return make_step_writer(request, step, history);
+              }};
+}
+
+SaveReport Run::save(std::int64_t step, const Dict& state) {
+  return save_now(task_for(step, state));
+}
+
+PendingSave Run::async_save(std::int64_t step, const Dict& state) {
+  return save_behind(task_for(step, state));
+}
+
+}  // namespace shardwright

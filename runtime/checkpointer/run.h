@@ -1,0 +1,37 @@
+#pragma once
+
+#include <shardwright/checkpointer.h>
+
+#include "formats/run/steps.h"
+#include "runtime/checkpointer/step_writer.h"
+#include "runtime/save/save.h"
+
+namespace shardwright {
+
+/// A Checkpointer, through a given door.
+class Run {
+ public:
+  Run(FileSystem& files, std::string folder, CheckpointerOptions options);
+
+  Resumption resume(Dict& state, const ResumeOptions& options);
+  SaveReport save(std::int64_t step, const Dict& state);
+  PendingSave async_save(std::int64_t step, const Dict& state);
+  void wait() const { finish_pending_save(options_.group); }
+  std::vector<std::int64_t> steps() const;
+
+ private:
+  /// Collective. What rank 0 sees in the folder. The ranks must pass equal `arguments`.
+  std::vector<std::string> list(std::string_view arguments) const;
+  SaveTask task_for(std::int64_t step, const Dict& state) const;
+  LoadOptions loading(const Policy& policy) const;
+  Resumption start_afresh(Dict& state, const ResumeOptions& options,
+                          const std::vector<std::string>& names);
+  void remember(const std::vector<SavedStep>& steps);
+
+  FileSystem& files_;
+  CheckpointerOptions options_;
+  std::string folder_;
+  std::shared_ptr<RunHistory> history_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <string_view>
+
+namespace shardwright {
+
+/// Ends the process if its rank is stuck inside a phase, as in a write to a dead file server. Ranks
+/// watch each other, but that fails when all are stuck, or there is only one.
+class StallWatch {
+ public:
+  class Phase {
+   public:
+    Phase(StallWatch& watch, std::string_view name, std::chrono::milliseconds timeout);
+    Phase(const Phase&) = delete;
+    Phase& operator=(const Phase&) = delete;
+    ~Phase();
+
+   private:
+    StallWatch& watch_;
+  };
+
+  explicit StallWatch(int rank);
+  ~StallWatch();
+  void beat() { has_beaten_.store(true, std::memory_order_relaxed); }
+
+ private:
+  struct Watcher;
+
+  int rank_;
+  std::atomic<bool> has_beaten_ = false;
+  std::unique_ptr<Watcher> watcher_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <shardwright/checkpoint.h>
+
+namespace shardwright {
+
+class Run;
+
+struct CheckpointerOptions {
+  Group group;
+  /// How many of the newest steps stay after a save; 0 keeps all.
+  int keep = 0;
+  /// Steps that are a multiple of this stay too; 0 for none. Needs `keep`.
+  std::int64_t keep_every = 0;
+  std::int64_t memory = kDefaultMemory;
+  int threads = 0;
+};
+
+struct ResumeOptions {
+  /// This step and no other, rather than the newest whole one.
+  std::optional<std::int64_t> step;
+  /// For the run's own steps. May differ from rank to rank, as `init_policy` may.
+  Policy policy;
+  /// A checkpoint in any format, to load if the run has no step yet.
+  std::string init_from;
+  /// The key of the state that `init_from` fills, such as "model"; empty for the whole state.
+  std::string init_into;
+  Policy init_policy;
+};
+
+struct Resumption {
+  struct PassedOver {
+    std::int64_t step = 0;
+    std::string reason;
+  };
+
+  /// Nothing on a first start.
+  std::optional<std::int64_t> step;
+  /// What was loaded: a step, `init_from`, or empty for nothing.
+  std::string path;
+  /// Steps that could not be read, newest first. The report's warnings tell of them too.
+  std::vector<PassedOver> passed_over;
+  LoadReport report;
+};
+
+/// Numbered steps in a run folder that all ranks share. A handle, for one thread at a time. Every
+/// call but the constructor is collective. Destroying it does not wait for a save or stop one.
+class Checkpointer {
+ public:
+  /// Touches no file. The first save makes the folder.
+  explicit Checkpointer(std::string folder, const CheckpointerOptions& options = {});
+
+  /// Loads the newest step that can be read, and changes no file. A step that does not fit `state`
+  /// is a MismatchError, and steps of which none can be read are a FormatError.
+  Resumption resume(Dict& state, const ResumeOptions& options = {});
+
+  /// Publishes a step. Once that is on the disk, it sets aside the steps that this job has gone
+  /// back before, and removes those that are not to be kept.
+  SaveReport save(std::int64_t step, const Dict& state);
+  /// The same behind the caller's back; see async_save() in <shardwright/checkpoint.h>.
+  PendingSave async_save(std::int64_t step, const Dict& state);
+  /// Waits for the group's pending save, if there is one, and throws its error.
+  void wait();
+
+  /// The published steps, oldest first.
+  std::vector<std::int64_t> steps() const;
+
+ private:
+  std::shared_ptr<Run> run_;
+};
+
+}  // namespace shardwright

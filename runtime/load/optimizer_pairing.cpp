@@ -1,0 +1,188 @@
+#include "runtime/load/optimizer_pairing.h"
+
+#include <algorithm>
+#include <map>
+
+#include "runtime/match/components.h"
+#include "runtime/match/wrappers.h"
+#include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+using Parameters = std::vector<GroupedParameter>;
+using Positions = std::vector<std::optional<std::size_t>>;
+
+Positions pair_by_name(const Parameters& wanted, const Parameters& saved, bool through_wrappers) {
+  const auto names_of = [](const Parameters& parameters) {
+    std::vector<std::string> names;
+    for (const GroupedParameter& parameter : parameters) names.push_back(parameter.name);
+    return names;
+  };
+  Positions positions = match_through_wrappers(names_of(wanted), names_of(saved));
+  for (std::size_t i = 0; i < positions.size() && !through_wrappers; ++i) {
+    if (positions[i] && saved[*positions[i]].name != wanted[i].name) positions[i].reset();
+  }
+  return positions;
+}
+
+std::vector<std::size_t> group_sizes(const Value& groups) {
+  std::vector<std::size_t> sizes;
+  for (const Value& group : groups.as<List>())
+    sizes.push_back(group.as<Dict>().at("params").as<List>().size());
+  return sizes;
+}
+
+// The first setting in which two saved groups differ, and which the target does not keep.
+std::optional<std::string> find_conflict(const std::string& group_name, const Dict& a,
+                                         const Dict& b, const PolicyRules& policy) {
+  for (const auto& [one, other] : {std::pair(&a, &b), std::pair(&b, &a)}) {
+    for (const auto& [key, value] : *one) {
+      if (lists_parameters(key) || is_tensor(value)) continue;
+      const Value* counterpart = other->find(key);
+      const std::string name = join_name(group_name, key_name(key));
+      if ((counterpart == nullptr || *counterpart != value) && !policy.keeps(name)) return name;
+    }
+  }
+  return std::nullopt;
+}
+
+void lay_over_groups(const std::string& name, const Parameters& wanted, const Parameters& saved,
+                     const Positions& positions, const List& saved_groups,
+                     const PolicyRules& policy, OptimizerPairing& pairing) {
+  List& groups = pairing.groups.as<List>();
+  std::vector<const GroupedParameter*> firsts(groups.size());
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    if (!positions[i]) continue;
+    const GroupedParameter& own = saved[*positions[i]];
+    const GroupedParameter*& first = firsts[wanted[i].group];
+    const Dict& source = saved_groups[own.group].as<Dict>();
+    if (first == nullptr) {
+      first = &own;
+      Dict group = hyperparameters_of(source);
+      for (const DictItem& item : groups[wanted[i].group].as<Dict>()) {
+        if (lists_parameters(item.key)) group[item.key] = item.value;
+      }
+      groups[wanted[i].group] = std::move(group);
+    }
+    if (first->group == own.group || policy.keeps(join_name(name, "param_groups"))) continue;
+    const auto conflict =
+        find_conflict(join_name(name, fmt::format("param_groups.{}", wanted[i].group)),
+                      saved_groups[first->group].as<Dict>(), source, policy);
+    if (!conflict) continue;
+    pairing.faults.push_back(fmt::format(
+        "{} and {} share a group in the target, but were saved with different values for {}; "
+        "`keep` leaves the target's",
+        quote(first->name), quote(own.name), quote(*conflict)));
+    return;
+  }
+}
+
+// The parameters of one group have one kind of state, so a part of another's is a damaged one.
+std::vector<std::string> find_lacking(const Value& state, const Value& fullest) {
+  std::vector<std::string> keys;
+  if (!state.is<Dict>() || !fullest.is<Dict>()) return keys;
+  for (const DictItem& item : fullest.as<Dict>()) {
+    if (!state.as<Dict>().contains(item.key)) keys.push_back(key_name(item.key));
+  }
+  if (state.as<Dict>().size() + keys.size() != fullest.as<Dict>().size()) keys.clear();
+  return keys;
+}
+
+std::size_t size_of_state(const Value* state) {
+  if (state == nullptr) return 0;
+  return state->is<Dict>() ? state->as<Dict>().size() : 1;
+}
+
+bool is_moment(std::string_view name) {
+  const std::string_view last = last_component(name);
+  return last == "exp_avg" || last == "exp_avg_sq" || last == "max_exp_avg_sq" ||
+         last == "momentum_buffer";
+}
+
+}  // namespace
+
+std::optional<OptimizerPairing> pair_optimizers(const std::string& name, const Value& groups,
+                                                const Value& saved_groups, const Value* saved_state,
+                                                const PolicyRules& policy) {
+  const auto wanted = parameters_of(groups);
+  const auto saved = parameters_of(saved_groups);
+  if (!wanted || !saved || (saved_state != nullptr && !saved_state->is<Dict>()))
+    return std::nullopt;
+  OptimizerPairing pairing{.groups = groups,
+                           .is_by_position = !all_have_names(*wanted) || !all_have_names(*saved)};
+  Positions positions;
+  if (!pairing.is_by_position) {
+    positions = pair_by_name(*wanted, *saved, policy.matches_wrappers());
+  } else if (group_sizes(groups) == group_sizes(saved_groups)) {
+    for (std::size_t i = 0; i < wanted->size(); ++i) positions.emplace_back(i);
+  } else {
+    pairing.faults.push_back(fmt::format(
+        "{} can only be matched by position, but its groups have [{}] parameters in the target and "
+        "[{}] in the checkpoint",
+        quote(name), fmt::join(group_sizes(groups), ", "),
+        fmt::join(group_sizes(saved_groups), ", ")));
+  }
+
+  // Some formats turn a number that is a key into text.
+  std::map<std::string, const Value*> unlisted;
+  if (saved_state != nullptr) {
+    for (const DictItem& item : saved_state->as<Dict>())
+      unlisted.emplace(key_name(item.key), &item.value);
+  }
+  std::vector<const Value*> states;
+  std::vector<const Value*> fullest(saved_groups.as<List>().size());
+  for (const GroupedParameter& parameter : *saved) {
+    auto item = unlisted.extract(key_name(parameter.key));
+    states.push_back(item && size_of_state(item.mapped()) > 0 ? item.mapped() : nullptr);
+    if (size_of_state(states.back()) > size_of_state(fullest[parameter.group]))
+      fullest[parameter.group] = states.back();
+  }
+  if (!unlisted.empty()) {
+    pairing.faults.push_back(
+        fmt::format("{} has saved state for {}, which none of its groups lists", quote(name),
+                    quote(unlisted.begin()->first)));
+  }
+  if (!pairing.faults.empty()) return pairing;
+
+  for (std::size_t i = 0; i < positions.size(); ++i) {
+    auto& pair = pairing.pairs.emplace_back(OptimizerPairing::Pair{(*wanted)[i]});
+    if (!positions[i]) continue;
+    const GroupedParameter& counterpart = (*saved)[*positions[i]];
+    pair.saved_key = key_name(counterpart.key);
+    pair.saved_state = states[*positions[i]];
+    if (pair.saved_state != nullptr)
+      pair.lacks = find_lacking(*pair.saved_state, *fullest[counterpart.group]);
+  }
+  lay_over_groups(name, *wanted, *saved, positions, saved_groups.as<List>(), policy, pairing);
+  return pairing;
+}
+
+Value allocate_state(const std::string& name, const std::string& saved_name, const Value& saved,
+                     const Value* parameter, Mismatch& mismatch) {
+  Value state = saved;
+  walk(state, [&](const std::string& path, Value& node) {
+    if (!is_tensor(node)) return true;
+    const EntryPtr entry = entry_of(node);
+    const bool is_alike = parameter != nullptr && shape_of(*parameter) == entry->shape;
+    if (parameter != nullptr && !is_alike && is_moment(path)) {
+      mismatch.misfits.push_back({join_name(name, path), join_name(saved_name, path),
+                                  form_of(*parameter), form_of(node),
+                                  "a moment has its parameter's shape"});
+    }
+    if (!entry->defect().empty()) {
+      node = Tensor();  // It is refused by name later, whatever size it claims.
+    } else if (const auto* like = is_alike ? parameter->get_if<ShardedTensor>() : nullptr) {
+      node = ShardedTensor::empty(entry->shape, entry->dtype, like->sharding(), like->rank(),
+                                  like->device());
+    } else {
+      node = Tensor::empty(entry->shape, entry->dtype, is_alike ? device_of(*parameter) : Device());
+    }
+    return false;
+  });
+  return state;
+}
+
+}  // namespace shardwright

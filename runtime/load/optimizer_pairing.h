@@ -1,0 +1,40 @@
+#pragma once
+
+#include "runtime/load/matching.h"
+#include "runtime/optimizer/param_groups.h"
+
+namespace shardwright {
+
+/// How a target optimizer's parameters meet a saved one's: by name where both have names, and else
+/// by each optimizer's own order.
+struct OptimizerPairing {
+  struct Pair {
+    GroupedParameter parameter;
+    /// Nothing if the saved optimizer does not have the parameter.
+    std::optional<std::string> saved_key;
+    /// Null if it has no state, as before its first step.
+    const Value* saved_state = nullptr;
+    /// What the state lacks of that of another parameter in its saved group.
+    std::vector<std::string> lacks;
+  };
+
+  /// One for each of the target's parameters, unless there are `faults`.
+  std::vector<Pair> pairs;
+  /// The target's groups, with the hyperparameters that their parameters were saved with.
+  Value groups;
+  bool is_by_position = false;
+  std::vector<std::string> faults;
+};
+
+/// `name` is the target optimizer's. `saved_state` may be null. Nothing unless both list their
+/// parameters.
+std::optional<OptimizerPairing> pair_optimizers(const std::string& name, const Value& groups,
+                                                const Value& saved_groups, const Value* saved_state,
+                                                const PolicyRules& policy);
+
+/// Memory for a parameter's saved state, in the saved dtypes. Tensors of the shape of `parameter`,
+/// which may be null, are laid out as it is. Notes moments of another shape as misfits.
+Value allocate_state(const std::string& name, const std::string& saved_name, const Value& saved,
+                     const Value* parameter, Mismatch& mismatch);
+
+}  // namespace shardwright
