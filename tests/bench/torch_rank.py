@@ -85,7 +85,6 @@ def time_peer(peer: str, path: str, state: State, slices: Slices) -> dict[str, f
 
 def time_save(saver: str, state: State, destination: str) -> dict[str, float]:
     """The time for which the second of two saves keeps its caller."""
-    writer = dcp.FileSystemWriter(destination, cache_staged_state_dict=True)
     last = next(reversed(state))
     for is_timed in (False, True):
         dist.barrier()
@@ -94,7 +93,7 @@ def time_save(saver: str, state: State, destination: str) -> dict[str, float]:
             dcp.save(state if is_timed else {last: state[last]}, checkpoint_id=destination)
             seconds = time.perf_counter() - start
         else:
-            pending = dcp.async_save(state, storage_writer=writer)
+            pending = dcp.async_save(state, checkpoint_id=destination)
             seconds = time.perf_counter() - start
             assert isinstance(pending, Future)
             pending.result()
