@@ -5,13 +5,13 @@
 namespace shardwright {
 namespace {
 
-::testing::AssertionResult none_of(const std::vector<std::string>& differences) {
+::testing::AssertionResult none_of(const std::vector<StateDifference>& differences) {
   constexpr std::size_t kMostShown = 20;
   if (differences.empty()) return ::testing::AssertionSuccess() << "nothing differs";
   ::testing::AssertionResult result = ::testing::AssertionFailure();
   result << differences.size() << (differences.size() == 1 ? " difference:" : " differences:");
   for (std::size_t i = 0; i < std::min(differences.size(), kMostShown); ++i) {
-    result << "\n  " << differences[i];
+    result << "\n  " << differences[i].sentence;
   }
   if (differences.size() > kMostShown) {
     result << "\n  and " << differences.size() - kMostShown << " more";

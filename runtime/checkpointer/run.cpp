@@ -116,7 +116,7 @@ void Run::remember(const std::vector<SavedStep>& steps) {
   for (const SavedStep& step : steps) history_->known->insert(step.number);
 }
 
-Resumption Run::start_afresh(Dict& state, const ResumeOptions& options, const Names& names) {
+Resumption Run::start_afresh(Target target, const ResumeOptions& options, const Names& names) {
   if (const auto aside = std::ranges::find_if(names, is_set_aside); aside != names.end()) {
     fail<FormatError>(
         "{}: has no step, but {} was set aside. Give that its old name, or start in a new folder",
@@ -130,13 +130,12 @@ Resumption Run::start_afresh(Dict& state, const ResumeOptions& options, const Na
   }
   remember({});
   if (options.init_from.empty()) return {};
-  Target target{&state};
   options_.group.communicator().together("finding what init_from fills", [&] {
     if (options.init_into.empty()) return;
-    Value* part = state.find(options.init_into);
+    Value* part = target.state->find(options.init_into);
     const auto* object = part != nullptr ? part->get_if<std::shared_ptr<Stateful>>() : nullptr;
     target = {part != nullptr ? part->get_if<Dict>() : nullptr,
-              object != nullptr ? object->get() : nullptr};
+              object != nullptr ? object->get() : nullptr, nullptr, target.allocator};
     if (target.state == nullptr && target.object == nullptr) {
       fail<UsageError>("init_into: the state has no module or dict under {}",
                        quote(options.init_into));
@@ -146,7 +145,8 @@ Resumption Run::start_afresh(Dict& state, const ResumeOptions& options, const Na
           .report = load_target(files_, target, options.init_from, loading(options.init_policy))};
 }
 
-Resumption Run::resume(Dict& state, const ResumeOptions& options) {
+Resumption Run::resume(Dict& state, const ResumeOptions& options, Allocator& allocator) {
+  const Target target{.state = &state, .allocator = &allocator};
   wait();
   const std::string arguments =
       (options.step ? fmt::format(" at step {}", *options.step) : "") +
@@ -164,12 +164,12 @@ Resumption Run::resume(Dict& state, const ResumeOptions& options) {
     if (step == steps.rend()) {
       if (!tried.empty()) fail_all_damaged(folder_, resumption);
       if (options.step) fail_no_such_step(folder_, *options.step, steps);
-      return start_afresh(state, options, names);
+      return start_afresh(target, options, names);
     }
     tried.insert(step->name);
     const std::string path = path_inside(folder_, step->name, folder_);
     try {
-      resumption.report = load_target(files_, {&state}, path, loading(options.policy),
+      resumption.report = load_target(files_, target, path, loading(options.policy),
                                       [&](const LoadReport& matched) {
                                         overwriting.require_covered_by(matched, path);
                                         overwriting.note(matched);

@@ -4,6 +4,7 @@
 
 #include "formats/run/steps.h"
 #include "runtime/checkpointer/step_writer.h"
+#include "runtime/load/matching.h"
 #include "runtime/save/save.h"
 
 namespace shardwright {
@@ -13,7 +14,8 @@ class Run {
  public:
   Run(FileSystem& files, std::string folder, CheckpointerOptions options);
 
-  Resumption resume(Dict& state, const ResumeOptions& options);
+  Resumption resume(Dict& state, const ResumeOptions& options,
+                    Allocator& allocator = Allocator::standard());
   SaveReport save(std::int64_t step, const Dict& state);
   PendingSave async_save(std::int64_t step, const Dict& state);
   void wait() const { finish_pending_save(options_.group); }
@@ -24,7 +26,7 @@ class Run {
   std::vector<std::string> list(std::string_view arguments) const;
   SaveTask task_for(std::int64_t step, const Dict& state) const;
   LoadOptions loading(const Policy& policy) const;
-  Resumption start_afresh(Dict& state, const ResumeOptions& options,
+  Resumption start_afresh(Target target, const ResumeOptions& options,
                           const std::vector<std::string>& names);
   void remember(const std::vector<SavedStep>& steps);
 

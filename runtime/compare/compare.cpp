@@ -17,7 +17,7 @@ namespace {
 constexpr std::string_view kPhase = "comparing states";
 
 struct Pairing {
-  std::vector<std::string> differences;
+  std::vector<StateDifference> differences;
   std::vector<std::string> names;
   std::vector<SlotPair> tensors;
 };
@@ -27,37 +27,37 @@ Pairing pair_tensors(const Value& first, const Value& second, std::string_view f
   Pairing pairing;
   for (const auto& [name, a, b] : pair_leaves(first, second)) {
     if (a == nullptr || b == nullptr) {
-      pairing.differences.push_back(
-          fmt::format("{} is only in {}", quote(name), a != nullptr ? first_title : second_title));
+      pairing.differences.push_back({name, fmt::format("{} is only in {}", quote(name),
+                                                       a != nullptr ? first_title : second_title)});
     } else if (is_tensor(*a) && form_of(*a) == form_of(*b)) {
       pairing.names.push_back(name);
       pairing.tensors.push_back({entry_of(*a), entry_of(*b), Box::whole(shape_of(*b))});
     } else if (*a != *b) {
-      pairing.differences.push_back(fmt::format("{} is {} in {}, but {} in {}", quote(name),
-                                                describe_leaf(*a, b), first_title,
-                                                describe_leaf(*b, a), second_title));
+      pairing.differences.push_back(
+          {name, fmt::format("{} is {} in {}, but {} in {}", quote(name), describe_leaf(*a, b),
+                             first_title, describe_leaf(*b, a), second_title)});
     }
   }
   return pairing;
 }
 
 // Collective.
-std::vector<std::string> finish_comparing(Fetcher& fetcher, Pairing pairing) {
+std::vector<StateDifference> finish_comparing(Fetcher& fetcher, Pairing pairing) {
   for (std::size_t i = 0; i < pairing.names.size(); ++i)
     fetcher.engine().set_name(*pairing.tensors[i].second, pairing.names[i]);
   const std::vector<bool> differs = find_differing_together(fetcher, pairing.tensors);
   for (std::size_t i = 0; i < differs.size(); ++i) {
     if (differs[i])
       pairing.differences.push_back(
-          fmt::format("{} has different values", quote(pairing.names[i])));
+          {pairing.names[i], fmt::format("{} has different values", quote(pairing.names[i]))});
   }
   return std::move(pairing.differences);
 }
 
 }  // namespace
 
-std::vector<std::string> compare_states(const Dict& first, const Dict& second,
-                                        const Group& group) try {
+std::vector<StateDifference> compare_states(const Dict& first, const Dict& second,
+                                            const Group& group) try {
   Communicator& communicator = group.communicator();
   const auto engine = start_engine(communicator, local_file_system(), kDefaultMemory, 0, true);
   Fetcher fetcher(communicator, local_file_system(), *engine, ReadMode::direct);
@@ -66,15 +66,16 @@ std::vector<std::string> compare_states(const Dict& first, const Dict& second,
   Pairing pairing =
       pair_tensors(both.at("first"), both.at("second"), "the first state", "the second state");
   for (const std::string& name : live.compare_replicas().names()) {
-    pairing.differences.push_back(fmt::format("{} differs between its replicas", quote(name)));
+    pairing.differences.push_back(
+        {name, fmt::format("{} differs between its replicas", quote(name))});
   }
   return finish_comparing(fetcher, std::move(pairing));
 } catch (const MismatchError& error) {
-  return {error.what()};
+  return {{"", error.what()}};
 }
 
-std::vector<std::string> compare_with_checkpoint(const Dict& state, const std::string& path,
-                                                 const LoadOptions& options) try {
+std::vector<StateDifference> compare_with_checkpoint(const Dict& state, const std::string& path,
+                                                     const LoadOptions& options) try {
   Communicator& group = options.group.communicator();
   const auto engine =
       start_engine(group, local_file_system(), options.memory, options.threads, options.verify);
@@ -98,13 +99,14 @@ std::vector<std::string> compare_with_checkpoint(const Dict& state, const std::s
             "to compare a state with a checkpoint, all ranks need the same path and policy");
       });
   for (const std::string& name : live.compare_replicas().names()) {
-    pairing.differences.push_back(fmt::format("{} differs between its replicas", quote(name)));
+    pairing.differences.push_back(
+        {name, fmt::format("{} differs between its replicas", quote(name))});
   }
-  std::vector<std::string> differences = finish_comparing(fetcher, std::move(pairing));
+  std::vector<StateDifference> differences = finish_comparing(fetcher, std::move(pairing));
   join_costs(group, *engine);
   return differences;
 } catch (const MismatchError& error) {
-  return {error.what()};
+  return {{"", error.what()}};
 }
 
 }  // namespace shardwright

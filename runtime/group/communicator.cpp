@@ -76,6 +76,7 @@ std::string Communicator::round(std::string_view phase, const Work& work, const 
     std::vector<std::string> results{work()};
     return decide(results);
   }
+  if (is_abandoned_) fail<UsageError>("this rank left the group in the middle of a call");
   if (outer_failure_) outer_failure_->raise();
   Outcome own;
   ++depth_;
@@ -157,6 +158,10 @@ Outcome Communicator::follow(std::string_view phase, const Outcome& own) {
 
 void Communicator::require_live_peers(std::string_view phase) {
   watch_.beat();
+  if (is_interrupted() && Clock::now() - *interrupted_at_ > kGraceAfterFailure) {
+    is_abandoned_ = true;
+    fail<Error>("interrupted while {}", phase);
+  }
   if (rank() != 0) {
     // Later than rank 0's deadline, since only it can name another rank.
     if (Clock::now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
@@ -219,8 +224,14 @@ void Communicator::flush(std::string_view phase) {
   }
 }
 
+bool Communicator::is_interrupted() {
+  if (!interrupted_at_ && is_interrupted_ && is_interrupted_()) interrupted_at_ = Clock::now();
+  return interrupted_at_.has_value();
+}
+
 void Communicator::pulse() {
   watch_.beat();
+  if (is_interrupted()) fail<Error>("interrupted");
   if (size() == 1) return progress_.show_if_due();
   while (take_message()) {
   }

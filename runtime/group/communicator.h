@@ -31,6 +31,12 @@ class Communicator {
   int size() const { return channel_ ? channel_->size() : 1; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   std::chrono::milliseconds timeout() const { return timeout_; }
+  /// While this says so, the rank's work fails, as for Ctrl-C. If the other ranks do not follow, it
+  /// stops waiting for them, and the group is of no more use. May be empty.
+  void set_interrupt(std::function<bool()> is_interrupted) {
+    is_interrupted_ = std::move(is_interrupted);
+    interrupted_at_.reset();
+  }
   std::shared_ptr<SaveMemory>& save_memory() { return save_memory_; }
   ProgressBoard& progress() { return progress_; }
   /// Of a group of several ranks only.
@@ -86,6 +92,7 @@ class Communicator {
   Outcome lead(std::string_view phase, Outcome own, const Decide& decide);
   Outcome follow(std::string_view phase, const Outcome& own);
   [[noreturn]] void fail_round(Outcome failure);
+  bool is_interrupted();
   bool take_message();
   void send_heartbeat_if_due();
   void require_live_peers(std::string_view phase);
@@ -115,6 +122,9 @@ class Communicator {
   std::vector<std::optional<Outcome>> outcomes_;
   std::vector<Clock::time_point> last_heard_;
   bool cancelled_ = false;
+  std::function<bool()> is_interrupted_;
+  std::optional<Clock::time_point> interrupted_at_;
+  bool is_abandoned_ = false;
 };
 
 /// Pauses between polls: not at all at first, then for longer, so that a waiting rank leaves its

@@ -18,13 +18,9 @@ bool takes_saved_shape(const Binding& binding, const PolicyRules& policy) {
          policy.may_resize(binding.name);
 }
 
-Value with_shape(const Value& target, const EntryPtr& entry) {
-  if (const auto* sharded = target.get_if<ShardedTensor>()) {
-    return ShardedTensor::empty(entry->shape, sharded->dtype(), sharded->sharding(),
-                                sharded->rank(), sharded->device());
-  }
+Value with_shape(const Value& target, const EntryPtr& entry, Allocator& allocator) {
   if (target.is<StoredTensor>()) return StoredTensor(entry);
-  return Tensor::empty(entry->shape, dtype_of(target), device_of(target));
+  return allocator.allocate(entry->shape, dtype_of(target), &target);
 }
 
 bool casts_unasked(DType from, DType to) {
@@ -69,7 +65,7 @@ bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
 
   if (resizes) {
     matching.report.resized.push_back({binding.name, shape, binding.entry->shape});
-    binding.resized = with_shape(binding.target, binding.entry);
+    binding.resized = with_shape(binding.target, binding.entry, *context.allocator);
   }
   if (found != wanted) {
     matching.report.cast.push_back({binding.name, found, wanted, !cast_is_exact(found, wanted)});

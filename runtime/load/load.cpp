@@ -47,7 +47,7 @@ void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
 std::vector<Piece> collect_bindings(Engine& engine, const std::list<Binding>& bindings) {
   std::vector<Piece> pieces;
   for (const Binding& binding : bindings) {
-    if (binding.tied_to != nullptr) continue;
+    if (binding.tied_to != nullptr || binding.is_loaded) continue;
     engine.use(device_of(binding.target));
     for (const LocalShard& shard : local_shards_of(binding.destination())) {
       engine.collect(*binding.entry, shard.box, shard.tensor, pieces);
@@ -56,13 +56,10 @@ std::vector<Piece> collect_bindings(Engine& engine, const std::list<Binding>& bi
   return pieces;
 }
 
-void install_resized(const std::list<Binding>& bindings) {
+void install_resized(const std::list<Binding>& bindings, Allocator& allocator) {
   for (const Binding& binding : bindings) {
     const Value& resized = (binding.tied_to != nullptr ? *binding.tied_to : binding).resized;
-    if (const auto* plain = resized.get_if<Tensor>()) binding.target.as<Tensor>().set_data(*plain);
-    if (const auto* sharded = resized.get_if<ShardedTensor>()) {
-      binding.target.as<ShardedTensor>().set_data(*sharded);
-    }
+    if (!resized.is<None>()) allocator.install(binding.target, resized);
   }
 }
 
@@ -89,16 +86,18 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
   const std::unique_ptr<Engine> engine =
       start_engine(group, files, options.memory, options.threads, options.verify);
   Fetcher fetcher(group, files, *engine, options.read);
-  const auto read_now = [&](const StoredTensor& stored) {
-    Tensor tensor = Tensor::empty(stored.shape(), stored.dtype());
+  const auto fill_now = [&](const Entry& entry, const Value& tensor) {
     std::vector<Piece> pieces;
-    engine->collect(*stored.entry(), Box::whole(stored.shape()), tensor, pieces);
+    engine->use(device_of(tensor));
+    engine->synchronize();  // The hook may have work under way.
+    for (const LocalShard& shard : local_shards_of(tensor))
+      engine->collect(entry, shard.box, shard.tensor, pieces);
     fetcher.fetch_alone(std::move(pieces));
-    return tensor;
   };
 
   Catalog catalog = open(fetcher);
-  const MatchContext context{catalog, options.policy.rules(), group.rank(), group.size(), read_now};
+  const MatchContext context{catalog,  options.policy.rules(), group.rank(), group.size(),
+                             fill_now, target.allocator};
   Matching matching;
   group.together("applying the policy",
                  [&] { catalog = options.policy.rules().apply(std::move(catalog)); });
@@ -111,7 +110,7 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
   if (before_writing) group.together("starting to read", [&] { before_writing(matching.report); });
   matching.report.ranks = fill_target(fetcher, plan, stopwatch);
   group.together("finishing the load", [&] {
-    install_resized(matching.bindings);
+    install_resized(matching.bindings, *target.allocator);
     for (const auto& finisher : matching.finishers) finisher();
   });
   matching.report.format = catalog.format;

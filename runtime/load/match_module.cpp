@@ -34,19 +34,34 @@ std::string join_paths(const std::string& outer, const std::string& inner) {
   return inner.empty() ? outer : join_name(outer, inner);
 }
 
+// A binding that does not fit is left for the check of all, which reports it.
+void load_ahead(Binding& binding, const MatchContext& context) {
+  Matching alone{{binding}};
+  check_bindings(alone, context);
+  for (const Binding& ready : alone.bindings) {
+    context.fill(*ready.entry, ready.destination());
+    if (!ready.resized.is<None>()) context.allocator->install(ready.target, ready.resized);
+    binding.is_loaded = true;
+  }
+}
+
 class ModuleMatcher {
  public:
   ModuleMatcher(const ModuleScope& scope, SavedIndex& saved, const MatchContext& context,
                 Matching& matching)
       : scope_(scope), saved_(saved), context_(context), matching_(matching) {
-    for_each_module(*scope.module,
-                    [&](const std::string& path, const Module&) { add_path(own_paths_, path); });
+    if (scope.hosted != nullptr) {
+      for (const std::string& path : scope.hosted->paths()) add_path(own_paths_, path);
+    } else {
+      for_each_module(*scope.module,
+                      [&](const std::string& path, const Module&) { add_path(own_paths_, path); });
+    }
     find_metadata();
   }
 
   void run() {
     Dict state = gather();
-    visit(*scope_.module, "", state);
+    scope_.hosted != nullptr ? hand_over(state) : visit(*scope_.module, "", state);
 
     // Hooks may have added to the list of missing keys, or taken from it.
     std::unordered_set<std::string> missing(keys_->missing_keys.begin(), keys_->missing_keys.end());
@@ -169,6 +184,30 @@ class ModuleMatcher {
     }
   }
 
+  void hand_over(const Dict& state) {
+    const auto request = [&](const std::string& key, const Value& target,
+                             const std::string& given_key, const Value& source) {
+      const auto given = given_.find(given_key);
+      Binding& binding = matching_.bindings.emplace_back(
+          Binding{full(key), given != given_.end() ? given->second->name : full(key), target});
+      if (is_tensor(source)) binding.entry = entry_of(source);
+      return [&binding, &context = context_] { load_ahead(binding, context); };
+    };
+    HostedLoad load{state,
+                    [&](const std::string& path) -> const Dict& { return metadata_of(path); },
+                    request,
+                    [&context = context_](const Value& source, const Value& target) {
+                      const EntryPtr entry = entry_of(source);
+                      if (const std::string defect = entry->defect(); !defect.empty())
+                        fail<FormatError>("a hook cannot read a tensor: {}", defect);
+                      context.fill(*entry, target);
+                    },
+                    [&](const std::string& key) { return context_.policy.keeps(full(key)); },
+                    *keys_,
+                    errors_};
+    scope_.hosted->load(load);
+  }
+
   void visit(Module& module, const std::string& path, Dict& state) {
     const ModuleParts& parts = ModuleParts::of(module);
     const std::string prefix = hook_prefix(path);
@@ -183,7 +222,11 @@ class ModuleMatcher {
         keys_->unexpected_keys,
         errors_,
         [&](const std::string& key, const Value& target) { requests.emplace_back(key, target); },
-        context_.read};
+        [&](const StoredTensor& stored) {
+          Tensor tensor = Tensor::empty(stored.shape(), stored.dtype());
+          context_.fill(*stored.entry(), tensor);
+          return tensor;
+        }};
     // A copy, since a hook may remove itself.
     for (const auto& hook : decltype(parts.load_pre_hooks)(parts.load_pre_hooks)) {
       hook.second(module, hook_context);

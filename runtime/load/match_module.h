@@ -2,6 +2,7 @@
 
 #include <shardwright/module.h>
 
+#include "runtime/load/hosted.h"
 #include "runtime/load/matching.h"
 #include "runtime/load/saved_index.h"
 
@@ -10,7 +11,9 @@ namespace shardwright {
 /// A module of the target, and the nodes that were matched to the keys of its state dict.
 struct ModuleScope {
   std::string name;
+  /// One of these.
   Module* module = nullptr;
+  HostedModule* hosted = nullptr;
   std::vector<std::pair<std::string, SavedIndex::Node*>> keys;
 };
 

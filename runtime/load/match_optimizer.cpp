@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/load/hosted.h"
 #include "runtime/load/optimizer_pairing.h"
 #include "runtime/optimizer/owners.h"
 #include "shard/any_tensor.h"
@@ -11,9 +12,14 @@
 namespace shardwright {
 namespace {
 
-// For each pair, the target's tensor that has the parameter's name, or null.
-std::vector<const Value*> find_parameters(const OptimizerPairing& pairing,
+// For each pair, the target's tensor that is the parameter, or null.
+std::vector<const Value*> find_parameters(const Dict& optimizer, const OptimizerPairing& pairing,
                                           const TargetTensors& tensors) {
+  if (const Value* given = optimizer.attributes().find(kOptimizedParameters)) {
+    std::vector<const Value*> all;
+    for (const Value& parameter : given->as<List>()) all.push_back(&parameter);
+    return all;
+  }
   std::vector<GroupedParameter> parameters;
   for (const auto& pair : pairing.pairs) parameters.push_back(pair.parameter);
   std::vector<const Value*> found(parameters.size());
@@ -68,9 +74,9 @@ struct StateMatcher {
     }
 
     const auto fresh = std::make_shared<Value>(
-        own != nullptr && !are_dicts
-            ? *own
-            : allocate_state(name, saved.name, unheld, parameter, matching.mismatch));
+        own != nullptr && !are_dicts ? *own
+                                     : allocate_state(name, saved.name, unheld, parameter,
+                                                      *context.allocator, matching.mismatch));
     for (const DictItem& item : held) fresh->as<Dict>()[item.key] = item.value;
     replacer.replace(name, *fresh, saved.name, *saved.value);
     matching.finishers.emplace_back([&all = state, key, fresh, unsaved] {
@@ -113,7 +119,7 @@ bool match_optimizer(const std::string& name, Dict& optimizer, const TargetTenso
   if (!pairing->faults.empty()) return true;
 
   StateMatcher matcher{names[1], optimizer.at("state").as<Dict>(), replacer, context, matching};
-  const std::vector<const Value*> parameters = find_parameters(*pairing, tensors);
+  const std::vector<const Value*> parameters = find_parameters(optimizer, *pairing, tensors);
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     SavedIndex::Node* node = node_of[pairing->pairs[i].saved_state];
     if (node != nullptr) saved.take(*node);

@@ -24,6 +24,10 @@ bool has_live_parts(const Value& value) {
   return found;
 }
 
+bool is_replaced_whole(const Dict& dict) {
+  return dict.empty() || dict.attributes().contains(kReplacedWhole);
+}
+
 const Dict* as_per_rank(const Value& value) {
   const auto* dict = value.get_if<Dict>();
   return dict != nullptr && dict->kind() == Dict::Kind::per_rank ? dict : nullptr;
@@ -97,7 +101,11 @@ class TargetMatcher {
         want(join_name(name, key_name(item.key)), {nullptr, scopes_.size(), key_name(item.key)});
         if (is_tensor(item.value)) tensors_.emplace_back(names_.back(), item.value);
       }
-      scopes_.push_back({name, module, {}});
+      scopes_.push_back({name, module});
+    } else if (auto* hosted = dynamic_cast<HostedModule*>(&object)) {
+      for (const std::string& key : hosted->keys())
+        want(join_name(name, key), {nullptr, scopes_.size(), key});
+      scopes_.push_back({name, nullptr, hosted});
     } else {
       add_items(name, replacer_.borrow_state(object).as<Dict>());
     }
@@ -107,7 +115,7 @@ class TargetMatcher {
     auto* dict = value.get_if<Dict>();
     if (is_tensor(value)) tensors_.emplace_back(name, value);
     const bool is_whole = is_tensor(value) || value.is<PerRank>() || context_.policy.keeps(name) ||
-                          (dict != nullptr ? dict->empty() : !has_live_parts(value));
+                          (dict != nullptr ? is_replaced_whole(*dict) : !has_live_parts(value));
     if (is_whole) {
       want(name, {&value});
     } else if (const auto* object = value.get_if<StatefulPtr>()) {
@@ -180,7 +188,7 @@ class TargetMatcher {
       matching_.report.kept.push_back(name);
     } else if (node == nullptr) {
       // Several formats drop an empty dict, and nothing is lost with it.
-      if (target.is<Dict>()) return;
+      if (target.is<Dict>() && target.as<Dict>().empty()) return;
       note_missing({name, form_of(target)}, matching_, context_.policy);
     } else if (const Dict* by_rank = as_per_rank(*node->value)) {
       const Value* saved_size = by_rank->attributes().find("world_size");

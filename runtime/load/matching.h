@@ -7,6 +7,7 @@
 
 #include <shardwright/report.h>
 
+#include "runtime/load/allocator.h"
 #include "runtime/match/mismatch.h"
 #include "runtime/policy/policy_rules.h"
 
@@ -24,6 +25,8 @@ struct Binding {
   Value resized;
   /// For a later name of a tied tensor, the binding that loads it. This one is only compared.
   const Binding* tied_to = nullptr;
+  /// Whether a hook has had it filled already.
+  bool is_loaded = false;
 
   const Value& destination() const { return resized.is<None>() ? target : resized; }
 };
@@ -53,8 +56,9 @@ struct MatchContext {
   const PolicyRules& policy;
   int rank = 0;
   int world_size = 1;
-  /// Reads a whole tensor for a hook.
-  std::function<Tensor(const StoredTensor&)> read;
+  /// Fills a tensor at once, for a hook.
+  std::function<void(const Entry&, const Value& tensor)> fill;
+  Allocator* allocator = &Allocator::standard();
 };
 
 /// What is loaded into: one of these, which must outlive the Matching.
@@ -63,6 +67,7 @@ struct Target {
   Stateful* object = nullptr;
   /// Becomes the whole checkpoint, in new memory.
   Value* whole = nullptr;
+  Allocator* allocator = &Allocator::standard();
 };
 
 /// Pairs names and runs the pre-hooks, then checks shapes, dtypes and ties.

@@ -161,7 +161,7 @@ std::optional<OptimizerPairing> pair_optimizers(const std::string& name, const V
 }
 
 Value allocate_state(const std::string& name, const std::string& saved_name, const Value& saved,
-                     const Value* parameter, Mismatch& mismatch) {
+                     const Value* parameter, Allocator& allocator, Mismatch& mismatch) {
   Value state = saved;
   walk(state, [&](const std::string& path, Value& node) {
     if (!is_tensor(node)) return true;
@@ -172,14 +172,11 @@ Value allocate_state(const std::string& name, const std::string& saved_name, con
                                   form_of(*parameter), form_of(node),
                                   "a moment has its parameter's shape"});
     }
-    if (!entry->defect().empty()) {
-      node = Tensor();  // It is refused by name later, whatever size it claims.
-    } else if (const auto* like = is_alike ? parameter->get_if<ShardedTensor>() : nullptr) {
-      node = ShardedTensor::empty(entry->shape, entry->dtype, like->sharding(), like->rank(),
-                                  like->device());
-    } else {
-      node = Tensor::empty(entry->shape, entry->dtype, is_alike ? device_of(*parameter) : Device());
-    }
+    // A defective entry is refused by name later, whatever size it claims.
+    node = entry->defect().empty()
+               ? allocator.allocate(entry->shape, entry->dtype,
+                                    is_alike && path != "step" ? parameter : nullptr)
+               : Tensor();
     return false;
   });
   return state;

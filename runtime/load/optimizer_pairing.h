@@ -35,6 +35,6 @@ std::optional<OptimizerPairing> pair_optimizers(const std::string& name, const V
 /// Memory for a parameter's saved state, in the saved dtypes. Tensors of the shape of `parameter`,
 /// which may be null, are laid out as it is. Notes moments of another shape as misfits.
 Value allocate_state(const std::string& name, const std::string& saved_name, const Value& saved,
-                     const Value* parameter, Mismatch& mismatch);
+                     const Value* parameter, Allocator& allocator, Mismatch& mismatch);
 
 }  // namespace shardwright

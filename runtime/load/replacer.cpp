@@ -76,7 +76,9 @@ const Value& Replacer::allocate(const EntryPtr& entry) {
   Value& tensor = allocated_[entry];
   if (tensor.is<None>()) {
     // A defective entry is refused by name later, whatever size it claims.
-    tensor = entry->defect().empty() ? Tensor::empty(entry->shape, entry->dtype) : Tensor();
+    tensor = entry->defect().empty()
+                 ? context_.allocator->allocate(entry->shape, entry->dtype, nullptr)
+                 : Tensor();
     tensor.as<Tensor>().set_role(entry->role);
   }
   return tensor;

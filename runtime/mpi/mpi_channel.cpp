@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <deque>
 #include <vector>
@@ -184,6 +185,8 @@ class MpiChannel final : public Channel {
 
   // MPI_Finalize first of all deletes the attributes of MPI_COMM_SELF, with MPI still usable.
   void before_finalize(void (*hook)()) override {
+    static std::atomic<void (*)()> registered = nullptr;
+    if (registered.exchange(hook) == hook) return;
     const auto call = [](MPI_Comm, int, void* function, void*) {
       reinterpret_cast<void (*)()>(function)();
       return MPI_SUCCESS;

@@ -97,10 +97,7 @@ std::shared_ptr<Flight> Flight::start(const SaveTask& task, SavePlan plan,
     start_hdf5();  // Its exit handler must run after this one.
     on_exit([](int status, void*) { finish_all(status == 0); }, nullptr);
   });
-  static std::once_flag mpi_is_watched;
-  if (group.size() > 1)
-    std::call_once(mpi_is_watched,
-                   [&] { group.channel().before_finalize([] { finish_all(true); }); });
+  if (group.size() > 1) group.channel().before_finalize([] { finish_all(true); });
 
   std::shared_ptr<Flight> flight(new Flight);
   flight->path_ = task.path;

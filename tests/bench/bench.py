@@ -48,10 +48,10 @@ def time_ours(row: Row, workload: Workload) -> Run:
     return time_load(workload, row.format, row.by, LOAD_RANKS)
 
 
-def time_peer(row: Row, workload: Workload) -> Run:
+def time_python(row: Row, workload: Workload, loader: str) -> Run:
     path = workload.checkpoint(row.format)
-    peer = run_on_gloo(TORCH_RANK, row.peer, workload.manifest, row.by, path, ranks=LOAD_RANKS)
-    return checked(parse_run(peer.stdout, LOAD_RANKS), str(row.peer), workload, row.by)
+    result = run_on_gloo(TORCH_RANK, loader, workload.manifest, row.by, path, ranks=LOAD_RANKS)
+    return checked(parse_run(result.stdout, LOAD_RANKS), loader, workload, row.by)
 
 
 def time_bare_read(row: Row, workload: Workload, checksum: bool) -> Run:
@@ -77,7 +77,9 @@ def measure(row: Row, workload: Workload, rounds: int, peers: bool) -> dict[str,
         "bare with CRC": partial(time_bare_read, checksum=True),
     }
     if peers and row.peer:
-        contenders["peer"] = time_peer
+        contenders["peer"] = partial(time_python, loader=row.peer)
+    if peers and row.format == "dcp":
+        contenders["python"] = partial(time_python, loader="sw.load")
     workload.checkpoint(row.format)
     os.sync()  # Writing a new checkpoint back to the disk would take from the timed runs.
     contenders["bare"](row, workload)  # Warms the page cache.
@@ -118,6 +120,16 @@ def cost_cells(row: Row, runs: dict[str, list[Run]]) -> dict[str, str]:
         "Peak beyond the target, MiB": peak_over("needed", ours),
         "Growth in the load, MiB": peak_over("before", ours),
         "Peer's growth, MiB": peak_over("before", peer),
+    }
+
+
+def python_cells(row: Row, runs: dict[str, list[Run]]) -> dict[str, str]:
+    median = {name: statistics.median(slowest(of_one)) for name, of_one in runs.items()}
+    return {
+        "Into DTensors": row.name,
+        "`sw.load`, s": spread(slowest(runs["python"])),
+        "Python / C++": f"{median['python'] / median['ours']:.2f}",
+        "Peer / Python": f"{median['peer'] / median['python']:.2f}",
     }
 
 
@@ -190,6 +202,7 @@ def main(arguments: Sequence[str]) -> None:
     print(f"{describe_machine()}; scale 1/{options.scale}; medians of {options.rounds} rounds.")
     print_table([time_cells(row, runs) for row, runs in results.items()])
     print_table([cost_cells(row, runs) for row, runs in results.items()])
+    print_table([python_cells(row, runs) for row, runs in results.items() if "python" in runs])
     print_table([inspect_cells(*checkpoint, options.rounds) for checkpoint in checkpoints])
     print_table(modes)
     print_table(converted)

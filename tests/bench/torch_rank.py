@@ -23,6 +23,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+import shardwright as sw
+
 # A rank's slice of a tensor, and where that lies in the whole.
 Slices = dict[str, tuple[torch.Tensor, tuple[slice, ...]]]
 State = dict[str, DTensor]
@@ -53,7 +55,12 @@ def load_safetensors(path: str, state: State, slices: Slices) -> None:
             local.copy_(file.get_slice(name)[where])
 
 
+def load_ours(path: str, state: State, slices: Slices) -> None:
+    sw.load(state, path, {"unexpected": "ignore"})
+
+
 PEERS: dict[str, Callable[[str, State, Slices], None]] = {
+    "sw.load": load_ours,
     "dcp.load": load_dcp,
     "get_slice": load_safetensors,
 }

@@ -1,0 +1,78 @@
+#include <nanobind/stl/shared_ptr.h>
+
+#include <shardwright/preemption.h>
+
+#include "python/binding/call.h"
+#include "runtime/group/communicator.h"
+#include "runtime/group/socket_channel.h"
+
+namespace shardwright::python {
+namespace {
+
+// One channel for the caller, and one for saves that go on behind it.
+class Meeting {
+ public:
+  using Door = std::tuple<int, nb::bytes>;
+
+  explicit Meeting(bool is_local)
+      : channels_{SocketChannel::listen(is_local), SocketChannel::listen(is_local)} {}
+
+  std::vector<Door> doors() const {
+    std::vector<Door> doors;
+    for (const auto& channel : channels_)
+      doors.emplace_back(channel->port(),
+                         nb::bytes(channel->secret().data(), channel->secret().size()));
+    return doors;
+  }
+
+  Group join(int rank, const std::vector<std::tuple<std::string, std::vector<Door>>>& ranks) {
+    std::unique_ptr<Channel> joined;
+    for (std::size_t i = 0; i < channels_.size(); ++i) {
+      std::vector<SocketAddress> addresses;
+      for (const auto& [host, doors] : ranks) {
+        const auto& [port, secret] = doors.at(i);
+        addresses.push_back({host, port, {secret.c_str(), secret.size()}});
+      }
+      channels_[i]->join(rank, std::move(addresses), std::move(joined));
+      joined = std::move(channels_[i]);
+    }
+    return Group(std::make_shared<Communicator>(std::move(joined)));
+  }
+
+ private:
+  std::array<std::unique_ptr<SocketChannel>, 2> channels_;
+};
+
+void run_together(const Caller& caller, std::string_view phase, const nb::callable& work) {
+  without_python(caller, [&] {
+    caller.group.communicator().together(phase, [&] { with_python([&] { work(); }); });
+  });
+}
+
+bool is_preempted(const Preemption& preemption, const Caller& caller) {
+  bool is_requested = false;
+  without_python(caller, [&] { is_requested = preemption.requested(caller.group); });
+  return is_requested;
+}
+
+}  // namespace
+
+void bind_groups(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> released;
+  nb::class_<Group>(module, "Group")
+      .def(nb::init<>())
+      .def_static("world", Group::world, released)
+      .def_static("of_mpi", detail::group_from_mpi_handle, released)
+      .def_prop_ro("rank", &Group::rank)
+      .def_prop_ro("size", &Group::size);
+  nb::class_<Meeting>(module, "Meeting")
+      .def(nb::init<bool>())
+      .def("doors", &Meeting::doors)
+      .def("join", &Meeting::join);
+  nb::class_<Caller>(module, "Caller")
+      .def(nb::init<Group, std::optional<double>>(), nb::arg("group"), nb::arg("timeout").none())
+      .def("together", run_together);
+  nb::class_<Preemption>(module, "Preemption").def(nb::init<>()).def("requested", is_preempted);
+}
+
+}  // namespace shardwright::python

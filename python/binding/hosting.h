@@ -1,0 +1,19 @@
+#pragma once
+
+#include "python/binding/wire.h"
+#include "runtime/load/allocator.h"
+
+namespace shardwright::python {
+
+/// Has a Python object with `allocate` and `install`, which must outlive it, make a load's tensors.
+class PythonAllocator final : public Allocator {
+ public:
+  explicit PythonAllocator(nb::handle maker) : maker_(maker) {}
+  Value allocate(const Shape& shape, DType dtype, const Value* like) override;
+  void install(const Value& target, const Value& resized) override;
+
+ private:
+  nb::handle maker_;
+};
+
+}  // namespace shardwright::python

@@ -1,0 +1,88 @@
+// Handles to memory that Python owns, and keeps alive for as long as a call uses them.
+#include <shardwright/cuda.h>
+
+#include "python/binding/wire.h"
+#include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright::python {
+namespace {
+
+// An address, a shape and strides.
+using Memory = std::tuple<std::uintptr_t, Shape, Strides>;
+
+DType dtype_named(std::string_view name) {
+  const auto dtype = parse_dtype(name);
+  if (!dtype) fail<UsageError>("the dtype {} is not supported", quote(name));
+  return *dtype;
+}
+
+Tensor view_of(const Memory& memory, DType dtype, int gpu) {
+  const auto& [address, shape, strides] = memory;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return Tensor::from_blob(reinterpret_cast<void*>(address), shape, dtype, strides, nullptr,
+                           gpu < 0 ? Device() : cuda_device(gpu));
+}
+
+Handle whole_tensor(const Memory& memory, std::string_view dtype, int gpu, int role) {
+  const Tensor tensor = view_of(memory, dtype_named(dtype), gpu);
+  tensor.set_role(static_cast<Role>(role));
+  return {tensor};
+}
+
+Handle sharded_tensor(const Shape& shape, const Sharding& sharding, int rank,
+                      const std::vector<Memory>& parts, std::string_view dtype_name, int gpu,
+                      int role) {
+  const DType dtype = dtype_named(dtype_name);
+  const std::vector<Box> boxes = sharding.boxes(shape, rank);
+  std::vector<Tensor> tensors;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    // PyTorch gives a shard with no elements any such shape.
+    const bool is_nothing =
+        i < boxes.size() && boxes[i].empty() && numel(std::get<1>(parts[i])) == 0;
+    tensors.push_back(view_of(is_nothing ? Memory{0, boxes[i].shape, {}} : parts[i], dtype, gpu));
+  }
+  const auto tensor = ShardedTensor::from_local(shape, dtype, sharding, rank, std::move(tensors));
+  tensor.set_role(static_cast<Role>(role));
+  return {tensor};
+}
+
+Sharding mesh_sharding(Shape shape, std::vector<int> ranks,
+                       const std::vector<std::optional<int>>& dims) {
+  std::vector<Placement> placements;
+  for (const auto& dim : dims) placements.push_back(dim ? Placement(Shard{*dim}) : Replicate{});
+  return {Mesh(std::move(shape), std::move(ranks)), std::move(placements)};
+}
+
+Sharding box_sharding(int rank, const std::vector<std::tuple<Shape, Shape>>& boxes) {
+  std::vector<RankBox> shards;
+  for (const auto& [offset, shape] : boxes) shards.push_back({rank, {offset, shape}});
+  return Sharding(std::move(shards));
+}
+
+std::uintptr_t identity_of(const Handle& handle) {
+  const auto* stored = handle.value.get_if<StoredTensor>();
+  // A live tensor's shape lies in the state that its handles share.
+  return reinterpret_cast<std::uintptr_t>(stored != nullptr
+                                              ? static_cast<const void*>(stored->entry().get())
+                                              : &shape_of(handle.value));
+}
+
+}  // namespace
+
+void bind_tensors(nb::module_& module) {
+  nb::class_<Handle>(module, "Handle")
+      .def_prop_ro("identity", identity_of)
+      .def_prop_ro("shape", [](const Handle& self) { return to_tuple(shape_of(self.value)); })
+      .def_prop_ro("dtype", [](const Handle& self) { return to_string(dtype_of(self.value)); })
+      .def_prop_ro("role",
+                   [](const Handle& self) { return static_cast<int>(role_of(self.value)); });
+  nb::class_<Sharding>(module, "Sharding")
+      .def_static("of_mesh", mesh_sharding)
+      .def_static("of_boxes", box_sharding);
+  module.def("whole_tensor", whole_tensor);
+  module.def("sharded_tensor", sharded_tensor);
+}
+
+}  // namespace shardwright::python

@@ -1,0 +1,130 @@
+#include "python/binding/wire.h"
+
+#include "shard/fail.h"
+
+namespace shardwright::python {
+namespace {
+
+constexpr const char* kBadBytes = "surrogateescape";
+
+nb::object checked(PyObject* object) {
+  if (object == nullptr) throw nb::python_error();
+  return nb::steal(object);
+}
+
+std::string bytes_in(nb::handle object) {
+  const auto bytes = nb::borrow<nb::bytes>(object);
+  return {bytes.c_str(), bytes.size()};
+}
+
+Value integer_from(nb::handle number) {
+  int overflow = 0;
+  const std::int64_t small = PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
+  if (overflow == 0) return small;
+  const nb::object magnitude = overflow > 0 ? nb::borrow(number) : ~number;
+  const auto size = nb::cast<std::int64_t>(magnitude.attr("bit_length")()) / 8 + 1;
+  return BigInt{bytes_in(number.attr("to_bytes")(size, "little", nb::arg("signed") = true))};
+}
+
+Dict items_from(nb::handle pairs) {
+  Dict dict;
+  for (const nb::handle pair : pairs) dict[from_wire(pair[0])] = from_wire(pair[1]);
+  return dict;
+}
+
+template <class Sequence>
+Sequence sequence_from(nb::handle items) {
+  Sequence sequence;
+  for (const nb::handle item : items) sequence.push_back(from_wire(item));
+  return sequence;
+}
+
+Value container_from(nb::handle wire) {
+  const auto tag = nb::cast<std::string_view>(wire[0]);
+  if (tag == "list") return sequence_from<List>(wire[1]);
+  if (tag == "tuple") return sequence_from<Tuple>(wire[1]);
+  if (tag == "per_rank") return PerRank(from_wire(wire[1]));
+  if (tag == "object") {
+    return Object{static_cast<Object::Kind>(nb::cast<int>(wire[1])), from_text(wire[2]),
+                  from_text(wire[3]), items_from(wire[4])};
+  }
+  Dict dict = items_from(wire[2]);
+  dict.set_kind(static_cast<Dict::Kind>(nb::cast<int>(wire[1])));
+  if (nb::len(nb::object(wire[3])) > 0) dict.attributes() = items_from(wire[3]);
+  return dict;
+}
+
+nb::list pairs_of(const Dict& dict) {
+  nb::list pairs;
+  for (const DictItem& item : dict)
+    pairs.append(nb::make_tuple(to_wire(item.key), to_wire(item.value)));
+  return pairs;
+}
+
+nb::object sequence_of(const char* tag, const std::vector<Value>& values) {
+  nb::list items;
+  for (const Value& value : values) items.append(to_wire(value));
+  return nb::make_tuple(tag, items);
+}
+
+}  // namespace
+
+nb::str to_text(std::string_view text) {
+  return nb::borrow<nb::str>(
+      checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), kBadBytes)));
+}
+
+std::string from_text(nb::handle text) {
+  return bytes_in(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", kBadBytes)));
+}
+
+nb::list to_texts(const std::vector<std::string>& texts) {
+  nb::list list;
+  for (const std::string& text : texts) list.append(to_text(text));
+  return list;
+}
+
+std::vector<std::string> from_texts(nb::handle texts) {
+  std::vector<std::string> all;
+  for (const nb::handle text : texts) all.push_back(from_text(text));
+  return all;
+}
+
+nb::tuple to_tuple(const Shape& shape) { return nb::tuple(nb::cast(shape)); }
+
+Value from_wire(nb::handle wire) {
+  if (nb::isinstance<Handle>(wire)) return nb::cast<const Handle&>(wire).value;
+  if (nb::isinstance<nb::str>(wire)) return from_text(wire);
+  if (wire.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(wire)) return nb::cast<bool>(wire);
+  if (nb::isinstance<nb::int_>(wire)) return integer_from(wire);
+  if (nb::isinstance<nb::float_>(wire)) return nb::cast<double>(wire);
+  if (nb::isinstance<nb::bytes>(wire)) return Bytes{bytes_in(wire)};
+  return container_from(wire);
+}
+
+nb::object to_wire(const Value& value) {
+  if (value.is<None>()) return nb::none();
+  if (const auto* text = value.get_if<std::string>()) return to_text(*text);
+  if (const auto* flag = value.get_if<bool>()) return nb::bool_(*flag);
+  if (const auto* number = value.get_if<std::int64_t>()) return nb::int_(*number);
+  if (const auto* number = value.get_if<double>()) return nb::float_(*number);
+  if (const auto* bytes = value.get_if<Bytes>())
+    return nb::bytes(bytes->data.data(), bytes->data.size());
+  if (const auto* number = value.get_if<BigInt>())
+    return nb::int_(0).attr("from_bytes")(to_wire(Bytes{number->data}), "little",
+                                          nb::arg("signed") = true);
+  if (const auto* list = value.get_if<List>()) return sequence_of("list", *list);
+  if (const auto* tuple = value.get_if<Tuple>()) return sequence_of("tuple", *tuple);
+  if (const auto* own = value.get_if<PerRank>())
+    return nb::make_tuple("per_rank", to_wire(own->value()));
+  if (const auto* dict = value.get_if<Dict>())
+    return nb::make_tuple("dict", static_cast<int>(dict->kind()), pairs_of(*dict),
+                          pairs_of(dict->attributes()));
+  if (const auto* object = value.get_if<Object>())
+    return nb::make_tuple("object", static_cast<int>(object->kind), to_text(object->module),
+                          to_text(object->name), pairs_of(object->parts));
+  return nb::cast(Handle{value});
+}
+
+}  // namespace shardwright::python

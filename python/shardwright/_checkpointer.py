@@ -1,0 +1,98 @@
+"""Training runs. docs/training.md tells what they promise."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from . import _core
+from ._api import PendingSave
+from ._groups import Call, Timeout, team_for
+from ._jobs import Path, Policy, encode, load_into, policy_of
+from ._reports import LoadReport, SaveReport, load_report, save_report
+from ._tensors import Tensors
+
+
+class Checkpointer:
+    """Numbered steps in a folder that all ranks share. Every call is collective, this one too.
+
+    After a save, the newest `keep` steps stay (0 keeps all), and multiples of `keep_every`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        keep: int = 0,
+        *,
+        keep_every: int = 0,
+        group: Any = None,
+        timeout: Timeout = None,
+    ) -> None:
+        self._call = Call(team_for(group), timeout)
+        self._run = _core.Run(os.fsdecode(folder), self._call.team.group, keep, keep_every)
+        self.report: LoadReport | None = None
+        """Of what the last resume() loaded."""
+
+    def resume(
+        self,
+        state: Any,
+        *,
+        step: int | None = None,
+        policy: Policy = None,
+        init_from: Path | None = None,
+        init_into: str | None = None,
+        init_policy: Policy = None,
+        device: Any = None,
+        allow: Iterable[Any] = (),
+    ) -> int | None:
+        """Loads the newest step that can be read, and returns its number.
+
+        A first start returns None, after loading `init_from` into `state[init_into]` if given.
+        """
+        call = self._call
+        options = call.together(
+            "reading the policy",
+            lambda: {
+                "step": step,
+                "policy": policy_of(policy),
+                "init_from": os.fsdecode(init_from or ""),
+                "init_into": init_into or "",
+                "init_policy": policy_of(init_policy),
+            },
+        )
+
+        def run(wire: Any, tensors: Tensors) -> Any:
+            loaded, number, fields = self._run.resume(call.core, wire, tensors, options)
+            return loaded if fields else None, (number, fields)
+
+        resumed: int | None
+        resumed, fields = load_into(call, state, device, allow, run)
+        self.report = fields and load_report(fields, call.rank)
+        return resumed
+
+    def save(self, step: int, state: Any) -> SaveReport:
+        wire, _tensors = encode(self._call, state)
+        return save_report(self._run.save(self._call.core, step, wire), self._call.rank)
+
+    def async_save(self, step: int, state: Any) -> PendingSave:
+        """save(), which returns once it has copied the state."""
+        wire, _tensors = encode(self._call, state)
+        return PendingSave(self._run.async_save(self._call.core, step, wire), self._call)
+
+    def wait(self) -> None:
+        """Waits for a pending save, and raises its error."""
+        self._run.wait(self._call.core)
+
+    def steps(self) -> list[int]:
+        """Oldest first."""
+        return self._run.steps(self._call.core)
+
+
+class Preemption:
+    """While this lives, SIGUSR1 and SIGTERM only set a flag. There may be one at a time."""
+
+    def __init__(self) -> None:
+        self._signals = _core.Preemption()
+
+    def requested(self, group: Any = None) -> bool:
+        """Collective. Whether any rank has had a signal, so that all stop at one step."""
+        return self._signals.requested(Call(team_for(group)).core)

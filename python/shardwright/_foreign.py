@@ -1,0 +1,174 @@
+"""Python objects as inert records, and back where that is safe or the caller has allowed it."""
+
+import collections
+import copyreg
+import importlib.util
+import pkgutil
+import re
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ._tensors import Unsupported
+from ._types import Foreign
+
+KINDS = ("global", "call", "instance", "cycle")
+
+
+def record_of(value: Any) -> Foreign:
+    """What pickle would write for `value`, one level deep."""
+    if isinstance(value, type | types.FunctionType):
+        return Foreign("global", *_name_of(value))
+    reduce = copyreg.dispatch_table.get(type(value))
+    try:
+        reduced = reduce(value) if reduce else value.__reduce_ex__(2)
+    except TypeError as error:
+        raise Unsupported(f"cannot be saved: {error}") from None
+    if isinstance(reduced, str):
+        return Foreign("global", getattr(value, "__module__", None) or "builtins", reduced)
+    maker, args, state, items, entries = (*reduced, None, None, None)[:5]
+    record, kwargs = Foreign("call", "", ""), None
+    if getattr(maker, "__name__", "") == "__newobj__":
+        record.kind, maker, args = "instance", args[0], args[1:]
+    elif getattr(maker, "__name__", "") == "__newobj_ex__":
+        record.kind, (maker, args, kwargs) = "instance", args
+    record.module, record.name = _name_of(maker)
+    parts = {
+        "args": args or None,
+        "kwargs": kwargs,
+        "state": state,
+        "items": list(items or ()) or None,
+        "entries": dict(entries or ()) or None,
+    }
+    record.parts = {key: part for key, part in parts.items() if part is not None}
+    return record
+
+
+def _name_of(definition: Any) -> tuple[str, str]:
+    name = getattr(definition, "__qualname__", "<unnamed>")
+    module = getattr(definition, "__module__", None)
+    if "<" in name or module is None:
+        raise Unsupported(f"cannot be saved: {name} is not defined at the top of a module")
+    return module, name
+
+
+class Builder:
+    """Turns records into objects. It runs only our own code, and what `allow` names."""
+
+    def __init__(self, allow: Iterable[Any]) -> None:
+        names = [allow] if isinstance(allow, str | type) else allow
+        self._allowed = {
+            one if isinstance(one, str) else ".".join(_name_of(one)): one for one in names
+        }
+
+    def build(self, record: Foreign) -> Any:
+        """The record itself, if it must stay one."""
+        name = f"{record.module}.{record.name}"
+        if record.kind == "cycle" or "callable" in record.parts:
+            return record
+        if name in self._allowed:
+            allowed = self._allowed[name]
+            return _unpickle(pkgutil.resolve_name(name) if allowed == name else allowed, record)
+        if record.kind == "global":
+            return _known_global(record)
+        build = _KNOWN_CALLS.get(name.replace("numpy.core.", "numpy._core."))
+        if build is None or (record.module.startswith(("numpy", "torch")) and not _has(record)):
+            return record
+        try:
+            return build(*record.parts.get("args", ()), **_other_parts(record))
+        except (TypeError, ValueError, OverflowError, IndexError, RuntimeError):
+            return record
+
+
+def _has(record: Foreign) -> bool:
+    package = record.module.partition(".")[0]
+    return bool(sys.modules.get(package)) or (
+        package == "numpy" and bool(importlib.util.find_spec(package))
+    )
+
+
+def _other_parts(record: Foreign) -> dict[str, Any]:
+    return {key: part for key, part in record.parts.items() if key != "args"}
+
+
+def _unpickle(maker: Any, record: Foreign) -> Any:
+    if record.kind == "global":
+        return maker
+    args, parts = record.parts.get("args", ()), record.parts
+    if record.kind == "call":
+        made = maker(*args)
+    else:
+        made = maker.__new__(maker, *args, **parts.get("kwargs", {}))
+    for item in parts.get("items", ()):
+        made.append(item)
+    for key, item in parts.get("entries", {}).items():
+        made[key] = item
+    if "state" in parts and hasattr(made, "__setstate__"):
+        made.__setstate__(parts["state"])
+    elif "state" in parts:
+        state = parts["state"]
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        if attributes:
+            vars(made).update(attributes)
+        for key, item in (slots or {}).items():
+            setattr(made, key, item)
+    return made
+
+
+def _known_global(record: Foreign) -> Any:
+    if record.module == "builtins":
+        return {k.__name__: k for k in (dict, float, int, list, set, str)}.get(record.name, record)
+    torch = sys.modules.get("torch")
+    if record.module == "torch" and torch and isinstance(vars(torch).get(record.name), torch.dtype):
+        return vars(torch)[record.name]
+    return record
+
+
+def _of(kind: type, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError
+    return value
+
+
+# NumPy trusts what its own pickles say, so these three go through its checked constructors.
+
+
+def _dtype(code: str, *_: Any, state: Any) -> Any:
+    import numpy
+
+    if not re.fullmatch(r"[<>|=][biufcSU]\d{1,6}", text := _of(str, state[1]) + code):
+        raise ValueError
+    return numpy.dtype(text)
+
+
+def _scalar(dtype: Any, data: bytes) -> Any:
+    import numpy
+
+    return numpy.frombuffer(_of(bytes, data), _of(numpy.dtype, dtype))[0]
+
+
+def _array(*_: Any, state: Any) -> Any:
+    import numpy
+
+    shape, dtype, is_fortran, data = _of(tuple, state)[-4:]
+    flat = numpy.frombuffer(bytearray(_of(bytes, data)), _of(numpy.dtype, dtype))
+    return flat.reshape(shape, order="F" if is_fortran else "C")
+
+
+_KNOWN_CALLS: dict[str, Callable[..., Any]] = {
+    "builtins.set": lambda items=[]: set(_of(list, items)),
+    "builtins.frozenset": lambda items=[]: frozenset(_of(list, items)),
+    "builtins.bytearray": lambda data=b"": bytearray(_of(bytes, data)),
+    "builtins.complex": lambda real, imaginary: complex(real, imaginary),
+    "builtins.range": range,
+    "builtins.slice": slice,
+    "collections.Counter": lambda counts: collections.Counter(_of(dict, counts)),
+    "collections.deque": lambda _=(), most=None, items=(): collections.deque(items, most),
+    "collections.defaultdict": lambda make=None, entries=(): collections.defaultdict(make, entries),
+    "torch.Size": lambda sizes: sys.modules["torch"].Size(_of(tuple, sizes)),
+    "torch.device": lambda *args: sys.modules["torch"].device(*args),
+    "numpy.dtype": _dtype,
+    "numpy._core.multiarray.scalar": _scalar,
+    "numpy._core.multiarray._reconstruct": _array,
+}

@@ -1,0 +1,117 @@
+"""What a module's hooks get in place of the checkpoint's tensors: reading waits until it must."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import _core
+from ._torch_tensors import local_tensors
+
+_PROPERTIES = "shape dtype device ndim layout requires_grad is_meta is_cpu is_cuda is_sparse"
+_METHODS = "size dim numel nelement element_size is_floating_point is_complex __len__"
+_NEED_NO_ELEMENTS = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(torch.Tensor, name) for name in _METHODS.split()),
+    torch._C._set_grad_enabled,
+}
+
+
+@dataclass(eq=False)
+class Source:
+    """A tensor that a module has been given under `key`."""
+
+    key: str
+    stored: _core.Handle | None
+    loader: Any
+    tensor: Any = None
+    # Ids of the tensors that the engine has been asked to fill from it.
+    awaited_by: set[int] = field(default_factory=set)
+
+    def read(self) -> Any:
+        if self.tensor is None:
+            self.tensor = self.loader.read(self)
+        return self.tensor
+
+
+class Lazy(torch.Tensor):  # type: ignore[misc]
+    """Moving one is free. Computing on one reads the whole tensor, on this rank."""
+
+    source: Source
+
+    @staticmethod
+    def __new__(cls: Any, source: Source, shape: Any, dtype: Any) -> Any:
+        lazy = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        lazy.source = source
+        return lazy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call(func, args, kwargs or {})
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if args and isinstance(lazy := args[0], Lazy):
+        with torch._C.DisableTorchFunction():
+            # nn.Parameter() insists that these two keep the type.
+            if func is torch.Tensor.detach:
+                like = lazy if lazy.source.tensor is None else lazy.source.tensor
+                return Lazy(lazy.source, like.shape, like.dtype)
+            if func is torch.Tensor.requires_grad_ or func == torch.Tensor.requires_grad.__get__:
+                return func(*args, **kwargs)
+            if func in _NEED_NO_ELEMENTS and lazy.source.tensor is None:
+                return func(*args, **kwargs)
+    args, kwargs = tree_map_only(Lazy, lambda lazy: lazy.source.read(), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def memory_of(tensor: Any) -> list[int]:
+    """Numbers that a tensor shares with its views."""
+    if isinstance(tensor, Lazy) or torch.nn.parameter.is_lazy(tensor):
+        return []
+    dense = [local for local in local_tensors(tensor) if torch._C._has_storage(local)]
+    return [local.untyped_storage()._cdata for local in dense]
+
+
+class Watch(TorchFunctionMode):  # type: ignore[misc]
+    """While a module's loader runs, fills a tensor ahead of the rest if its code touches it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pending: defaultdict[int, list[Callable[[], None]]] = defaultdict(list)
+        self.written: set[int] = set()
+
+    def expect(self, target: Any, fill: Callable[[], None]) -> None:
+        for memory in memory_of(target):
+            self._pending[memory].append(fill)
+
+    def settle(self, tensor: Any) -> None:
+        for memory in memory_of(tensor):
+            for fill in self._pending.pop(memory, ()):
+                fill()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _NEED_NO_ELEMENTS:
+            return func(*args, **kwargs)
+        if func is torch.Tensor.copy_ and len(args) > 1 and isinstance(args[1], Lazy):
+            awaited_by = args[1].source.awaited_by
+            if id(args[0]) in awaited_by:
+                awaited_by.remove(id(args[0]))
+                return args[0]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        with torch._C.DisableTorchFunction():
+            for tensor in tensors:
+                self.settle(tensor)
+            name = getattr(func, "__name__", "")
+            if tensors and (name == "__setitem__" or (name.endswith("_") and name[0] != "_")):
+                self.written.update(memory_of(tensors[0]))
+        return _call(func, args, kwargs)

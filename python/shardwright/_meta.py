@@ -1,0 +1,82 @@
+"""Gives memory to a model that was built on the meta device."""
+
+from typing import Any
+
+import torch
+
+from ._errors import UsageError
+from ._lazy import memory_of
+from ._torch_tensors import is_dtensor, is_sharded_tensor, replace_data
+
+
+def fsdp_post_hooks(module: Any) -> dict[int, Any]:
+    """FSDP's own load hooks, which only point it at its parameters' present memory."""
+    return {
+        key: hook
+        for key, hook in module._load_state_dict_post_hooks.items()
+        if (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp._fully")
+    }
+
+
+class Materialised:
+    """The objects stay the same, so ties hold and an optimizer still has its parameters."""
+
+    def __init__(self) -> None:
+        self._old: list[tuple[Any, Any]] = []
+        # With the memory that each was given.
+        self._needing_data: list[tuple[str, Any, list[int]]] = []
+
+    def add(self, model: Any, device: Any, prefix: str) -> None:
+        modules = list(model.named_modules(prefix=prefix))
+        found = [
+            (f"{path}.{key}" if path else key, tensor, key in module._non_persistent_buffers_set)
+            for path, module in modules
+            for key, tensor in (*module._parameters.items(), *module._buffers.items())
+            if tensor is not None and not is_sharded_tensor(tensor) and tensor.is_meta
+        ]
+        if unsaved := [name for name, _, is_unsaved in found if is_unsaved]:
+            raise UsageError(
+                f"on the meta device, and in no checkpoint since not persistent: {_some(unsaved)}; "
+                "give such buffers their values before loading"
+            )
+        for name, tensor, _ in found:
+            if tensor.is_meta:  # Unless it was tied to an earlier one.
+                self._materialise(name, tensor, device)
+        for _, module in modules if found else ():
+            for hook in fsdp_post_hooks(module).values():
+                hook(module, None)
+        # FSDP has just moved some to padded memory.
+        self._needing_data = [(n, tensor, memory_of(tensor)) for n, tensor, _ in self._needing_data]
+
+    def _materialise(self, name: str, tensor: Any, device: Any) -> None:
+        if device is None:
+            device = tensor.device_mesh.device_type if is_dtensor(tensor) else "cpu"
+        with torch.no_grad():
+            data = torch.empty_like(tensor, device=device)
+            # PyTorch starts this at zero for a file that is too old to have it.
+            if name.endswith("num_batches_tracked"):
+                data.zero_()
+            elif tensor.numel() > 0:
+                self._needing_data.append((name, tensor, []))
+        self._old.append((tensor, replace_data(tensor, data)))
+
+    def complaint(self, written: set[int], models: list[Any]) -> str | None:
+        """Names the tensors that would be left holding whatever their memory did."""
+        if not self._needing_data:
+            return None
+        in_use = {id(t) for model in models for t in (*model.parameters(), *model.buffers())}
+        names = [
+            name
+            for name, tensor, memory in self._needing_data
+            if id(tensor) in in_use and memory == memory_of(tensor) and set(memory) - written
+        ]
+        return f"on the meta device, and left without data: {_some(names)}" if names else None
+
+    def undo(self) -> None:
+        for tensor, old in self._old:
+            replace_data(tensor, old.detach())
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more

@@ -1,0 +1,252 @@
+"""Loads a model through its own loader, which moves lazy tensors while the engine moves bytes.
+
+A hook of ours runs last on every submodule. It asks the engine for the submodule's tensors, from
+whatever the user's hooks have left under their keys. PyTorch's own copy then does nothing.
+"""
+
+import gc
+import weakref
+from collections import OrderedDict
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from . import _core
+from ._decoding import Decoder, require_no_record
+from ._errors import MismatchError, UsageError
+from ._foreign import Builder
+from ._lazy import Lazy, Source, Watch, memory_of
+from ._meta import Materialised, fsdp_post_hooks
+from ._modules import Outcome, accepts, load_through_wrappers
+from ._tensors import BUFFER, Tensors
+from ._torch_tensors import dtype_named
+
+
+class ModuleLoader:
+    def __init__(
+        self,
+        stages: list[Any],
+        keys: list[list[str]],
+        name: str,
+        tensors: Tensors,
+        builder: Builder,
+    ) -> None:
+        self._stages = stages
+        self._keys = keys
+        self._name = name
+        self._tensors = tensors
+        self._builder = builder
+        self.materialised = Materialised()
+        self._watch = Watch()
+        self._load: Any = None
+        self._sources: list[weakref.ref[Source]] = []
+        self._absent: dict[str, Any] = {}
+        # For each of PyTorch's load_state_dict() calls: its module's prefix, and its lists.
+        self._calls: list[tuple[str, Outcome]] = []
+        self._paths = list(
+            dict.fromkeys(p for s in stages for p, _ in s.named_modules(remove_duplicate=False))
+        )
+
+    def handle(self) -> _core.Handle:
+        keys = list(dict.fromkeys(key for keys in self._keys for key in keys))
+        return _core.hosted_module(keys, self._paths, self)
+
+    def __call__(self, load: _core.HostedLoad) -> None:
+        # A run's resume() comes again if a step turns out to be damaged.
+        self._load, self._watch, self._absent = load, Watch(), {}
+        try:
+            outcome = self._load_stages()
+            self._read_what_hooks_kept()
+            self._report(outcome)
+        finally:
+            self._load, self._sources = None, []
+
+    def finish(self) -> None:
+        """Once the bytes have landed. The policy may have kept the loader from running."""
+        if complaint := self.materialised.complaint(self._watch.written, self._stages):
+            raise MismatchError(complaint)
+        for stage in self._stages:
+            for module in stage.modules():
+                for hook in fsdp_post_hooks(module).values():
+                    hook(module, None)
+
+    def _load_stages(self) -> Outcome:
+        saved = {key: self._decode(key, wire) for key, wire in self._load.state()[2]}
+        decoder = Decoder(self._builder, partial(self._read_stored, "_metadata"))
+        metadata = {path: decoder.decode(self._load.metadata(path)) for path in self._paths}
+        claimed = {key for keys in self._keys for key in keys}
+        whole = Outcome()
+        # A key that no stage claims is offered to each, and unexpected if none takes it.
+        refused_by_all = saved.keys() - claimed
+        for stage, keys in zip(self._stages, self._keys, strict=True):
+            others = claimed.difference(keys)
+            state: Any = OrderedDict(item for item in saved.items() if item[0] not in others)
+            state._metadata = metadata
+            self._keep_extra_state(stage, state)
+            whole.add(outcome := load_through_wrappers(stage, state, "", self._load_module), "")
+            refused_by_all.intersection_update(outcome.unexpected_keys)
+        whole.unexpected_keys = [
+            key
+            for key in dict.fromkeys(whole.unexpected_keys)
+            if key in refused_by_all or key in claimed or key not in saved
+        ]
+        return whole
+
+    def _decode(self, key: str, wire: Any) -> Any:
+        if key.endswith("_extra_state"):
+            value = Decoder(self._builder, partial(self._read_stored, key)).decode(wire)
+            if not self._load.keeps(key):
+                require_no_record(value, self._full(key))
+            return value
+        if isinstance(wire, _core.Handle):
+            return self._lazy(key, wire)
+        return Decoder(self._builder, partial(self._lazy, key)).decode(wire)
+
+    def _keep_extra_state(self, stage: Any, state: Any) -> None:
+        for key in list(state):
+            if key.endswith("_extra_state") and self._load.keeps(key):
+                state[key] = stage.get_submodule(key.rpartition(".")[0]).get_extra_state()
+
+    def _full(self, key: str) -> str:
+        return f"{self._name}.{key}" if self._name else key
+
+    def _lazy(self, key: str, stored: _core.Handle) -> Lazy:
+        self._sources.append(weakref.ref(source := Source(key, stored, self)))
+        return Lazy(source, stored.shape, dtype_named(stored.dtype))
+
+    def read(self, source: Source) -> Any:
+        if self._load is None:
+            raise UsageError(f"{self._full(source.key)!r} was not read, since its load failed")
+        return self._read_stored(source.key, source.stored)
+
+    def _read_stored(self, key: str, stored: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
+            # Described apart from the call's tensors, so that it is freed once the hook is done.
+            memory = tensor.data_ptr(), stored.shape, tensor.stride()
+        self._load.read(stored, _core.whole_tensor(memory, stored.dtype, -1, 0))
+        return tensor
+
+    def _load_module(self, model: Any, state: Any, prefix: str) -> Outcome:
+        self._calls = []
+        given = set(state)
+        result = None
+        with ExitStack() as stack:
+            self._hook_into(model, prefix, stack)
+            how = {"strict": False} if accepts(model.load_state_dict, "strict") else {}
+            try:
+                with self._watch:
+                    result = model.load_state_dict(state, **how)
+            except RuntimeError:
+                if not any(call.errors for _, call in self._calls):
+                    raise
+        for module in model.modules():
+            _replace_lazy_members(module)
+
+        outcome = Outcome()
+        for start, call in self._calls:
+            outcome.add(call, start.removeprefix(prefix))
+        if hasattr(result, "missing_keys") and hasattr(result, "unexpected_keys"):
+            return Outcome([*result.missing_keys], [*result.unexpected_keys], outcome.errors)
+        if not self._calls:  # An override that does it all, and says nothing.
+            outcome.missing_keys = [key for key in model.state_dict() if key not in given]
+        return outcome
+
+    def _hook_into(self, model: Any, prefix: str, stack: ExitStack) -> None:
+        future = torch.__future__
+        swaps = future.get_swap_module_params_on_conversion()
+        stack.callback(future.set_swap_module_params_on_conversion, swaps)
+        future.set_swap_module_params_on_conversion(False)
+        for path, module in model.named_modules():
+            own_prefix = f"{prefix}{path}." if path else prefix
+            module._load_state_dict_pre_hooks[id(self)] = partial(self._visit, module, own_prefix)
+            stack.callback(module._load_state_dict_pre_hooks.pop, id(self))
+            # These touch every parameter, which would have each read by itself.
+            for key, hook in fsdp_post_hooks(module).items():
+                del module._load_state_dict_post_hooks[key]
+                stack.callback(module._load_state_dict_post_hooks.__setitem__, key, hook)
+
+    def _visit(
+        self,
+        module: Any,
+        own_prefix: str,
+        state: Any,
+        prefix: str,
+        metadata: Any,
+        _: bool,
+        *lists: Any,
+    ) -> None:
+        start = next((s for s, call in self._calls if call.missing_keys is lists[0]), None)
+        if start is None:
+            start = own_prefix.removesuffix(prefix)
+            self._calls.append((start, Outcome(*lists)))
+        metadata.pop("assign_to_params_buffers", None)
+        with torch._C.DisableTorchFunction():
+            _replace_lazy_members(module)
+            for members, role in ((module._parameters, None), (module._buffers, BUFFER)):
+                for name, target in members.items():
+                    is_saved = role is None or name not in module._non_persistent_buffers_set
+                    if target is None or not is_saved or torch.nn.parameter.is_lazy(target):
+                        continue
+                    key = prefix + name
+                    if key not in state:
+                        self._absent[start + key] = target
+                    elif isinstance(state[key], torch.Tensor):
+                        state[key] = self.request(start + key, target, state[key], role)
+
+    def request(self, key: str, target: Any, given: Any, role: int | None = None) -> Lazy:
+        """Has `target` filled from `given`. Returns a stand-in, whose copy into it does nothing."""
+        source = given.source if isinstance(given, Lazy) else Source(key, None, self, given)
+        if target.dim() == 0 and given.shape == (1,):  # PyTorch 0.3 had no scalars.
+            source = Source(source.key, None, self, source.read()[0])
+        source.awaited_by.add(id(target))
+        if source.tensor is not target:
+            handle = self._tensors.describe(target, self._full(key), role)
+            if not self._load.keeps(key):
+                self._watch.written.update(memory_of(target))
+            if source.tensor is None:
+                request = self._load.request(key, handle, source.key, source.stored)
+                self._watch.expect(target, request.load_now)
+            else:
+                # The hook that computed it may go on to change it.
+                self._watch.settle(source.tensor)
+                computed = self._tensors.describe(source.tensor, self._full(key))
+                self._load.request(key, handle, source.key, computed).load_now()
+        if isinstance(given, Lazy) and given.source is source and given.shape == target.shape:
+            return given
+        return Lazy(source, target.shape, given.dtype)
+
+    def _read_what_hooks_kept(self) -> None:
+        if any(source() is not None for source in self._sources):
+            gc.collect()
+        for reference in self._sources:
+            if source := reference():
+                source.read()
+                source.loader = None
+
+    def _report(self, outcome: Outcome) -> None:
+        missing = []
+        for key in dict.fromkeys(outcome.missing_keys):
+            if key in self._absent:
+                target = self._tensors.describe(self._absent[key], self._full(key))
+                self._load.request(key, target, "", None)
+            elif not self._load.keeps(key):
+                missing.append(key)
+        complaint = self.materialised.complaint(self._watch.written, self._stages)
+        self._load.report(
+            missing, outcome.unexpected_keys, [*outcome.errors, *filter(None, [complaint])]
+        )
+
+
+def _replace_lazy_members(module: Any) -> None:
+    """A hook may have made a lazy tensor part of the module."""
+    for members in (module._parameters, module._buffers, vars(module)):
+        for name, member in list(members.items()):
+            if isinstance(member, Lazy):
+                tensor = member.source.read()
+                is_parameter = members is module._parameters
+                members[name] = (
+                    torch.nn.Parameter(tensor, member.requires_grad) if is_parameter else tensor
+                )

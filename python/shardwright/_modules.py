@@ -1,0 +1,91 @@
+"""Calls a module's own state_dict() and load_state_dict(), through its wrappers."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ._errors import UsageError
+
+_WRAPPED_CHILD = {
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+@dataclass
+class Outcome:
+    missing_keys: list[str] = field(default_factory=list)
+    unexpected_keys: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    def add(self, other: "Outcome", prefix: str) -> None:
+        self.missing_keys += [prefix + key for key in other.missing_keys]
+        self.unexpected_keys += [prefix + key for key in other.unexpected_keys]
+        self.errors += other.errors
+
+
+def accepts(method: Any, keyword: str) -> bool:
+    parameters = inspect.signature(method).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def state_dict_of(stages: list[Any], name: str) -> tuple[Any, list[list[str]]]:
+    """The stages' state dicts as one, and the keys of each."""
+    whole: Any = OrderedDict()
+    whole._metadata = OrderedDict()
+    keys = []
+    for stage in stages:
+        # The objects themselves show what is tied, and what is a parameter.
+        how = {"keep_vars": True} if accepts(stage.state_dict, "keep_vars") else {}
+        with torch.no_grad():
+            state = stage.state_dict(**how)
+        for key, value in state.items():
+            if whole.setdefault(key, value) is not value:
+                raise UsageError(
+                    f"two modules in the list {name!r} have a {key!r}. A list is one model, whose "
+                    "stages need distinct names; separate models go in a dict"
+                )
+        whole._metadata.update(getattr(state, "_metadata", {}))
+        keys.append(list(state))
+    return whole, keys
+
+
+def _wrapped_child(module: Any) -> str | None:
+    if type(module).load_state_dict is not torch.nn.Module.load_state_dict:
+        return None
+    for kind in type(module).__mro__:
+        child = _WRAPPED_CHILD.get(kind.__name__) if kind.__module__.startswith("torch.") else None
+        if list(module._modules) == [child] and not (module._parameters or module._buffers):
+            return child
+    return None
+
+
+def load_through_wrappers(
+    module: Any, state: Any, prefix: str, load: Callable[[Any, Any, str], Outcome]
+) -> Outcome:
+    """PyTorch would skip the wrapped module's load_state_dict(). `load` calls that."""
+    child = _wrapped_child(module)
+    if child is None:
+        return load(module, state, prefix)
+    outcome = Outcome()
+    lists = outcome.missing_keys, outcome.unexpected_keys, outcome.errors
+    for hook in list(vars(module)["_load_state_dict_pre_hooks"].values()):
+        hook(state, "", state._metadata.get("", {}), True, *lists)
+
+    start = child + "."
+    inner: Any = OrderedDict((k[len(start) :], v) for k, v in state.items() if k.startswith(start))
+    inner._metadata = {
+        path[len(start) :]: metadata
+        for path, metadata in state._metadata.items()
+        if f"{path}.".startswith(start)
+    }
+    outcome.unexpected_keys += [key for key in state if not key.startswith(start)]
+    outcome.add(load_through_wrappers(module._modules[child], inner, prefix + start, load), start)
+    for hook in list(vars(module)["_load_state_dict_post_hooks"].values()):
+        hook(module, torch.nn.modules.module._IncompatibleKeys(*lists[:2]))
+    return outcome

@@ -1,0 +1,122 @@
+"""Lets dcp.load read any checkpoint."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from . import _core
+from ._decoding import Decoder
+from ._errors import FormatError
+from ._foreign import Builder
+from ._groups import team_for
+from ._jobs import Path, Policy, policy_of
+from ._tensors import Tensors
+from ._torch_tensors import dtype_named
+
+
+class StorageReader(dcp.StorageReader):  # type: ignore[misc]
+    """Stands in for FileSystemReader. Names must match exactly, once `policy` has been applied."""
+
+    def __init__(self, path: Path, policy: Policy = None, *, allow: Iterable[Any] = ()) -> None:
+        self._path = os.fsdecode(path)
+        self._policy = policy_of(policy)
+        self._builder = Builder(allow)
+        self._leaves: dict[str, Any] = {}
+
+    def reset(self, checkpoint_id: Path | None = None) -> None:
+        self._path = os.fsdecode(checkpoint_id or self._path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        return os.path.exists(checkpoint_id)
+
+    def read_metadata(self) -> Any:
+        root = _core.open_unread(self._path, self._policy)
+        self._leaves, paths = {}, {}
+        for path, leaf in _flatten(root, ()):
+            name = ".".join(map(str, path)) or "tensor"
+            if name in paths:
+                raise FormatError(f"two paths in {self._path} have the name {name!r}")
+            self._leaves[name], paths[name] = leaf, path or (name,)
+        described = {name: _describe(leaf) for name, leaf in self._leaves.items()}
+        return dcp.Metadata(described, planner_data=paths)
+
+    def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: Any) -> Any:
+        return plans
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        boxes = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        # Another planner may hand out one buffer again and again.
+        takes_all = type(planner).resolve_tensor is dcp.DefaultLoadPlanner.resolve_tensor
+        for batch in [boxes] if takes_all else [[item] for item in boxes]:
+            targets = [planner.resolve_tensor(item).detach() for item in batch]
+            _read(
+                (
+                    item.storage_index.fqn,
+                    self._leaves[item.storage_index.fqn],
+                    item.storage_offsets,
+                    to,
+                )
+                for item, to in zip(batch, targets, strict=True)
+            )
+            for item, target in zip(batch, targets, strict=True):
+                planner.commit_tensor(item, target)
+        for item in plan.items:
+            if item.type == LoadItemType.BYTE_IO:
+                planner.load_bytes(item, self._pickle(item.storage_index.fqn))
+        done = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _pickle(self, name: str) -> io.BytesIO:
+        """The planner unpickles without care, so it gets a pickle of ours and not the file's."""
+
+        def read_whole(stored: _core.Handle) -> Any:
+            tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
+            _read([(name, stored, [0] * tensor.dim(), tensor)])
+            return tensor
+
+        data = io.BytesIO()
+        torch.save(Decoder(self._builder, read_whole).decode(self._leaves[name]), data)
+        data.seek(0)
+        return data
+
+
+def _read(boxes: Iterable[tuple[str, _core.Handle, Any, Any]]) -> None:
+    tensors = Tensors(team_for("alone"), is_target=True)
+    _core.read_boxes([(name, s, at, tensors.describe(to, name)) for name, s, at, to in boxes])
+
+
+def _is_branch(wire: Any) -> bool:
+    """As DCP has it: a dict, or a list with a dict or a tensor in it."""
+    if not isinstance(wire, tuple) or wire[0] not in ("dict", "list"):
+        return False
+    return wire[0] == "dict" or any(isinstance(i, _core.Handle) or _is_branch(i) for i in wire[1])
+
+
+def _flatten(wire: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if not _is_branch(wire):
+        yield path, wire
+        return
+    for key, item in enumerate(wire[1]) if wire[0] == "list" else wire[2]:
+        yield from _flatten(item, (*path, key if wire[0] == "list" else str(key)))
+
+
+def _describe(leaf: Any) -> Any:
+    if not isinstance(leaf, _core.Handle):
+        return dcp.BytesStorageMetadata()
+    size = torch.Size(leaf.shape)
+    whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return dcp.TensorStorageMetadata(TensorProperties(dtype_named(leaf.dtype)), size, [whole])

@@ -1,0 +1,98 @@
+"""For your own test suite: checks that a model resumes exactly on another number of ranks."""
+
+import inspect
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from ._api import load, save
+from ._snapshots import differences, scramble, snapshot
+
+__all__ = ["assert_resumes"]
+
+
+def assert_resumes(
+    build: Callable[..., Any],
+    save_ranks: int = 4,
+    load_ranks: int = 3,
+    *,
+    train: Callable[[Any], object] | None = None,
+    format: str = "hdf5",
+    timeout: float = 300,
+) -> None:
+    """Saves a state on some ranks, loads it on others, and asserts that it is bit-equal.
+
+    Each rank is a new process in a process group, and so both functions must be defined at the top
+    of a module. `build()`, or `build(device)`, returns the state. `train(state)` runs before the
+    save, so that an optimizer has moments. `PerRank` values are compared on equal numbers of ranks.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        sides = []
+        for ranks, is_saving in ((save_ranks, True), (load_ranks, False)):
+            stem = Path(folder, "saved" if is_saving else "loaded")
+            how = build, train, format, is_saving, save_ranks == load_ranks
+            _launch(ranks, timeout, stem, how)
+            sides.append([torch.load(f"{stem}.{rank}", mmap=True) for rank in range(ranks)])
+        if found := differences(*sides):
+            raise AssertionError(
+                f"saved on {save_ranks} ranks and loaded on {load_ranks}, the state differs in "
+                f"{len(found)} places:\n  " + "\n  ".join(found[:20])
+            )
+
+
+def _launch(ranks: int, timeout: float, stem: Path, how: tuple[Any, ...]) -> None:
+    job = torch.multiprocessing.spawn(_run_rank, (ranks, stem, *how), ranks, join=False)
+    try:
+        for _ in range(ranks):  # Each join() returns when a rank ends.
+            if job.join(timeout):
+                return
+        raise AssertionError(f"the ranks were still running after {timeout} s")
+    except torch.multiprocessing.ProcessRaisedException as error:
+        raise AssertionError(str(error)) from None
+    finally:
+        for process in job.processes:
+            process.kill()
+
+
+def _run_rank(
+    rank: int,
+    ranks: int,
+    stem: Path,
+    build: Any,
+    train: Any,
+    format: str,
+    is_saving: bool,
+    has_same_ranks: bool,
+) -> None:
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    # NCCL refuses two ranks on one GPU.
+    backend = "cpu:gloo,cuda:nccl" if gpus >= ranks else "gloo"
+    dist.init_process_group(backend, f"file://{stem}.store", rank=rank, world_size=ranks)
+
+    state = build(device) if inspect.signature(build).parameters else build()
+    checkpoint = stem.with_name("checkpoint")
+    if is_saving:
+        if train:
+            train(state)
+        held = snapshot(state, has_same_ranks)
+        save(state, checkpoint, format)
+    else:
+        scramble(state)
+        load(state, checkpoint, {"per_rank": "keep"}, device=device)
+        held = snapshot(state, has_same_ranks)
+    torch.save(held, f"{stem}.{rank}")
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,266 @@
+#include "runtime/group/socket_channel.h"
+
+#include <poll.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+#include <list>
+#include <map>
+
+#include "runtime/group/socket.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+// A connection carries one lane in one direction. It starts with the receiver's secret and a Route.
+enum class Lane : std::int32_t { messages, payload };
+
+struct Route {
+  std::int32_t peer = 0;
+  Lane lane = Lane::messages;
+  bool operator<(const Route& other) const {
+    return std::pair(peer, lane) < std::pair(other.peer, other.lane);
+  }
+};
+
+struct Outflow {
+  struct Part {
+    std::span<const std::byte> rest;
+    std::shared_ptr<const std::string> owner;
+  };
+  void add(std::shared_ptr<const std::string> bytes) {
+    parts.push_back({bytes_of(*bytes), std::move(bytes)});
+  }
+
+  Socket socket;
+  std::deque<Part> parts;
+};
+
+// A string that fills as its bytes arrive.
+struct Inflow {
+  Inflow(Socket from, std::size_t size) : socket(std::move(from)), bytes(size, '\0') {}
+  bool read() {
+    std::span<std::byte> rest = writable_bytes_of(bytes).subspan(filled);
+    const bool is_open = socket.read(rest);
+    filled = bytes.size() - rest.size();
+    return is_open;
+  }
+  bool is_full() const { return filled == bytes.size(); }
+  std::string expect(std::size_t size) {
+    filled = 0;
+    return std::exchange(bytes, std::string(size, '\0'));
+  }
+
+  Socket socket;
+  std::string bytes;
+  std::size_t filled = 0;
+  /// Of messages: whether `bytes` are a length, or what it announced.
+  bool is_length = true;
+};
+
+class Polled final : public Pending {
+ public:
+  explicit Polled(std::function<bool()> poll) : poll_(std::move(poll)) {}
+  bool done() override { return poll_(); }
+
+ private:
+  std::function<bool()> poll_;
+};
+
+class TcpChannel final : public SocketChannel {
+ public:
+  explicit TcpChannel(bool is_local)
+      : listener_(Socket::listen(is_local)), secret_(kSecretSize, '\0') {
+    if (getentropy(secret_.data(), secret_.size()) != 0) fail<Error>("cannot draw a secret");
+  }
+
+  int port() const override { return listener_.port(); }
+  const std::string& secret() const override { return secret_; }
+  void join(int rank, std::vector<SocketAddress> ranks, std::unique_ptr<Channel> spare) override {
+    rank_ = rank;
+    ranks_ = std::move(ranks);
+    spare_ = std::move(spare);
+    // Each of two channels may come to have four connections with every rank.
+    if (rlimit files{};
+        getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < 16 * ranks_.size()) {
+      files.rlim_cur = files.rlim_max;
+      setrlimit(RLIMIT_NOFILE, &files);
+    }
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(ranks_.size()); }
+
+  void send(int receiver, std::shared_ptr<const std::string> bytes) override {
+    Outflow& flow = outflow({receiver, Lane::messages});
+    flow.add(std::make_shared<std::string>(encode_fixed(bytes->size())));
+    flow.add(std::move(bytes));
+    write(receiver, flow);
+  }
+
+  bool all_sent() override { return write_all(Lane::messages); }
+
+  std::optional<Message> receive() override {
+    write_all(Lane::messages);
+    if (arrived_.empty()) read_messages();
+    if (arrived_.empty()) {
+      if (lost_) fail_lost(*lost_);
+      return std::nullopt;
+    }
+    Message message = std::move(arrived_.front());
+    arrived_.pop_front();
+    return message;
+  }
+
+  std::unique_ptr<Pending> exchange(std::span<const Transfer> sends,
+                                    std::span<const Transfer> receives) override {
+    for (const Transfer& transfer : sends) {
+      if (!transfer.bytes.empty())
+        outflow({transfer.peer, Lane::payload}).parts.push_back({transfer.bytes});
+    }
+    for (const Transfer& transfer : receives) {
+      if (!transfer.bytes.empty()) expected_[transfer.peer].push_back(transfer.bytes);
+    }
+    return std::make_unique<Polled>([this] {
+      const bool is_sent = write_all(Lane::payload);
+      return read_payload() && is_sent;
+    });
+  }
+
+  std::unique_ptr<Pending> broadcast(std::span<std::byte> bytes, int root) override {
+    if (rank_ != root) return exchange({}, std::vector<Transfer>{{root, bytes}});
+    std::vector<Transfer> sends;
+    for (int other = 0; other < size(); ++other) {
+      if (other != root) sends.push_back({other, bytes});
+    }
+    return exchange(sends, {});
+  }
+
+  std::unique_ptr<Pending> all_reduce(std::span<std::byte> /*bytes*/, DType /*dtype*/) override {
+    fail<UsageError>("only a group of MPI ranks can sum tensors");
+  }
+
+  bool allows_threads() const override { return spare_ != nullptr; }
+  std::unique_ptr<Pending> duplicate(std::unique_ptr<Channel>& copy) override {
+    copy = std::move(spare_);
+    return std::make_unique<Polled>([] { return true; });
+  }
+  void before_finalize(void (* /*hook*/)()) override {}
+  bool abort() noexcept override { return false; }
+  void end_job(int status) override { std::_Exit(status); }
+
+ private:
+  // Hanging up passes the news on to the ranks that wait for this one.
+  [[noreturn]] void fail_lost(int peer) {
+    lost_ = peer;
+    outflows_.clear();
+    fail<Error>("rank {} on {} has left the job, or cannot be reached from rank {}", peer,
+                printable(ranks_[peer].host), rank_);
+  }
+
+  Outflow& outflow(Route route) {
+    if (lost_) fail_lost(*lost_);
+    if (const auto known = outflows_.find(route); known != outflows_.end()) return known->second;
+    const SocketAddress& address = ranks_[route.peer];
+    Outflow& flow = outflows_.emplace(route, Outflow{Socket::connect(address.host, address.port)})
+                        .first->second;
+    flow.add(
+        std::make_shared<std::string>(address.secret + encode_fixed(Route{rank_, route.lane})));
+    return flow;
+  }
+
+  bool write(int peer, Outflow& flow) {
+    for (; !flow.parts.empty(); flow.parts.pop_front()) {
+      if (!flow.socket.write(flow.parts.front().rest)) fail_lost(peer);
+      if (!flow.parts.front().rest.empty()) return false;
+    }
+    return true;
+  }
+
+  bool write_all(Lane lane) {
+    bool is_done = true;
+    for (auto& [route, flow] : outflows_)
+      is_done = (route.lane != lane || write(route.peer, flow)) && is_done;
+    return is_done;
+  }
+
+  void admit_callers() {
+    while (auto caller = listener_.accept())
+      callers_.emplace_back(std::move(*caller), kSecretSize + sizeof(Route));
+    callers_.remove_if([&](Inflow& caller) {
+      if (!caller.read()) return true;
+      if (!caller.is_full()) return false;
+      const std::string greeting = caller.expect(sizeof(std::size_t));
+      if (greeting.starts_with(secret_))
+        inflows_.emplace(
+            BinaryReader(std::string_view(greeting).substr(kSecretSize)).fixed<Route>(),
+            std::move(caller));
+      return true;
+    });
+  }
+
+  void read_messages() {
+    admit_callers();
+    std::vector<pollfd> polled;
+    for (const auto& [route, flow] : inflows_)
+      polled.push_back({route.lane == Lane::messages ? flow.socket.descriptor() : -1, POLLIN});
+    poll(polled.data(), polled.size(), 0);
+    auto state = polled.begin();
+    for (auto& [route, flow] : inflows_) {
+      if ((state++)->revents != 0) read_message(route.peer, flow);
+    }
+  }
+
+  // Stops after one, so that a rank's last message is taken before its leaving is noticed.
+  void read_message(int peer, Inflow& flow) {
+    do {
+      if (!flow.read()) lost_ = peer;
+      if (!flow.is_full()) return;
+      flow.is_length = !flow.is_length;
+      if (flow.is_length) {
+        arrived_.push_back({peer, flow.expect(sizeof(std::size_t))});
+      } else {
+        flow.expect(BinaryReader(flow.bytes).fixed<std::size_t>());
+      }
+    } while (!flow.is_length);
+  }
+
+  bool read_payload() {
+    admit_callers();
+    for (auto& [peer, parts] : expected_) {
+      const auto flow = inflows_.find({peer, Lane::payload});
+      for (; flow != inflows_.end() && !parts.empty(); parts.pop_front()) {
+        if (!flow->second.socket.read(parts.front())) fail_lost(peer);
+        if (!parts.front().empty()) break;
+      }
+    }
+    std::erase_if(expected_, [](const auto& of_peer) { return of_peer.second.empty(); });
+    return expected_.empty();
+  }
+
+  Socket listener_;
+  std::string secret_;
+  int rank_ = 0;
+  std::vector<SocketAddress> ranks_;
+  std::unique_ptr<Channel> spare_;
+  std::map<Route, Outflow> outflows_;
+  std::map<Route, Inflow> inflows_;
+  /// Those that have yet to say who they are.
+  std::list<Inflow> callers_;
+  std::deque<Message> arrived_;
+  std::map<int, std::deque<std::span<std::byte>>> expected_;
+  std::optional<int> lost_;
+};
+
+}  // namespace
+
+std::unique_ptr<SocketChannel> SocketChannel::listen(bool is_local) {
+  return std::make_unique<TcpChannel>(is_local);
+}
+
+}  // namespace shardwright

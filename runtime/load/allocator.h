@@ -1,0 +1,19 @@
+#pragma once
+
+#include <shardwright/value.h>
+
+namespace shardwright {
+
+/// Makes the tensors that a load adds to its target. A binding has its own library make them.
+class Allocator {
+ public:
+  static Allocator& standard();
+  virtual ~Allocator() = default;
+
+  /// Sharded and placed as `like` is; whole and on the host if that is null.
+  virtual Value allocate(const Shape& shape, DType dtype, const Value* like);
+  /// Makes `target`, through all its handles, refer to what was allocated for it.
+  virtual void install(const Value& target, const Value& resized);
+};
+
+}  // namespace shardwright

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <shardwright/module.h>
+
+// What a binding to another language puts into a load's target.
+namespace shardwright {
+
+/// An attribute that makes a dict of plain values be replaced as a whole, not matched by its keys.
+inline constexpr const char* kReplacedWhole = "shardwright.whole";
+/// An attribute of an optimizer's dict: a list of its parameters, in its own order.
+inline constexpr const char* kOptimizedParameters = "shardwright.parameters";
+
+/// What a hosted module's own loader works on. The functions last until the load is over, but
+/// `request` and `metadata` only for the call.
+struct HostedLoad {
+  /// The module's share of the checkpoint, unread, under the keys that the module uses.
+  const Dict& state;
+  /// What was saved of the submodule at a path.
+  std::function<const Dict&(const std::string& path)> metadata;
+  /// Asks that `target`, whose key is `key`, be filled from `source`: a tensor, which `state` had
+  /// under `given_key` unless that is empty, or None if it is missing. The result does that at
+  /// once, for a hook that cannot wait.
+  std::function<std::function<void()>(const std::string& key, const Value& target,
+                                      const std::string& given_key, const Value& source)>
+      request;
+  /// Reads a tensor of `state` now, on this rank, into one of its shape and dtype.
+  std::function<void(const Value& source, const Value& target)> read;
+  /// Whether the policy leaves the value under a key as it is.
+  std::function<bool(const std::string& key)> keeps;
+  /// Without the missing tensors that have been requested.
+  IncompatibleKeys& keys;
+  std::vector<std::string>& errors;
+};
+
+/// A module that runs its own hooks. It can only be loaded.
+class HostedModule : public Stateful {
+ public:
+  /// Of its state dict.
+  virtual std::vector<std::string> keys() const = 0;
+  /// Of itself and its submodules.
+  virtual std::vector<std::string> paths() const = 0;
+  virtual void load(HostedLoad& load) = 0;
+
+  Dict state_dict() final;
+  void load_state_dict(const Dict& state) final;
+};
+
+}  // namespace shardwright

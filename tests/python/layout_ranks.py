@@ -1,0 +1,158 @@
+"""Checks on 4 gloo ranks, in one launch since starting PyTorch is slow. Takes a folder."""
+
+import copy
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import shardwright as sw
+from harness import assert_bit_equal, assert_same_tensors
+
+dist.init_process_group("gloo")
+os.chdir(sys.argv[1])
+RANK = dist.get_rank()
+MESH = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+def check_placements():
+    whole = torch.randn(7, 5)
+    layouts = [
+        (MESH, [Shard(0), Shard(1)]),
+        (MESH, [Shard(0), Shard(0)]),
+        (MESH, [Replicate(), Shard(-1)]),
+        (MESH["tp"], [Shard(0)]),
+        (init_device_mesh("cpu", (4,)), [Shard(1)]),  # The last rank has nothing.
+    ]
+    for i, saved_as in enumerate(layouts):
+        sw.save({"w": distribute_tensor(whole, *saved_as)}, f"{i}.pt")
+        assert_bit_equal(torch.load(f"{i}.pt")["w"], whole)
+        target = distribute_tensor(torch.zeros(7, 5), *saved_as)
+        sw.load({"w": target}, f"{i}.pt", read="shared" if i % 2 else "direct")
+        assert_bit_equal(target.full_tensor(), whole)
+    with pytest.raises(sw.UsageError, match=r"'w' has a Partial"):
+        sw.save({"w": DTensor.from_local(whole, MESH["tp"], [Partial()])}, "partial")
+
+
+def check_strided_shards():
+    def parallel(model):
+        parallelize_module(model, MESH["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        fully_shard(model, mesh=MESH["dp"])
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def whole(state):
+        moments = [held["exp_avg"] for held in state["optimizer"].state.values()]
+        tensors = [*state["model"].parameters(), *moments]
+        return {i: tensor.full_tensor() for i, tensor in enumerate(tensors)}
+
+    for width in (8, 10):
+        plain, other = (nn.Sequential(nn.Linear(3, width), nn.Linear(width, 3)) for _ in range(2))
+        source, target = parallel(copy.deepcopy(plain)), parallel(other)
+        assert type(other[0].weight.placements[0]).__name__ == "_StridedShard"
+        sw.save(source["model"], f"strided-{width}.pt")
+        assert_same_tensors(torch.load(f"strided-{width}.pt"), plain.state_dict())
+        source["model"](torch.ones(2, 3)).sum().backward()
+        source["optimizer"].step()
+        sw.save(source, f"strided-{width}")
+        sw.load(target, f"strided-{width}")
+        assert_same_tensors(whole(target), whole(source))
+
+
+def check_sharded_tensors():
+    def model(dim):
+        root = nn.Sequential(nn.Linear(1, 1))
+        spec = ChunkShardingSpec(dim, [f"rank:{rank}/cpu" for rank in range(4)])
+        root[0].table = None if dim is None else sharded_tensor.rand(spec, 8, 12)
+        sw.register_sharded_hooks(root)
+        return root
+
+    def gathered(root):
+        whole = torch.zeros(8, 12)
+        for shard in root[0].table.local_shards():
+            (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.tensor.shape
+            whole[row : row + rows, column : column + columns] = shard.tensor
+        dist.all_reduce(whole)
+        return whole
+
+    source = model(0)
+    sw.save(source, "table.pt")
+    expected = gathered(source)
+    assert_bit_equal(torch.load("table.pt")["0.table"], expected)
+    empty, by_pytorch = model(0), model(1)
+    empty[0].table = None
+    by_pytorch.load_state_dict(torch.load("table.pt"))
+    assert_bit_equal(gathered(by_pytorch), expected)
+    for target in (model(1), empty, nn.DataParallel(model(1))):
+        sw.load(target, "table.pt")
+        assert_bit_equal(gathered(getattr(target, "module", target)), expected)
+
+
+def check_per_rank_state_and_replicas():
+    torch.manual_seed(RANK)
+    norm = nn.BatchNorm1d(2)
+    norm.running_mean += RANK
+    report = sw.save({"rng": sw.PerRank(torch.get_rng_state()), "norm": norm}, "rng")
+    assert report.differing_buffers == ["norm.running_mean"]
+    state = {"rng": sw.PerRank(torch.zeros_like(torch.get_rng_state()))}
+    sw.load(state, "rng")
+    assert_bit_equal(state["rng"].value, torch.get_rng_state())
+    with pytest.raises(sw.Error, match="rng"):
+        sw.save({"rng": torch.get_rng_state()}, "unmarked")
+    with pytest.raises(sw.Error, match=r"0\.weight"):
+        sw.save(nn.Sequential(nn.Linear(2, 2)), "local-names")
+
+
+def check_one_ranks_failure_reaches_all():
+    def fail(*_):
+        if RANK == 2:
+            raise ZeroDivisionError("only here")
+
+    sw.save(model := nn.Linear(2, 2), "linear")
+    for register in (model.register_state_dict_pre_hook, model.register_load_state_dict_pre_hook):
+        with (
+            register(fail),
+            pytest.raises(ZeroDivisionError if RANK == 2 else sw.Error, match="only here"),
+        ):
+            sw.load(model, "linear")
+    sw.load(model, "linear")
+
+
+def check_groups():
+    half = MESH["tp"]
+    tensor = distribute_tensor(torch.full([4], RANK // 2), half, [Shard(0)])
+    sw.save({"t": tensor}, f"half-{RANK // 2}.pt", group=half.get_group())
+    assert torch.load(f"half-{RANK // 2}.pt")["t"].tolist() == [RANK // 2] * 4
+    sw.save({"rank": RANK}, f"alone-{RANK}", group="alone")
+    assert sw.read(f"alone-{RANK}") == {"rank": RANK}
+
+
+def check_dcp_adapters():
+    whole = torch.randn(6, 4)
+    state = {"module.w": distribute_tensor(whole, MESH, [Shard(0), Shard(1)]), "a": [{"n": (1, 2)}]}
+    dcp.save(state, storage_writer=sw.StorageWriter("adapted.pt"))
+    found = torch.load("adapted.pt")
+    assert found.pop("a") == state["a"]
+    assert_same_tensors(found, {"module.w": whole})
+    half = distribute_tensor(torch.zeros(6, 4).half(), MESH, [Replicate(), Shard(0)])
+    target = {"w": half, "a": [{"n": None}]}
+    dcp.load(target, storage_reader=sw.StorageReader("adapted.pt", "unwrap"))
+    assert_bit_equal(half.full_tensor(), whole.half())
+    assert target["a"] == state["a"]
+
+
+for name, check in list(globals().items()):
+    if name.startswith("check_"):
+        torch.manual_seed(0)
+        check()
+        sys.stdout.write(f"{name} passed\n")
+dist.destroy_process_group()
