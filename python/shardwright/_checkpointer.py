@@ -64,10 +64,9 @@ class Checkpointer:
             loaded, number, fields = self._run.resume(call.core, wire, tensors, options)
             return loaded if fields else None, (number, fields)
 
-        resumed: int | None
         resumed, fields = load_into(call, state, device, allow, run)
         self.report = fields and load_report(fields, call.rank)
-        return resumed
+        return None if resumed is None else int(resumed)
 
     def save(self, step: int, state: Any) -> SaveReport:
         wire, _tensors = encode(self._call, state)

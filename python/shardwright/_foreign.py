@@ -27,7 +27,8 @@ def record_of(value: Any) -> Foreign:
         raise Unsupported(f"cannot be saved: {error}") from None
     if isinstance(reduced, str):
         return Foreign("global", getattr(value, "__module__", None) or "builtins", reduced)
-    maker, args, state, items, entries = (*reduced, None, None, None)[:5]
+    padded: list[Any] = [*reduced, None, None, None]
+    maker, args, state, items, entries = padded[:5]
     record, kwargs = Foreign("call", "", ""), None
     if getattr(maker, "__name__", "") == "__newobj__":
         record.kind, maker, args = "instance", args[0], args[1:]

@@ -112,7 +112,7 @@ class ModuleLoader:
     def _full(self, key: str) -> str:
         return f"{self._name}.{key}" if self._name else key
 
-    def _lazy(self, key: str, stored: _core.Handle) -> Lazy:
+    def _lazy(self, key: str, stored: _core.Handle) -> Any:
         self._sources.append(weakref.ref(source := Source(key, stored, self)))
         return Lazy(source, stored.shape, dtype_named(stored.dtype))
 
@@ -132,7 +132,7 @@ class ModuleLoader:
     def _load_module(self, model: Any, state: Any, prefix: str) -> Outcome:
         self._calls = []
         given = set(state)
-        result = None
+        result: Any = None
         with ExitStack() as stack:
             self._hook_into(model, prefix, stack)
             how = {"strict": False} if accepts(model.load_state_dict, "strict") else {}
@@ -196,7 +196,7 @@ class ModuleLoader:
                     elif isinstance(state[key], torch.Tensor):
                         state[key] = self.request(start + key, target, state[key], role)
 
-    def request(self, key: str, target: Any, given: Any, role: int | None = None) -> Lazy:
+    def request(self, key: str, target: Any, given: Any, role: int | None = None) -> Any:
         """Has `target` filled from `given`. Returns a stand-in, whose copy into it does nothing."""
         source = given.source if isinstance(given, Lazy) else Source(key, None, self, given)
         if target.dim() == 0 and given.shape == (1,):  # PyTorch 0.3 had no scalars.

@@ -84,7 +84,8 @@ def load_report(fields: dict[str, Any], rank: int) -> LoadReport:
         "ranks": RankCost,
     }
     _warn(fields, rank)
-    return LoadReport(**fields | {k: [make(*row) for row in fields[k]] for k, make in rows.items()})
+    fields.update((key, [make(*row) for row in fields[key]]) for key, make in rows.items())
+    return LoadReport(**fields)
 
 
 def save_report(fields: dict[str, Any], rank: int) -> SaveReport:

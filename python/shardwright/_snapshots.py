@@ -1,6 +1,5 @@
 """Compares states by PyTorch's means alone, so that a fault of the engine's cannot hide itself."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -59,7 +58,7 @@ def snapshot(state: Any, with_per_rank: bool) -> dict[str, Any]:
             whole = _copy(leaf.full_tensor() if is_dtensor(leaf) else leaf)
             held[name] = list(whole.shape), [([0] * whole.dim(), whole)]
         else:
-            has_text = dataclasses.is_dataclass(leaf) or type(leaf).__repr__ is not object.__repr__
+            has_text = repr(leaf) != object.__repr__(leaf)
             held[name] = repr(leaf if has_text else getattr(leaf, "__dict__", None))
     return held
 
