@@ -4,6 +4,7 @@
 #include <array>
 
 #include "formats/dcp/dcp.h"
+#include "formats/frameworks/frameworks.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
 #include "formats/ranks/rank_files.h"
@@ -60,11 +61,21 @@ Catalog open_file(FileSystem& files, const std::string& path) {
   refuse_unknown_file(*file);
 }
 
-Catalog open_directory(FileSystem& files, const std::string& directory) {
+Catalog open_directory(FileSystem& files, const std::string& directory,
+                       bool follows_latest = true) {
   const std::vector<std::string> names = files.list(directory);
   if (const std::string step = newest_step_among(names, directory); !step.empty())
     return open_checkpoint(files, step);
   const std::vector<std::string> found = checkpoint_names(names);
+  if (found.empty()) {
+    // One level only, since a link could lead back here.
+    if (const std::string latest = follows_latest ? latest_in(files, directory, names) : "";
+        !latest.empty())
+      return open_directory(files, latest, false);
+    for (const auto open : {open_deepspeed, open_megatron_ranks, open_consolidated}) {
+      if (auto catalog = open(files, directory, names)) return *std::move(catalog);
+    }
+  }
   if (found.size() > 1) {
     fail<FormatError>("{}: holds several checkpoints: {}; give the path of the one you mean",
                       printable(directory), list_briefly(found));
@@ -106,9 +117,11 @@ Catalog open_matches(FileSystem& files, const std::string& pattern) {
 
 Catalog open_checkpoint(FileSystem& files, const std::string& path) {
   const PathKind kind = files.kind(path);
-  if (kind == PathKind::directory) return open_directory(files, path);
-  if (kind == PathKind::missing && has_wildcard(path)) return open_matches(files, path);
-  return open_file(files, path);
+  Catalog catalog = kind == PathKind::directory                       ? open_directory(files, path)
+                    : kind == PathKind::missing && has_wildcard(path) ? open_matches(files, path)
+                                                                      : open_file(files, path);
+  catalog.surroundings.folder = kind == PathKind::directory ? path : parent_directory(path);
+  return catalog;
 }
 
 }  // namespace shardwright

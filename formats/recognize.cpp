@@ -46,6 +46,18 @@ std::size_t comment_size(std::string_view text) {
   return 0;
 }
 
+void blank_comments(std::string& json) {
+  for (std::size_t at = 0; (at = json.find_first_of("\"/", at)) != json.npos;) {
+    const std::string_view rest = std::string_view(json).substr(at);
+    if (const std::size_t size = comment_size(rest); size > 0) {
+      json.replace(at, size, size, ' ');
+    } else if (json[at++] == '"') {
+      while (at < json.size() && json[at] != '"') at += json[at] == '\\' ? 2 : 1;
+      ++at;
+    }
+  }
+}
+
 bool is_no_checkpoint(std::string_view head) { return !describe(head).empty(); }
 
 void refuse_unknown_file(const File& file, std::string_view expected) {

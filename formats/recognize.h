@@ -14,6 +14,8 @@ std::string read_head(const File& file);
 std::string_view skip_text_lead(std::string_view text);
 /// The length of the `//` or `/*` comment that `text` starts with, or 0.
 std::size_t comment_size(std::string_view text);
+/// Turns the comments that editors allow in JSON into spaces.
+void blank_comments(std::string& json);
 /// Whether a file that starts so is known to be something else, such as a failed download.
 bool is_no_checkpoint(std::string_view head);
 /// Throws the FormatError for a file that is not what is `expected`, saying what it is where that

@@ -57,12 +57,21 @@ class CastEntry final : public Entry {
                      std::vector<Piece>& pieces) const override {
     const std::size_t first = pieces.size();
     base_->append_pieces(box, destination, pieces);
-    for (Piece& piece : std::span(pieces).subspan(first)) piece.conversion.cast_to(dtype);
+    cast_from(first, pieces);
+  }
+  void append_selected(const Selection& selection, std::vector<Piece>& pieces) const override {
+    const std::size_t first = pieces.size();
+    base_->append_selected(selection, pieces);
+    cast_from(first, pieces);
   }
   std::vector<Box> stored_boxes() const override { return base_->stored_boxes(); }
   std::string defect() const override { return base_->defect(); }
 
  private:
+  void cast_from(std::size_t first, std::vector<Piece>& pieces) const {
+    for (Piece& piece : std::span(pieces).subspan(first)) piece.conversion.cast_to(dtype);
+  }
+
   EntryPtr base_;
 };
 

@@ -10,6 +10,8 @@
 
 namespace shardwright {
 
+struct Selection;
+
 /// The memory that receives a box: the address of its first element, and strides in bytes.
 struct Destination {
   std::byte* data = nullptr;
@@ -29,6 +31,8 @@ class Entry {
   /// Appends pieces that fill each element of `box`, which is not empty, exactly once.
   virtual void append_pieces(const Box& box, const Destination& destination,
                              std::vector<Piece>& pieces) const = 0;
+  /// The same for a selection. An entry that wraps another must pass it on.
+  virtual void append_selected(const Selection& selection, std::vector<Piece>& pieces) const;
   /// The non-empty boxes in which the tensor is stored.
   virtual std::vector<Box> stored_boxes() const;
   /// Why the tensor cannot be read, or empty if it can. The rest of its checkpoint still loads.

@@ -6,12 +6,12 @@
 #include "formats/annex.h"
 #include "formats/codec/decoder.h"
 #include "formats/dcp/metadata.h"
+#include "formats/frameworks/frameworks.h"
 #include "formats/pickle/machine.h"
 #include "formats/ranks/rank_files.h"
 #include "formats/ranks/unite.h"
 #include "formats/recognize.h"
 #include "formats/torch/state_tree.h"
-#include "formats/torch/torch_file.h"
 #include "shard/binary.h"
 #include "shard/tree.h"
 
@@ -180,19 +180,6 @@ Value unflatten(std::span<const Item> items, std::vector<Value> values) {
   return root;
 }
 
-// Megatron-LM keeps what is not sharded, such as the iteration and the arguments, beside the rest.
-void add_common_state(FileSystem& files, const std::string& directory, Dict& root) {
-  const std::string path = path_inside(directory, "common.pt", directory);
-  if (files.kind(path) != PathKind::file) return;
-  Value common = open_torch_file(*files.open(path)).root;
-  if (common.is<Dict>() && common.as<Dict>().empty()) return;
-  if (root.contains("common_state")) {
-    fail<FormatError>("{}: would be named common_state, which the checkpoint already has",
-                      printable(path));
-  }
-  root["common_state"] = std::move(common);
-}
-
 Catalog read_tree(FileSystem& files, const std::string& directory, const std::string& path,
                   bool is_of_rank) try {
   const auto file = files.open(path);
@@ -253,7 +240,7 @@ Catalog open_dcp(FileSystem& files, const std::string& directory) {
   Catalog catalog = files.kind(path) == PathKind::missing
                         ? Catalog{read_ranks(files, directory), "dcp"}
                         : read_tree(files, directory, path, false);
-  if (auto* root = catalog.root.get_if<Dict>()) add_common_state(files, directory, *root);
+  complete_torch_dist(files, directory, catalog);
   return catalog;
 }
 

@@ -14,6 +14,7 @@
 #include "formats/torch/tensor_record.h"
 #include "shard/geometry.h"
 #include "shard/limits.h"
+#include "shard/views.h"
 
 namespace shardwright::dcp {
 namespace {
@@ -63,6 +64,7 @@ class MetadataParser {
       describe(result_.items[i], described[2 * i + 1], {first, last});
       first = last;
     }
+    restore_flattened_shapes();
     return std::move(result_);
   }
 
@@ -198,6 +200,32 @@ class MetadataParser {
                         quote(result_.items[stored_[i - 1].item].key),
                         quote(result_.items[stored_[i].item].key), range.offset,
                         printable(result_.files[range.file]->path));
+      }
+    }
+  }
+
+  // Megatron Core 0.12 stores an optimizer's tensor as [its grid of shards..., a shard's elements].
+  void restore_flattened_shapes() {
+    const std::span<const Ref> notes = graph_.items(field(graph_.root(), "mcore_data"));
+    for (std::size_t i = 0; i + 1 < notes.size(); i += 2) {
+      const Ref original = graph_.find(notes[i + 1], "nd_reformulated_orig_global_shape");
+      const auto item = item_numbers_.find(graph_.text(notes[i]).substr(0, kLongestKey + 1));
+      if (original == pickle::kAbsent || item == item_numbers_.end()) continue;
+      EntryPtr& tensor = result_.items[item->second].tensor;
+      const Shape shape = torch_save::parse_indices(graph_, original, "a tensor's shape");
+      if (!tensor || tensor->shape.size() != shape.size() + 1)
+        fail<Malformed>("corrupt: mcore_data does not fit {}", quote(item->first));
+      Shape by_shard(tensor->shape.begin(), tensor->shape.end() - 1);
+      std::vector<std::size_t> order;
+      for (std::size_t d = 0; d < shape.size(); ++d) {
+        by_shard.push_back(shape[d] / std::max<std::int64_t>(by_shard[d], 1));
+        order.insert(order.end(), {d, shape.size() + d});
+      }
+      try {
+        tensor = views::reshape(views::permute(views::reshape(tensor, by_shard), order), shape);
+      } catch (const UsageError& error) {
+        fail<Malformed>("corrupt: mcore_data does not fit {}: {}", quote(item->first),
+                        error.what());
       }
     }
   }

@@ -199,19 +199,6 @@ std::string encode_tensor(const TensorRecord& record, const std::string& path) {
                      record.end);
 }
 
-// Turns the comments that editors allow in JSON into spaces.
-void blank_comments(std::string& json) {
-  for (std::size_t at = 0; (at = json.find_first_of("\"/", at)) != json.npos;) {
-    const std::string_view rest = std::string_view(json).substr(at);
-    if (const std::size_t size = comment_size(rest); size > 0) {
-      json.replace(at, size, size, ' ');
-    } else if (json[at++] == '"') {
-      while (at < json.size() && json[at] != '"') at += json[at] == '\\' ? 2 : 1;
-      ++at;
-    }
-  }
-}
-
 }  // namespace
 
 std::string json_string(std::string_view text, const std::string& path) {

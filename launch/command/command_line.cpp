@@ -41,6 +41,10 @@ class Subcommand {
     option("--policy", "P", arguments_.policy,
            "A YAML policy: a path, or the name of a shipped one");
     option("--select", "NAME", arguments_.select, "Take only this subtree, such as state_dict");
+    flag("--reverse", arguments_.reverse, "Run the policy backwards");
+    option("--set", "NAME=N", arguments_.numbers,
+           "A number for the policy, in place of config.json's; may be repeated")
+        ->allow_extra_args(false);
   }
   void like() {
     option("--like", "MODEL", arguments_.like,
@@ -130,6 +134,23 @@ void declare_convert(CLI::App& app, CommandLine& line) {
   command.progress();
 }
 
+void declare_plan(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, plan, "plan", "Show what a load would do, reading no payload",
+                     "  shardwright plan llama_folder --policy meta-llama --ranks 8\n"
+                     "  shardwright plan old.pt --like new.safetensors --suggest > remap.yaml");
+  command.source();
+  command.policy();
+  command.like();
+  command
+      .option("--ranks", "N", line.arguments.ranks,
+              "How many ranks would load (default: this job's)")
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  command.flag("--suggest", line.arguments.suggest,
+               "Print a policy that would make SRC fit --like");
+  command.engine();
+  command.no_verify();
+}
+
 void declare_diff(CLI::App& app, CommandLine& line) {
   Subcommand command(app, line, diff, "diff",
                      "Compare two checkpoints: names, dtypes, shapes and values",
@@ -172,7 +193,7 @@ CommandLine parse_command_line(int argc, char** argv) {
       "  mpirun -n 4 shardwright convert model.pt sharded\n"
       "  mpirun -n 3 shardwright load sharded");
   for (const auto declare :
-       {declare_inspect, declare_load, declare_convert, declare_diff, declare_verify})
+       {declare_inspect, declare_load, declare_convert, declare_plan, declare_diff, declare_verify})
     declare(app, line);
   try {
     app.parse(argc, argv);

@@ -13,6 +13,7 @@ struct Arguments {
   std::string destination;
   std::string policy;
   std::string select;
+  std::vector<std::string> numbers;
   std::string like;
   std::string format;
   std::string dtype;
@@ -24,10 +25,13 @@ struct Arguments {
   double atol = 0;
   double rtol = 0;
   int shards = 0;
+  int ranks = 0;
   int threads = 0;
   std::int64_t memory = kDefaultMemory;
   double timeout = 0;
   bool json = false;
+  bool reverse = false;
+  bool suggest = false;
   bool no_verify = false;
   bool no_sync = false;
   bool overwrite = false;
@@ -46,6 +50,7 @@ struct Output {
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group);
 Output load(const Arguments& arguments, const Policy& policy, const Group& group);
 Output convert(const Arguments& arguments, const Policy& policy, const Group& group);
+Output plan(const Arguments& arguments, const Policy& policy, const Group& group);
 Output diff(const Arguments& arguments, const Policy& policy, const Group& group);
 Output verify(const Arguments& arguments, const Policy& policy, const Group& group);
 

@@ -17,13 +17,14 @@ namespace {
 Dict make_target(Catalog model, const Arguments& arguments, const Policy& policy,
                  const Group& group, Device device) {
   if (arguments.like.empty()) model = policy.rules().apply(std::move(model));
-  const Mesh line = Mesh::line(group.size());
+  Numbers numbers = policy.rules().numbers_for(model.surroundings);
   return target_like(model.root, [&](const std::string& name, const EntryPtr& entry) {
     if (arguments.like.empty() && !entry->defect().empty()) {
       fail<FormatError>("cannot read tensor {}: {}", quote(name), entry->defect());
     }
     group.communicator().pulse();
-    const Sharding sharding(line, {policy.rules().placement(name, entry->shape)});
+    const Sharding sharding =
+        policy.rules().shards().sharding(name, entry->shape, group.size(), numbers);
     return ShardedTensor::zeros(entry->shape, entry->dtype, sharding, group.rank(), device);
   });
 }
@@ -141,9 +142,9 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
   Communicator& communicator = group.communicator();
   const Device device = arguments.device == "cuda" ? cuda_device(group) : Device();
   OrderReader::Versions versions;
-  Catalog model =
-      open_together(communicator, local_file_system(),
-                    arguments.like.empty() ? arguments.source : arguments.like, versions);
+  Catalog model = open_together(communicator, local_file_system(), arguments.source, versions);
+  if (!arguments.like.empty())
+    model.root = open_together(communicator, local_file_system(), arguments.like, versions).root;
   Dict target;
   communicator.together("making the target", [&] {
     target = make_target(std::move(model), arguments, policy, group, device);

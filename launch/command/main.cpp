@@ -1,3 +1,4 @@
+#include <charconv>
 #include <cmath>
 #include <iostream>
 
@@ -12,14 +13,30 @@ namespace {
 constexpr int kFindingsStatus = 1;
 constexpr int kErrorStatus = 2;
 
+Policy policy_of(const Arguments& arguments) {
+  if (arguments.policy.empty() && (arguments.reverse || !arguments.numbers.empty()))
+    fail<UsageError>("--reverse and --set need --policy");
+  Policy policy = arguments.policy.empty() ? Policy() : Policy::open(arguments.policy);
+  if (arguments.reverse) policy = policy.reversed();
+  for (const std::string& text : arguments.numbers) {
+    const std::size_t equals = text.find('=');
+    std::int64_t value = 0;
+    const auto parsed =
+        std::from_chars(text.data() + (equals + 1), text.data() + text.size(), value);
+    if (equals == 0 || equals == text.npos || parsed.ec != std::errc() || *parsed.ptr != '\0')
+      fail<UsageError>("--set takes a name, = and an integer, not {}", quote(text));
+    policy = policy.with_number(text.substr(0, equals), value);
+  }
+  return arguments.select.empty() ? policy : policy.with_select(arguments.select);
+}
+
 int run_command(int argc, char** argv, const Group& group) {
   CommandLine line;
   const Arguments& arguments = line.arguments;
   Policy policy;
   group.communicator().together("reading the arguments", [&] {
     line = parse_command_line(argc, argv);
-    if (!arguments.policy.empty()) policy = Policy::open(arguments.policy);
-    if (!arguments.select.empty()) policy = policy.with_select(arguments.select);
+    policy = policy_of(arguments);
   });
   if (arguments.timeout > 0)
     group.set_timeout(std::chrono::milliseconds(std::llround(arguments.timeout * 1000)));

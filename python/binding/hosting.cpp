@@ -62,6 +62,7 @@ void bind_hosting(nb::module_& module) {
   });
   module.attr("REPLACED_WHOLE") = kReplacedWhole;
   module.attr("OPTIMIZED_PARAMETERS") = kOptimizedParameters;
+  module.attr("SAVED_GROUPS") = kSavedGroups;
   nb::class_<Request>(module, "Request")
       .def(
           "load_now", [](const Request& self) { self.load_now(); }, released);

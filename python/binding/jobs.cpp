@@ -5,7 +5,9 @@
 #include "python/binding/reports.h"
 #include "runtime/checkpointer/run.h"
 #include "runtime/compare/compare.h"
+#include "runtime/load/apply_policy.h"
 #include "runtime/load/load.h"
+#include "runtime/save/flight.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 
@@ -38,14 +40,18 @@ SaveOptions saving(const Caller& caller, const nb::dict& options) {
           option<bool>(options, "whole_snapshot")};
 }
 
-// Without a target, the whole checkpoint is read.
+// For None, the whole checkpoint is read.
+Target target_in(Value& state, Allocator& allocator) {
+  const auto* object = state.get_if<std::shared_ptr<Stateful>>();
+  return {state.get_if<Dict>(), object != nullptr ? object->get() : nullptr,
+          state.is<None>() ? &state : nullptr, &allocator};
+}
+
 nb::tuple load_into(const Caller& caller, nb::handle wire, nb::handle path, nb::handle maker,
                     const nb::dict& options) {
   Value state = from_wire(wire);
   PythonAllocator allocator(maker);
-  const auto* object = state.get_if<std::shared_ptr<Stateful>>();
-  const Target target{state.get_if<Dict>(), object != nullptr ? object->get() : nullptr,
-                      state.is<None>() ? &state : nullptr, &allocator};
+  const Target target = target_in(state, allocator);
   const std::string source = from_text(path);
   const LoadOptions how = loading(caller, options);
   LoadReport report;
@@ -89,7 +95,7 @@ nb::tuple resume_run(Run& run, const Caller& caller, nb::handle wire, nb::handle
                           option<Policy>(options, "policy"), from_text(options["init_from"]),
                           from_text(options["init_into"]), option<Policy>(options, "init_policy")};
   Resumption resumed;
-  without_python(caller, [&] { resumed = run.resume(state.as<Dict>(), how, allocator); });
+  without_python(caller, [&] { resumed = run.resume(target_in(state, allocator), how); });
   return nb::make_tuple(to_wire(state), resumed.step,
                         resumed.path.empty() ? nb::none() : nb::object(fields_of(resumed.report)));
 }
@@ -125,8 +131,14 @@ nb::list diff_state(const Caller& caller, nb::handle wire, nb::handle other, con
 nb::object open_unread(nb::handle path, const Policy& policy) {
   const std::string source = from_text(path);
   Catalog catalog;
-  without_python(
-      {}, [&] { catalog = policy.rules().apply(open_checkpoint(local_file_system(), source)); });
+  const Caller alone;
+  without_python(alone, [&] {
+    Communicator& group = alone.group.communicator();
+    const auto engine = start_engine(group, local_file_system(), kDefaultMemory, 0, true);
+    Fetcher fetcher(group, local_file_system(), *engine, ReadMode::direct);
+    catalog = open_checkpoint(local_file_system(), source);
+    apply_and_check(policy, catalog, fetcher);
+  });
   return to_wire(catalog.root);
 }
 
@@ -167,6 +179,7 @@ void bind_jobs(nb::module_& module) {
              arg("options"));
   module.def("save", save_to<save_now>);
   module.def("async_save", save_to<save_behind>);
+  module.def("finish_saves", [] { without_python({}, [] { Flight::finish_all(true); }); });
   module.def("diff_paths", diff_paths);
   module.def("diff_state", diff_state);
   module.def("open_unread", open_unread);

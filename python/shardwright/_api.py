@@ -1,6 +1,8 @@
 """Loading, reading, saving and comparing. docs/python.md has the options."""
 
+import functools
 import importlib.util
+import multiprocessing.util
 import os
 from collections.abc import Iterable
 from typing import Any, Literal, TypedDict, Unpack
@@ -114,12 +116,20 @@ def save(
     return save_report(fields, call.rank)
 
 
+@functools.cache
+def _finish_saves_at_exit(process: int) -> None:
+    """A forked child of multiprocessing's leaves without running exit handlers."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _core.finish_saves, exitpriority=0)
+
+
 class PendingSave:
     """A save that goes on behind its caller. Both methods are collective."""
 
     def __init__(self, pending: _core.PendingSave, call: Call) -> None:
         self._pending = pending
         self._call = call
+        _finish_saves_at_exit(os.getpid())
 
     def done(self) -> bool:
         """Whether result() would return or raise at once."""

@@ -28,7 +28,9 @@ class Checkpointer:
         timeout: Timeout = None,
     ) -> None:
         self._call = Call(team_for(group), timeout)
-        self._run = _core.Run(os.fsdecode(folder), self._call.team.group, keep, keep_every)
+        self._run = _core.Run(
+            os.fsdecode(folder) and os.path.abspath(folder), self._call.team.group, keep, keep_every
+        )
         self.report: LoadReport | None = None
         """Of what the last resume() loaded."""
 

@@ -9,6 +9,8 @@ from . import _core
 from ._encoding import PLAIN_TYPES, Encoder, join
 from ._errors import FormatError, UsageError
 from ._foreign import KINDS, Builder
+from ._optimizers import in_group_order, innermost, is_optimizer
+from ._reports import logger
 from ._types import Foreign, PerRank
 
 
@@ -56,13 +58,24 @@ class Merger:
     def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
         self._encoder = encoder
         self._decoder = decoder
+        self._installs: list[tuple[Any, Any, Any]] = []
+        self._saved_groups: dict[int, Any] = {}
+
+    def run(self, target: Any, wire: Any) -> None:
+        self.merge(target, wire)
+        for owner, install, state in self._installs:
+            optimizer = None if is_optimizer(owner) else getattr(owner, "optimizer", None)
+            groups = self._saved_groups.get(id(innermost(optimizer)))
+            install(in_group_order(state, *groups) if groups else state)
 
     def merge(self, old: Any, wire: Any, name: str = "", is_borrowed: bool = False) -> Any:
         """Returns the new value. The caller's dicts change in place, but not an object's own."""
         if id(old) in self._encoder.borrowed:
             _, state, install = self._encoder.borrowed[id(old)]
             if install:
-                install(self.merge(state, wire, name, is_borrowed=True))
+                self._installs.append((old, install, self.merge(state, wire, name, True)))
+            if is_optimizer(old) and (groups := dict(wire[3]).get(_core.SAVED_GROUPS)):
+                self._saved_groups[id(innermost(old))] = self._decoder.decode(groups)
             return old
         tag = wire[0] if isinstance(wire, tuple) else None
         if tag == "per_rank" and isinstance(old, PerRank):
@@ -80,6 +93,15 @@ class Merger:
         new = self._decoder.decode(wire)
         if is_borrowed:
             require_no_record(new, name)
+        elif (
+            isinstance(new, Foreign)
+            and id(old) in self._encoder.records
+            and type(old) is not Foreign
+        ):
+            logger.warning(
+                "shardwright: %r is now an inert record; allow=[%r] would build the object",
+                *(name, f"{new.module}.{new.name}"),
+            )
         return new
 
     def _merge_dict(self, old: Any, wire: Any, name: str, is_borrowed: bool) -> Any:

@@ -1,14 +1,17 @@
 """Describes a state to the engine, in the form that _core.pyi gives."""
 
+import copy
+import random
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from . import _core
 from ._errors import UsageError
 from ._foreign import KINDS, record_of
-from ._optimizers import NamedOptimizer, is_optimizer
+from ._optimizers import NamedOptimizer, Owners, is_optimizer
 from ._tensors import BUFFER, Tensors, Unsupported
 from ._types import Foreign, PerRank
 
@@ -27,9 +30,18 @@ def stages_of(value: Any) -> list[Any] | None:
     return list(stages) if stages and all(isinstance(s, module_type) for s in stages) else None
 
 
-def _is_stateful(value: Any) -> bool:
-    methods = [getattr(type(value), name, None) for name in ("state_dict", "load_state_dict")]
-    return all(map(callable, methods))
+def _accessors_of(value: Any) -> tuple[Any, Any] | None:
+    """How to get an object's state, and to put one back. Others may hold a generator too."""
+    if all(callable(getattr(type(value), m, None)) for m in ("state_dict", "load_state_dict")):
+        return value.state_dict, value.load_state_dict
+    if isinstance(value, random.Random):
+        return value.getstate, value.setstate
+    kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
+    if kind in ("torch.Generator", "numpy.RandomState"):
+        return value.get_state, value.set_state
+    if kind == "numpy.Generator":
+        return lambda: value.bit_generator.state, partial(setattr, value.bit_generator, "state")
+    return None
 
 
 class Encoder:
@@ -40,10 +52,12 @@ class Encoder:
         self._tensors = tensors
         self._host = host
         self._depth = 0
-        self._tensor_count = 0
+        self._in_object = False
+        # How many things it has met that can only be loaded name by name.
+        self._named = 0
         self._buffers: set[int] = set()
-        # By the id of a parameter: its model's name, and its own there.
-        self._owners: dict[int, tuple[str, str]] = {}
+        self._owners: Owners = {}
+        self._nameless_optimizer: str | None = None
         self._waiting: list[tuple[Any, str, Any]] = []
         # By the id of an object: it, what it gave for its state, and how it takes one back.
         self.borrowed: dict[int, tuple[Any, Any, Any]] = {}
@@ -59,14 +73,22 @@ class Encoder:
                 "a state is a dict, a module, a list of modules, or has state_dict() and "
                 f"load_state_dict(); a {type(state).__name__} must go into a dict"
             )
+        if self._tensors.is_target and type(state) is dict and not state:
+            raise UsageError("the target is empty; sw.read() gives all that a checkpoint holds")
+        if self._nameless_optimizer is not None and self._tensors.sharded_count:
+            raise UsageError(
+                f"{self._nameless_optimizer!r} is a fresh optimizer's state dict, which does not "
+                "say how its state is sharded; pass the optimizer and its model themselves"
+            )
         return wire
 
     def encode(self, value: Any, name: str) -> Any:
         if type(value) in PLAIN_TYPES:
             return value
         if self._tensors.is_tensor(value):
-            self._tensor_count += 1
-            self._owners.setdefault(id(value), ("", name))
+            if self._in_object and id(value) in self._owners and getattr(value, "ndim", 1) == 0:
+                value = copy.deepcopy(value)  # Schedulers share rates that then part ways.
+            self._owners.setdefault(id(value), {}).setdefault("", name)
             return self._tensors.describe(
                 value, name, BUFFER if id(value) in self._buffers else None
             )
@@ -82,24 +104,38 @@ class Encoder:
             host, self._host = self._host, None
             wire = self.encode(value.value, name)
             self._host = host
-            self._tensor_count += 1
+            self._named += 1
             return "per_rank", wire
         if stages := stages_of(value):
             return self._encode_model(value, stages, name)
         if is_optimizer(value):
-            self._tensor_count += 1
+            self._named += 1
             self._waiting.append((value, name, wire := ("dict", 0, [], [])))
             return wire
-        if _is_stateful(value):
-            return self._encode_stateful(value, name)
+        if accessors := _accessors_of(value):
+            return self._encode_stateful(value, name, *accessors)
         if isinstance(value, Mapping) and not isinstance(value, Counter):
-            metadata = getattr(value, "_metadata", None) if type(value) is OrderedDict else None
-            attributes = self._pairs({"_metadata": metadata} if metadata else {}, name)
-            return "dict", int(isinstance(value, OrderedDict)), self._pairs(value, name), attributes
+            return self._encode_dict(value, name)
         if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
             items = [self.encode(item, join(name, i)) for i, item in enumerate(value)]
             return "list" if isinstance(value, list) else "tuple", items
         return self._encode_object(value, name)
+
+    def _encode_dict(self, value: Mapping[Any, Any], name: str) -> Any:
+        named = self._named + self._tensors.sharded_count
+        metadata = getattr(value, "_metadata", None) if type(value) is OrderedDict else None
+        attributes = self._pairs({"_metadata": metadata} if metadata else {}, name)
+        pairs = self._pairs(value, name)
+        is_optimizer_state = "param_groups" in value and "state" in value
+        self._named += bool(metadata) or is_optimizer_state
+        if self._tensors.is_target and is_optimizer_state and value["state"] == {}:
+            groups = [group for group in value["param_groups"] if isinstance(group, dict)]
+            if any(isinstance(key, int) for group in groups for key in group.get("params", ())):
+                self._nameless_optimizer = name
+        # An object judges for itself which keys it needs, and may have gained some in training.
+        if self._in_object and named == self._named + self._tensors.sharded_count:
+            attributes.append((_core.REPLACED_WHOLE, True))
+        return "dict", int(isinstance(value, OrderedDict)), pairs, attributes
 
     def _pairs(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[Any, Any]]:
         return [(self.encode(k, name), self.encode(v, join(name, k))) for k, v in mapping.items()]
@@ -110,30 +146,29 @@ class Encoder:
         except Unsupported as reason:
             raise UsageError(f"{name!r} {reason}") from None
         kind = KINDS.index(record.kind)
+        outer, self._in_object = self._in_object, False
         wire = "object", kind, record.module, record.name, self._pairs(record.parts, name)
+        self._in_object = outer
         self.records[id(value)] = value, wire
         return wire
 
-    def _encode_stateful(self, value: Any, name: str) -> Any:
-        state = value.state_dict()
-        self.borrowed[id(value)] = value, state, value.load_state_dict
-        count = self._tensor_count
+    def _encode_stateful(self, value: Any, name: str, get: Any, put: Any) -> Any:
+        state = get()
+        self.borrowed[id(value)] = value, state, put
+        outer, self._in_object = self._in_object, self._tensors.is_target
         wire = self.encode(state, name)
-        # Such an object judges for itself which keys it needs.
-        if self._tensors.is_target and count == self._tensor_count and isinstance(state, dict):
-            wire[3].append((_core.REPLACED_WHOLE, True))
+        self._in_object = outer
         return wire
 
     def _encode_model(self, value: Any, stages: list[Any], name: str) -> Any:
         from ._modules import state_dict_of
 
-        self._tensor_count += 1
+        self._named += 1
         state, keys_by_stage = state_dict_of(stages, name)
         for stage in stages:
             self._buffers.update(map(id, stage.buffers()))
             for key, parameter in stage.named_parameters():
-                if self._owners.get(id(parameter), ("",))[0] == "":
-                    self._owners[id(parameter)] = name, key
+                self._owners.setdefault(id(parameter), {})[name] = key
         if self._host:
             self.borrowed[id(value)] = value, None, None
             return self._host(stages, keys_by_stage, name)
@@ -144,7 +179,7 @@ class Encoder:
         return self.encode(state, name)
 
     def _encode_optimizer(self, optimizer: Any, name: str, wire: Any) -> None:
-        named = NamedOptimizer(optimizer, self._owners)
+        named = NamedOptimizer(optimizer, name, self._owners)
         self.borrowed[id(optimizer)] = optimizer, named.state, named.install
         wire[2].extend(self._pairs(named.state, name))
         if self._tensors.is_target and named.parameters:

@@ -20,6 +20,8 @@ def record_of(value: Any) -> Foreign:
     """What pickle would write for `value`, one level deep."""
     if isinstance(value, type | types.FunctionType):
         return Foreign("global", *_name_of(value))
+    if type(value) in (set, frozenset):  # In one order on every rank.
+        return Foreign("call", *_name_of(type(value)), {"args": (sorted(value, key=repr),)})
     reduce = copyreg.dispatch_table.get(type(value))
     try:
         reduced = reduce(value) if reduce else value.__reduce_ex__(2)

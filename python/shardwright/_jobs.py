@@ -69,7 +69,7 @@ def load_into(
     def finish() -> None:
         for loader in loaders:
             loader.finish()
-        Merger(encoder, Decoder(builder, tensors.object_of)).merge(target, loaded)
+        Merger(encoder, Decoder(builder, tensors.object_of)).run(target, loaded)
 
     encoder = Encoder(tensors, host)
     is_loaded = False

@@ -40,6 +40,11 @@ def state_dict_of(stages: list[Any], name: str) -> tuple[Any, list[list[str]]]:
     whole._metadata = OrderedDict()
     keys = []
     for stage in stages:
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in stage.modules()):
+            raise UsageError(
+                f"{name!r}: FSDP1 modules are not supported; use fully_shard, or pass what "
+                "torch.distributed.checkpoint.state_dict.get_state_dict() gives"
+            )
         # The objects themselves show what is tied, and what is a parameter.
         how = {"keep_vars": True} if accepts(stage.state_dict, "keep_vars") else {}
         with torch.no_grad():

@@ -3,17 +3,44 @@
 import sys
 from typing import Any
 
+from ._errors import UsageError
+from ._reports import logger
+
+# By the id of a parameter, its name in each model that has it.
+Owners = dict[int, dict[str, str]]
+_SETTINGS_BY_GROUP = (
+    "base_lrs",
+    "_last_lr",
+    "lr_lambdas",
+    "min_lrs",
+    "max_lrs",
+    "base_momentums",
+    "max_momentums",
+)
+
 
 def is_optimizer(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
 
 
+def innermost(optimizer: Any) -> Any:
+    """Wrappers such as Accelerate's leave the work to the one that they hold."""
+    inner = getattr(optimizer, "optimizer", None)
+    return innermost(inner) if is_optimizer(inner) else optimizer
+
+
 class NamedOptimizer:
-    def __init__(self, optimizer: Any, owners: dict[int, tuple[str, str]]) -> None:
-        """`owners` has, by the id of a parameter, its model's name and its own."""
+    def __init__(self, optimizer: Any, name: str, owners: Owners) -> None:
         self._optimizer = optimizer
-        self.state = optimizer.state_dict()
+        self._name = name
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        is_flat = any(hasattr(p, "_fsdp_flattened") for p in self.parameters)
+        if is_flat or type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+            raise UsageError(
+                f"{name!r}: the optimizers of FSDP1 and ZeroRedundancyOptimizer are not supported; "
+                "pass the state dict that PyTorch consolidates for them"
+            )
+        self.state = optimizer.state_dict()
         groups = self.state.get("param_groups", ()) if "state" in self.state else ()
         self._keys = [key for group in groups for key in group.get("params", ())]
         if len(set(self._keys)) != len(self.parameters):
@@ -23,11 +50,26 @@ class NamedOptimizer:
 
     def install(self, state: dict[str, Any]) -> None:
         state = _with_keys(state, self._names, self._keys)
-        if not hasattr(self._optimizer, "_optimizer_load_state_dict_pre_hooks"):
+        worker = innermost(self._optimizer)
+        if not hasattr(worker, "_optimizer_load_state_dict_pre_hooks"):
             self._optimizer.load_state_dict(state)
             return
-        with self._optimizer.register_load_state_dict_pre_hook(self._bypass_cast):
+        with worker.register_load_state_dict_pre_hook(self._bypass_cast):
             self._optimizer.load_state_dict(state)
+        if type(worker).__module__.startswith("torch.optim"):
+            self._warn_of_dtypes(worker)
+
+    def _warn_of_dtypes(self, optimizer: Any) -> None:
+        for parameter, state in optimizer.state.items():
+            moment = state.get("exp_avg")
+            if moment is not None and moment.dtype != parameter.dtype:
+                rule = {"cast": {"match": "*.exp_avg*", "to": str(parameter.dtype)}}
+                logger.warning(
+                    "shardwright: %r keeps its moments as %s, and may refuse to step %s parameters "
+                    "with them; the rule %s casts them",
+                    *(self._name, moment.dtype, parameter.dtype, rule),
+                )
+                return
 
     def _bypass_cast(self, optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
         """PyTorch casts state to its parameter's dtype, unless it is keyed by the parameter."""
@@ -54,13 +96,35 @@ def _place(state: Any, parameter: Any, counts_on_device: bool) -> Any:
     return placed
 
 
-def _names_of(parameters: list[Any], owners: dict[int, tuple[str, str]]) -> list[str] | None:
-    if not all(id(parameter) in owners for parameter in parameters):
+def _names_of(parameters: list[Any], owners: Owners) -> list[str] | None:
+    """Whatever the order of the state's keys. The model "" stands for loose tensors too."""
+    if not parameters or not all(id(parameter) in owners for parameter in parameters):
         return None
     found = [owners[id(parameter)] for parameter in parameters]
-    if len({model for model, _ in found}) == 1:
-        return [name for _, name in found]
-    return [f"{model}.{name}" if model else name for model, name in found]
+
+    def outermost(names: dict[str, str], models: Any) -> str:
+        return str(min(models, key=lambda model: (model == "", -len(names[model]), model)))
+
+    if common := set(found[0]).intersection(*found):
+        model = outermost(found[0], common)
+        return [names[model] for names in found]
+    chosen = [(outermost(names, names), names) for names in found]
+    return [f"{model}.{names[model]}" if model else names[model] for model, names in chosen]
+
+
+def in_group_order(schedule: Any, saved_count: int, sources: list[int | None]) -> Any:
+    """A scheduler's state, for an optimizer whose groups have been matched in another order."""
+    if not isinstance(schedule, dict) or None in sources:
+        return schedule
+    ordered = dict(schedule)
+    for key in _SETTINGS_BY_GROUP:
+        if isinstance(schedule.get(key), list) and len(schedule[key]) == saved_count:
+            ordered[key] = [schedule[key][source] for source in sources]
+    if "_schedulers" in schedule:
+        ordered["_schedulers"] = [
+            in_group_order(s, saved_count, sources) for s in schedule["_schedulers"]
+        ]
+    return ordered
 
 
 def _with_keys(state: dict[str, Any], old: list[Any], new: list[Any]) -> dict[str, Any]:

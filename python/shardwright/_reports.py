@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+logger = logging.getLogger("shardwright")
+
 
 class Match(NamedTuple):
     name: str
@@ -96,4 +98,4 @@ def save_report(fields: dict[str, Any], rank: int) -> SaveReport:
 def _warn(fields: dict[str, Any], rank: int) -> None:
     if rank == 0:
         for warning in fields["warnings"]:
-            logging.getLogger("shardwright").warning("shardwright: %s", warning)
+            logger.warning("shardwright: %s", warning)

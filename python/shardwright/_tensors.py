@@ -37,8 +37,13 @@ class Tensors:
 
             self.torch = TorchTensors(self.rank, self.rank_of, is_target)
         self._makes_numpy = library == "numpy" or not self.torch
+        self._boxed = 0
         self._held: dict[int, tuple[_core.Handle, Any]] = {}
         self._made: set[int] = set()
+
+    @property
+    def sharded_count(self) -> int:
+        return self._boxed + (self.torch.sharded_count if self.torch else 0)
 
     def is_tensor(self, value: Any) -> bool:
         if self.torch and isinstance(value, self.torch.tensor_type):
@@ -51,6 +56,7 @@ class Tensors:
     def describe(self, tensor: Any, name: str, role: int | None = None) -> _core.Handle:
         try:
             if isinstance(tensor, Sharded):
+                self._boxed += 1
                 handle = self._describe_boxes(tensor.global_shape, [(tensor.offset, tensor.local)])
             elif self.torch and isinstance(tensor, self.torch.tensor_type):
                 handle = self.torch.describe(tensor, role)

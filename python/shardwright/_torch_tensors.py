@@ -70,6 +70,7 @@ class TorchTensors:
         self._rank = rank
         self._rank_of = rank_of
         self._is_target = is_target
+        self.sharded_count = 0
         self._viewed: list[Any] = []
         self._shardings: dict[Any, _core.Sharding | None] = {}
         # The engine knows sharded tensors as tied only if they are one handle.
@@ -114,6 +115,7 @@ class TorchTensors:
                 self._sharded[key] = self._describe_shards(tensor, role)
         else:
             return _core.whole_tensor(*self.view(tensor), role)
+        self.sharded_count += 1
         return self._sharded[key]
 
     def _describe_shards(self, tensor: Any, role: int) -> _core.Handle:

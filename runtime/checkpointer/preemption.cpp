@@ -1,5 +1,7 @@
 #include <shardwright/preemption.h>
 
+#include <pthread.h>
+
 #include <array>
 #include <atomic>
 #include <csignal>
@@ -20,6 +22,12 @@ std::array<struct sigaction, kSignals.size()> old_actions;
 
 Preemption::Preemption() {
   if (is_catching.exchange(true)) fail<UsageError>("there is a Preemption already");
+  // A forked worker must still end when its parent tells it to.
+  [[maybe_unused]] static const int watched = pthread_atfork(nullptr, nullptr, [] {
+    if (!is_catching.exchange(false)) return;
+    for (std::size_t i = 0; i < kSignals.size(); ++i)
+      sigaction(kSignals[i], &old_actions[i], nullptr);
+  });
   was_signalled = false;
   struct sigaction action {};
   action.sa_handler = [](int) { was_signalled = true; };

@@ -1,5 +1,7 @@
 #include "runtime/checkpointer/run.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "formats/recognize.h"
@@ -132,7 +134,7 @@ Resumption Run::start_afresh(Target target, const ResumeOptions& options, const 
   if (options.init_from.empty()) return {};
   options_.group.communicator().together("finding what init_from fills", [&] {
     if (options.init_into.empty()) return;
-    Value* part = target.state->find(options.init_into);
+    Value* part = target.state != nullptr ? target.state->find(options.init_into) : nullptr;
     const auto* object = part != nullptr ? part->get_if<std::shared_ptr<Stateful>>() : nullptr;
     target = {part != nullptr ? part->get_if<Dict>() : nullptr,
               object != nullptr ? object->get() : nullptr, nullptr, target.allocator};
@@ -145,8 +147,7 @@ Resumption Run::start_afresh(Target target, const ResumeOptions& options, const 
           .report = load_target(files_, target, options.init_from, loading(options.init_policy))};
 }
 
-Resumption Run::resume(Dict& state, const ResumeOptions& options, Allocator& allocator) {
-  const Target target{.state = &state, .allocator = &allocator};
+Resumption Run::resume(const Target& target, const ResumeOptions& options) {
   wait();
   const std::string arguments =
       (options.step ? fmt::format(" at step {}", *options.step) : "") +
@@ -187,6 +188,9 @@ Resumption Run::resume(Dict& state, const ResumeOptions& options, Allocator& all
   }
   if (options_.group.rank() == 0) history_->rebase(files_, *resumption.step, resumption.path);
   Names& warnings = resumption.report.warnings;
+  if (const Names& unused = resumption.report.unused; !unused.empty())
+    warnings.push_back(
+        fmt::format("saved, but not resumed: {}", fmt::join(summarise_names(unused, 3), "; ")));
   auto place = warnings.begin();
   for (const auto& [step, reason] : resumption.passed_over)
     place = warnings.insert(place, fmt::format("step {} was passed over: {}", step, reason)) + 1;

@@ -14,8 +14,10 @@ class Run {
  public:
   Run(FileSystem& files, std::string folder, CheckpointerOptions options);
 
-  Resumption resume(Dict& state, const ResumeOptions& options,
-                    Allocator& allocator = Allocator::standard());
+  Resumption resume(const Target& target, const ResumeOptions& options);
+  Resumption resume(Dict& state, const ResumeOptions& options) {
+    return resume(Target{&state}, options);
+  }
   SaveReport save(std::int64_t step, const Dict& state);
   PendingSave async_save(std::int64_t step, const Dict& state);
   void wait() const { finish_pending_save(options_.group); }

@@ -5,7 +5,7 @@
 #include "runtime/engine/job.h"
 #include "runtime/exchange/open_together.h"
 #include "runtime/live/live_state.h"
-#include "runtime/policy/policy_rules.h"
+#include "runtime/load/apply_policy.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -82,11 +82,11 @@ std::vector<StateDifference> compare_with_checkpoint(const Dict& state, const st
   Fetcher fetcher(group, local_file_system(), *engine, options.read);
   const LiveState live(fetcher, [&] { return state; });
   Catalog saved = open_together(group, local_file_system(), path, fetcher.versions);
+  apply_and_check(options.policy, saved, fetcher);
   Pairing pairing;
   group.round(
       kPhase,
       [&] {
-        saved = options.policy.rules().apply(std::move(saved));
         pairing = pair_tensors(live.root(), saved.root, "the state", "the checkpoint");
         BinaryWriter outline;
         for (const std::string& name : pairing.names) outline.text(name);

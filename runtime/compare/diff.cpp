@@ -8,7 +8,7 @@
 #include "runtime/compare/slot_share.h"
 #include "runtime/engine/job.h"
 #include "runtime/exchange/open_together.h"
-#include "runtime/policy/policy_rules.h"
+#include "runtime/load/apply_policy.h"
 #include "shard/any_tensor.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
@@ -113,9 +113,11 @@ DiffReport diff(const std::string& first, const std::string& second, const DiffO
   Communicator& group = options.group.communicator();
   FileSystem& files = local_file_system();
   const auto engine = start_engine(group, files, options.memory, options.threads, options.verify);
-  OrderReader::Versions versions;
-  Catalog a = open_together(group, files, first, versions);
-  const Catalog b = open_together(group, files, second, versions);
+  Fetcher fetcher(group, files, *engine, ReadMode::direct);
+  Catalog a = open_together(group, files, first, fetcher.versions);
+  Catalog b = open_together(group, files, second, fetcher.versions);
+  apply_and_check(options.policy, a, fetcher);
+  apply_and_check({}, b, fetcher);
 
   DiffReport report;
   Pairs pairs;
@@ -123,7 +125,6 @@ DiffReport diff(const std::string& first, const std::string& second, const DiffO
   const auto pair_names = [&] {
     if (!(options.atol >= 0 && options.rtol >= 0))
       fail<UsageError>("a tolerance cannot be negative or NaN");
-    a = options.policy.rules().apply(std::move(a));
     pairs = compare_forms(a.root, b.root, report.differences);
     share.emplace(pairs.first, group);
     BinaryWriter list;

@@ -6,6 +6,7 @@
 
 #include "runtime/engine/cast.h"
 #include "runtime/engine/cpu.h"
+#include "runtime/engine/transpose.h"
 #include "shard/dtype_traits.h"
 #include "shard/strided_loop.h"
 
@@ -95,21 +96,52 @@ void convert_run(const Axis& run, const Conversion& conversion, const std::byte*
   }
 }
 
+void copy_or_convert(const Axis& run, const Conversion& conversion, const std::byte* source,
+                     std::byte* target, bool streaming) {
+  if (conversion.is_identity()) {
+    copy_run(run, size_of(conversion.stored()), source, target, streaming);
+  } else {
+    convert_run(run, conversion, source, target, streaming);
+  }
+}
+
+// `down` is dense in the target, and `across` in the source.
+void copy_tiles(const Axis& down, const Axis& across, const Conversion& conversion,
+                const std::byte* source, std::byte* target, bool streaming) {
+  const std::int64_t element = size_of(conversion.stored());
+  alignas(kCacheLine) std::array<std::byte, kTileRowBytes * kTileColumnBytes> tile;
+  for (std::int64_t row = 0; row < down.extent; row += kTileColumnBytes / element) {
+    const std::int64_t rows = std::min(kTileColumnBytes / element, down.extent - row);
+    for (std::int64_t first = 0; first < across.extent; first += kTileRowBytes / element) {
+      const std::int64_t columns = std::min(kTileRowBytes / element, across.extent - first);
+      transpose_tile(source + row * down.source_stride + first * element, down.source_stride, rows,
+                     columns, element, tile.data());
+      for (std::int64_t column = 0; column < columns; ++column) {
+        copy_or_convert(
+            {rows, element, down.target_stride}, conversion, &tile[column * kTileColumnBytes],
+            target + row * down.target_stride + (first + column) * across.target_stride, streaming);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
                    const std::byte* source, std::byte* target, Stores stores) {
   const bool streaming = stores == Stores::streaming && has_avx2();
-  const bool identity = conversion.is_identity();
-  const std::int64_t element = size_of(conversion.stored());
-  for_each_index(axes.first(axes.size() - 1), source, target,
-                 [&](const std::byte* from, std::byte* to) {
-                   if (identity) {
-                     copy_run(axes.back(), element, from, to, streaming);
-                   } else {
-                     convert_run(axes.back(), conversion, from, to, streaming);
-                   }
-                 });
+  const std::span<const Axis> outer = axes.first(axes.size() - 1);
+  if (const Axis* down = find_transposed_axis(axes, conversion)) {
+    std::vector<Axis> others(outer.begin(), outer.end());
+    others.erase(others.begin() + (down - outer.data()));
+    for_each_index(others, source, target, [&](const std::byte* from, std::byte* to) {
+      copy_tiles(*down, axes.back(), conversion, from, to, streaming);
+    });
+  } else {
+    for_each_index(outer, source, target, [&](const std::byte* from, std::byte* to) {
+      copy_or_convert(axes.back(), conversion, from, to, streaming);
+    });
+  }
 #if defined(__x86_64__)
   if (streaming) _mm_sfence();  // Streamed stores are not ordered with later ones.
 #endif

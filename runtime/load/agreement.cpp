@@ -12,10 +12,12 @@ namespace {
 
 constexpr std::string_view kPhase = "comparing names";
 
-// Ranks may have different rules, so they know a leaf by its name in the file.
+// Ranks may have different rules, so they know a leaf by its name in the file, unless
+// that stands for several.
 const std::string& name_in_file(const std::string& name, const Catalog& catalog) {
   const auto origin = catalog.origins.find(name);
-  return origin == catalog.origins.end() ? name : origin->second.stored_name;
+  return origin == catalog.origins.end() || origin->second.is_part ? name
+                                                                   : origin->second.stored_name;
 }
 
 enum class Kind : char { missing, misfit, other, unused, ignored, warned, unexpected };

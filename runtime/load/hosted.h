@@ -9,6 +9,9 @@ namespace shardwright {
 inline constexpr const char* kReplacedWhole = "shardwright.whole";
 /// An attribute of an optimizer's dict: a list of its parameters, in its own order.
 inline constexpr const char* kOptimizedParameters = "shardwright.parameters";
+/// One that a load then adds: how many groups were saved, and which of them each of its own has
+/// taken its settings from.
+inline constexpr const char* kSavedGroups = "shardwright.groups";
 
 /// What a hosted module's own loader works on. The functions last until the load is over, but
 /// `request` and `metadata` only for the call.

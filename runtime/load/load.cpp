@@ -6,6 +6,7 @@
 #include "runtime/engine/job.h"
 #include "runtime/exchange/open_together.h"
 #include "runtime/load/agreement.h"
+#include "runtime/load/apply_policy.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -99,8 +100,7 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
   const MatchContext context{catalog,  options.policy.rules(), group.rank(), group.size(),
                              fill_now, target.allocator};
   Matching matching;
-  group.together("applying the policy",
-                 [&] { catalog = options.policy.rules().apply(std::move(catalog)); });
+  apply_and_check(options.policy, catalog, fetcher);
   group.together("matching names", [&] { matching = match_target(target, context); });
   agree_on_matching(group, matching, context, path);
   require_equal_ties(fetcher, matching.bindings, path);

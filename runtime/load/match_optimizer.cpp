@@ -1,6 +1,7 @@
 #include "runtime/load/match_optimizer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/load/hosted.h"
 #include "runtime/load/optimizer_pairing.h"
@@ -126,6 +127,9 @@ bool match_optimizer(const std::string& name, Dict& optimizer, const TargetTenso
     matcher.match(pairing->pairs[i], node, parameters[i]);
   }
   replacer.replace(names[0], optimizer.at("param_groups"), groups->name, pairing->groups);
+  if (std::as_const(optimizer).attributes().contains(kOptimizedParameters))
+    optimizer.attributes()[kSavedGroups] =
+        Tuple{groups->value->as<List>().size(), pairing->sources};
 
   std::vector<std::string>& warnings = matching.report.warnings;
   if (pairing->is_by_position) {

@@ -54,6 +54,7 @@ void lay_over_groups(const std::string& name, const Parameters& wanted, const Pa
                      const PolicyRules& policy, OptimizerPairing& pairing) {
   List& groups = pairing.groups.as<List>();
   std::vector<const GroupedParameter*> firsts(groups.size());
+  pairing.sources.resize(groups.size());
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (!positions[i]) continue;
     const GroupedParameter& own = saved[*positions[i]];
@@ -61,6 +62,7 @@ void lay_over_groups(const std::string& name, const Parameters& wanted, const Pa
     const Dict& source = saved_groups[own.group].as<Dict>();
     if (first == nullptr) {
       first = &own;
+      pairing.sources[wanted[i].group] = own.group;
       Dict group = hyperparameters_of(source);
       for (const DictItem& item : groups[wanted[i].group].as<Dict>()) {
         if (lists_parameters(item.key)) group[item.key] = item.value;
@@ -94,12 +96,6 @@ std::vector<std::string> find_lacking(const Value& state, const Value& fullest) 
 std::size_t size_of_state(const Value* state) {
   if (state == nullptr) return 0;
   return state->is<Dict>() ? state->as<Dict>().size() : 1;
-}
-
-bool is_moment(std::string_view name) {
-  const std::string_view last = last_component(name);
-  return last == "exp_avg" || last == "exp_avg_sq" || last == "max_exp_avg_sq" ||
-         last == "momentum_buffer";
 }
 
 }  // namespace

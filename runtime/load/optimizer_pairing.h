@@ -22,6 +22,8 @@ struct OptimizerPairing {
   std::vector<Pair> pairs;
   /// The target's groups, with the hyperparameters that their parameters were saved with.
   Value groups;
+  /// For each, the number of the saved group that those come from, or None.
+  List sources;
   bool is_by_position = false;
   std::vector<std::string> faults;
 };

@@ -18,6 +18,12 @@ bool is_name(const Value& value) { return value.is<std::string>(); }
 
 }  // namespace
 
+bool is_moment(std::string_view name) {
+  const std::string_view last = name.substr(name.rfind('.') + 1);
+  return last == "exp_avg" || last == "exp_avg_sq" || last == "max_exp_avg_sq" ||
+         last == "momentum_buffer";
+}
+
 bool is_optimizer(const Dict& dict) {
   return dict.contains("state") && dict.contains("param_groups");
 }

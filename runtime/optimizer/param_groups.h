@@ -13,6 +13,9 @@ namespace shardwright {
 
 bool is_optimizer(const Dict& dict);
 
+/// Whether a name ends as that of a common optimizer's state with its parameter's shape does.
+bool is_moment(std::string_view name);
+
 struct GroupedParameter {
   Value key;
   /// Empty if only its position is known.

@@ -29,6 +29,11 @@ struct Leaf : TreeNode {
   std::string new_name;               ///< Empty if it stays.
   const std::string* rule = nullptr;  ///< What moved it, as Origin::rule has it.
   bool dropped = false;
+  /// Whether a layout rule has replaced its value.
+  bool is_derived = false;
+  /// The other leaves that went into it, and the other values that it gives, with their names.
+  std::vector<std::string> other_sources;
+  std::vector<std::pair<std::string, Value>> siblings;
 
   bool moves() const { return !new_name.empty(); }
   const std::string& final_name() const { return moves() ? new_name : name; }
@@ -44,8 +49,12 @@ struct FlatTree {
   std::deque<Leaf> leaves;
 };
 
-/// Moves and drops the leaves of `catalog`, from which `tree` was made, as they are marked, and
-/// records their origins. Uses `tree` up. Throws a PolicyError if names collide.
+/// The origin of what `rule` makes from the leaves that now have these names.
+Origin trace(const Catalog& catalog, const std::vector<std::string>& sources,
+             const std::string& rule, bool is_part);
+
+/// Moves, adds and drops the leaves of `catalog`, from which `tree` was made, as they are marked,
+/// and records their origins. Uses `tree` up. Throws a PolicyError if names collide.
 ///
 /// A moved leaf goes into the deepest container whose name starts its new name, and takes along the
 /// containers whose keys still end it. Containers that lose all their leaves vanish, and a list

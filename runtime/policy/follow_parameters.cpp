@@ -7,6 +7,7 @@
 
 #include "runtime/match/components.h"
 #include "runtime/optimizer/owners.h"
+#include "runtime/policy/saved_optimizers.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -14,68 +15,8 @@
 namespace shardwright {
 namespace {
 
-using Leaves = std::vector<Leaf*>;
-
-struct SavedOptimizer {
-  const TreeNode* node = nullptr;
-  std::vector<GroupedParameter> parameters;
-  /// By the name of a parameter's key.
-  std::map<std::string, Leaves, std::less<>> state;
-  /// For each group, its "params" and any "param_names".
-  std::vector<Leaves> lists;
-};
-
-struct Sorted {
-  std::vector<SavedOptimizer> optimizers;
-  /// The tensors outside them.
-  Leaves tensors;
-  std::vector<std::string_view> tensor_names;
-};
-
-Sorted sort_out(FlatTree& tree) {
-  Sorted sorted;
-  std::unordered_map<const TreeNode*, std::size_t> numbers;
-  for (const TreeNode& branch : tree.branches) {
-    const auto* dict = branch.value->get_if<Dict>();
-    if (dict == nullptr || !is_optimizer(*dict)) continue;
-    if (auto parameters = parameters_of(dict->at("param_groups"))) {
-      numbers[&branch] = sorted.optimizers.size();
-      sorted.optimizers.push_back({&branch, std::move(*parameters)});
-      sorted.optimizers.back().lists.resize(dict->at("param_groups").as<List>().size());
-    }
-  }
-  if (numbers.empty()) return sorted;
-  for (Leaf& leaf : tree.leaves) {
-    const TreeNode* item = nullptr;
-    const TreeNode* part = &leaf;
-    while (part->parent != nullptr && !numbers.contains(part->parent))
-      item = std::exchange(part, part->parent);
-    if (part->parent == nullptr) {
-      if (!is_tensor(*leaf.value)) continue;
-      sorted.tensors.push_back(&leaf);
-      sorted.tensor_names.push_back(leaf.name);
-    } else if (SavedOptimizer& optimizer = sorted.optimizers[numbers[part->parent]];
-               item != nullptr && part->own_name() == "state") {
-      optimizer.state[std::string(item->own_name())].push_back(&leaf);
-    } else if (leaf.listing_optimizer() == optimizer.node) {
-      optimizer.lists[item->position].push_back(&leaf);
-    }
-  }
-  return sorted;
-}
-
-void spoil(const SavedOptimizer& optimizer, const std::string& defect) {
-  for (const auto& item : optimizer.state) {
-    for (const Leaf* leaf : item.second) {
-      if (!is_tensor(*leaf->value)) continue;
-      *leaf->value = StoredTensor(
-          make_defective_entry(dtype_of(*leaf->value), shape_of(*leaf->value), defect));
-    }
-  }
-}
-
 // Positions do not say whose state is whose, but shapes tell when a parameter has surely gone.
-std::string find_disorder(const SavedOptimizer& optimizer, const Sorted& sorted,
+std::string find_disorder(const SavedOptimizer& optimizer, const SortedLeaves& sorted,
                           const Catalog& catalog) {
   std::map<Shape, std::int64_t> lacking;
   for (const auto& item : optimizer.state) {
@@ -128,7 +69,7 @@ std::optional<std::string> name_after(const Leaf& owner, const std::string& pref
 
 class Follower {
  public:
-  Follower(SavedOptimizer& optimizer, const Sorted& sorted, const std::string& rule)
+  Follower(SavedOptimizer& optimizer, const SortedLeaves& sorted, const std::string& rule)
       : optimizer_(optimizer), sorted_(sorted), rule_(rule) {}
 
   void run() {
@@ -154,7 +95,7 @@ class Follower {
       for (const Leaf* list : optimizer_.lists[group])
         *list->value = lists[group][list->own_name() == "params" ? 0 : 1];
     }
-    if (!defect_.empty()) spoil(optimizer_, fmt::format("{}: {}", rule_, defect_));
+    if (!defect_.empty()) optimizer_.spoil(fmt::format("{}: {}", rule_, defect_));
   }
 
  private:
@@ -213,7 +154,7 @@ class Follower {
   }
 
   SavedOptimizer& optimizer_;
-  const Sorted& sorted_;
+  const SortedLeaves& sorted_;
   const std::string& rule_;
   bool moves_ = false;
   std::string state_path_;
@@ -224,14 +165,15 @@ class Follower {
 }  // namespace
 
 void follow_parameters(FlatTree& tree, const Catalog& catalog, const std::string& rule) {
-  Sorted sorted = sort_out(tree);
+  SortedLeaves sorted(tree);
   for (SavedOptimizer& optimizer : sorted.optimizers) {
     if (all_have_names(optimizer.parameters)) {
       Follower(optimizer, sorted, rule).run();
     } else if (const std::string what = find_disorder(optimizer, sorted, catalog); !what.empty()) {
-      spoil(optimizer, fmt::format("{}: {}, which optimizer state that is keyed by position cannot "
-                                   "follow; drop that state, or leave it out of the target",
-                                   rule, what));
+      optimizer.spoil(
+          fmt::format("{}: {}, which optimizer state that is keyed by position cannot "
+                      "follow; drop that state, or leave it out of the target",
+                      rule, what));
     }
   }
 }

@@ -113,6 +113,11 @@ PatternList::PatternList(const Setting& setting) {
   for (const Setting& item : setting.one_or_more()) add(Pattern(item));
 }
 
+PatternList PatternList::required(const Setting& setting) {
+  if (setting.one_or_more().empty()) setting.expected("at least one pattern");
+  return PatternList(setting);
+}
+
 void PatternList::add(Pattern pattern) {
   if (pattern.wildcards().empty()) {
     literals_.emplace(pattern.text(), patterns_.size());

@@ -44,6 +44,9 @@ class PatternList {
   /// From one pattern or a list of them.
   explicit PatternList(const Setting& setting);
 
+  /// The same, where there must be at least one.
+  static PatternList required(const Setting& setting);
+
   void add(Pattern pattern);
   const std::vector<Pattern>& patterns() const { return patterns_; }
   /// The position of the first pattern that matches.

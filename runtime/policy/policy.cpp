@@ -1,6 +1,7 @@
 #include <shardwright/policy.h>
 
 #include <array>
+#include <filesystem>
 
 #include "formats/io/file_system.h"
 #include "runtime/policy/policy_rules.h"
@@ -28,6 +29,47 @@ std::string read_policy_file(const std::string& path) {
   return file->read_string(0, file->size());
 }
 
+// Reads one policy and those that it includes.
+class PolicyReader {
+ public:
+  /// A path is relative to `folder`. Without one, only shipped policies are looked for.
+  PolicyRules open(const std::string& name,
+                   const std::optional<std::filesystem::path>& folder) try {
+    const std::string path = folder.value_or("") / name;
+    const PathKind kind = folder ? local_file_system().kind(path) : PathKind::missing;
+    std::string names;
+    for (const ShippedPolicy& shipped : kShipped) {
+      if (shipped.name == name && kind != PathKind::file)
+        return parse(shipped.yaml, name, std::nullopt);
+      (names += names.empty() ? "" : ", ") += shipped.name;
+    }
+    if (kind == PathKind::missing) {
+      fail<PolicyError>("{}the policy {} is neither a file nor one of the shipped policies: {}",
+                        asker_, quote(path), names);
+    }
+    return parse(read_policy_file(path), path, std::filesystem::path(path).parent_path());
+  } catch (const IoError& error) {
+    fail<PolicyError>("{}cannot read the policy: {}", asker_, error.what());
+  }
+
+  PolicyRules parse(std::string_view yaml, const std::string& origin,
+                    const std::optional<std::filesystem::path>& folder) {
+    constexpr int kMostIncludes = 32;
+    const std::string shown = printable(origin);
+    return {parse_yaml(yaml, shown), [&](const Setting& name) {
+              if (++includes_ > kMostIncludes)
+                name.reject(fmt::format("there are over {} includes; does a policy include itself?",
+                                        kMostIncludes));
+              asker_ = name.place() + ": ";
+              return open(name.text(), folder);
+            }};
+  }
+
+ private:
+  int includes_ = 0;
+  std::string asker_;
+};
+
 }  // namespace
 
 Policy::Policy() : rules_(std::make_shared<PolicyRules>()) {}
@@ -35,28 +77,21 @@ Policy::Policy() : rules_(std::make_shared<PolicyRules>()) {}
 Policy::Policy(std::shared_ptr<const PolicyRules> rules) : rules_(std::move(rules)) {}
 
 Policy Policy::open(const std::string& path_or_name) {
-  try {
-    const PathKind kind = local_file_system().kind(path_or_name);
-    std::string names;
-    for (const ShippedPolicy& shipped : kShipped) {
-      if (shipped.name == path_or_name && kind != PathKind::file) {
-        return parse(shipped.yaml, path_or_name);
-      }
-      (names += names.empty() ? "" : ", ") += shipped.name;
-    }
-    if (kind == PathKind::missing) {
-      fail<PolicyError>("the policy {} is neither a file nor one of the shipped policies: {}",
-                        quote(path_or_name), names);
-    }
-    return parse(read_policy_file(path_or_name), path_or_name);
-  } catch (const IoError& error) {
-    fail<PolicyError>("cannot read the policy: {}", error.what());
-  }
+  return Policy(std::make_shared<PolicyRules>(PolicyReader().open(path_or_name, "")));
 }
 
 Policy Policy::parse(std::string_view yaml, const std::string& origin) {
-  const std::string shown = printable(origin);
-  return Policy(std::make_shared<PolicyRules>(parse_yaml(yaml, shown)));
+  return Policy(std::make_shared<PolicyRules>(PolicyReader().parse(yaml, origin, "")));
+}
+
+Policy Policy::reversed() const {
+  return Policy(std::make_shared<PolicyRules>(rules_->reversed()));
+}
+
+Policy Policy::with_number(const std::string& name, std::int64_t value) const {
+  auto rules = std::make_shared<PolicyRules>(*rules_);
+  rules->set_number(name, value);
+  return Policy(std::move(rules));
 }
 
 Policy Policy::with_select(const std::string& subtree) const {

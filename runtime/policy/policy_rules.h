@@ -2,10 +2,8 @@
 
 #include <string>
 
-#include <shardwright/sharding.h>
-
 #include "runtime/policy/rule.h"
-#include "shard/catalog.h"
+#include "runtime/policy/shard_rules.h"
 
 namespace shardwright {
 
@@ -15,7 +13,14 @@ enum class Severity { error, warn, ignore };
 class PolicyRules {
  public:
   PolicyRules() = default;
-  explicit PolicyRules(const Setting& document);
+  /// `open` gives the policy that the value of an `include` names.
+  using Open = std::function<PolicyRules(const Setting& name)>;
+  PolicyRules(const Setting& document, const Open& open);
+
+  /// Throws a PolicyError with the line of a rule that has no inverse.
+  PolicyRules reversed() const;
+  /// Overrides `let`.
+  void set_number(const std::string& name, std::int64_t value);
 
   /// Replaces `select`. `label` is as in Origin::rule.
   void set_select(std::string subtree, std::string label);
@@ -24,8 +29,10 @@ class PolicyRules {
   /// Applies `select` and the rules, reading no payload, and records the origin of each moved name.
   Catalog apply(Catalog catalog) const;
 
-  /// The placement over a line of ranks where no target decides. Scalars are replicated.
-  Placement placement(std::string_view name, const Shape& shape) const;
+  Numbers numbers_for(const Surroundings& surroundings) const {
+    return {definitions_, surroundings};
+  }
+  const ShardRules& shards() const { return shards_; }
   bool matches_wrappers() const { return matches_wrappers_; }
   bool may_resize(std::string_view name) const { return resize_.matches(name); }
   bool keeps(std::string_view name) const { return keep_.matches(name); }
@@ -45,13 +52,18 @@ class PolicyRules {
     }
   };
 
-  void add_placement(const Setting& item);
+  void add_step(const Setting& item);
+  void include(const Setting& item, PolicyRules other);
 
   std::string select_;
   std::string select_label_;
   std::vector<Step> steps_;
-  PatternList shard_patterns_;
-  std::vector<Placement> placements_;  // One for each of those patterns.
+  Definitions definitions_;
+  ShardRules shards_;
+  // What its `join` rules undo.
+  ShardRules shards_backwards_;
+  // The line of a key that an `include` cannot bring along, if there is one.
+  std::string own_key_place_;
   bool matches_wrappers_ = true;
   PatternList resize_;
   PatternList keep_;

@@ -12,8 +12,6 @@
 namespace shardwright {
 namespace {
 
-const std::string& final_name(const Leaf& leaf) { return leaf.moves() ? leaf.new_name : leaf.name; }
-
 Value key_of(const TreeNode& node) {
   return node.key != nullptr ? *node.key : Value(node.position);
 }
@@ -31,7 +29,7 @@ void refuse_collisions(const FlatTree& tree) {
     if (leaf.moves()) arrivals.emplace(leaf.new_name, &leaf);
   }
   for (const Leaf& leaf : tree.leaves) {
-    const auto found = arrivals.find(final_name(leaf));
+    const auto found = arrivals.find(leaf.final_name());
     if (leaf.dropped || found == arrivals.end() || found->second == &leaf) continue;
     const Leaf& first = *found->second;
     fail<PolicyError>("{}: {} and {} collide: both would be named {}",
@@ -40,19 +38,37 @@ void refuse_collisions(const FlatTree& tree) {
   }
 }
 
-void record_origins(const FlatTree& tree, std::unordered_map<std::string, Origin>& origins) {
+void record_origins(const FlatTree& tree, Catalog& catalog) {
   // All leave before any arrives, since names may swap.
-  std::vector<std::pair<const Leaf*, std::string>> arrivals;
+  std::vector<std::pair<std::string, Origin>> arrivals;
   for (const Leaf& leaf : tree.leaves) {
-    if (!leaf.moves() && !leaf.dropped) continue;
-    auto earlier = origins.extract(leaf.name);
-    if (leaf.dropped) continue;
-    arrivals.emplace_back(&leaf, earlier ? std::move(earlier.mapped().stored_name) : leaf.name);
+    if (leaf.dropped || leaf.rule == nullptr) continue;
+    std::vector<std::string> sources = leaf.other_sources;
+    sources.insert(sources.begin(), leaf.name);
+    Origin origin = trace(catalog, sources, *leaf.rule, !leaf.siblings.empty());
+    for (const auto& sibling : leaf.siblings) arrivals.emplace_back(sibling.first, origin);
+    if (leaf.is_derived || origin.stored_name != leaf.final_name() || !origin.other_sources.empty())
+      arrivals.emplace_back(leaf.final_name(), std::move(origin));
   }
-  origins.reserve(origins.size() + arrivals.size());
-  for (auto& [leaf, stored_name] : arrivals) {
-    if (stored_name != leaf->new_name)
-      origins[leaf->new_name] = {std::move(stored_name), *leaf->rule};
+  for (const Leaf& leaf : tree.leaves) {
+    if (leaf.moves() || leaf.dropped) catalog.origins.erase(leaf.name);
+  }
+  catalog.origins.reserve(catalog.origins.size() + arrivals.size());
+  for (auto& [name, origin] : arrivals) catalog.origins[name] = std::move(origin);
+}
+
+// Each becomes a leaf that moves away from its source's place. `values` keeps theirs.
+void add_siblings(FlatTree& tree, std::deque<Value>& values) {
+  if (std::ranges::all_of(tree.leaves, [](const Leaf& leaf) { return leaf.siblings.empty(); }))
+    return;
+  for (Leaf& leaf : std::exchange(tree.leaves, {})) {
+    auto siblings = std::exchange(leaf.siblings, {});
+    tree.leaves.push_back(leaf);
+    for (auto& [name, value] : siblings) {
+      leaf.new_name = std::move(name);
+      leaf.value = &values.emplace_back(std::move(value));
+      tree.leaves.push_back(leaf);
+    }
   }
 }
 
@@ -145,7 +161,7 @@ class Rebuilder {
     Dict& dict = container.value->as<Dict>();
     const std::size_t before = dict.size();
     Value& slot = dict[key];
-    if (dict.size() == before) refuse_overlap(final_name(leaf));
+    if (dict.size() == before) refuse_overlap(leaf.final_name());
     slot = std::move(*leaf.value);
     note_move(leaf, &container);
   }
@@ -212,7 +228,7 @@ class Rebuilder {
           home = holder;
           for (int up = 0; up < levels && home->parent != nullptr; ++up) home = home->parent;
         }
-        move.to = relative_name(final_name(leaf), home->name);
+        move.to = relative_name(leaf.final_name(), home->name);
         move.home = &home->value->as<Dict>();
         if (record.homes.empty() || record.homes.back() != home) record.homes.push_back(home);
       }
@@ -285,11 +301,40 @@ class Rebuilder {
 
 }  // namespace
 
+Origin trace(const Catalog& catalog, const std::vector<std::string>& sources,
+             const std::string& rule, bool is_part) {
+  Origin origin{.rule = rule, .is_part = is_part};
+  std::vector<std::string>& names = origin.other_sources;
+  const auto note_rule = [&](const std::string& earlier) {
+    if (std::ranges::count(origin.earlier_rules, earlier) == 0)
+      origin.earlier_rules.push_back(earlier);
+  };
+  for (const std::string& source : sources) {
+    const auto found = catalog.origins.find(source);
+    if (found == catalog.origins.end()) {
+      names.push_back(source);
+      continue;
+    }
+    const Origin& before = found->second;
+    names.push_back(before.stored_name);
+    names.insert(names.end(), before.other_sources.begin(), before.other_sources.end());
+    std::ranges::for_each(before.earlier_rules, note_rule);
+    note_rule(before.rule);
+    origin.is_part = origin.is_part || before.is_part;
+  }
+  origin.stored_name = names[0];
+  std::unordered_set<std::string> seen{names[0]};
+  std::erase_if(names, [&](const std::string& name) { return !seen.insert(name).second; });
+  return origin;
+}
+
 void rebuild(FlatTree& tree, Catalog& catalog) {
+  record_origins(tree, catalog);
+  std::deque<Value> added;
+  add_siblings(tree, added);
   const auto is_marked = [](const Leaf& leaf) { return leaf.moves() || leaf.dropped; };
   if (std::none_of(tree.leaves.begin(), tree.leaves.end(), is_marked)) return;
   refuse_collisions(tree);
-  record_origins(tree, catalog.origins);
   catalog.root = Rebuilder(tree).run();
 }
 

@@ -1,11 +1,13 @@
 #include "runtime/policy/rule.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "runtime/match/components.h"
 #include "runtime/match/name_groups.h"
 #include "runtime/match/nearest.h"
 #include "runtime/match/show.h"
+#include "runtime/policy/follow_layout.h"
 #include "runtime/policy/follow_parameters.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -51,9 +53,11 @@ std::string list_names(const std::vector<Leaf*>& leaves, std::string_view under)
   return text;
 }
 
-Scope::Scope(FlatTree& tree, const RuleOptions& options) : tree_(tree), options_(options) {
-  for (Leaf& leaf : tree.leaves) {
-    if (is_below(leaf.name, options.under)) leaves_.push_back(&leaf);
+Scope::Scope(FlatTree& tree, const std::vector<Leaf*>& leaves, const RuleOptions& options,
+             Catalog& catalog, Numbers& numbers)
+    : numbers(numbers), tree_(tree), options_(options), catalog_(catalog) {
+  for (Leaf* leaf : leaves) {
+    if (is_below(leaf->name, options.under)) leaves_.push_back(leaf);
   }
 }
 
@@ -71,9 +75,32 @@ void Scope::rename(Leaf& leaf, std::string_view new_name, const std::string& pla
   if (new_name == name(leaf)) return;
   if (new_name.empty()) reject(quote(leaf.name) + " would be left with no name", place);
   leaf.new_name = join_name(under(), new_name);
+  leaf.rule = lasting_label(place);
+}
+
+const std::string* Scope::lasting_label(const std::string& place) {
   std::string& rule = labels_[place];
   if (rule.empty()) rule = label(place);
-  leaf.rule = &rule;
+  return &rule;
+}
+
+void Scope::add_alias(Leaf& leaf, std::string_view name) {
+  if (name.empty()) reject(quote(leaf.name) + " would get an empty name");
+  leaf.siblings.emplace_back(join_name(under(), name), *leaf.value);
+  leaf.rule = lasting_label("");
+}
+
+void Scope::derive(Derivation derivation) {
+  for (std::string& name : derivation.outputs) {
+    if (name.empty()) reject(quote(derivation.inputs[0]->name) + " would be left with no name");
+    name = join_name(under(), name);
+  }
+  derivations_.push_back(std::move(derivation));
+}
+
+void Scope::require_equal(EntryPtr first, EntryPtr second, std::string_view complaint) {
+  catalog_.equalities.push_back(
+      {std::move(first), std::move(second), fmt::format("{}: {}", label(""), complaint)});
 }
 
 void Scope::matched_nothing(std::string_view pattern, const std::string& place,
@@ -112,13 +139,40 @@ std::vector<Leaf*> Scope::matching(const PatternList& patterns, std::string_view
   return found;
 }
 
-void Step::apply(Catalog& catalog) const {
+RulePtr rule_from(std::function<void(Scope&)> apply) {
+  return std::make_shared<Rule>(Rule{std::move(apply)});
+}
+
+RulePtr layout_rule_from(std::function<void(Scope&)> apply) {
+  return std::make_shared<Rule>(Rule{std::move(apply), true});
+}
+
+void Step::apply(Catalog& catalog, Numbers& numbers) const {
+  if (!forward) return;
   FlatTree tree(catalog.root);
-  Scope scope(tree, options);
-  rule->apply(scope);
+  const BlockScales scales = find_block_scales(tree);
+  std::optional<LayoutFollower> follower;
+  std::vector<Leaf*> leaves;
+  if (forward->changes_layout) {
+    std::unordered_set<const Leaf*> followers;
+    for (const auto& pair : scales) followers.insert(pair.second);
+    std::ranges::copy_if(follower.emplace(tree).tensors(), std::back_inserter(leaves),
+                         [&](const Leaf* leaf) { return !followers.contains(leaf); });
+  } else {
+    for (Leaf& leaf : tree.leaves) leaves.push_back(&leaf);
+  }
+  Scope scope(tree, leaves, options, catalog, numbers);
+  forward->apply(scope);
   const std::string label = scope.label("");
-  follow_parameters(tree, catalog, label);
+  if (follower) {
+    follower->follow(scope.derivations(), label, catalog);
+    mark_derivations(scope.derivations(), scales, label);
+  } else {
+    follow_with_scales(scales);
+    follow_parameters(tree, catalog, label);
+  }
   rebuild(tree, catalog);
+  if (follower) follower->install(catalog);
 }
 
 }  // namespace shardwright

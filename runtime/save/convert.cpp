@@ -1,9 +1,10 @@
 #include <fmt/format.h>
 
-#include "formats/open.h"
+#include <set>
+
 #include "runtime/exchange/open_together.h"
-#include "runtime/load/agreement.h"
-#include "runtime/load/load.h"
+#include "runtime/load/apply_policy.h"
+#include "runtime/load/shape_like.h"
 #include "runtime/save/cast_weights.h"
 #include "runtime/save/former_ties.h"
 #include "runtime/save/save.h"
@@ -18,57 +19,42 @@
 namespace shardwright {
 namespace {
 
-// Collective. The tree of the checkpoint `like`, with the source's tensors in it.
-Value shape_like(FileSystem& files, const Catalog& source, const std::string& path,
-                 const ConvertOptions& options, std::vector<std::string>& warnings) {
-  Communicator& group = options.output.group.communicator();
-  const MatchContext context{source, options.policy.rules()};
-  Value model;
-  Matching matching;
-  group.together("matching names", [&] {
-    model =
-        target_like(open_checkpoint(files, options.like).root,
-                    [](const std::string&, const EntryPtr& entry) { return StoredTensor(entry); });
-    matching = match_target({&model.as<Dict>()}, context);
-  });
-  agree_on_matching(group, matching, context, path);
-  warnings.insert(warnings.end(), matching.report.warnings.begin(), matching.report.warnings.end());
-  if (!matching.report.unused.empty()) {
-    warnings.push_back(fmt::format("not in {}, and left out: {}", printable(options.like),
-                                   fmt::join(summarise_names(matching.report.unused, 3), "; ")));
+// Of each set of replicas, the first.
+Sharding without_replicas(const Sharding& sharding) {
+  if (!sharding.is_regular()) {
+    std::set<Shape> seen;
+    std::vector<RankBox> shards = sharding.shards();
+    std::erase_if(shards,
+                  [&](const RankBox& shard) { return !seen.insert(shard.box.offset).second; });
+    return Sharding(std::move(shards));
   }
-
-  std::unordered_map<std::string, EntryPtr> by_name;
-  std::unordered_map<EntryPtr, EntryPtr> by_tie;
-  for (const Binding& binding : matching.bindings) {
-    by_name.emplace(binding.name, binding.entry);
-    by_tie.emplace(entry_of(binding.target), binding.entry);
+  const Mesh& mesh = sharding.mesh();
+  if (mesh.shape().size() == 1) return sharding;
+  Shape sizes = mesh.shape();
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (std::holds_alternative<Replicate>(sharding.placements()[d])) sizes[d] = 1;
   }
-  // A name that is kept, or allowed to be missing, holds on to the model's values.
-  walk(model, [&](const std::string& name, Value& node) {
-    if (!is_tensor(node)) return true;
-    if (const auto named = by_name.find(name); named != by_name.end()) {
-      node = StoredTensor(named->second);
-    } else if (const auto tied = by_tie.find(entry_of(node)); tied != by_tie.end()) {
-      node = StoredTensor(tied->second);
-    }
-    return false;
+  std::vector<int> ranks = mesh.ranks();
+  std::erase_if(ranks, [&](int rank) {
+    return !std::ranges::equal(mesh.coordinate(rank).value(), sizes, std::less());
   });
-  return model;
+  return {Mesh(sizes, std::move(ranks)), sharding.placements()};
 }
 
 void choose_shardings(WriteRequest& request, const PolicyRules& policy) {
-  const Mesh line = Mesh::line(request.shards);
+  Numbers numbers = policy.numbers_for(request.catalog.surroundings);
   Balancer balancer(request.shards);
   for (const auto& [name, entry] : stored_tensors(request.catalog.root)) {
     if (request.shardings.contains(entry.get())) continue;
-    const Placement placement = policy.placement(name, entry->shape);
-    const std::int64_t bytes = numel(entry->shape) * size_of(entry->dtype);
-    if (!std::holds_alternative<Shard>(placement)) request.replicated.insert(entry.get());
-    request.shardings.emplace(entry.get(),
-                              std::holds_alternative<Shard>(placement)
-                                  ? Sharding(line, {placement})
-                                  : Balancer::only(balancer.pick(line.ranks(), bytes)));
+    const Sharding sharding = policy.shards().sharding(name, entry->shape, request.shards, numbers);
+    if (sharding.is_regular() && sharding.placements() == std::vector<Placement>{Replicate{}}) {
+      request.replicated.insert(entry.get());
+      const std::int64_t bytes = numel(entry->shape) * size_of(entry->dtype);
+      request.shardings.emplace(entry.get(),
+                                Balancer::only(balancer.pick(sharding.mesh().ranks(), bytes)));
+    } else {
+      request.shardings.emplace(entry.get(), without_replicas(sharding));
+    }
   }
 }
 
@@ -77,12 +63,13 @@ std::string outline_of(const WriteRequest& request, const std::string& source) {
   BinaryWriter out;
   out.text(source);
   out.number(request.shards);
-  std::map<std::string_view, std::string_view> moved;
-  for (const auto& [name, origin] : request.catalog.origins)
-    moved.emplace(name, origin.stored_name);
-  for (const auto& [name, stored_name] : moved) {
+  std::map<std::string_view, const Origin*> moved;
+  for (const auto& [name, origin] : request.catalog.origins) moved.emplace(name, &origin);
+  for (const auto& [name, origin] : moved) {
     out.text(name);
-    out.text(stored_name);
+    out.text(origin->stored_name);
+    out.number(origin->earlier_rules.size());
+    for (const std::string& other : origin->other_sources) out.text(other);
   }
   ShardingTable shardings;
   std::unordered_map<EntryPtr, std::size_t> numbers;
@@ -128,14 +115,16 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
   request.catalog = open_together(group, files, source, fetcher.versions);
   std::vector<std::string> warnings = request.catalog.losses;
   renew_ties(fetcher, request.catalog);
-  group.together("applying the policy", [&] {
+  group.together("starting", [&] {
     if (request.shards < 1 || request.shards > limits::kRanks) {
       fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
     }
-    request.catalog = options.policy.rules().apply(std::move(request.catalog));
   });
+  apply_and_check(options.policy, request.catalog, fetcher);
   if (!options.like.empty()) {
-    request.catalog.root = shape_like(files, request.catalog, source, options, warnings);
+    request.catalog.root = shape_like(group, files, request.catalog, source, options.like,
+                                      options.policy.rules(), warnings)
+                               .root;
   }
   const auto plan_output = [&] {
     if (options.dtype) cast_weights(request.catalog.root, *options.dtype);

@@ -1,6 +1,6 @@
 #include "runtime/save/flight.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -20,13 +20,16 @@ constexpr int kMostWritingThreads = 2;
 // The flights whose outcome nobody has had, oldest first. Never destroyed: it is used at exit.
 struct Untold {
   static Untold& all() {
-    static Untold& untold = *new Untold;
-    return untold;
+    static Untold* untold = [] {
+      // A forked child has none of the threads, and starts afresh.
+      pthread_atfork(nullptr, nullptr, [] { untold = new Untold; });
+      return new Untold;
+    }();
+    return *untold;
   }
 
   std::mutex mutex;
   std::vector<std::shared_ptr<Flight>> flights;
-  const pid_t process = getpid();
 };
 
 template <class Result>
@@ -158,7 +161,7 @@ SaveReport Flight::wait() {
 }
 
 void Flight::finish_unasked() {
-  if (is_told_) return;
+  if (is_told_ || process_ != getpid()) return;
   try {
     wait();
   } catch (const Error&) {
@@ -171,7 +174,6 @@ void Flight::finish_unasked() {
 
 // A rank that leaves with an error cannot count on the other ranks' callers, only on their threads.
 void Flight::finish_all(bool is_orderly) {
-  if (Untold::all().process != getpid()) return;  // A forked child has none of the threads.
   std::unique_lock lock(Untold::all().mutex);
   const auto flights = std::exchange(Untold::all().flights, {});
   lock.unlock();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <future>
 
 #include "runtime/save/save_plan.h"
@@ -22,14 +24,16 @@ class Flight {
   SaveReport wait();
   /// wait(), unless that has been called, with an error that says which save it is of.
   void finish_unasked();
+  /// What the end of the process does. If that is orderly and a save has failed, it exits.
+  static void finish_all(bool is_orderly);
 
  private:
   struct Work;
 
   Flight() = default;
   void land();
-  static void finish_all(bool is_orderly);
 
+  const pid_t process_ = getpid();
   std::string path_;
   /// Null once it has landed.
   std::unique_ptr<Work> work_;

@@ -353,3 +353,57 @@ def test_a_dropped_model_is_freed_at_once(tmp_path):
         assert [reference() for reference in use()] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_schedule_follows_groups_that_come_in_another_order(tmp_path):
+    def build(order):
+        model = network()
+        groups = [{"params": model[i].parameters(), "lr": 10.0**-i} for i in order]
+        optimizer = torch.optim.SGD(groups)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+        return {"schedule": schedule, "model": model, "optimizer": optimizer}
+
+    sw.save(build([0, 2]), tmp_path / "a")
+    sw.load(target := build([2, 0]), tmp_path / "a")
+    train(target, 1)
+    assert [group["lr"] for group in target["optimizer"].param_groups] == [0.01, 1]
+
+
+def test_parameter_names_do_not_depend_on_the_other_keys(tmp_path):
+    source, target = training(), training()
+    train(source, 1)
+    sw.save({"first": source["model"][0], **source}, tmp_path / "a")
+    sw.load(target, tmp_path / "a")
+    assert len(target["optimizer"].state) == 6
+
+
+class Delegating(torch.optim.Optimizer):
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+
+
+def test_a_wrapped_optimizer_keeps_its_precision_too(tmp_path, caplog):
+    source, target = training(), training()
+    train(source, 1)
+    sw.save(source, tmp_path / "a")
+    target["model"].half()
+    sw.load(target | {"optimizer": Delegating(target["optimizer"])}, tmp_path / "a")
+    assert target["optimizer"].state[target["model"][0].bias]["exp_avg"].dtype == torch.float32
+    assert "keeps its moments as torch.float32" in caplog.text
+
+
+def test_a_run_of_one_module_and_a_warning_of_what_is_not_resumed(tmp_path):
+    source, target = network(), network()
+    checkpoints = sw.Checkpointer(tmp_path)
+    checkpoints.save(1, source)
+    assert checkpoints.resume(target) == 1
+    assert_same_tensors(target.state_dict(), source.state_dict())
+    checkpoints.save(2, {"model": source, "epoch": 3})
+    checkpoints.resume({"model": target})
+    assert checkpoints.report.warnings == ["saved, but not resumed: epoch"]

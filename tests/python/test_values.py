@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import pickle
+import random
 import sys
 import threading
 
@@ -210,3 +211,43 @@ sw.save({"w": state["w"][::-1].astype(">f4")[:, ::-1], "h": state["h"]}, "b.safe
     found = load_file(tmp_path / "b.safetensors")
     assert_bit_equal(found["w"], torch.arange(5.0, -1, -1).view(2, 3))
     assert_bit_equal(found["h"], torch.ones(2).bfloat16())
+
+
+def test_an_object_gets_what_it_gained_in_training(tmp_path):
+    grown = {"rng": torch.ones(2), "seen": {"a": 5, "b": 7}, "replay": [torch.ones(1)] * 2}
+    sw.save({"h": Holder(grown)}, tmp_path / "a")
+    fresh = Holder({"rng": torch.zeros(2), "seen": {"a": 0}, "replay": []})
+    sw.load({"h": fresh}, tmp_path / "a")
+    assert repr(fresh.held) == repr(grown)
+
+
+def test_generators_are_restored_in_place(tmp_path):
+    def generators(seed):
+        made = torch.Generator().manual_seed(seed), random.Random(seed), np.random.default_rng(seed)
+        return dict(enumerate(made))
+
+    def draws(state):
+        return torch.rand(1, generator=state[0]).item(), state[1].random(), state[2].random()
+
+    sw.save(generators(1), tmp_path / "a")
+    target = generators(2)
+    sw.load(dict(target), tmp_path / "a")
+    assert draws(target) == draws(generators(1))
+
+
+def test_forked_workers_can_be_ended_and_finish_their_saves(tmp_path):
+    script = """
+import multiprocessing, time, numpy, shardwright as sw
+fork = multiprocessing.get_context("fork")
+preemption = sw.Preemption()
+(sleeper := fork.Process(target=time.sleep, args=(600,))).start()
+time.sleep(0.2)
+sleeper.terminate()
+sleeper.join()
+state = {"w": numpy.ones(1 << 22)}
+sw.async_save(state, "parent")
+(saver := fork.Process(target=sw.async_save, args=(state, "child"))).start()
+saver.join()
+"""
+    run(sys.executable, "-c", script, cwd=tmp_path, timeout=30)
+    assert sw.diff(tmp_path / "parent", tmp_path / "child") == []

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -8,9 +9,9 @@ namespace shardwright {
 
 class PolicyRules;
 
-/// How a checkpoint's names are brought into line with a target's; docs/policies.md has the
-/// language. Immutable and cheap to copy. Making one is local, and throws PolicyError with the file
-/// and line of any fault.
+/// How a checkpoint's names and layouts are brought into line with a target's; docs/policies.md has
+/// the language. Immutable and cheap to copy. Making one is local, and throws PolicyError with the
+/// file and line of any fault.
 class Policy {
  public:
   /// No rules: names match exactly or through wrappers, and any mismatch is an error.
@@ -22,6 +23,11 @@ class Policy {
 
   /// A copy whose `select` is `subtree`.
   Policy with_select(const std::string& subtree) const;
+  /// A copy in which `name` stands for `value`, whatever the policy or `config.json` says.
+  Policy with_number(const std::string& name, std::int64_t value) const;
+  /// The policy that undoes this one. Throws PolicyError with the line of a rule that has no
+  /// inverse.
+  Policy reversed() const;
 
   /// Opaque to users.
   const PolicyRules& rules() const { return *rules_; }

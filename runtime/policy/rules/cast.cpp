@@ -13,14 +13,13 @@ DType parse_target(const Setting& setting) {
   setting.expected("a dtype as PyTorch names it, such as float32, float16, bfloat16 or int64");
 }
 
-class Cast final : public Rule {
+class Cast {
  public:
   explicit Cast(const Setting& argument)
-      : patterns_(argument.at("match")), dtype_(parse_target(argument.at("to"))) {
-    if (patterns_.patterns().empty()) argument.at("match").expected("at least one pattern");
-  }
+      : patterns_(PatternList::required(argument.at("match"))),
+        dtype_(parse_target(argument.at("to"))) {}
 
-  void apply(Scope& scope) const override {
+  void operator()(Scope& scope) const {
     std::unordered_map<EntryPtr, EntryPtr> casts;  // So that tied names share their new entry.
     for (Leaf* leaf : scope.matching(patterns_, "tensor", contains_tensor)) {
       walk(*leaf->value, [&](const std::string&, Value& node) {
@@ -45,9 +44,9 @@ class Cast final : public Rule {
 
 }  // namespace
 
-RulePtr parse_cast(const Setting& argument) {
+RulePtr parse_cast(const Setting& argument, bool /*backwards*/) {
   argument.allow_keys({"match", "to"});
-  return std::make_shared<Cast>(argument);
+  return rule_from(Cast(argument));
 }
 
 }  // namespace shardwright

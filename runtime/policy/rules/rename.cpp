@@ -39,14 +39,14 @@ std::string to_rewrite(const Setting& to, const RE2& regex) {
   return rewrite;
 }
 
-class Rename final : public Rule {
+class Rename {
  public:
-  explicit Rename(const Setting& argument) {
-    for (const Setting& item : argument.one_or_more()) add(item);
+  Rename(const Setting& argument, bool backwards) {
+    for (const Setting& item : argument.one_or_more()) add(item, backwards);
     if (entries_.empty()) argument.expected("{from: PATTERN, to: PATTERN}, or a list of them");
   }
 
-  void apply(Scope& scope) const override {
+  void operator()(Scope& scope) const {
     std::vector<bool> used(entries_.size());
     std::string renamed;
     for (Leaf* leaf : scope.leaves()) {
@@ -73,20 +73,23 @@ class Rename final : public Rule {
   };
   struct ByRegex {
     std::size_t entry;
-    std::unique_ptr<RE2> regex;
+    std::shared_ptr<RE2> regex;
     std::string rewrite;
   };
 
-  void add(const Setting& item) {
+  void add(const Setting& item, bool backwards) {
     item.allow_keys({"from", "regex", "to"});
     const Setting* from = item.find("from");
     const Setting* regex = item.find("regex");
     if ((from == nullptr) == (regex == nullptr)) {
       item.reject(R"("rename" needs either "from" or "regex")");
     }
+    if (backwards && regex != nullptr) regex->reject("a rename by regex has no inverse");
     if (from != nullptr) {
+      const Setting* to = &item.at("to");
+      if (backwards) std::swap(from, to);
       Pattern pattern(*from);
-      by_pattern_.push_back({entries_.size(), NameTemplate(item.at("to"), pattern)});
+      by_pattern_.push_back({entries_.size(), NameTemplate(*to, pattern)});
       patterns_.add(std::move(pattern));
     } else {
       auto compiled = std::make_unique<RE2>(regex->text(), RE2::Quiet);
@@ -119,6 +122,8 @@ class Rename final : public Rule {
 
 }  // namespace
 
-RulePtr parse_rename(const Setting& argument) { return std::make_shared<Rename>(argument); }
+RulePtr parse_rename(const Setting& argument, bool backwards) {
+  return rule_from(Rename(argument, backwards));
+}
 
 }  // namespace shardwright

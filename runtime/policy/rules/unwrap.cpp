@@ -125,19 +125,14 @@ class Unwrapper {
   std::unordered_map<std::string_view, int> shared_;
 };
 
-class Unwrap final : public Rule {
- public:
-  void apply(Scope& scope) const override { Unwrapper(scope).run(); }
-};
-
 }  // namespace
 
-RulePtr parse_unwrap(const Setting& argument) {
+RulePtr parse_unwrap(const Setting& argument, bool /*backwards*/) {
   // YAML wants a value, or at least a colon, once `under` follows.
   if (argument.kind != Setting::Kind::nothing && argument.scalar != "true") {
     argument.expected("no value (`under` goes below it, equally indented)");
   }
-  return std::make_shared<Unwrap>();
+  return rule_from([](Scope& scope) { Unwrapper(scope).run(); });
 }
 
 }  // namespace shardwright

@@ -24,7 +24,7 @@ TEST(PolicyFile, FaultsNameTheLineAndTheCause) {
   const std::vector<Case> cases{
       {"select: a\nrulse: []", 2, R"(unknown key "rulse"; did you mean "rules"?)"},
       {"Select: a", 1, R"(did you mean "select"?)"},
-      {"zzz: 1", 1, "the choices are select, rules,"},
+      {"zzz: 1", 1, "the choices are select, let, rules,"},
       {"rules:\n- strip-prefix: a", 2, R"(did you mean "strip_prefix"?)"},
       {"rules:\n- unwarp", 2, R"(unknown rule "unwarp"; did you mean "unwrap"?)"},
       {"rules:\n- strip_prefix:a", 2, "put a space after the colon"},
@@ -45,7 +45,7 @@ TEST(PolicyFile, FaultsNameTheLineAndTheCause) {
       {"rules:\n- drop: a\n  optional: maybe", 3, "true or false"},
       {"wrappers: none", 1, "one of auto, exact"},
       {"missing: a.b", 1, "list of patterns"},
-      {"shard:\n- {match: a, dim: 1.5}", 2, "an integer"},
+      {"shard:\n- {match: a, dim: 1.5}", 2, "is no integer"},
       {"shard:\n- {match: a, dim: 1, replicate: true}", 2, "either"},
       {"shard:\n- {match: a}", 2, "either"},
       {"shard:\n- {dim: 0}", 2, R"(needs the key "match")"},
@@ -73,8 +73,12 @@ TEST(PolicyFile, FaultsNameTheLineAndTheCause) {
       {"keep: ['a.{0..3}']", 1, "braces must hold a label"},
       {"keep: ['a.{n']", 1, "braces must hold a label"},
       {"keep: ['**.a']", 1, "not **"},
-      {"rules:\n- transpose: a", 2, R"("transpose" is not available)"},
-      {"rules:\n- concat: {from: [a, b], to: c}", 2, R"("concat" is not available)"},
+      {"rules:\n- concat: {from: [a], to: c}", 2, "at least two patterns"},
+      {"rules:\n- split: {from: a, to: [b, c], parts: [1]}", 2, "2 patterns, but 1 parts"},
+      {"rules:\n- rotary: {match: a, heads: 2 +, to: pairs}", 2, "is no integer"},
+      {"rules:\n- stack: {from: 'a.*', to: b}", 2, "needs just one label"},
+      {"rules:\n- include: nothing", 2, "neither a file nor one of the shipped"},
+      {"shard:\n- {match: a, dim: {tp: 0}}", 2, "with a `mesh`"},
       {"keep: &self [*self]", 1, "inside the value that it refers to"},
   };
   for (const Case& one : cases) {
@@ -161,15 +165,19 @@ TEST(PolicyKeys, FirstMatchPlacesATensor) {
   - {match: "*.weight", dim: -1}
   - {match: norm.weight, dim: 0})",
                                       "p.yaml");
-  const PolicyRules& rules = policy.rules();
-  EXPECT_EQ(rules.placement("norm.o_proj.weight", {4, 4, 4}), Placement(Shard{1}));
-  EXPECT_EQ(rules.placement("norm.weight", {4}), Placement(Replicate{}));
-  EXPECT_EQ(rules.placement("bias", {4}), Placement(Replicate{}));
-  EXPECT_EQ(rules.placement("fc.weight", {4, 4, 4}), Placement(Shard{2}));
-  EXPECT_EQ(rules.placement("fc.bias", {4, 4}), Placement(Shard{0}));
-  EXPECT_EQ(rules.placement("o_proj.weight", {}), Placement(Replicate{}));
-  EXPECT_EQ(error_of<PolicyError>([&] { rules.placement("o_proj.weight", {4}); }),
-            R"(p.yaml:2 (shard): "o_proj.weight" has the shape [4], and so no dim 1)");
+  const Surroundings none;
+  Numbers numbers = policy.rules().numbers_for(none);
+  const auto placement = [&](std::string_view name, const Shape& shape) {
+    return policy.rules().shards().sharding(name, shape, 2, numbers).placements().at(0);
+  };
+  EXPECT_EQ(placement("norm.o_proj.weight", {4, 4, 4}), Placement(Shard{1}));
+  EXPECT_EQ(placement("norm.weight", {4}), Placement(Replicate{}));
+  EXPECT_EQ(placement("bias", {4}), Placement(Replicate{}));
+  EXPECT_EQ(placement("fc.weight", {4, 4, 4}), Placement(Shard{2}));
+  EXPECT_EQ(placement("fc.bias", {4, 4}), Placement(Shard{0}));
+  EXPECT_EQ(placement("o_proj.weight", {}), Placement(Replicate{}));
+  EXPECT_EQ(error_of<PolicyError>([&] { placement("o_proj.weight", {4}); }),
+            R"(p.yaml:2 (shard): "o_proj.weight": the shape [4] has no dim 1)");
 }
 
 TEST(ShippedPolicies, Unwrap) {
@@ -207,7 +215,7 @@ TEST(ShippedPolicies, RemapExample) {
 TEST(ShippedPolicies, AnUnknownNameListsThem) {
   EXPECT_THAT(
       error_of<PolicyError>([] { Policy::open("unwarp"); }),
-      AllOf(HasSubstr(R"("unwarp")"), HasSubstr("remap-example, unwrap, wrap-data-parallel")));
+      AllOf(HasSubstr(R"("unwarp")"), HasSubstr("stack-experts, unwrap, wrap-data-parallel")));
   EXPECT_THAT(error_of<PolicyError>([] { Policy::open("configs"); }),
               HasSubstr("not a regular file"));
 }

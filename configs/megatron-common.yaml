@@ -1,0 +1,24 @@
+# What megatron-llama and megatron-gpt2 share: any Megatron Core GPTModel, from rank files or from
+# torch_dist, becomes whole tensors, layer by layer, under Transformer Engine's names.
+let:
+  heads: num_attention_heads or n_head or args.num_attention_heads
+  vocabulary: vocab_size or args.vocab_size or args.padded_vocab_size
+  # The way back pads the vocabulary to a multiple of this: 128 times the tensor-parallel size.
+  vocabulary_multiple: 128 * tp
+  tp: 1
+rules:
+  - {drop: ["*_extra_state*", "common_state.*", "rng_state*", "rerun_state*"], optional: true, only: forward}
+  - join:
+      - {match: ["*.word_embeddings.weight", output_layer.weight], dim: 0}
+      - {match: ["*.linear_qkv.weight", "*.linear_qkv.bias"], dim: 0}
+      - {match: ["*.linear_fc1.weight", "*.linear_fc1.bias"], dim: 0}
+      - {match: ["*.linear_proj.weight", "*.linear_fc2.weight"], dim: 1}
+      - {match: ["*norm*", "*.linear_proj.bias", "*.linear_fc2.bias", "*.position_embeddings.*"], replicate: true}
+  - {include: megatron-layers, optional: true, only: forward}
+  - rename:
+      - {from: "*.input_layernorm.*", to: "*.self_attention.linear_qkv.layer_norm_*"}
+      - {from: "*.pre_mlp_layernorm.*", to: "*.mlp.linear_fc1.layer_norm_*"}
+    optional: true
+    only: forward
+  - trim: {match: ["*.word_embeddings.weight", output_layer.weight], to: vocabulary, multiple_of: vocabulary_multiple}
+    optional: true

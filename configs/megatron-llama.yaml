@@ -1,0 +1,27 @@
+# Megatron Core's Llama to Transformers' names. Take a training checkpoint with --select model.
+# With --reverse --set tp=N --shards N, the fused layout as N tensor-parallel ranks hold it.
+let:
+  # Megatron ignores num_query_groups unless the flag is on.
+  kv_heads: num_key_value_heads or args.group_query_attention * (args.num_query_groups - heads) + heads or heads
+rules:
+  # Each rank holds its gate rows and then its up rows.
+  - join: {match: ["*.linear_fc1.weight", "*.linear_fc1.bias"], dim: 0, parts: [1, 1]}
+  - include: megatron-common
+  - rename:
+      - {from: embedding.word_embeddings.weight, to: model.embed_tokens.weight}
+      - {from: "decoder.layers.{n}.self_attention.linear_qkv.layer_norm_*", to: "model.layers.{n}.input_layernorm.*"}
+      - {from: "decoder.layers.{n}.self_attention.linear_qkv.*", to: "model.layers.{n}.self_attn.qkv.*"}
+      - {from: "decoder.layers.{n}.self_attention.linear_proj.*", to: "model.layers.{n}.self_attn.o_proj.*"}
+      - {from: "decoder.layers.{n}.mlp.linear_fc1.layer_norm_*", to: "model.layers.{n}.post_attention_layernorm.*"}
+      - {from: "decoder.layers.{n}.mlp.linear_fc1.*", to: "model.layers.{n}.mlp.gate_up.*"}
+      - {from: "decoder.layers.{n}.mlp.linear_fc2.*", to: "model.layers.{n}.mlp.down_proj.*"}
+      - {from: "decoder.final_layernorm.*", to: "model.norm.*"}
+  - rename: {from: output_layer.weight, to: lm_head.weight}
+    optional: true
+  - split:
+      from: "*.qkv.*"
+      to: ["*.q_proj.*", "*.k_proj.*", "*.v_proj.*"]
+      groups: kv_heads
+      parts: [heads, kv_heads, kv_heads]
+  - split: {from: "*.gate_up.*", to: ["*.gate_proj.*", "*.up_proj.*"]}
+  - {drop: "*.rotary_emb.inv_freq", optional: true, only: reverse}

@@ -1,0 +1,298 @@
+// ZeRO's flat partitions, as views that give each parameter and its moments their own shape.
+#include <algorithm>
+
+#include "formats/frameworks/fields.h"
+#include "formats/frameworks/frameworks.h"
+#include "formats/ranks/rank_files.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+#include "shard/tree.h"
+#include "shard/views.h"
+
+namespace shardwright {
+namespace frameworks {
+namespace {
+
+using Fields = std::vector<Field>;
+
+class SavedFiles {
+ public:
+  SavedFiles(FileSystem& files, const std::string& directory, std::vector<std::string> names) {
+    if (names.empty()) return;
+    for (std::string& name : names) name = path_inside(directory, name, directory);
+    const std::vector<std::string> paths = in_rank_order(names, directory);
+    for (const std::string& path : paths) roots_.push_back(read_dict(files, path));
+    for (std::size_t i = 0; i < paths.size(); ++i)
+      ranks.emplace_back(&roots_[i], printable(paths[i]));
+  }
+  SavedFiles(const SavedFiles&) = delete;
+  SavedFiles& operator=(const SavedFiles&) = delete;
+
+  Fields ranks;
+
+ private:
+  std::vector<Value> roots_;
+};
+
+Fields each(const Fields& ranks, const Value& key) {
+  Fields children;
+  for (const Field& rank : ranks) children.push_back(rank[key]);
+  return children;
+}
+
+std::vector<EntryPtr> vectors_of(const Fields& ranks) {
+  std::vector<EntryPtr> vectors;
+  for (const Field& rank : ranks) vectors.push_back(views::reshape(rank.tensor(), {-1}));
+  return vectors;
+}
+
+EntryPtr take_shape(const EntryPtr& vector, std::int64_t start, const Shape& shape) {
+  return views::reshape(views::narrow(vector, 0, start, numel(shape)), shape);
+}
+
+// One flat buffer of weights across the ranks, with the optimizer's state for it. In stages 1 and
+// 2 the ranks' vectors lie end to end. In stage 3 they are rows, and a parameter is some columns.
+class FlatBuffer {
+ public:
+  FlatBuffer(const Fields& weights, const Fields& states, bool is_by_columns)
+      : ranks_(std::ssize(weights)), is_by_columns_(is_by_columns), weights_(unite(weights)) {
+    for (const auto& [key, value] : states[0].dict()) {
+      const bool is_vector =
+          is_tensor(value) && !states[0][key].tensor()->shape.empty() && key != Value("step");
+      state_[key] = is_vector ? Value(StoredTensor(unite(each(states, key)))) : value;
+      if (is_vector) vector_keys_.push_back(key);
+    }
+  }
+
+  std::int64_t left() const { return weights_->shape.back() - used_; }
+  std::int64_t size_of_part(const Shape& shape) const {
+    return is_by_columns_ ? (numel(shape) + ranks_ - 1) / ranks_ : numel(shape);
+  }
+  void skip(std::int64_t padding) { used_ += std::clamp<std::int64_t>(padding, 0, left()); }
+
+  /// The next parameter, and its state.
+  std::pair<EntryPtr, Dict> take(const Shape& shape) {
+    std::pair taken(cut(weights_, shape), state_);
+    for (auto& [key, value] : taken.second) {
+      if (!is_tensor(value)) continue;
+      const EntryPtr entry = value.as<StoredTensor>().entry();
+      value =
+          StoredTensor(std::ranges::count(vector_keys_, key) == 0 ? make_untied_entry(entry)
+                       : is_like_weights(*entry)
+                           ? cut(entry, shape)
+                           : make_defective_entry(entry->dtype, shape,
+                                                  "this optimizer's state is not one number "
+                                                  "for each weight, as a quantised one's is not"));
+    }
+    used_ += size_of_part(shape);
+    return taken;
+  }
+
+ private:
+  EntryPtr unite(const Fields& ranks) const {
+    return is_by_columns_ ? views::stack(vectors_of(ranks), 0)
+                          : views::concat(vectors_of(ranks), 0);
+  }
+  // Moments keep the padding that the weights lose.
+  bool is_like_weights(const Entry& state) const {
+    const std::int64_t extra = state.shape.back() - weights_->shape.back();
+    return extra >= 0 && extra < 2 * ranks_;
+  }
+  EntryPtr cut(const EntryPtr& buffer, const Shape& shape) const {
+    if (!is_by_columns_) return take_shape(buffer, used_, shape);
+    return take_shape(views::reshape(views::narrow(buffer, 1, used_, size_of_part(shape)), {-1}), 0,
+                      shape);
+  }
+
+  std::int64_t ranks_;
+  bool is_by_columns_;
+  EntryPtr weights_;
+  Dict state_;
+  std::vector<Value> vector_keys_;
+  std::int64_t used_ = 0;
+};
+
+class ZeroReader {
+ public:
+  ZeroReader(const Fields& models, const Fields& optimizers, const std::string& directory)
+      : models_(models),
+        zero_(each(optimizers, "optimizer_state_dict")),
+        // The separate BF16 optimizer records no stage.
+        is_stage_3_(zero_[0]["zero_stage"] && zero_[0]["zero_stage"].integer() == 3),
+        inner_(each(zero_, is_stage_3_ ? "optimizer_state_dict" : "base_optimizer_state")) {
+    const Field count = zero_[0]["partition_count"];
+    std::int64_t ranks = count.value().is<List>() ? 0 : count.integer();
+    for (const Field& one : ranks == 0 ? count.items() : Fields())
+      ranks = std::max(ranks, one.integer());
+    const std::int64_t present =
+        std::ssize(is_stage_3_ && models.size() < zero_.size() ? models : zero_);
+    if (present < ranks)
+      fail_missing_rank(directory, present, fmt::format("{} ranks saved it", ranks));
+    if (present > ranks)
+      count.refuse(fmt::format("is {}, but there are files of {} ranks", ranks, present));
+    if (inner_[0] && !inner_[0].value().is<Dict>())
+      inner_[0].refuse("is in the form of an elastic checkpoint, which is not supported");
+  }
+
+  void read(Dict& root) {
+    read_trained();
+    read_frozen();
+    root["model"] = ordered_model();
+    root["optimizer"] = Dict{{"state", std::move(state_)}, {"param_groups", std::move(groups_)}};
+  }
+
+ private:
+  // Each group lists its flat buffers. Returns the group of each, whose list is then empty.
+  std::vector<Dict*> read_groups(std::size_t buffers) {
+    const Fields saved = inner_[0]["param_groups"].items();
+    groups_.reserve(saved.size());
+    std::vector<Dict*> group_of;
+    for (const Field& listing : saved) {
+      Dict& group = groups_.emplace_back(listing.dict()).as<Dict>();
+      group.erase("param_names");
+      group["params"] = List();
+      group_of.insert(group_of.end(), listing["params"].items().size(), &group);
+    }
+    if (group_of.size() != buffers)
+      inner_[0]["param_groups"].refuse("do not list the flat buffers");
+    return group_of;
+  }
+
+  void read_trained() {
+    const Fields weights =
+        each(zero_, is_stage_3_ ? "fp32_flat_groups" : "single_partition_of_fp32_groups");
+    if (!weights[0]) weights[0].refuse("is missing, as with NVMe offload, which is not supported");
+    const std::size_t buffers = weights[0].items().size();
+    std::size_t opened = 0;
+    std::optional<FlatBuffer> buffer;
+    const auto open_next = [&] {
+      // Stages 1 and 2 pad a group to a multiple of twice the ranks.
+      if (buffer && buffer->left() >= (is_stage_3_ ? 1 : 2 * std::ssize(zero_)))
+        weights[0][opened - 1].refuse("holds more than the parameters in param_shapes");
+      buffer.reset();
+      if (opened < buffers)
+        buffer.emplace(each(weights, opened), each(each(inner_, "state"), opened), is_stage_3_);
+      ++opened;
+    };
+    if (!models_[0]["param_shapes"]) models_[0]["param_shapes"].refuse("is missing");
+    const std::vector<Dict*> group_of = read_groups(buffers);
+    for (const Field& shapes : models_[0]["param_shapes"].items()) {
+      const Fields paddings =
+          is_stage_3_ ? Fields() : zero_[0]["param_alignment_paddings"][opened].items();
+      auto padding = paddings.begin();
+      if (!is_stage_3_ || !buffer) open_next();
+      for (const DictItem& item : shapes.dict()) {
+        const Shape shape = shapes[item.key].shape();
+        // Stage 3 cuts its groups into smaller buffers, between parameters.
+        while (is_stage_3_ && buffer && buffer->left() < buffer->size_of_part(shape)) open_next();
+        if (!buffer || buffer->left() < buffer->size_of_part(shape))
+          shapes[item.key].refuse("needs more elements than the optimizer files have left");
+        auto [weight, state] = buffer->take(shape);
+        if (padding != paddings.end()) buffer->skip((padding++)->integer());
+        Dict& group = *group_of[opened - 1];
+        // Some fused optimizers count steps by group.
+        if (!state.empty() && !state.contains("step") && group.contains("step"))
+          state["step"] = group.at("step");
+        found_[item.key] = StoredTensor(make_role_entry(weight, Role::plain));
+        if (!state.empty()) state_[item.key] = std::move(state);
+        group.at("params").as<List>().push_back(item.key);
+      }
+    }
+    do open_next();
+    while (buffer);
+  }
+
+  void read_frozen() {
+    const Field shapes = models_[0]["frozen_param_shapes"];
+    Fields holders = each(models_, "frozen_param_fragments");
+    if (!is_stage_3_) holders.erase(holders.begin() + 1, holders.end());
+    for (const DictItem& item : shapes.dict()) {
+      const EntryPtr vector = views::concat(vectors_of(each(holders, item.key)), 0);
+      found_[item.key] = StoredTensor(take_shape(vector, 0, shapes[item.key].shape()));
+    }
+  }
+
+  // In the module's own order, with its buffers, extra state and ties.
+  Dict ordered_model() {
+    Dict model = models_[0]["module"].dict();
+    const Fields buffers = models_[0]["buffer_names"].items();
+    for (auto& [name, value] : model) {
+      const auto is_name = [&key = name](const Field& buffer) { return buffer.value() == key; };
+      if (!is_stage_3_ || !is_tensor(value) || found_.contains(name) ||
+          value.as<StoredTensor>().shape() != Shape{0} || std::ranges::any_of(buffers, is_name))
+        continue;
+      value = StoredTensor(make_defective_entry(value.as<StoredTensor>().dtype(), {0},
+                                                "DeepSpeed saved only a placeholder for it"));
+    }
+    for (const auto& [name, value] : found_) model[name] = value;
+    for (const auto& [alias, source] : models_[0]["shared_params"].dict()) {
+      if (model.contains(source) && !found_.contains(alias)) model[alias] = Value(model.at(source));
+    }
+    return model;
+  }
+
+  const Fields& models_;
+  Fields zero_;
+  bool is_stage_3_;
+  Fields inner_;
+  Dict found_;
+  Dict state_;
+  List groups_;
+};
+
+void refuse_variants(const std::string& directory, const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    const std::size_t model_rank = name.find("mp_rank_");
+    const char* variant = name == "zero"                                    ? "the universal format"
+                          : !name.ends_with("_states.pt")                   ? nullptr
+                          : name.find("exp") != name.npos                   ? "expert parallelism"
+                          : name.starts_with("layer_")                      ? "pipeline parallelism"
+                          : name.substr(model_rank + 1, 10) != "p_rank_00_" ? "tensor parallelism"
+                                                                            : nullptr;
+    if (variant != nullptr) {
+      fail<FormatError>("{}: a DeepSpeed checkpoint with {} ({}) is not supported",
+                        printable(directory), variant, quote(name));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace frameworks
+
+std::optional<Catalog> open_deepspeed(FileSystem& files, const std::string& directory,
+                                      const std::vector<std::string>& names) try {
+  using namespace frameworks;
+  const auto ending_in = [&](std::string_view end) {
+    std::vector<std::string> some = names;
+    std::erase_if(some,
+                  [&](const std::string& name) { return !name.ends_with(end) || name[0] == '.'; });
+    return some;
+  };
+  if (ending_in("model_states.pt").empty()) return std::nullopt;
+  refuse_variants(directory, names);
+  const SavedFiles models(files, directory, ending_in("model_states.pt"));
+  const SavedFiles optimizers(files, directory, ending_in("optim_states.pt"));
+  const Field& first = models.ranks[0];
+  if (first["ds_autoep_layers"])
+    first["ds_autoep_layers"].refuse("AutoEP experts are not supported");
+
+  Dict root{{"model", first["module"].value()}};
+  Dict rest = first.dict();
+  for (const char* key : {"module", "buffer_names", "param_shapes", "shared_params",
+                          "frozen_param_shapes", "frozen_param_fragments"})
+    rest.erase(key);
+  if (!optimizers.ranks.empty()) {
+    ZeroReader(models.ranks, optimizers.ranks, directory).read(root);
+  } else if (first["param_shapes"]) {
+    fail_missing_rank(directory, 0, "ZeRO keeps the weights in its *_optim_states.pt");
+  }
+  for (DictItem& item : rest) {
+    if (!root.contains(item.key)) root[item.key] = std::move(item.value);
+  }
+  return Catalog{std::move(root), "deepspeed"};
+} catch (const UsageError& error) {
+  fail<FormatError>("{}: the ranks' files do not fit together: {}", printable(directory),
+                    error.what());
+}
+
+}  // namespace shardwright

@@ -1,0 +1,195 @@
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <set>
+
+#include "formats/open.h"
+#include "launch/command/commands.h"
+#include "launch/command/text.h"
+#include "runtime/engine/engine.h"
+#include "runtime/load/shape_like.h"
+#include "runtime/policy/suggest.h"
+#include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/geometry.h"
+#include "shard/tree.h"
+
+namespace shardwright::command {
+namespace {
+
+// Beyond this many ranks, so many are planned, evenly spread.
+constexpr int kMostPlannedRanks = 16;
+
+struct PlannedTensor {
+  std::string name;
+  EntryPtr entry;
+  Sharding sharding;
+  std::vector<std::string> sources;
+  std::vector<std::string> rules;
+};
+
+struct PlannedRank {
+  int rank = 0;
+  std::int64_t target = 0;
+  std::int64_t needed = 0;
+  std::int64_t read = 0;
+  std::int64_t reads = 0;
+  std::int64_t files = 0;
+  std::int64_t extra_memory = 0;
+};
+
+std::vector<PlannedTensor> plan_tensors(const Likeness& target, const Catalog& source,
+                                        const PolicyRules& policy, int ranks) {
+  Numbers numbers = policy.numbers_for(source.surroundings);
+  std::vector<PlannedTensor> tensors;
+  for (const auto& [name, entry] : stored_tensors(target.root)) {
+    const auto matched = target.saved_names.find(name);
+    const std::string& saved = matched != target.saved_names.end() ? matched->second : name;
+    PlannedTensor& tensor = tensors.emplace_back(PlannedTensor{
+        name, entry, policy.shards().sharding(name, entry->shape, ranks, numbers), {saved}});
+    if (const auto found = source.origins.find(saved); found != source.origins.end()) {
+      const Origin& origin = found->second;
+      tensor.sources = origin.other_sources;
+      tensor.sources.insert(tensor.sources.begin(), origin.stored_name);
+      tensor.rules = origin.earlier_rules;
+      tensor.rules.push_back(origin.rule);
+    }
+  }
+  return tensors;
+}
+
+// The real planner, on a target that is only imagined. It reads the headers of DCP's large items.
+PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors, int rank, Engine& engine,
+                      int threads) {
+  static std::byte nowhere;
+  PlannedRank planned{rank};
+  std::vector<Piece> pieces;
+  std::set<const Entry*> tied;
+  for (const PlannedTensor& tensor : tensors) {
+    const Entry& entry = *tensor.entry;
+    if (!tied.insert(&entry).second) continue;
+    for (const Box& box : tensor.sharding.boxes(entry.shape, rank)) {
+      collect_pieces(entry, tensor.name, box,
+                     {&nowhere, row_major_strides(box.shape, size_of(entry.dtype))}, pieces);
+      planned.target += numel(box.shape) * size_of(entry.dtype);
+    }
+  }
+  const Plan plan = engine.prepare(std::move(pieces));
+  std::set<std::string_view> files;
+  std::int64_t longest = 0;
+  for (const Read& read : plan.reads) {
+    files.insert(read.file().path);
+    longest = std::max(longest, read.end - read.begin);
+    planned.extra_memory +=
+        static_cast<std::int64_t>(sizeof(Read) + read.parts.size() * sizeof(Part));
+  }
+  planned.needed = plan.bytes_needed;
+  planned.read = plan.bytes_read();
+  planned.reads = std::ssize(plan.reads);
+  planned.files = std::ssize(files);
+  planned.extra_memory += std::min(longest * threads, engine.memory());
+  return planned;
+}
+
+std::string plan_text(const std::vector<PlannedTensor>& tensors,
+                      const std::vector<PlannedRank>& planned, int ranks) {
+  constexpr std::size_t kShownSources = 4;
+  std::string text;
+  for (const PlannedTensor& tensor : tensors) {
+    text += fmt::format("{}: {}\n", printable(tensor.name), form_of(StoredTensor(tensor.entry)));
+    if (tensor.rules.empty() && tensor.sources[0] == tensor.name) continue;
+    const std::size_t shown = std::min(tensor.sources.size(), kShownSources);
+    text += printable(
+        fmt::format("    from {}", fmt::join(std::span(tensor.sources).first(shown), ", ")));
+    if (shown < tensor.sources.size())
+      text += fmt::format(" and {} more", tensor.sources.size() - shown);
+    text +=
+        tensor.rules.empty() ? "\n" : fmt::format("\n    by {}\n", fmt::join(tensor.rules, ", "));
+  }
+  std::vector<std::vector<std::string>> rows{
+      {"rank", "target", "needed", "read", "reads", "files", "extra memory"}};
+  for (const PlannedRank& rank : planned) {
+    rows.push_back({std::to_string(rank.rank), format_bytes(rank.target), format_bytes(rank.needed),
+                    format_bytes(rank.read), std::to_string(rank.reads), std::to_string(rank.files),
+                    format_bytes(rank.extra_memory)});
+  }
+  return text +
+         fmt::format(
+             "\n{} on {}, by direct reads{}:\n", count_of(tensors.size(), "tensor"),
+             count_of(ranks, "rank"),
+             std::ssize(planned) < ranks ? fmt::format("; {} of them", planned.size()) : "") +
+         format_table(rows, ">>>>>>>");
+}
+
+std::string plan_json(const std::vector<PlannedTensor>& tensors,
+                      const std::vector<PlannedRank>& planned, int ranks) {
+  Json json{{"tensors", Json::array()}, {"world_size", ranks}, {"ranks", Json::array()}};
+  for (const PlannedTensor& tensor : tensors) {
+    json["tensors"].push_back({{"name", tensor.name},
+                               {"dtype", to_string(tensor.entry->dtype)},
+                               {"shape", tensor.entry->shape},
+                               {"sources", tensor.sources},
+                               {"rules", tensor.rules}});
+  }
+  for (const PlannedRank& rank : planned) {
+    json["ranks"].push_back({{"rank", rank.rank},
+                             {"target_bytes", rank.target},
+                             {"bytes_needed", rank.needed},
+                             {"bytes_read", rank.read},
+                             {"reads", rank.reads},
+                             {"files_opened", rank.files},
+                             {"extra_memory", rank.extra_memory}});
+  }
+  return format_json(json);
+}
+
+Output suggest(const Arguments& arguments) {
+  if (arguments.like.empty() || !arguments.policy.empty() || !arguments.select.empty())
+    fail<UsageError>("--suggest needs --like, and takes no --policy or --select");
+  const Suggestion suggestion =
+      suggest_policy(open_checkpoint(local_file_system(), arguments.source),
+                     open_checkpoint(local_file_system(), arguments.like));
+  Output output{arguments.json ? format_json({{"policy", suggestion.yaml},
+                                              {"is_complete", suggestion.is_complete}})
+                               : suggestion.yaml};
+  if (!suggestion.is_complete)
+    output.warnings.emplace_back(
+        "this policy closes only part of the mismatch; see its last lines");
+  return output;
+}
+
+Output plan_alone(const Arguments& arguments, const PolicyRules& policy, int ranks) {
+  FileSystem& files = local_file_system();
+  const Catalog source = policy.apply(open_checkpoint(files, arguments.source));
+  Output output;
+  const Group alone;
+  const Likeness target = arguments.like.empty()
+                              ? Likeness{source.root}
+                              : shape_like(alone.communicator(), files, source, arguments.source,
+                                           arguments.like, policy, output.warnings);
+  const std::vector<PlannedTensor> tensors = plan_tensors(target, source, policy, ranks);
+  const int threads = std::max(arguments.threads, 1);
+  Engine engine(files, {arguments.memory, threads, !arguments.no_verify});
+  std::vector<PlannedRank> planned;
+  const int count = std::min(ranks, kMostPlannedRanks);
+  for (int i = 0; i < count; ++i)
+    planned.push_back(
+        plan_rank(tensors, i * (ranks - 1) / std::max(count - 1, 1), engine, threads));
+  output.text = (arguments.json ? plan_json : plan_text)(tensors, planned, ranks);
+  return output;
+}
+
+}  // namespace
+
+Output plan(const Arguments& arguments, const Policy& policy, const Group& group) {
+  Output output;
+  group.communicator().together("planning", [&] {
+    if (group.rank() != 0) return;
+    output = arguments.suggest ? suggest(arguments)
+                               : plan_alone(arguments, policy.rules(),
+                                            arguments.ranks > 0 ? arguments.ranks : group.size());
+  });
+  return output;
+}
+
+}  // namespace shardwright::command
