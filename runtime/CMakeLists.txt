@@ -15,6 +15,7 @@ target_link_libraries(shardwright_runtime
 set_source_files_properties(engine/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 include(policy/shipped.cmake)
+include(profile/profile.cmake)
 
 add_library(shardwright_mpi MODULE mpi/mpi_channel.cpp)
 target_include_directories(shardwright_mpi PRIVATE ${PROJECT_SOURCE_DIR} ../shard/include)

@@ -19,6 +19,12 @@ class Subcommand {
     option("--timeout", "SECONDS", arguments_.timeout,
            "End the job if a rank shows no progress for this long (default 600)")
         ->check(CLI::Range(0.001, 3e7).description(""));
+    CLI::Option* profile = option("--profile-memory", "DIR", arguments_.profile_memory,
+                                  "Write a report of each rank's memory there");
+    option("--profile-limit", "SIZE", arguments_.profile_limit,
+           "Write that report at once if a rank comes to hold this much")
+        ->transform(CLI::AsSizeValue(false).description(""))
+        ->needs(profile);
   }
 
   template <class T>

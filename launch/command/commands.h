@@ -19,6 +19,7 @@ struct Arguments {
   std::string read = "auto";
   std::string device = "cpu";
   std::string assets;
+  std::string profile_memory;
   std::string progress = "auto";
   std::int64_t max_shard_size = SaveOptions().max_shard_size;
   double atol = 0;
@@ -27,6 +28,7 @@ struct Arguments {
   int threads = 0;
   std::int64_t memory = kDefaultMemory;
   double timeout = 0;
+  std::int64_t profile_limit = 0;
   bool json = false;
   bool no_verify = false;
   bool no_sync = false;

@@ -1,5 +1,8 @@
 #include <cmath>
 #include <iostream>
+#include <optional>
+
+#include <shardwright/memory_profile.h>
 
 #include "launch/command/command_line.h"
 #include "launch/command/progress.h"
@@ -23,6 +26,12 @@ int run_command(int argc, char** argv, const Group& group) {
   });
   if (arguments.timeout > 0)
     group.set_timeout(std::chrono::milliseconds(std::llround(arguments.timeout * 1000)));
+  std::optional<MemoryProfile> profile;
+  if (!arguments.profile_memory.empty()) {
+    group.communicator().together("starting the memory profile", [&] {
+      profile.emplace(arguments.profile_memory, MemoryProfileOptions{arguments.profile_limit});
+    });
+  }
   if (line.run != nullptr)
     line.arguments.source =
         newest_step_together(group.communicator(), local_file_system(), arguments.source);
@@ -36,6 +45,7 @@ int run_command(int argc, char** argv, const Group& group) {
     for (const std::string& warning : output.warnings)
       std::cerr << "shardwright: warning: " << warning << '\n';
   });
+  if (profile) group.communicator().together("reporting on memory", [&] { profile->finish(); });
   return output.has_findings ? kFindingsStatus : 0;
 }
 

@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 
 #include <cstdio>
+#include <optional>
 
 #include "adam.h"
 #include "network.h"
@@ -10,6 +11,7 @@ namespace {
 
 struct Settings {
   std::string folder;
+  std::string profile_folder;
   std::int64_t steps = 200;
   std::int64_t save_every = 50;
   int keep = 3;
@@ -37,6 +39,9 @@ void train(const Settings& settings, const sw::Preemption& preemption, const sw:
   sw::Dict state{
       {"model", model}, {"optimizer", optimizer}, {"step", 0}, {"samples", sw::PerRank(0)}};
 
+  std::optional<sw::MemoryProfile> profile;
+  if (!settings.profile_folder.empty()) profile.emplace(settings.profile_folder);
+
   sw::Checkpointer checkpoints(settings.folder, {.group = group, .keep = settings.keep});
   tell(checkpoints.resume(state, settings.resume), group);
   auto& step = state["step"].as<std::int64_t>();
@@ -50,6 +55,7 @@ void train(const Settings& settings, const sw::Preemption& preemption, const sw:
     optimizer->step(gradients);
     if ((++step % 25 == 0 || step == 1) && group.rank() == 0)
       std::printf("step %4ld  loss %.6f\n", step, loss);
+    if (profile) profile->step();
   }
 
   checkpoints.save(step, state);
@@ -84,6 +90,8 @@ int main(int argc, char** argv) try {
   app.add_option("--device", device, "Where the tensors live")
       ->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_option("--timeout", timeout, "Seconds for which a rank may show no progress");
+  app.add_option("--profile-memory", settings.profile_folder,
+                 "Write a report of the resume's and the steps' memory there");
   CLI11_PARSE(app, argc, argv);
   const sw::Group group = sw::Group::world();
   group.set_timeout(std::chrono::seconds(timeout));

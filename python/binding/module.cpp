@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   python::translate_errors();
   python::bind_tensors(module);
   python::bind_groups(module);
+  python::bind_profile(module);
   python::bind_hosting(module);
   python::bind_jobs(module);
 }

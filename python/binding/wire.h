@@ -32,6 +32,7 @@ nb::tuple to_tuple(const Shape& shape);
 
 void bind_tensors(nb::module_& module);
 void bind_groups(nb::module_& module);
+void bind_profile(nb::module_& module);
 void bind_hosting(nb::module_& module);
 void bind_jobs(nb::module_& module);
 

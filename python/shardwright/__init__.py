@@ -7,6 +7,7 @@ from ._api import PendingSave, async_save, diff, load, read, save
 from ._checkpointer import Checkpointer, Preemption
 from ._core import VERSION as __version__
 from ._errors import Error, FormatError, IoError, MismatchError, PolicyError, UsageError
+from ._profile import MemoryProfile, MemoryUse, profile_memory
 from ._reports import Difference, LoadReport, SaveReport
 from ._types import Foreign, PerRank, Sharded
 
@@ -24,6 +25,8 @@ __all__ = [
     "FormatError",
     "IoError",
     "LoadReport",
+    "MemoryProfile",
+    "MemoryUse",
     "MismatchError",
     "PendingSave",
     "PerRank",
@@ -36,6 +39,7 @@ __all__ = [
     "async_save",
     "diff",
     "load",
+    "profile_memory",
     "read",
     "save",
 ]

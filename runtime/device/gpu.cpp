@@ -5,6 +5,7 @@
 
 #include "runtime/device/mover.h"
 #include "runtime/group/plugin.h"
+#include "runtime/profile/pools.h"
 #include "shard/entry.h"
 #include "shard/fail.h"
 
@@ -52,13 +53,18 @@ std::shared_ptr<Slab> Gpu::lease(std::int64_t size) {
     slab = std::move(*found);
     idle_.erase(found);
   } else {
-    slab = std::make_unique<Slab>(Slab{size, driver_->allocate_pinned(size),
-                                       driver_->allocate(size), driver_->make_stream()});
+    const auto pin = [&] { return driver_->allocate_pinned(size); };
+    slab = std::make_unique<Slab>(Slab{size, profile::allocate_in(profile::Pool::pinned, size, pin),
+                                       allocate(size), driver_->make_stream()});
   }
   return {slab.release(), [this](Slab* returned) {
             const std::lock_guard returning(mutex_);
             idle_.emplace_back(returned);
           }};
+}
+
+std::shared_ptr<std::byte> Gpu::allocate(std::int64_t size) {
+  return profile::allocate_in(profile::Pool::device, size, [&] { return driver_->allocate(size); });
 }
 
 void Gpu::zero(std::byte* data, std::int64_t size) {

@@ -30,9 +30,7 @@ class Gpu final : public DeviceBackend {
   std::shared_ptr<Slab> lease(std::int64_t size);
 
   int index() const override { return index_; }
-  std::shared_ptr<std::byte> allocate(std::int64_t size) override {
-    return driver_->allocate(size);
-  }
+  std::shared_ptr<std::byte> allocate(std::int64_t size) override;
   void zero(std::byte* data, std::int64_t size) override;
   void copy(const Tensor& source, const Tensor& target) override;
 

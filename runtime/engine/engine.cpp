@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "runtime/profile/labels.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -72,7 +73,8 @@ void Engine::work(std::size_t threads, const std::function<bool(Worker&)>& step,
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
-  const auto loop = [&](std::size_t index) {
+  const auto loop = [&, labels = profile::thread_labels](std::size_t index) {
+    const profile::Labelled labelled(labels);
     attempt([&] {
       while (!failed && step(workers_[index])) {
         if (index == 0) pulse();

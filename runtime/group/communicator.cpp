@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/profile/labels.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
@@ -72,6 +73,7 @@ Communicator::Communicator(std::unique_ptr<Channel> channel)
 
 std::string Communicator::round(std::string_view phase, const Work& work, const Decide& decide) {
   const StallWatch::Phase watched(watch_, phase, timeout_);
+  const profile::Labelled labelled({.phase = phase});
   if (size() == 1) {
     std::vector<std::string> results{work()};
     return decide(results);

@@ -1,6 +1,7 @@
 #include <unordered_map>
 
 #include "runtime/load/matching.h"
+#include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
@@ -44,6 +45,7 @@ void require_loadable(const Binding& binding, int rank) {
 
 // Says whether the entry fits the target, and makes it ready if so.
 bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
+  const profile::Labelled labelled({.tensor = binding.name});
   const DType wanted = dtype_of(binding.target);
   const DType found = binding.entry->dtype;
   const Shape& shape = shape_of(binding.target);

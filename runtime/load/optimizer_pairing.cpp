@@ -5,6 +5,7 @@
 
 #include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
+#include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -172,6 +173,8 @@ Value allocate_state(const std::string& name, const std::string& saved_name, con
                                   form_of(*parameter), form_of(node),
                                   "a moment has its parameter's shape"});
     }
+    const std::string tensor_name = join_name(name, path);
+    const profile::Labelled labelled({.tensor = tensor_name});
     // A defective entry is refused by name later, whatever size it claims.
     node = entry->defect().empty()
                ? allocator.allocate(entry->shape, entry->dtype,

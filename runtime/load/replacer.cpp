@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "runtime/load/optimizer_state.h"
+#include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -52,8 +53,10 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
     if (old != old_nodes.end()) restore_kept_keys(under(name), *old->second, node);
     if (!is_tensor(node)) return true;
     const EntryPtr entry = entry_of(node);
+    const std::string tensor_name = under(name);
+    const profile::Labelled labelled({.tensor = tensor_name});
     node = old != old_nodes.end() && is_tensor(*old->second) ? *old->second : allocate(entry);
-    matching_.bindings.push_back({under(name), under(saved_name), node, entry});
+    matching_.bindings.push_back({tensor_name, under(saved_name), node, entry});
     return false;
   });
   for (std::string& change : describe_changed_hyperparameters(name, target, *fresh)) {

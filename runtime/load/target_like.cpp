@@ -1,6 +1,7 @@
 #include <unordered_map>
 
 #include "runtime/load/load.h"
+#include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/tree.h"
 
@@ -35,6 +36,7 @@ Dict target_like(const Value& root,
   walk(target, [&](const std::string& name, Value& node) {
     if (!is_tensor(node)) return true;
     const EntryPtr entry = entry_of(node);
+    const profile::Labelled labelled({.tensor = name});
     Value& tensor = made[entry];
     if (tensor.is<None>()) tensor = make(name, entry);
     node = tensor;

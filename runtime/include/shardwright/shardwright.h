@@ -7,6 +7,7 @@
 #include <shardwright/cuda.h>
 #include <shardwright/data_parallel.h>
 #include <shardwright/error.h>
+#include <shardwright/memory_profile.h>
 #include <shardwright/module.h>
 #include <shardwright/preemption.h>
 #include <shardwright/reshard.h>

@@ -1,0 +1,108 @@
+#include <nanobind/stl/pair.h>
+
+#include "python/binding/frames.h"
+#include "python/binding/wire.h"
+#include "runtime/profile/scope.h"
+
+namespace shardwright::python {
+namespace {
+
+using profile::ScriptFrame;
+
+// Python's own encoder needs the GIL.
+std::string utf8_without_gil(PyObject* text) {
+  std::string bytes;
+  for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(text); ++i) {
+    const Py_UCS4 letter = PyUnicode_READ_CHAR(text, i);
+    // Such a surrogate stands for a byte of a path.
+    if (letter < 0x80 || (letter >= 0xdc80 && letter <= 0xdcff)) {
+      bytes += static_cast<char>(letter);
+      continue;
+    }
+    const int more = letter < 0x800 ? 1 : letter < 0x10000 ? 2 : 3;
+    bytes += static_cast<char>((0xff80 >> more) | (letter >> (6 * more)));
+    for (int left = more; left-- > 0;)
+      bytes += static_cast<char>(0x80 | ((letter >> (6 * left)) & 0x3f));
+  }
+  return bytes;
+}
+
+std::size_t walk_python_frames(std::span<ScriptFrame> frames) {
+  std::span<ScriptFrame> room = frames;
+  shardwright_walk_frames(
+      [](PyCodeObject* code, int offset, void* context) -> int {
+        auto& rest = *static_cast<std::span<ScriptFrame>*>(context);
+        const std::uint64_t identity = reinterpret_cast<std::uintptr_t>(code->co_filename) * 31 +
+                                       reinterpret_cast<std::uintptr_t>(code->co_qualname) +
+                                       (static_cast<std::uint64_t>(code->co_firstlineno) << 48);
+        rest[0] = {code, offset, identity};
+        rest = rest.subspan(1);
+        return !rest.empty();
+      },
+      &room);
+  return frames.size() - room.size();
+}
+
+profile::Frame describe_python_frame(const ScriptFrame& frame) {
+  auto* code = static_cast<PyCodeObject*>(frame.code);
+  return {profile::Frame::Kind::script, utf8_without_gil(code->co_qualname),
+          utf8_without_gil(code->co_filename), std::max(PyCode_Addr2Line(code, frame.offset), 0)};
+}
+
+const profile::Interpreter& this_interpreter() {
+  static const profile::Interpreter kInterpreter{
+      profile::object_holding(reinterpret_cast<const void*>(&PyEval_EvalCode)), walk_python_frames,
+      describe_python_frame};
+  return kInterpreter;
+}
+
+class MemoryScope {
+ public:
+  MemoryScope(nb::handle folder, std::int64_t limit, std::optional<std::pair<int, int>> seat,
+              nb::handle library_folders) {
+    profile::ScopeOptions options{limit, {}, &this_interpreter(), from_texts(library_folders)};
+    if (seat) options.seat = {seat->first, seat->second};
+    scope_ = std::make_unique<profile::Scope>(from_text(folder), std::move(options));
+  }
+  MemoryScope(const MemoryScope&) = delete;
+  MemoryScope& operator=(const MemoryScope&) = delete;
+  ~MemoryScope() {
+    if (scope_->is_inherited()) std::ignore = scope_.release();
+  }
+
+  void step(std::optional<std::pair<std::int64_t, std::int64_t>> cuda) {
+    if (scope_->is_inherited()) return;
+    scope_->step(cuda ? std::optional(profile::TorchCuda{cuda->first, cuda->second})
+                      : std::nullopt);
+  }
+
+  void set_paused(bool is_paused) {
+    if (!scope_->is_inherited()) scope_->set_paused(is_paused);
+  }
+
+  std::optional<std::vector<std::int64_t>> finish(bool has_failed) {
+    if (scope_->is_inherited()) return {};
+    const nb::gil_scoped_release released;
+    const MemoryUse use =
+        scope_->finish(has_failed ? profile::Ending::exception : profile::Ending::finished);
+    return std::vector{
+        use.peak,          use.peak_allocated, use.peak_resident,   use.peak_file_mapped,
+        use.peak_children, use.peak_device,    use.growth_per_step, use.steps};
+  }
+
+ private:
+  std::unique_ptr<profile::Scope> scope_;
+};
+
+}  // namespace
+
+void bind_profile(nb::module_& module) {
+  nb::class_<MemoryScope>(module, "MemoryScope")
+      .def(nb::init<nb::handle, std::int64_t, std::optional<std::pair<int, int>>, nb::handle>(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("step", &MemoryScope::step, nb::arg().none())
+      .def("set_paused", &MemoryScope::set_paused)
+      .def("finish", &MemoryScope::finish);
+}
+
+}  // namespace shardwright::python

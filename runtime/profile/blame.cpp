@@ -1,0 +1,65 @@
+#include "runtime/profile/blame.h"
+
+#include <algorithm>
+
+#include "formats/io/file_system.h"
+#include "shard/fail.h"
+
+namespace shardwright::profile {
+namespace {
+
+template <class Prefixes = std::initializer_list<std::string_view>>
+bool starts_with_any(std::string_view text, const Prefixes& prefixes) {
+  return std::ranges::any_of(prefixes, [&](const auto& one) { return text.starts_with(one); });
+}
+
+bool is_script(const Frame& frame) { return frame.kind == Frame::Kind::script; }
+
+// Nearly every allocation passes through one of the others.
+bool is_telling(const Frame& frame) {
+  return frame.kind == Frame::Kind::native &&
+         !starts_with_any(frame.name, {"?", "std::", "__gnu_cxx::", "operator new",
+                                       "shardwright::Tensor::", "shardwright::ShardedTensor::",
+                                       "shardwright::carve", "shardwright::profile::"}) &&
+         !starts_with_any(frame.file, {"/usr/include/c++/"});
+}
+
+}  // namespace
+
+Blame blame(const NamedStack& stack, std::span<const std::string> library_folders) {
+  const auto is_users = [&](const Frame& frame) {
+    if (is_script(frame))
+      return !frame.file.starts_with("<frozen") && !starts_with_any(frame.file, library_folders);
+    return is_telling(frame) && frame.line > 0 && !frame.name.starts_with("shardwright::") &&
+           !starts_with_any(frame.file, {"/usr/include/", "/usr/lib/", "/usr/local/include/"});
+  };
+  const auto innermost = [&](auto end, const auto& fits) {
+    return std::find_if(stack.rbegin(), end, [&](const Frame* frame) { return fits(*frame); });
+  };
+  const auto most_telling = [&](auto end) {
+    const auto script = innermost(end, is_script);
+    return script != end ? script : innermost(end, is_telling);
+  };
+  auto place = innermost(stack.rend(), is_users);
+  if (place == stack.rend()) place = most_telling(stack.rend());
+  if (place == stack.rend()) return {};
+  const auto through = most_telling(place);
+  return {*place, through != place ? *through : nullptr};
+}
+
+std::string source_line(const Frame& frame) try {
+  constexpr std::int64_t kLargestSource = 4 << 20;
+  constexpr std::size_t kLongestLine = 160;
+  if (frame.line <= 0 || local_file_system().kind(frame.file) != PathKind::file) return {};
+  const auto file = local_file_system().open(frame.file);
+  const std::string text = file->read_string(0, std::min(file->size(), kLargestSource));
+  std::string_view rest = text;
+  for (int line = 1; line < frame.line && !rest.empty(); ++line)
+    rest.remove_prefix(std::min(rest.find('\n'), rest.size() - 1) + 1);
+  rest.remove_prefix(std::min(rest.find_first_not_of(" \t"), rest.size()));
+  return std::string(rest.substr(0, std::min(rest.find_first_of("\r\n"), kLongestLine)));
+} catch (const Error&) {
+  return {};
+}
+
+}  // namespace shardwright::profile

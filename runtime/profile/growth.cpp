@@ -1,0 +1,132 @@
+#include "runtime/profile/growth.h"
+
+#include <algorithm>
+
+namespace shardwright::profile {
+namespace {
+
+// Over half of the steps. Caches and free lists drift by less.
+constexpr double kLeastRise = 128 << 10;
+
+// Bytes at the end of each kept step.
+using Series = std::vector<double>;
+
+Series series_of(const Site& site, const Statement& statement, std::int64_t Amount::*measure) {
+  Series series(statement.steps / statement.stride);
+  auto next = site.history.begin();
+  double level = 0;
+  for (std::int64_t i = 0; i < std::ssize(series); ++i) {
+    for (; next != site.history.end() && next->step <= (i + 1) * statement.stride; ++next)
+      level = static_cast<double>(next->amount.*measure);
+    series[i] = level;
+  }
+  return series;
+}
+
+std::size_t start_of_quarter(std::size_t size, std::size_t quarter) { return size * quarter / 4; }
+
+// What stays through a whole quarter of the steps, whatever comes and goes above it.
+double floor_of(const Series& series, std::size_t quarter) {
+  const std::size_t first = start_of_quarter(series.size(), quarter);
+  return std::ranges::min(
+      std::span(series).subspan(first, start_of_quarter(series.size(), quarter + 1) - first));
+}
+
+// The first quarter is left to the warm-up.
+double rise_of(const Series& series) { return floor_of(series, 3) - floor_of(series, 1); }
+
+// The floor must rise in both of the last quarters, by more than the series ever falls, and it must
+// not have come to rest.
+bool rises_steadily(const Series& series) {
+  const double earlier = floor_of(series, 2) - floor_of(series, 1);
+  const double later = floor_of(series, 3) - floor_of(series, 2);
+  if (earlier <= 0 || later <= 0 || std::max(earlier, later) > 8 * std::min(earlier, later))
+    return false;
+  std::size_t highest = start_of_quarter(series.size(), 1);
+  std::size_t longest_pause = 0;
+  for (std::size_t i = highest; i < series.size(); ++i) {
+    if (series[highest] - series[i] >= earlier + later) return false;
+    if (series[i] <= series[highest]) continue;
+    longest_pause = std::max(longest_pause, i - highest);
+    highest = i;
+  }
+  const std::size_t rest = series.size() - 1 - highest;
+  return rest <= 2 * longest_pause || rest < series.size() / 8;
+}
+
+double steady_rise(const Series& series) { return rises_steadily(series) ? rise_of(series) : 0; }
+
+double steady_fall(Series series) {
+  for (double& level : series) level = -level;
+  return steady_rise(series);
+}
+
+void add_series(Series& total, const Series& part) {
+  for (std::size_t i = 0; i < total.size(); ++i) total[i] += part[i];
+}
+
+// By site, over the steps that rise_of() spans.
+std::vector<double> steady_rises(const Statement& statement) {
+  std::vector<double> rises(statement.sites.size());
+  std::vector<double> fitful(rises.size());
+  Series rest(statement.steps / statement.stride);
+  double rise = 0;
+  double fall = 0;
+  double fitful_rise = 0;
+  for (std::size_t i = 0; i < rises.size(); ++i) {
+    const Site& site = statement.sites[i];
+    if (site.history.empty()) continue;
+    const Series allocated = series_of(site, statement, &Amount::allocated);
+    rises[i] = steady_rise(allocated);
+    // A vector that doubles is allocated in jumps, but touched evenly.
+    if (rise_of(allocated) > 0 && allocated[0] < floor_of(allocated, 2)) {
+      const Series touched = series_of(site, statement, &Amount::touched);
+      const bool keeps_up = 2 * touched.back() >= allocated.back();
+      if (keeps_up && rises_steadily(touched)) rises[i] = rise_of(touched);
+    }
+    rise += rises[i];
+    if (rises[i] > 0) continue;
+    const double own_fall = steady_fall(allocated);
+    fall += own_fall;
+    if (own_fall > 0) continue;
+    add_series(rest, allocated);
+    fitful_rise += fitful[i] = std::max(rise_of(allocated), 0.0);
+  }
+  // Python's arenas go to whichever line needs one, so only their sum is steady.
+  if (const double together = steady_rise(rest); together > 0 && fitful_rise > 0) {
+    for (std::size_t i = 0; i < rises.size(); ++i) rises[i] += fitful[i] * together / fitful_rise;
+    rise += together;
+  }
+  // Memory that only passes from one stack to another is not growth.
+  if (rise - fall < std::max(kLeastRise, rise / 4)) std::ranges::fill(rises, 0);
+  return rises;
+}
+
+}  // namespace
+
+Growth find_growth(const Statement& statement) {
+  Growth growth{std::vector<double>(statement.sites.size()),
+                std::vector<double>(statement.sites.size())};
+  if (statement.steps < kLeastSteps) return growth;
+  const std::vector<double> rises = steady_rises(statement);
+  Series settled(statement.steps / statement.stride);
+  const auto span = static_cast<double>(start_of_quarter(settled.size(), 3) -
+                                        start_of_quarter(settled.size(), 1));
+  for (std::size_t i = 0; i < rises.size(); ++i) {
+    if (statement.sites[i].history.empty()) continue;
+    growth.per_step[i] = rises[i] / span / static_cast<double>(statement.stride);
+    Series series = series_of(statement.sites[i], statement, &Amount::touched);
+    for (std::size_t kept = 0; kept < series.size(); ++kept)
+      series[kept] = std::max(series[kept] - rises[i] / span * static_cast<double>(kept + 1), 0.0);
+    growth.warm_up[i] = floor_of(series, 3);
+    add_series(settled, series);
+  }
+  if (const double level = floor_of(settled, 3); level >= kLeastRise) {
+    const auto reached =
+        std::ranges::find_if(settled, [&](double bytes) { return bytes >= 0.95 * level; });
+    growth.warm_up_steps = (reached - settled.begin() + 1) * statement.stride;
+  }
+  return growth;
+}
+
+}  // namespace shardwright::profile

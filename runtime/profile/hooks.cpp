@@ -1,0 +1,395 @@
+#include "runtime/profile/hooks.h"
+
+#include <malloc.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <linux/magic.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "runtime/profile/pools.h"
+#include "runtime/profile/process_memory.h"
+#include "shard/fail.h"
+
+namespace shardwright::profile {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A hook may still be running, or be reached through a pointer that was taken meanwhile, after its
+// scope has gone. So what hooks share is never destroyed.
+struct Shared {
+  std::atomic<bool> is_claimed = false;
+  // Nothing but the allocator is called under it, so it cannot be part of a cycle of locks.
+  std::mutex mutex;
+  std::atomic<Account*> account = nullptr;
+  std::atomic<const Interpreter*> interpreter = nullptr;
+  std::atomic<bool> is_paused = false;
+  std::atomic<std::chrono::steady_clock::rep> held_until = 0;
+  std::atomic<std::int64_t> resident_high = 0;
+  std::atomic<int> forks = 0;
+  std::atomic<int> loader_visits = 0;
+};
+constinit Shared shared;
+constinit thread_local bool is_unobserved = false;
+constinit thread_local bool was_unobserved_before_fork = false;
+
+bool is_observing() {
+  return shared.account.load(std::memory_order_relaxed) != nullptr && !is_unobserved;
+}
+
+// The unwinder and the loader take locks, which a child would inherit held for ever. So a fork
+// waits for visits to end, and none starts during one.
+class LoaderVisit {
+ public:
+  LoaderVisit() { ++shared.loader_visits; }
+  LoaderVisit(const LoaderVisit&) = delete;
+  LoaderVisit& operator=(const LoaderVisit&) = delete;
+  ~LoaderVisit() { --shared.loader_visits; }
+  bool is_allowed() const { return shared.forks == 0; }
+};
+
+void before_fork() {
+  // Other handlers allocate in the child before ours has run.
+  was_unobserved_before_fork = std::exchange(is_unobserved, true);
+  ++shared.forks;
+  const auto deadline = std::chrono::steady_clock::now() + 5s;
+  while (shared.loader_visits > 0 && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(20us);
+}
+
+void after_fork_in_parent() {
+  --shared.forks;
+  is_unobserved = was_unobserved_before_fork;
+}
+
+void after_fork_in_child() {
+  new (&shared) Shared;
+  is_unobserved = was_unobserved_before_fork;
+}
+
+std::uintptr_t number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
+
+template <class Change>
+void change_account(const Change& change) noexcept try {
+  const std::lock_guard lock(shared.mutex);
+  if (Account* account = shared.account) change(*account);
+} catch (const std::bad_alloc&) {
+  // The program's own call has succeeded, and must not fail for the profile's sake.
+}
+
+void enter(Memory memory, const void* address, std::size_t size, const void* caller,
+           std::int64_t inherited = 0) {
+  constexpr std::size_t kLeastToHold = 4096;
+  if (address == nullptr || shared.is_paused) return;
+  const int error = errno;
+  const Stack stack = [&] {
+    const LoaderVisit visit;
+    return Stack(memory, visit.is_allowed() ? caller : nullptr, shared.interpreter);
+  }();
+  change_account([&](Account& account) {
+    account.add(number_of(address), static_cast<std::int64_t>(size), inherited, stack);
+  });
+  while (size >= kLeastToHold && shared.held_until != 0 &&
+         std::chrono::steady_clock::now().time_since_epoch().count() < shared.held_until)
+    std::this_thread::sleep_for(1ms);
+  errno = error;
+}
+
+template <class Remove>
+Account::Removed leave_by(const Remove& remove) {
+  // A spike of this size may come and go between two samples.
+  constexpr std::int64_t kSpike = 16 << 20;
+  const int error = errno;
+  Account::Removed removed;
+  change_account([&](Account& account) { removed = remove(account); });
+  if (removed.size >= kSpike)
+    shared.resident_high = std::max(shared.resident_high.load(), own_memory().resident);
+  errno = error;
+  return removed;
+}
+
+// Before the memory goes, since another thread may be given its address at once.
+Account::Removed leave(const void* address) {
+  if (address == nullptr) return {};
+  return leave_by([&](Account& account) { return account.remove(number_of(address)); });
+}
+
+std::size_t whole_pages(std::size_t size) {
+  const std::size_t page = getpagesize();
+  return (size + page - 1) / page * page;
+}
+
+Account::Removed leave_pages(const void* address, std::size_t size) {
+  const AddressRange range{number_of(address), number_of(address) + whole_pages(size)};
+  return leave_by([&](Account& account) { return account.remove_range(range); });
+}
+
+template <std::size_t kSize>
+struct SymbolName {
+  constexpr SymbolName(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
+  char text[kSize];
+};
+
+template <SymbolName kName>
+std::atomic<void*> original = nullptr;
+
+template <SymbolName kName, class Result, class... Arguments>
+Result call_original(Arguments... arguments) {
+  return reinterpret_cast<Result (*)(Arguments...)>(original<kName>.load())(arguments...);
+}
+
+// Each hook is Unobserved while it calls the original, so that `new` and the malloc beneath it
+// count once.
+
+template <SymbolName kName, class... Rest>
+void* hook_allocate(std::size_t size, Rest... rest) {
+  if (!is_observing()) return call_original<kName, void*>(size, rest...);
+  const Unobserved unobserved;
+  void* address = call_original<kName, void*>(size, rest...);
+  enter(Memory::heap, address, size, __builtin_return_address(0));
+  return address;
+}
+
+template <SymbolName kName, class... Rest>
+void hook_free(void* address, Rest... rest) {
+  if (!is_observing()) return call_original<kName, void>(address, rest...);
+  const Unobserved unobserved;
+  leave(address);
+  call_original<kName, void>(address, rest...);
+}
+
+template <SymbolName kName, bool kFirstIsCount>
+void* hook_allocate_by_two(std::size_t first, std::size_t size) {
+  if (!is_observing()) return call_original<kName, void*>(first, size);
+  const Unobserved unobserved;
+  void* address = call_original<kName, void*>(first, size);
+  enter(Memory::heap, address, kFirstIsCount ? first * size : size, __builtin_return_address(0));
+  return address;
+}
+
+int hook_posix_memalign(void** address, std::size_t alignment, std::size_t size) {
+  if (!is_observing()) return call_original<"posix_memalign", int>(address, alignment, size);
+  const Unobserved unobserved;
+  const int error = call_original<"posix_memalign", int>(address, alignment, size);
+  if (error == 0) enter(Memory::heap, *address, size, __builtin_return_address(0));
+  return error;
+}
+
+void* hook_realloc(void* old, std::size_t size) {
+  if (!is_observing()) return call_original<"realloc", void*>(old, size);
+  const Unobserved unobserved;
+  Account::Removed before = leave(old);
+  if (before.size == 0) before.inherited = static_cast<std::int64_t>(malloc_usable_size(old));
+  void* address = call_original<"realloc", void*>(old, size);
+  const bool has_failed = address == nullptr && size > 0;
+  enter(Memory::heap, has_failed ? old : address, has_failed ? before.size : size,
+        __builtin_return_address(0), before.inherited);
+  return address;
+}
+
+// Data loaders' workers hand over their batches in such files.
+bool is_shared_memory(int protection, int flags, int file) {
+  struct statfs system {};
+  return (flags & MAP_SHARED) != 0 && (protection & PROT_WRITE) != 0 &&
+         fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+template <SymbolName kName>
+void* hook_mmap(void* wish, std::size_t size, int protection, int flags, int file, off_t offset) {
+  const auto map = [&] {
+    return call_original<kName, void*>(wish, size, protection, flags, file, offset);
+  };
+  if (!is_observing()) return map();
+  const Unobserved unobserved;
+  if ((flags & MAP_FIXED) != 0) leave_pages(wish, size);
+  void* address = map();
+  if (address == MAP_FAILED || protection == PROT_NONE) return address;
+  const bool is_anonymous = (flags & MAP_ANONYMOUS) != 0;
+  if (is_anonymous || is_shared_memory(protection, flags, file)) {
+    enter(is_anonymous ? Memory::map : Memory::shared, address, whole_pages(size),
+          __builtin_return_address(0));
+  }
+  return address;
+}
+
+int hook_munmap(void* address, std::size_t size) {
+  if (!is_observing()) return call_original<"munmap", int>(address, size);
+  const Unobserved unobserved;
+  leave_pages(address, size);
+  return call_original<"munmap", int>(address, size);
+}
+
+void* hook_mremap(void* old, std::size_t old_size, std::size_t size, int flags, void* wish) {
+  const auto remap = [&] {
+    return reinterpret_cast<decltype(&mremap)>(original<"mremap">.load())(old, old_size, size,
+                                                                          flags, wish);
+  };
+  if (!is_observing()) return remap();
+  const Unobserved unobserved;
+  const bool is_known = leave_pages(old, old_size).size > 0;
+  void* address = remap();
+  const bool has_failed = address == MAP_FAILED;
+  if (is_known) {
+    enter(Memory::map, has_failed ? old : address, whole_pages(has_failed ? old_size : size),
+          __builtin_return_address(0));
+  }
+  return address;
+}
+
+template <SymbolName kName, class Hook>
+Redirection redirect(Hook* hook, const void* except_in = nullptr) {
+  original<kName> = definition_of(kName.text);
+  return {kName.text, reinterpret_cast<void*>(hook), original<kName>, except_in};
+}
+
+template <SymbolName kName, class... Rest>
+Redirection allocating() {
+  return redirect<kName>(hook_allocate<kName, Rest...>);
+}
+
+template <SymbolName kName, class... Rest>
+Redirection freeing() {
+  return redirect<kName>(hook_free<kName, Rest...>);
+}
+
+std::vector<Redirection> all_redirections() {
+  using Size = std::size_t;
+  using Nothrow = const std::nothrow_t*;
+  // An allocator maps memory with its locks held, and its blocks are counted already.
+  const void* allocator = definition_of("malloc");
+  return {allocating<"malloc">(), allocating<"valloc">(), freeing<"free">(),
+          redirect<"calloc">(hook_allocate_by_two<"calloc", true>),
+          redirect<"aligned_alloc">(hook_allocate_by_two<"aligned_alloc", false>),
+          redirect<"memalign">(hook_allocate_by_two<"memalign", false>),
+          redirect<"posix_memalign">(hook_posix_memalign), redirect<"realloc">(hook_realloc),
+          redirect<"mmap">(hook_mmap<"mmap">, allocator),
+          redirect<"mmap64">(hook_mmap<"mmap64">, allocator),
+          redirect<"munmap">(hook_munmap, allocator), redirect<"mremap">(hook_mremap, allocator),
+          // The forms of new and delete, which jemalloc and tcmalloc serve without malloc.
+          allocating<"_Znwm">(), allocating<"_Znam">(),
+          allocating<"_ZnwmRKSt9nothrow_t", Nothrow>(),
+          allocating<"_ZnamRKSt9nothrow_t", Nothrow>(), allocating<"_ZnwmSt11align_val_t", Size>(),
+          allocating<"_ZnamSt11align_val_t", Size>(), freeing<"_ZdlPv">(), freeing<"_ZdaPv">(),
+          freeing<"_ZdlPvm", Size>(), freeing<"_ZdaPvm", Size>(),
+          freeing<"_ZdlPvSt11align_val_t", Size>(), freeing<"_ZdaPvSt11align_val_t", Size>(),
+          freeing<"_ZdlPvmSt11align_val_t", Size, Size>(),
+          freeing<"_ZdaPvmSt11align_val_t", Size, Size>()};
+}
+
+bool hooks_see_malloc() {
+  Account probe;
+  const auto observe = [](Account* account) {
+    const std::lock_guard lock(shared.mutex);
+    shared.account = account;
+  };
+  observe(&probe);
+  const bool was_unobserved = std::exchange(is_unobserved, false);
+  // The compiler takes it that malloc reads no variable of ours.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  void* volatile block = std::malloc(1);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  is_unobserved = was_unobserved;
+  observe(nullptr);
+  const bool is_seen = probe.remove(number_of(block)).size > 0;
+  std::free(block);
+  return is_seen;
+}
+
+}  // namespace
+
+// The fences keep the flag's changes on their side of the allocator's calls.
+Unobserved::Unobserved() : was_(std::exchange(is_unobserved, true)) {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+Unobserved::~Unobserved() {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  is_unobserved = was_;
+}
+
+Hooks::Hooks(const Interpreter* interpreter) {
+  if (shared.is_claimed.exchange(true))
+    fail<UsageError>("a memory profile is open already; a process may have one at a time");
+  try {
+    [[maybe_unused]] static const int kRegistered =
+        pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    shared.interpreter = interpreter;
+    shared.is_paused = false;
+    shared.resident_high = 0;
+    {
+      const LoaderVisit visit;
+      static const std::vector<Redirection> kRedirections = all_redirections();
+      imports_.emplace(kRedirections);
+    }
+    if (!hooks_see_malloc()) {
+      fail<Error>(
+          "cannot profile memory: calls of malloc cannot be seen. The program must be linked "
+          "dynamically, for x86-64 or AArch64");
+    }
+  } catch (...) {
+    release();
+    throw;
+  }
+  shared.account = &account_;
+}
+
+Hooks::~Hooks() { release(); }
+
+void Hooks::release() {
+  stop();
+  {
+    const LoaderVisit visit;
+    imports_.reset();
+  }
+  shared.is_claimed = false;
+}
+
+void Hooks::stop() {
+  const std::lock_guard lock(shared.mutex);
+  shared.account = nullptr;
+}
+
+void Hooks::with_account(const std::function<void(Account&)>& use) {
+  const std::lock_guard lock(shared.mutex);
+  use(account_);
+}
+
+void Hooks::catch_up() {
+  const std::unique_lock lock(imports_mutex_, std::try_to_lock);
+  const LoaderVisit visit;
+  if (lock && visit.is_allowed()) imports_->catch_up();
+}
+
+void Hooks::set_paused(bool is_paused) { shared.is_paused = is_paused; }
+
+void Hooks::set_held(bool is_held) {
+  // A held thread may have a lock that the report needs.
+  const auto deadline = std::chrono::steady_clock::now() + 10s;
+  shared.held_until = is_held ? deadline.time_since_epoch().count() : 0;
+}
+
+std::int64_t Hooks::take_resident_high() { return shared.resident_high.exchange(0); }
+
+std::shared_ptr<std::byte> allocate_in(
+    Pool pool, std::int64_t size, const std::function<std::shared_ptr<std::byte>()>& allocate) {
+  if (!is_observing()) return allocate();
+  const Unobserved unobserved;
+  const std::shared_ptr<std::byte> memory = allocate();
+  enter(pool == Pool::pinned ? Memory::pinned : Memory::device, memory.get(), size,
+        __builtin_return_address(0));
+  return {memory.get(), [memory](std::byte* address) {
+            if (!is_observing()) return;
+            const Unobserved freeing;
+            leave(address);
+          }};
+}
+
+}  // namespace shardwright::profile

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+namespace shardwright::profile {
+
+struct AddressRange {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  bool contains(std::uintptr_t address) const { return begin <= address && address < end; }
+  bool contains(const void* address) const {
+    return contains(reinterpret_cast<std::uintptr_t>(address));
+  }
+};
+
+/// Where the program or library that holds `address` is loaded.
+AddressRange object_holding(const void* address);
+/// The function that calls of this name reach; null if there is none.
+void* definition_of(const char* name);
+
+struct Redirection {
+  const char* name;
+  void* replacement;
+  void* original;
+  /// Leaves alone the library that holds this address, if there is one.
+  const void* except_in = nullptr;
+};
+
+/// Points the entries by which the program and its libraries import some functions at others, and
+/// puts them back when it goes. So no preload is needed, and nothing is left to cost time. Until
+/// then it keeps those libraries loaded. For one thread at a time.
+class RedirectedImports {
+ public:
+  explicit RedirectedImports(std::span<const Redirection> redirections);
+  RedirectedImports(const RedirectedImports&) = delete;
+  RedirectedImports& operator=(const RedirectedImports&) = delete;
+  ~RedirectedImports();
+
+  /// Does the same in libraries that have been loaded since. Quick if there are none.
+  void catch_up();
+
+  struct Slot {
+    void** address;
+    void* other_value;
+  };
+  struct Object {
+    void* handle;
+    AddressRange read_only;
+    std::vector<Slot> slots;
+  };
+
+ private:
+  std::unordered_map<std::string_view, Redirection> by_name_;
+  std::unordered_set<const void*> seen_;
+  std::vector<Object> objects_;
+  std::uint64_t loads_ = 0;
+};
+
+}  // namespace shardwright::profile

@@ -1,0 +1,64 @@
+#include "runtime/profile/process_memory.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <vector>
+
+namespace shardwright::profile {
+namespace {
+
+// A file of "Name: 12 kB" lines. One whose process has gone reads as zeros.
+class KernelCounts {
+ public:
+  explicit KernelCounts(const char* path) {
+    const int file = ::open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return;
+    if (::read(file, text_.data(), text_.size() - 1) < 0) text_[0] = '\0';
+    ::close(file);
+  }
+
+  std::int64_t bytes(const char* name) const {
+    const char* found = std::strstr(text_.data(), name);
+    return found == nullptr ? 0 : std::strtoll(found + std::strlen(name), nullptr, 10) * 1024;
+  }
+
+ private:
+  std::array<char, 8192> text_{};
+};
+
+void append_children(int process, std::vector<int>& family) {
+  std::error_code gone;
+  for (std::filesystem::directory_iterator thread(fmt::format("/proc/{}/task", process), gone), end;
+       thread != end; thread.increment(gone)) {
+    std::ifstream children(thread->path() / "children");
+    for (int child = 0; children >> child;) family.push_back(child);
+  }
+}
+
+}  // namespace
+
+ProcessMemory own_memory() {
+  const KernelCounts status("/proc/self/status");
+  return {status.bytes("\nRssAnon:") + status.bytes("\nRssShmem:"), status.bytes("\nRssFile:")};
+}
+
+std::int64_t children_memory() {
+  std::vector<int> family;
+  append_children(getpid(), family);
+  std::int64_t bytes = 0;
+  for (std::size_t i = 0; i < family.size(); ++i) {
+    const std::string path = fmt::format("/proc/{}/smaps_rollup", family[i]);
+    bytes += KernelCounts(path.c_str()).bytes("\nPrivate_Dirty:");
+    append_children(family[i], family);
+  }
+  return bytes;
+}
+
+}  // namespace shardwright::profile

@@ -1,0 +1,165 @@
+#include "runtime/profile/report_folder.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <thread>
+
+#include "formats/io/file_system.h"
+#include "runtime/profile/report_files.h"
+#include "runtime/profile/wording.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright::profile {
+namespace {
+
+constexpr std::chrono::seconds kLongestWait(2);
+
+// Says whether it came about in time.
+template <class Condition>
+bool wait_for(const Condition& holds) {
+  const auto start = std::chrono::steady_clock::now();
+  while (!holds()) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > kLongestWait) return false;
+    std::this_thread::sleep_for(std::chrono::microseconds(200) + waited / 8);
+  }
+  return true;
+}
+
+// Tells this job's files from those that an earlier one left.
+std::string job_name() {
+  std::string name;
+  for (const char* variable : {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT",
+                               "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+    if (const char* value = std::getenv(variable)) name += printable(value) + " ";
+  }
+  return name;
+}
+
+Json read_ranks(const std::vector<std::string>& paths, int ranks) {
+  Json reports = Json::array();
+  for (const std::string& path : paths) {
+    try {
+      const auto file = local_file_system().open(path);
+      Json report = Json::parse(file->read_string(0, file->size()));
+      if (report.at("job") != job_name() || report.at("ranks") != ranks) continue;
+      report.erase("job");
+      reports.push_back(std::move(report));
+    } catch (const std::exception&) {
+      // Its rank has started another scope, or it is no file of ours. The verdict has the count.
+    }
+  }
+  return reports;
+}
+
+void print_verdict(const Json& ranks, const std::string& folder) {
+  const auto [peak, growth, rest] = verdict(ranks);
+  const std::string text =
+      fmt::format("shardwright: {}\nshardwright: {}\nshardwright: {} See {}/index.html\n",
+                  printable(peak), printable(growth), printable(rest), printable(folder));
+  // Not through stdio, whose lock a held thread may have.
+  [[maybe_unused]] const auto written = ::write(STDERR_FILENO, text.data(), text.size());
+}
+
+}  // namespace
+
+Seat seat_from_launcher() {
+  // The innermost launcher first.
+  for (const auto& [rank_variable, size_variable] :
+       {std::pair{"RANK", "WORLD_SIZE"},
+        {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+        {"PMI_RANK", "PMI_SIZE"},
+        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
+    const char* rank = std::getenv(rank_variable);
+    const char* size = std::getenv(size_variable);
+    if (rank == nullptr || size == nullptr) continue;
+    const Seat seat{std::atoi(rank), std::atoi(size)};
+    if (seat.rank >= 0 && seat.rank < seat.ranks) return seat;
+  }
+  return {};
+}
+
+ReportFolder::ReportFolder(const std::string& path, Seat seat) : seat_(seat) {
+  if (path.empty() || path.find('\0') != std::string::npos)
+    fail<UsageError>("a memory profile needs a folder, not {}", quote(path));
+  // The program may change its directory inside the scope.
+  path_ = std::filesystem::absolute(path);
+  while (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
+}
+
+std::string ReportFolder::rank_path(int rank) const {
+  return fmt::format("{}/ranks/{}.json", path_, rank);
+}
+
+void ReportFolder::prepare() const {
+  local_file_system().make_directories(path_ + "/ranks");
+  // A folder that cannot be written is better found now than after the run.
+  const std::string probe = fmt::format("{}/.probe-{}", path_, seat_.rank);
+  replace_file(probe, "");
+  local_file_system().remove(probe);
+  local_file_system().remove(rank_path(seat_.rank));
+}
+
+void ReportFolder::replace_file(const std::string& path, std::string_view text) const {
+  FileSystem& files = local_file_system();
+  const std::string partial = fmt::format("{}/.partial-{}-{}", path_, seat_.rank, getpid());
+  files.remove(partial);
+  const auto file = files.create(partial, 0);
+  file->write(0, bytes_of(text));
+  file->finish(false);
+  files.rename(partial, path, true);
+}
+
+ReportFolder::Listing ReportFolder::list_ranks() const {
+  Listing listing;
+  for (const std::string& name : local_file_system().list(path_ + "/ranks")) {
+    const int rank = std::atoi(name.c_str());
+    if (rank < 0 || rank >= seat_.ranks || name != fmt::format("{}.json", rank)) continue;
+    try {
+      listing[rank] = local_file_system().open(rank_path(rank))->version();
+    } catch (const IoError&) {
+      // Its rank has just started another scope.
+    }
+  }
+  return listing;
+}
+
+void ReportFolder::publish(const RankReport& report) const {
+  Json own = report.json;
+  own["job"] = job_name();
+  local_file_system().make_directories(path_ + "/ranks");
+  replace_file(rank_path(seat_.rank), json_text(own));
+
+  const bool has_finished = own.at("ending") == "finished";
+  const bool speaks_for_all = has_finished && seat_.rank == 0;
+  if (speaks_for_all) wait_for([&] { return std::ssize(list_ranks()) == seat_.ranks; });
+  // One rank at a time joins the files, and looks again once it has let go of the lock. So the
+  // others can leave at once, and the work does not grow with the square of their number.
+  Json spoken_of = Json::array({report.json});
+  bool must_join = !has_finished || speaks_for_all;
+  for (Listing joined;; must_join = false) {
+    Lock lock;
+    const auto take_lock = [&] {
+      if (seat_.ranks > 1) lock = local_file_system().lock(path_ + "/ranks/.lock");
+      return lock.state != Lock::State::busy;
+    };
+    if (!(must_join ? wait_for(take_lock) : take_lock()) && !must_join) break;
+    joined = list_ranks();
+    std::vector<std::string> paths;
+    for (const auto& [rank, version] : joined) paths.push_back(rank_path(rank));
+    Json ranks = read_ranks(paths, seat_.ranks);
+    if (ranks.empty()) ranks.push_back(report.json);
+    if (speaks_for_all) spoken_of = ranks;
+    for (const ReportFile& file : report_files(std::move(ranks)))
+      replace_file(path_ + "/" + file.name, file.text);
+    lock = {};
+    if (list_ranks() == joined) break;
+  }
+  if (speaks_for_all || !has_finished) print_verdict(spoken_of, path_);
+}
+
+}  // namespace shardwright::profile

@@ -1,0 +1,79 @@
+#include "runtime/profile/stacks.h"
+
+#define UNW_LOCAL_ONLY
+#include <libunwind.h>
+
+#include <algorithm>
+
+namespace shardwright::profile {
+namespace {
+
+constexpr std::array<std::string_view, 5> kMemoryNames{"", "anonymous map", "shared memory",
+                                                       "pinned pool", "device memory"};
+
+std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+  return hash ^ (hash >> 32);
+}
+
+std::uint64_t mix(std::uint64_t hash, const void* address) {
+  return mix(hash, reinterpret_cast<std::uintptr_t>(address));
+}
+
+std::uint64_t hash_of(const ScriptFrame& frame) {
+  return mix(mix(mix(1, frame.code), frame.offset), frame.identity);
+}
+
+}  // namespace
+
+Stack::Stack(Memory memory, const void* caller, const Interpreter* interpreter)
+    : memory_(memory), interpreter_(interpreter) {
+  if (interpreter != nullptr)
+    script_ = std::span(script_room_).first(interpreter->walk(script_room_));
+  // From the interpreter outwards, the script's own frames say more.
+  const auto is_interpreter = [&](const void* address) {
+    return !script_.empty() && interpreter->binary.contains(address);
+  };
+  if (caller != nullptr && !is_interpreter(caller)) {
+    const auto end = native_room_.begin() + unw_backtrace(native_room_.data(), kDeepest);
+    const auto first = std::find(native_room_.begin(), end, caller);
+    native_ = {first, std::find_if(first, end, is_interpreter)};
+  }
+  hash_ = static_cast<std::uint64_t>(memory) + 1;
+  for (const std::string_view label : {labels_.phase, labels_.tensor})
+    hash_ = mix(hash_, std::hash<std::string_view>()(label));
+  for (const void* address : native_) hash_ = mix(hash_, address);
+  for (const ScriptFrame& frame : script_) hash_ = mix(hash_, hash_of(frame));
+}
+
+std::vector<FrameId> StackTable::keep(const Stack& stack) {
+  std::vector<FrameId> ids;
+  ids.reserve(stack.script_.size() + stack.native_.size() + 3);
+  for (auto frame = stack.script_.rbegin(); frame != stack.script_.rend(); ++frame) {
+    FrameId& id = places_[hash_of(*frame)];
+    if (id == 0) id = add(stack.interpreter_->describe(*frame));
+    ids.push_back(id);
+  }
+  for (auto address = stack.native_.rbegin(); address != stack.native_.rend(); ++address)
+    ids.push_back(reinterpret_cast<FrameId>(*address));
+  const auto append = [&](Frame::Kind kind, std::string_view text) {
+    if (!text.empty()) ids.push_back(label(kind, text));
+  };
+  append(Frame::Kind::phase, stack.labels_.phase);
+  append(Frame::Kind::tensor, stack.labels_.tensor);
+  append(Frame::Kind::memory, kMemoryNames[static_cast<std::size_t>(stack.memory_)]);
+  return ids;
+}
+
+FrameId StackTable::add(Frame frame) {
+  frames_.push_back(std::move(frame));
+  return ~static_cast<FrameId>(frames_.size() - 1);
+}
+
+FrameId StackTable::label(Frame::Kind kind, std::string_view text) {
+  FrameId& id = labels_[{kind, std::string(text)}];
+  if (id == 0) id = add({kind, std::string(text)});
+  return id;
+}
+
+}  // namespace shardwright::profile

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/profile/imports.h"
+#include "runtime/profile/labels.h"
+
+namespace shardwright::profile {
+
+/// One level of a stack, as a report shows it.
+struct Frame {
+  enum class Kind { native, script, phase, tensor, memory };
+  Kind kind = Kind::native;
+  std::string name;
+  /// The source file or, where `line` is 0, the binary.
+  std::string file;
+  int line = 0;
+
+  bool operator==(const Frame&) const = default;
+};
+
+/// A place in a running script. It is valid while its thread is in the allocator.
+struct ScriptFrame {
+  void* code;
+  int offset;
+  /// Tells it from other code that had the same address before.
+  std::uint64_t identity;
+};
+
+/// Shows the stacks of an interpreter that runs in this process. It lasts as long as the process.
+/// The functions are called inside allocations, on any thread, and must take no lock.
+struct Interpreter {
+  AddressRange binary;
+  /// Fills in this thread's frames, the innermost first, and returns how many.
+  std::size_t (*walk)(std::span<ScriptFrame>);
+  Frame (*describe)(const ScriptFrame&);
+};
+
+enum class Memory { heap, map, shared, pinned, device };
+
+/// The calling thread's stack at an allocation. Making one allocates nothing.
+class Stack {
+ public:
+  /// From `caller` outwards; without one it has no native frames.
+  Stack(Memory memory, const void* caller, const Interpreter* interpreter);
+
+  std::uint64_t hash() const { return hash_; }
+  Memory memory() const { return memory_; }
+
+ private:
+  friend class StackTable;
+  static constexpr std::size_t kDeepest = 128;
+
+  Memory memory_;
+  const Interpreter* interpreter_;
+  Labels labels_ = thread_labels;
+  std::array<void*, kDeepest> native_room_;
+  std::array<ScriptFrame, kDeepest> script_room_;
+  std::span<void*> native_;
+  std::span<ScriptFrame> script_;
+  std::uint64_t hash_ = 0;
+};
+
+/// A return address or, below 0, the complement of an index into StackTable::frames().
+using FrameId = std::intptr_t;
+
+/// Keeps what a stack refers to beyond the call that it was taken in.
+class StackTable {
+ public:
+  /// Outermost first, and then the labels.
+  std::vector<FrameId> keep(const Stack& stack);
+  const std::vector<Frame>& frames() const { return frames_; }
+
+ private:
+  FrameId add(Frame frame);
+  FrameId label(Frame::Kind kind, std::string_view text);
+
+  std::vector<Frame> frames_;
+  std::map<std::pair<Frame::Kind, std::string>, FrameId> labels_;
+  std::unordered_map<std::uint64_t, FrameId> places_;
+};
+
+}  // namespace shardwright::profile

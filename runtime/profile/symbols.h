@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/profile/stacks.h"
+
+namespace shardwright::profile {
+
+/// Names the code of this process, from the symbols and debug information in its binaries.
+class Symbols {
+ public:
+  Symbols();
+  ~Symbols();
+
+  /// The function that a return address lies in, and then those inlined there.
+  const std::vector<Frame>& frames_at(std::uintptr_t return_address);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// A demangled name without its return type, template arguments and parameters.
+std::string plain_name(std::string_view demangled);
+
+}  // namespace shardwright::profile
