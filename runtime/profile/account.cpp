@@ -45,10 +45,15 @@ std::uint32_t Account::site_of(const Stack& stack, std::int64_t size) {
   if (const auto found = site_by_hash_.find(stack.hash()); found != site_by_hash_.end())
     return found->second;
   const bool is_device = stack.memory() == Memory::device;
-  if (sites_.size() >= kMostSites * (size >= kLarge ? 2 : 1))
+  if (site_by_hash_.size() >= kMostSites * (size >= kLarge ? 2 : 1))
     return is_device ? kOtherDeviceSite : kOtherHostSite;
-  sites_.push_back({stacks_.keep(stack), is_device});
-  return site_by_hash_[stack.hash()] = sites_.size() - 1;
+  // A call's offset changes as Python specialises it, and its site must stay the same.
+  std::vector<FrameId> frames = stacks_.keep(stack);
+  const std::size_t hash = std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(frames.data()), frames.size() * sizeof(FrameId)});
+  const auto [found, is_new] = site_by_frames_.try_emplace(hash, sites_.size());
+  if (is_new) sites_.push_back({std::move(frames), is_device});
+  return site_by_hash_[stack.hash()] = found->second;
 }
 
 void Account::change(std::uint32_t index, Amount by) {

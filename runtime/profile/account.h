@@ -82,6 +82,7 @@ class Account {
   std::int64_t steps() const { return steps_; }
   std::int64_t stride() const { return stride_; }
   std::int64_t allocated() const { return host_.now.allocated; }
+  std::int64_t peak() const { return host_.peak.touched; }
   /// Since the last call.
   Highs take_highs();
   Statement statement();
@@ -119,6 +120,7 @@ class Account {
   StackTable stacks_;
   std::vector<Site> sites_;
   std::unordered_map<std::uint64_t, std::uint32_t> site_by_hash_;
+  std::unordered_map<std::uint64_t, std::uint32_t> site_by_frames_;
   std::vector<std::uint32_t> changed_;
   std::pmr::unsynchronized_pool_resource nodes_;
   std::pmr::unordered_map<std::uintptr_t, SmallBlock> small_{&nodes_};

@@ -54,7 +54,21 @@ bool rises_steadily(const Series& series) {
   return rest <= 2 * longest_pause || rest < series.size() / 8;
 }
 
-double steady_rise(const Series& series) { return rises_steadily(series) ? rise_of(series) : 0; }
+// The same as rise_of(), but by the median slope, which a batch that comes early does not sway.
+double typical_rise(const Series& series) {
+  const std::size_t first = start_of_quarter(series.size(), 1);
+  const std::size_t span = start_of_quarter(series.size(), 3) - first;
+  Series rises;
+  for (std::size_t i = first; i + span < series.size(); ++i)
+    rises.push_back(series[i + span] - series[i]);
+  std::ranges::sort(rises);
+  const double median = rises[rises.size() / 2];
+  return median > 0 ? median : rise_of(series);
+}
+
+double steady_rise(const Series& series) {
+  return rises_steadily(series) ? typical_rise(series) : 0;
+}
 
 double steady_fall(Series series) {
   for (double& level : series) level = -level;
@@ -82,7 +96,7 @@ std::vector<double> steady_rises(const Statement& statement) {
     if (rise_of(allocated) > 0 && allocated[0] < floor_of(allocated, 2)) {
       const Series touched = series_of(site, statement, &Amount::touched);
       const bool keeps_up = 2 * touched.back() >= allocated.back();
-      if (keeps_up && rises_steadily(touched)) rises[i] = rise_of(touched);
+      if (keeps_up && rises_steadily(touched)) rises[i] = typical_rise(touched);
     }
     rise += rises[i];
     if (rises[i] > 0) continue;

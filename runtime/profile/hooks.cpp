@@ -29,6 +29,7 @@ struct Shared {
   std::atomic<bool> is_claimed = false;
   // Nothing but the allocator is called under it, so it cannot be part of a cycle of locks.
   std::mutex mutex;
+  std::int64_t measured_peak = 0;
   std::atomic<Account*> account = nullptr;
   std::atomic<const Interpreter*> interpreter = nullptr;
   std::atomic<bool> is_paused = false;
@@ -105,13 +106,17 @@ void enter(Memory memory, const void* address, std::size_t size, const void* cal
 
 template <class Remove>
 Account::Removed leave_by(const Remove& remove) {
-  // A spike of this size may come and go between two samples.
+  // A new peak, or a spike of this size, may come and go between two samples.
   constexpr std::int64_t kSpike = 16 << 20;
   const int error = errno;
   Account::Removed removed;
-  change_account([&](Account& account) { removed = remove(account); });
-  if (removed.size >= kSpike)
-    shared.resident_high = std::max(shared.resident_high.load(), own_memory().resident);
+  bool is_high = false;
+  change_account([&](Account& account) {
+    removed = remove(account);
+    is_high = removed.size >= kSpike || account.peak() >= shared.measured_peak + Account::kLarge;
+    if (is_high) shared.measured_peak = account.peak();
+  });
+  if (is_high) shared.resident_high = std::max(shared.resident_high.load(), own_memory().resident);
   errno = error;
   return removed;
 }
@@ -324,6 +329,7 @@ Hooks::Hooks(const Interpreter* interpreter) {
     shared.interpreter = interpreter;
     shared.is_paused = false;
     shared.resident_high = 0;
+    shared.measured_peak = 0;
     {
       const LoaderVisit visit;
       static const std::vector<Redirection> kRedirections = all_redirections();

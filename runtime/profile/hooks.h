@@ -38,7 +38,7 @@ class Hooks {
   void set_paused(bool is_paused);
   /// While held, a thread that allocates a page or more waits, for some seconds at the most.
   void set_held(bool is_held);
-  /// The highest resident memory that was seen just before a big block went, since the last call.
+  /// The highest resident memory that was seen just before a block went, since the last call.
   std::int64_t take_resident_high();
   void stop();
 

@@ -2,7 +2,10 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+
+#include <linux/kcmp.h>
 
 #include <array>
 #include <cstdlib>
@@ -38,7 +41,10 @@ void append_children(int process, std::vector<int>& family) {
   for (std::filesystem::directory_iterator thread(fmt::format("/proc/{}/task", process), gone), end;
        thread != end; thread.increment(gone)) {
     std::ifstream children(thread->path() / "children");
-    for (int child = 0; children >> child;) family.push_back(child);
+    for (int child = 0; children >> child;) {
+      // Between vfork and exec, a child shows all of its parent's memory as its own.
+      if (syscall(SYS_kcmp, process, child, KCMP_VM, 0, 0) != 0) family.push_back(child);
+    }
   }
 }
 

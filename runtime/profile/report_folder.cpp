@@ -32,12 +32,10 @@ bool wait_for(const Condition& holds) {
 
 // Tells this job's files from those that an earlier one left.
 std::string job_name() {
-  std::string name;
-  for (const char* variable : {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT",
-                               "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
-    if (const char* value = std::getenv(variable)) name += printable(value) + " ";
+  for (const char* variable : {"TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID"}) {
+    if (const char* value = std::getenv(variable)) return printable(value);
   }
-  return name;
+  return {};
 }
 
 Json read_ranks(const std::vector<std::string>& paths, int ranks) {
@@ -56,13 +54,16 @@ Json read_ranks(const std::vector<std::string>& paths, int ranks) {
   return reports;
 }
 
-void print_verdict(const Json& ranks, const std::string& folder) {
-  const auto [peak, growth, rest] = verdict(ranks);
-  const std::string text =
-      fmt::format("shardwright: {}\nshardwright: {}\nshardwright: {} See {}/index.html\n",
-                  printable(peak), printable(growth), printable(rest), printable(folder));
-  // Not through stdio, whose lock a held thread may have.
+// Not through stdio, whose lock a held thread may have.
+void print_lines(const std::string& lines, const std::string& folder) {
+  const std::string text = fmt::format("{} See {}/index.html\n", lines, printable(folder));
   [[maybe_unused]] const auto written = ::write(STDERR_FILENO, text.data(), text.size());
+}
+
+std::string verdict_lines(const Json& ranks) {
+  const auto [peak, growth, rest] = verdict(ranks);
+  return fmt::format("shardwright: {}\nshardwright: {}\nshardwright: {}", printable(peak),
+                     printable(growth), printable(rest));
 }
 
 }  // namespace
@@ -128,38 +129,54 @@ ReportFolder::Listing ReportFolder::list_ranks() const {
   return listing;
 }
 
+// One rank at a time joins the files, and looks again once it has let go of the lock. So the others
+// can leave at once, and the work does not grow with the square of their number.
+Json ReportFolder::join_ranks(bool insists) const {
+  for (Json ranks = Json::array();; insists = false) {
+    Lock lock;
+    const auto take_lock = [&] {
+      if (seat_.ranks > 1) lock = local_file_system().lock(path_ + "/ranks/.lock");
+      return lock.state != Lock::State::busy;
+    };
+    if (insists) {
+      wait_for(take_lock);
+    } else if (!take_lock()) {
+      return ranks;
+    }
+    const Listing joined = list_ranks();
+    std::vector<std::string> paths;
+    for (const auto& [rank, version] : joined) paths.push_back(rank_path(rank));
+    ranks = read_ranks(paths, seat_.ranks);
+    if (ranks.empty()) return ranks;
+    for (const ReportFile& file : report_files(ranks))
+      replace_file(path_ + "/" + file.name, file.text);
+    lock = {};
+    if (list_ranks() == joined) return ranks;
+  }
+}
+
 void ReportFolder::publish(const RankReport& report) const {
   Json own = report.json;
   own["job"] = job_name();
   local_file_system().make_directories(path_ + "/ranks");
   replace_file(rank_path(seat_.rank), json_text(own));
 
-  const bool has_finished = own.at("ending") == "finished";
-  const bool speaks_for_all = has_finished && seat_.rank == 0;
-  if (speaks_for_all) wait_for([&] { return std::ssize(list_ranks()) == seat_.ranks; });
-  // One rank at a time joins the files, and looks again once it has let go of the lock. So the
-  // others can leave at once, and the work does not grow with the square of their number.
-  Json spoken_of = Json::array({report.json});
-  bool must_join = !has_finished || speaks_for_all;
-  for (Listing joined;; must_join = false) {
-    Lock lock;
-    const auto take_lock = [&] {
-      if (seat_.ranks > 1) lock = local_file_system().lock(path_ + "/ranks/.lock");
-      return lock.state != Lock::State::busy;
-    };
-    if (!(must_join ? wait_for(take_lock) : take_lock()) && !must_join) break;
-    joined = list_ranks();
-    std::vector<std::string> paths;
-    for (const auto& [rank, version] : joined) paths.push_back(rank_path(rank));
-    Json ranks = read_ranks(paths, seat_.ranks);
-    if (ranks.empty()) ranks.push_back(report.json);
-    if (speaks_for_all) spoken_of = ranks;
-    for (const ReportFile& file : report_files(std::move(ranks)))
-      replace_file(path_ + "/" + file.name, file.text);
-    lock = {};
-    if (list_ranks() == joined) break;
+  if (own.at("ending") == "limit") {
+    print_lines(verdict_lines(Json::array({own})), path_);
+    join_ranks(true);
+  } else if (seat_.rank == 0) {
+    wait_for([&] { return std::ssize(list_ranks()) == seat_.ranks; });
+    const Json ranks = join_ranks(true);
+    print_lines(verdict_lines(ranks.empty() ? Json::array({own}) : ranks), path_);
+  } else {
+    join_ranks(false);
+    // Rank 0 may be killed before it can speak.
+    if (own.at("ending") == "exception") {
+      print_lines(
+          fmt::format("shardwright: An exception ended rank {}'s memory profile.", seat_.rank),
+          path_);
+    }
   }
-  if (speaks_for_all || !has_finished) print_verdict(spoken_of, path_);
 }
 
 }  // namespace shardwright::profile

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "runtime/profile/recording.h"
 
 namespace shardwright::profile {
@@ -19,7 +21,7 @@ class ReportFolder {
 
   /// Makes the folder, and removes this rank's report of an earlier run.
   void prepare() const;
-  /// Rank 0 prints the verdict, and so does a rank whose scope did not finish.
+  /// Rank 0 prints the verdict, and so does a rank that has crossed its limit.
   void publish(const RankReport& report) const;
 
  private:
@@ -29,6 +31,8 @@ class ReportFolder {
   std::string rank_path(int rank) const;
   void replace_file(const std::string& path, std::string_view text) const;
   Listing list_ranks() const;
+  /// Returns the reports that it joined. If it insists, a rank that keeps the lock is passed over.
+  nlohmann::json join_ranks(bool insists) const;
 
   std::string path_;
   Seat seat_;

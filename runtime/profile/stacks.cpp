@@ -57,7 +57,7 @@ std::vector<FrameId> StackTable::keep(const Stack& stack) {
   for (auto address = stack.native_.rbegin(); address != stack.native_.rend(); ++address)
     ids.push_back(reinterpret_cast<FrameId>(*address));
   const auto append = [&](Frame::Kind kind, std::string_view text) {
-    if (!text.empty()) ids.push_back(label(kind, text));
+    if (!text.empty()) ids.push_back(add({kind, std::string(text)}));
   };
   append(Frame::Kind::phase, stack.labels_.phase);
   append(Frame::Kind::tensor, stack.labels_.tensor);
@@ -66,14 +66,9 @@ std::vector<FrameId> StackTable::keep(const Stack& stack) {
 }
 
 FrameId StackTable::add(Frame frame) {
-  frames_.push_back(std::move(frame));
-  return ~static_cast<FrameId>(frames_.size() - 1);
-}
-
-FrameId StackTable::label(Frame::Kind kind, std::string_view text) {
-  FrameId& id = labels_[{kind, std::string(text)}];
-  if (id == 0) id = add({kind, std::string(text)});
-  return id;
+  const auto [found, is_new] = ids_.try_emplace(frame, ~static_cast<FrameId>(frames_.size()));
+  if (is_new) frames_.push_back(std::move(frame));
+  return found->second;
 }
 
 }  // namespace shardwright::profile

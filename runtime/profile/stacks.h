@@ -21,7 +21,7 @@ struct Frame {
   std::string file;
   int line = 0;
 
-  bool operator==(const Frame&) const = default;
+  auto operator<=>(const Frame&) const = default;
 };
 
 /// A place in a running script. It is valid while its thread is in the allocator.
@@ -72,16 +72,15 @@ using FrameId = std::intptr_t;
 /// Keeps what a stack refers to beyond the call that it was taken in.
 class StackTable {
  public:
-  /// Outermost first, and then the labels.
+  /// Outermost first, and then the labels. Places on one line of a script get one id.
   std::vector<FrameId> keep(const Stack& stack);
   const std::vector<Frame>& frames() const { return frames_; }
 
  private:
   FrameId add(Frame frame);
-  FrameId label(Frame::Kind kind, std::string_view text);
 
   std::vector<Frame> frames_;
-  std::map<std::pair<Frame::Kind, std::string>, FrameId> labels_;
+  std::map<Frame, FrameId> ids_;
   std::unordered_map<std::uint64_t, FrameId> places_;
 };
 

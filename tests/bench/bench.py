@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import conversions
+import profiling
 import read_modes
 import saves
 from programs import program, run, run_on_gloo
@@ -150,7 +151,7 @@ def describe_machine() -> str:
 
 def main(arguments: Sequence[str]) -> None:
     names = [row.name for row in ROWS] + [row.name for row in read_modes.ROWS]
-    names += [*conversions.WORKLOADS, *saves.ROWS]
+    names += [*conversions.WORKLOADS, *saves.ROWS, *profiling.ROWS]
     parser = argparse.ArgumentParser("tests/bench/run", description=__doc__)
     parser.add_argument("scratch", type=Path, help="where the workloads are made and kept (9 GB)")
     parser.add_argument(
@@ -197,6 +198,11 @@ def main(arguments: Sequence[str]) -> None:
         for name, row in saves.ROWS.items()
         if is_chosen(name)
     ]
+    profiled = [
+        profiling.measure(name, workload("dense"), options.rounds)
+        for name in profiling.ROWS
+        if is_chosen(name)
+    ]
     checkpoints = dict.fromkeys((workload(row.workload), row.format) for row in rows)
 
     print(f"{describe_machine()}; scale 1/{options.scale}; medians of {options.rounds} rounds.")
@@ -207,6 +213,7 @@ def main(arguments: Sequence[str]) -> None:
     print_table(modes)
     print_table(converted)
     print_table(saved)
+    print_table(profiled)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,11 @@ Json time_load(const Json& request, const Group& group) {
       {"auto", ReadMode::automatic}, {"direct", ReadMode::direct}, {"shared", ReadMode::shared}};
   const LoadOptions options{.group = group, .read = modes.at(request.at("read"))};
   LoadReport report;
-  Json result = measure(group, [&] { report = load(state, request.at("path"), options); });
+  Json result = measure(group, [&] {
+    std::optional<MemoryProfile> profile;
+    if (request.contains("profile")) profile.emplace(request.at("profile").get<std::string>());
+    report = load(state, request.at("path"), options);
+  });
 
   std::uint32_t sum = 0;
   std::int64_t needed = 0;
@@ -86,6 +90,7 @@ Json time_load(const Json& request, const Group& group) {
   const RankCost& cost = report.ranks.at(group.rank());
   result.update({{"crc", sum},
                  {"needed", needed},
+                 {"load_seconds", cost.seconds},
                  {"shared", report.read == ReadMode::shared},
                  {"read", cost.bytes_read},
                  {"unverified", cost.bytes_unverified}});

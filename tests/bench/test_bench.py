@@ -72,3 +72,8 @@ def test_a_wrong_byte_stops_the_benchmark(scratch, tmp_path):
     file.write_bytes(data)
     with pytest.raises(RuntimeError, match="Shardwright loaded the wrong bytes"):
         bench.main([str(tmp_path), *SMALL, "--no-peers", "--rows", "dense-safetensors-rows"])
+
+
+def test_the_profiled_load_is_seen_by_its_profile(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "dense-dcp-profiled"])
+    assert float(cells_of(capsys.readouterr().out, "dense-dcp-profiled")[0][-1]) > 0

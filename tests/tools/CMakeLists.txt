@@ -12,3 +12,8 @@ target_compile_options(write_torch PRIVATE -O0)
 add_executable(save_behind save_behind.cpp)
 target_link_libraries(save_behind PRIVATE shardwright::shardwright MPI::MPI_CXX)
 target_compile_options(save_behind PRIVATE -O0)
+
+# Optimised, so that its lines must be found through inlined calls.
+add_executable(planted_memory planted_memory.cpp)
+target_link_libraries(planted_memory PRIVATE shardwright::shardwright Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(planted_memory PRIVATE -O1 -g)
