@@ -159,6 +159,7 @@ def _torch_cuda_totals() -> tuple[int, int] | None:
 
 
 def _library_folders() -> list[str]:
-    folders = [sysconfig.get_path("stdlib"), os.path.dirname(__file__)]
-    folders += [*site.getsitepackages(), site.getusersitepackages()]
-    return [os.path.join(folder, "") for folder in folders]
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    folders += map(os.path.dirname, (__file__, _core.__file__))
+    # Binaries are known by their real paths, and scripts by those they were imported from.
+    return [os.path.join(path, "") for path in {*folders, *map(os.path.realpath, folders)}]

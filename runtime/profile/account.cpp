@@ -76,9 +76,10 @@ void Account::add(std::uintptr_t address, std::int64_t size, std::int64_t inheri
   remove(address);
   const std::uint32_t site = site_of(stack, size);
   const std::int64_t counted = size - inherited;
-  if (stack.memory() == Memory::heap && size < kLarge) {
-    small_.emplace(address, SmallBlock{static_cast<std::uint32_t>(size),
-                                       static_cast<std::uint32_t>(inherited), site});
+  const bool is_heap = stack.memory() == Memory::heap || stack.memory() == Memory::own_small_block;
+  if (is_heap && size < kLarge) {
+    small_.insert(
+        {address, static_cast<std::uint32_t>(size), static_cast<std::uint32_t>(inherited), site});
     return change(site, {counted, counted});
   }
   const bool is_backed = stack.memory() == Memory::pinned || stack.memory() == Memory::device;
@@ -104,12 +105,10 @@ Account::Block Account::erase(Blocks::iterator found) {
 }
 
 Account::Removed Account::remove(std::uintptr_t address) {
-  if (const auto found = small_.find(address); found != small_.end()) {
-    const SmallBlock block = found->second;
-    small_.erase(found);
-    const std::int64_t counted = block.size - block.inherited;
-    change(block.site, {-counted, -counted});
-    return {block.size, block.inherited};
+  if (const auto block = small_.take(address)) {
+    const std::int64_t counted = block->size - block->inherited;
+    change(block->site, {-counted, -counted});
+    return {block->size, block->inherited};
   }
   const auto found = blocks_.find(address);
   if (found == blocks_.end()) return {};

@@ -2,9 +2,9 @@
 
 #include <chrono>
 #include <map>
-#include <memory_resource>
 #include <set>
 
+#include "runtime/profile/small_blocks.h"
 #include "runtime/profile/stacks.h"
 
 namespace shardwright::profile {
@@ -96,11 +96,6 @@ class Account {
     std::int64_t touched;
     std::uint32_t site;
   };
-  struct SmallBlock {
-    std::uint32_t size;
-    std::uint32_t inherited;
-    std::uint32_t site;
-  };
   struct Meter {
     Amount now;
     Amount peak;
@@ -122,8 +117,7 @@ class Account {
   std::unordered_map<std::uint64_t, std::uint32_t> site_by_hash_;
   std::unordered_map<std::uint64_t, std::uint32_t> site_by_frames_;
   std::vector<std::uint32_t> changed_;
-  std::pmr::unsynchronized_pool_resource nodes_;
-  std::pmr::unordered_map<std::uintptr_t, SmallBlock> small_{&nodes_};
+  SmallBlocks small_;
   // Large blocks, and all that are not from the heap.
   Blocks blocks_;
   std::set<std::uintptr_t> partly_touched_;

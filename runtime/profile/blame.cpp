@@ -30,7 +30,9 @@ Blame blame(const NamedStack& stack, std::span<const std::string> library_folder
   const auto is_users = [&](const Frame& frame) {
     if (is_script(frame))
       return !frame.file.starts_with("<frozen") && !starts_with_any(frame.file, library_folders);
-    return is_telling(frame) && frame.line > 0 && !frame.name.starts_with("shardwright::") &&
+    return is_telling(frame) && frame.line > 0 && !frame.binary.ends_with("/libshardwright.so") &&
+           !frame.name.starts_with("shardwright::") &&
+           !starts_with_any(frame.binary, library_folders) &&
            !starts_with_any(frame.file, {"/usr/include/", "/usr/lib/", "/usr/local/include/"});
   };
   const auto innermost = [&](auto end, const auto& fits) {
@@ -42,7 +44,7 @@ Blame blame(const NamedStack& stack, std::span<const std::string> library_folder
   };
   auto place = innermost(stack.rend(), is_users);
   if (place == stack.rend()) place = most_telling(stack.rend());
-  if (place == stack.rend()) return {};
+  if (place == stack.rend()) return {stack.back()};
   const auto through = most_telling(place);
   return {*place, through != place ? *through : nullptr};
 }

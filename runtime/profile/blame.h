@@ -7,14 +7,14 @@ namespace shardwright::profile {
 /// A stack with its names, the outermost frame first.
 using NamedStack = std::vector<const Frame*>;
 
-/// Either may be null.
 struct Blame {
   /// The innermost line of the user's own code, or else the function that says most.
   const Frame* place = nullptr;
-  /// The function further in that allocated.
+  /// The function further in that allocated; may be null.
   const Frame* through = nullptr;
 };
 
+/// The stack is not empty.
 Blame blame(const NamedStack& stack, std::span<const std::string> library_folders);
 
 /// The text of a frame's line, if its source is at hand.

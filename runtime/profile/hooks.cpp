@@ -88,17 +88,20 @@ void change_account(const Change& change) noexcept try {
 
 void enter(Memory memory, const void* address, std::size_t size, const void* caller,
            std::int64_t inherited = 0) {
-  constexpr std::size_t kLeastToHold = 4096;
+  constexpr std::size_t kSmall = 4096;
   if (address == nullptr || shared.is_paused) return;
   const int error = errno;
   const Stack stack = [&] {
+    // Unwinding for each of these would be most of what profiling a load costs.
+    if (memory == Memory::heap && size < kSmall && !thread_labels.phase.empty())
+      return Stack(Memory::own_small_block, nullptr, shared.interpreter);
     const LoaderVisit visit;
     return Stack(memory, visit.is_allowed() ? caller : nullptr, shared.interpreter);
   }();
   change_account([&](Account& account) {
     account.add(number_of(address), static_cast<std::int64_t>(size), inherited, stack);
   });
-  while (size >= kLeastToHold && shared.held_until != 0 &&
+  while (size >= kSmall && shared.held_until != 0 &&
          std::chrono::steady_clock::now().time_since_epoch().count() < shared.held_until)
     std::this_thread::sleep_for(1ms);
   errno = error;

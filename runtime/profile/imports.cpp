@@ -111,6 +111,7 @@ std::vector<RedirectedImports::Slot> slots_to_redirect(
       const std::uint32_t type = ELF64_R_TYPE(relocation.r_info);
       if (type != kCallSlot && type != kAddressSlot) continue;
       const Elf64_Sym& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
+      if (ELF64_ST_TYPE(symbol.st_info) == STT_OBJECT) continue;
       const auto found = by_name.find(names + symbol.st_name);
       if (found == by_name.end() || object.range.contains(found->second.except_in)) continue;
       auto** slot = reinterpret_cast<void**>(object.base + relocation.r_offset);

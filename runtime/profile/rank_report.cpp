@@ -52,9 +52,8 @@ class Breakdown {
       named += weights[site];
       const NamedStack stack = name(statement_.sites[site]);
       const Blame blamed = blame(stack, recording_.library_folders);
-      const std::string key =
-          (blamed.place != nullptr ? frame_text(*blamed.place) + blamed.place->file : "") + '\0' +
-          label_of(site, Frame::Kind::phase);
+      const std::string key = frame_text(*blamed.place) + blamed.place->file + '\0' +
+                              label_of(site, Frame::Kind::phase);
       const auto [line, is_new] = line_by_place.try_emplace(key, places.size());
       if (is_new) places.emplace_back(blamed, site);
       of_lines.resize(places.size());
@@ -134,7 +133,7 @@ class Breakdown {
   }
 
   Json describe(Blame blamed, std::size_t largest_site, double bytes) const {
-    const Frame& place = blamed.place != nullptr ? *blamed.place : kUnknown;
+    const Frame& place = *blamed.place;
     Json line;
     line["bytes"] = std::llround(bytes);
     line["place"] = frame_text(place);

@@ -45,7 +45,7 @@ struct Recording {
   std::int64_t limit = 0;
   std::optional<double> limit_crossed_at;
   ProcessMemory before;
-  /// Scripts under these are not the user's own, and are not blamed.
+  /// Code under these is not the user's own, and is not blamed.
   std::vector<std::string> library_folders;
   std::vector<Sample> samples;
   std::vector<StepEnd> step_ends;

@@ -131,18 +131,20 @@ ReportFolder::Listing ReportFolder::list_ranks() const {
 
 // One rank at a time joins the files, and looks again once it has let go of the lock. So the others
 // can leave at once, and the work does not grow with the square of their number.
-Json ReportFolder::join_ranks(bool insists) const {
-  for (Json ranks = Json::array();; insists = false) {
+Json ReportFolder::join_ranks(Patience patience) const {
+  for (Json ranks = Json::array();; patience = Patience::none) {
     Lock lock;
     const auto take_lock = [&] {
       if (seat_.ranks > 1) lock = local_file_system().lock(path_ + "/ranks/.lock");
       return lock.state != Lock::State::busy;
     };
-    if (insists) {
+    if (patience != Patience::none) {
       wait_for(take_lock);
     } else if (!take_lock()) {
       return ranks;
     }
+    if (patience == Patience::for_ranks)
+      wait_for([&] { return std::ssize(list_ranks()) == seat_.ranks; });
     const Listing joined = list_ranks();
     std::vector<std::string> paths;
     for (const auto& [rank, version] : joined) paths.push_back(rank_path(rank));
@@ -163,13 +165,12 @@ void ReportFolder::publish(const RankReport& report) const {
 
   if (own.at("ending") == "limit") {
     print_lines(verdict_lines(Json::array({own})), path_);
-    join_ranks(true);
+    join_ranks(Patience::for_lock);
   } else if (seat_.rank == 0) {
-    wait_for([&] { return std::ssize(list_ranks()) == seat_.ranks; });
-    const Json ranks = join_ranks(true);
+    const Json ranks = join_ranks(Patience::for_ranks);
     print_lines(verdict_lines(ranks.empty() ? Json::array({own}) : ranks), path_);
   } else {
-    join_ranks(false);
+    join_ranks(Patience::none);
     // Rank 0 may be killed before it can speak.
     if (own.at("ending") == "exception") {
       print_lines(

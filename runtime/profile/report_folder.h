@@ -27,12 +27,14 @@ class ReportFolder {
  private:
   /// The version of each rank's file.
   using Listing = std::map<int, std::uint64_t>;
+  /// What a rank waits a little for before it joins the files anyway. The last implies the lock.
+  enum class Patience { none, for_lock, for_ranks };
 
   std::string rank_path(int rank) const;
   void replace_file(const std::string& path, std::string_view text) const;
   Listing list_ranks() const;
-  /// Returns the reports that it joined. If it insists, a rank that keeps the lock is passed over.
-  nlohmann::json join_ranks(bool insists) const;
+  /// Returns the reports that it joined.
+  nlohmann::json join_ranks(Patience patience) const;
 
   std::string path_;
   Seat seat_;

@@ -8,8 +8,8 @@
 namespace shardwright::profile {
 namespace {
 
-constexpr std::array<std::string_view, 5> kMemoryNames{"", "anonymous map", "shared memory",
-                                                       "pinned pool", "device memory"};
+constexpr std::array<std::string_view, 6> kMemoryNames{
+    "", "small blocks", "anonymous map", "shared memory", "pinned pool", "device memory"};
 
 std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
   hash = (hash ^ value) * 0x9e3779b97f4a7c15;
@@ -41,7 +41,7 @@ Stack::Stack(Memory memory, const void* caller, const Interpreter* interpreter)
   }
   hash_ = static_cast<std::uint64_t>(memory) + 1;
   for (const std::string_view label : {labels_.phase, labels_.tensor})
-    hash_ = mix(hash_, std::hash<std::string_view>()(label));
+    hash_ = mix(hash_, label.empty() ? 0 : std::hash<std::string_view>()(label));
   for (const void* address : native_) hash_ = mix(hash_, address);
   for (const ScriptFrame& frame : script_) hash_ = mix(hash_, hash_of(frame));
 }

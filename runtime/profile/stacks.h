@@ -17,9 +17,10 @@ struct Frame {
   enum class Kind { native, script, phase, tensor, memory };
   Kind kind = Kind::native;
   std::string name;
-  /// The source file or, where `line` is 0, the binary.
+  /// Empty and 0 where the source is not known.
   std::string file;
   int line = 0;
+  std::string binary;
 
   auto operator<=>(const Frame&) const = default;
 };
@@ -41,7 +42,7 @@ struct Interpreter {
   Frame (*describe)(const ScriptFrame&);
 };
 
-enum class Memory { heap, map, shared, pinned, device };
+enum class Memory { heap, own_small_block, map, shared, pinned, device };
 
 /// The calling thread's stack at an allocation. Making one allocates nothing.
 class Stack {

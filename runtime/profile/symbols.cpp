@@ -107,7 +107,7 @@ class Binary {
   std::vector<Frame> frames_at(std::uintptr_t address) {
     const char* const* symbol = find_covering(functions_, address);
     std::vector<Frame> frames{
-        {Frame::Kind::native, symbol != nullptr ? function_name(*symbol) : "?", path_}};
+        {.name = symbol != nullptr ? function_name(*symbol) : "?", .binary = path_}};
     address -= bias_;
     Dwarf_Die* unit = find_covering(units_, address);
     Dwarf_Files* files = nullptr;
@@ -120,7 +120,7 @@ class Binary {
       place(frames.back(), *unit,
             dwarf_filesrc(files, number_in(call, DW_AT_call_file), nullptr, nullptr),
             static_cast<int>(number_in(call, DW_AT_call_line)));
-      frames.push_back({Frame::Kind::native, name_of_call(call), path_});
+      frames.push_back({.name = name_of_call(call), .binary = path_});
     }
     Dwarf_Line* row = dwarf_getsrc_die(unit, address);
     if (int line = 0; dwarf_lineno(row, &line) == 0)

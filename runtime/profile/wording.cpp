@@ -103,7 +103,8 @@ std::string frame_text(const Frame& frame) {
   if (frame.kind == Frame::Kind::phase) return "while " + frame.name;
   if (frame.kind == Frame::Kind::tensor) return "tensor " + frame.name;
   if (frame.kind == Frame::Kind::memory) return "[" + frame.name + "]";
-  const std::string file = frame.file.substr(frame.file.rfind('/') + 1);
+  const std::string& path = frame.line > 0 || frame.binary.empty() ? frame.file : frame.binary;
+  const std::string file = path.substr(path.rfind('/') + 1);
   if (frame.line > 0) return fmt::format("{} ({}:{})", frame.name, file, frame.line);
   return file.empty() ? frame.name : fmt::format("{} ({})", frame.name, file);
 }

@@ -36,6 +36,19 @@ class Programs(unittest.TestCase):
             losses[device] = float(re.search(r"step +25 +loss (\S+)", second)[1])
         self.assertAlmostEqual(losses["cuda"], losses["cpu"], delta=1e-4)
 
+    def test_a_memory_profile_sees_device_tensors_and_the_pinned_pool(self):
+        self.train("small", 1, "cpu", None)
+        report = self.folder / "report"
+        load = ["load", self.folder / "small", "--device", "cuda", "--profile-memory", report]
+        self.machine.run("shardwright", *load)
+        [rank] = json.loads((report / "summary.json").read_text())["ranks"]
+        stacks = (report / "peak-memory.folded").read_text()
+        pinned = sum(map(int, re.findall(r"\[pinned pool\] (\d+)", stacks)))
+        self.assertGreater(pinned, 0)
+        # Each slab has as much on the GPU, where the tensors are too.
+        self.assertGreater(rank["peak_device"], pinned)
+        self.assertNotIn("[device memory]", stacks)
+
     def test_load_reports_its_transport(self):
         self.train("small", 1, "cuda", None)
         load = ["shardwright", "load", self.folder / "small", "--device", "cuda", "--json"]

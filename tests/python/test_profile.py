@@ -1,0 +1,233 @@
+"""sw.profile_memory."""
+
+import ctypes
+import json
+import mmap
+import os
+import subprocess
+import sys
+import time
+
+import numpy
+import pytest
+import torch
+
+import shardwright as sw
+from profiles import MIB, about, assert_planted_is_found, marks, only_rank_in, summary_in
+from programs import ROOT, run
+
+
+def filled(mebibytes):
+    # Mapped, so that the allocator's free memory from earlier tests has no say in what is resident.
+    return mmap.mmap(-1, mebibytes * MIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+
+def resident():
+    with open("/proc/self/statm") as counts:
+        _, pages, of_files, *_ = map(int, counts.read().split())
+    return (pages - of_files) * mmap.PAGESIZE
+
+
+def test_a_spike_and_a_leak_are_named_and_nothing_else_is_blamed(tmp_path):
+    before = numpy.ones(500 * MIB, numpy.uint8)  # before
+    kept = []
+    with sw.profile_memory(tmp_path) as profile:
+        untouched = mmap.mmap(-1, 1024 * MIB)  # mapping
+        for step in range(12):
+            kept.append(numpy.ones(4 * MIB, numpy.uint8))  # leak
+            if step == 1:
+                torch.ones(200 * MIB, dtype=torch.uint8)  # spike
+            profile.step()
+        del before, untouched
+    assert vars(profile.result).items() <= assert_planted_is_found(tmp_path).items()
+
+
+def test_a_training_loop_that_saves_and_leaks_nothing_has_no_growth(tmp_path):
+    data = torch.utils.data.TensorDataset(torch.randn(250, 4096))
+    model = torch.nn.Linear(4096, 64)
+    optimizer = torch.optim.Adam(model.parameters())
+    checkpoints = sw.Checkpointer(tmp_path / "run", keep=1)
+    with sw.profile_memory(tmp_path / "report") as profile:
+        for epoch in range(5):
+            for (batch,) in torch.utils.data.DataLoader(data, batch_size=32, shuffle=True):
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()  # moments
+                profile.step()
+            checkpoints.async_save(epoch, {"model": model, "optimizer": optimizer}).result()
+    assert (profile.result.steps, profile.result.growth_per_step) == (40, 0)
+    assert marks(only_rank_in(tmp_path / "report"), "warm_up")["moments"] >= 2 * MIB
+
+
+def test_the_example_that_keeps_its_workers_batches_is_diagnosed(tmp_path):
+    run(sys.executable, ROOT / "launch/examples/leaky_loop.py", tmp_path)
+    rank = only_rank_in(tmp_path / "memory")
+    assert rank["growth_per_step"] == about(4)
+    line = rank["lines"]["growth"][0]
+    assert (line["code"], line["memory"]) == ("for images, labels in loader:", "shared memory")
+    assert line["place"] in summary_in(tmp_path / "memory")["verdict"][1]
+    assert "writing" in [phase["name"] for phase in rank["peak_by_phase"]]
+
+
+def test_small_python_objects_that_pile_up_are_growth(tmp_path):
+    kept = []
+    with sw.profile_memory(tmp_path) as profile:
+        for step in range(16):
+            kept.append([bytes(400) + b"%d" % i for i in range(step, step + 8000)])  # objects
+            profile.step()
+    rank = only_rank_in(tmp_path)
+    assert marks(rank, "growth")["objects"] > 2 * MIB
+
+
+@pytest.mark.parametrize("steps_itself", [False, True])
+def test_iterate_counts_the_loader_alone(steps_itself, tmp_path):
+    def loader():
+        for _ in range(8):
+            yield numpy.ones(2 * MIB, numpy.uint8)  # loader
+
+    kept = []
+    with sw.profile_memory(tmp_path) as profile:
+        for batch in profile.iterate(loader()):
+            kept += [batch, filled(8)]
+            if steps_itself:
+                profile.step()
+        for _ in profile.iterate([1, 2]):
+            break
+        kept.append(filled(4))
+    assert (profile.result.steps, profile.result.peak) == (8, about(20))
+    assert marks(only_rank_in(tmp_path), "growth") == {"loader": about(2)}
+
+
+def test_a_decorated_function_is_named_as_it_is_and_its_exception_passes(tmp_path, capfd):
+    def function():
+        held = filled(6)
+        raise KeyError(len(held))
+
+    name = "<b>é漢😀\x1b[31m"
+    filled_code = filled.__code__
+    filled.__code__ = filled_code.replace(co_qualname=name)
+    profile = sw.profile_memory(tmp_path)
+    try:
+        with pytest.raises(KeyError):
+            profile(function)()
+    finally:
+        filled.__code__ = filled_code
+    rank = only_rank_in(tmp_path)
+    assert (rank["ending"], profile.result.peak) == ("exception", about(6))
+    assert rank["lines"]["peak"][0]["place"].startswith(name)
+    assert r"<b>é漢😀\x1b[31m" in capfd.readouterr().err
+
+
+def test_children_and_mapped_files_are_shown_apart(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(32 * MIB))
+    holds = "import sys; held = b'x' * (64 << 20); print(flush=True); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen([sys.executable, "-c", holds], **pipes) as child,
+        open(tmp_path / "data", "rb") as file,
+        sw.profile_memory(tmp_path / "report") as profile,
+    ):
+        child.stdout.readline()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        assert mapped.find(b"x") == -1
+    assert profile.result.peak_children > 64 * MIB
+    assert profile.result.peak_file_mapped == about(32)
+    assert max(profile.result.peak_allocated, profile.result.peak_resident) < 8 * MIB
+
+
+def test_a_forked_child_leaves_the_scope_quietly_and_may_open_its_own(tmp_path):
+    with sw.profile_memory(tmp_path / "parent") as profile:
+        child = os.fork()
+        if child == 0:
+            try:
+                profile.step()
+                profile.__exit__(None, None, None)
+                with sw.profile_memory(tmp_path / "child"):
+                    filled(16)
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        assert not (tmp_path / "parent/index.html").exists()
+    assert only_rank_in(tmp_path / "child")["peak"] == about(16)
+    assert profile.result.peak < 4 * MIB
+
+
+def test_a_library_that_is_loaded_inside_is_seen_and_restored_after(tmp_path):
+    source = (
+        "#include <stdlib.h>\n#include <string.h>\n"
+        "void* take(void) { return memset(malloc(8 << 20), 1, 8 << 20); }  // library\n"
+        "void* allocator(void) { return calloc; }\n"
+    )
+    (tmp_path / "late.c").write_text(source)
+    run("cc", "-g", "-shared", "-fPIC", "-Wl,-z,now", "late.c", "-o", "late.so", cwd=tmp_path)
+    with sw.profile_memory(tmp_path / "report") as profile:
+        library = ctypes.CDLL(tmp_path / "late.so")
+        library.allocator.restype = ctypes.c_void_p
+        profile.step()
+        library.take()
+        inside = library.allocator()
+    assert marks(only_rank_in(tmp_path / "report"), "peak")["library"] == about(8)
+    assert inside != library.allocator() == ctypes.cast(library.calloc, ctypes.c_void_p).value
+
+
+def test_the_limit_writes_a_report_while_the_scope_is_open(tmp_path):
+    with sw.profile_memory(tmp_path, limit=resident() + 256 * MIB):
+        held = filled(320)
+        deadline = time.monotonic() + 60
+        while not (tmp_path / "summary.json").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert json.loads((tmp_path / "summary.json").read_text())["ranks"][0]["ending"] == "limit"
+        del held
+    assert "limit of" in summary_in(tmp_path)["verdict"][2]
+
+
+def test_the_totals_of_a_mocked_cuda_allocator_are_kept_for_each_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda gpu: step + gpu)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: 50)
+    with sw.profile_memory(tmp_path) as profile:
+        for step in range(3):  # noqa: B007
+            profile.step()
+    ends = only_rank_in(tmp_path)["step_ends"]
+    totals = [(end["torch_cuda_allocated"], end["torch_cuda_reserved"]) for end in ends]
+    assert totals == [(1, 100), (3, 100), (5, 100)]
+
+
+def test_our_saves_and_loads_stay_within_their_bounds(tmp_path):
+    state = {"w": torch.ones(64 * MIB // 4)}
+    sw.save({"w": torch.ones(1)}, tmp_path / "imports")
+
+    def peak_of(call):
+        with sw.profile_memory(tmp_path / "report") as profile:
+            call()
+        return profile.result.peak_allocated
+
+    small = {"memory": 4 * MIB}
+    assert peak_of(lambda: sw.save(state, tmp_path / "a", sync=False, **small)) < 6 * MIB
+    assert peak_of(lambda: sw.load(state, tmp_path / "a", **small)) < 6 * MIB
+    assert 64 * MIB < peak_of(lambda: sw.read(tmp_path / "a")) < (64 + 34) * MIB
+
+
+def test_misuse_is_refused_and_leaves_an_open_profile_whole(tmp_path):
+    def generator():
+        yield
+
+    profile = sw.profile_memory(tmp_path)
+    for misuse in (
+        profile.step,
+        lambda: profile.result,
+        lambda: profile.iterate([]),
+        lambda: profile(generator),
+        lambda: sw.profile_memory(generator),
+        lambda: sw.profile_memory(tmp_path, limit="1GiB"),
+        sw.profile_memory("").__enter__,
+        sw.profile_memory(tmp_path, limit=1).__enter__,
+    ):
+        with pytest.raises(sw.UsageError):
+            misuse()
+    with profile:
+        with pytest.raises(sw.UsageError, match="one at a time"), sw.profile_memory(tmp_path):
+            pass
+        filled(4)
+    assert profile.result.peak == about(4)
