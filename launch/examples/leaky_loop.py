@@ -13,9 +13,9 @@ import shardwright as sw
 
 
 def main(folder: Path, workers: int) -> None:
-    data = TensorDataset(torch.randn(512, 16384), torch.randint(10, [512]))
+    data = TensorDataset(torch.randn(512, 4096), torch.randint(10, [512]))
     loader = DataLoader(data, batch_size=64, num_workers=workers)
-    model = torch.nn.Sequential(torch.nn.Linear(16384, 64), torch.nn.Linear(64, 10))
+    model = torch.nn.Sequential(torch.nn.Linear(4096, 64), torch.nn.Linear(64, 10))
     optimizer = torch.optim.Adam(model.parameters())
     checkpoints = sw.Checkpointer(folder / "run", keep=1)
     history = []

@@ -27,10 +27,19 @@ std::string utf8_without_gil(PyObject* text) {
   return bytes;
 }
 
+// These frames are most of the stack during an import, and say nothing.
+bool is_import_machinery(PyObject* file) {
+  return PyUnicode_IS_ASCII(file) &&
+         std::string_view(static_cast<const char*>(PyUnicode_DATA(file)),
+                          PyUnicode_GET_LENGTH(file))
+             .starts_with("<frozen importlib");
+}
+
 std::size_t walk_python_frames(std::span<ScriptFrame> frames) {
   std::span<ScriptFrame> room = frames;
   shardwright_walk_frames(
       [](PyCodeObject* code, int offset, void* context) -> int {
+        if (is_import_machinery(code->co_filename)) return 1;
         auto& rest = *static_cast<std::span<ScriptFrame>*>(context);
         const std::uint64_t identity = reinterpret_cast<std::uintptr_t>(code->co_filename) * 31 +
                                        reinterpret_cast<std::uintptr_t>(code->co_qualname) +
@@ -71,17 +80,19 @@ class MemoryScope {
   }
 
   void step(std::optional<std::pair<std::int64_t, std::int64_t>> cuda) {
-    if (scope_->is_inherited()) return;
+    if (!is_open()) return;
     scope_->step(cuda ? std::optional(profile::TorchCuda{cuda->first, cuda->second})
                       : std::nullopt);
   }
 
   void set_paused(bool is_paused) {
-    if (!scope_->is_inherited()) scope_->set_paused(is_paused);
+    if (is_open()) scope_->set_paused(is_paused);
   }
 
   std::optional<std::vector<std::int64_t>> finish(bool has_failed) {
-    if (scope_->is_inherited()) return {};
+    if (!is_open()) return {};
+    // Under the GIL, so that no other thread can step into the scope as it ends.
+    is_finished_ = true;
     const nb::gil_scoped_release released;
     const MemoryUse use =
         scope_->finish(has_failed ? profile::Ending::exception : profile::Ending::finished);
@@ -91,7 +102,10 @@ class MemoryScope {
   }
 
  private:
+  bool is_open() const { return !is_finished_ && !scope_->is_inherited(); }
+
   std::unique_ptr<profile::Scope> scope_;
+  bool is_finished_ = false;
 };
 
 }  // namespace

@@ -48,11 +48,8 @@ std::uint32_t Account::site_of(const Stack& stack, std::int64_t size) {
   if (site_by_hash_.size() >= kMostSites * (size >= kLarge ? 2 : 1))
     return is_device ? kOtherDeviceSite : kOtherHostSite;
   // A call's offset changes as Python specialises it, and its site must stay the same.
-  std::vector<FrameId> frames = stacks_.keep(stack);
-  const std::size_t hash = std::hash<std::string_view>()(
-      {reinterpret_cast<const char*>(frames.data()), frames.size() * sizeof(FrameId)});
-  const auto [found, is_new] = site_by_frames_.try_emplace(hash, sites_.size());
-  if (is_new) sites_.push_back({std::move(frames), is_device});
+  const auto [found, is_new] = site_by_stack_.try_emplace(stacks_.keep(stack), sites_.size());
+  if (is_new) sites_.push_back({found->first, is_device});
   return site_by_hash_[stack.hash()] = found->second;
 }
 
@@ -194,10 +191,9 @@ Highs Account::take_highs() {
           std::exchange(device_.recent, device_.now).allocated};
 }
 
-Statement Account::statement() {
-  look_at_all();
+Statement Account::statement() const {
   Statement statement{
-      {},     stacks_.frames(), host_.peak.touched, host_.peak.allocated, device_.peak.allocated,
+      {},     stacks_, host_.peak.touched, host_.peak.allocated, device_.peak.allocated,
       steps_, stride_};
   for (const Site& site : sites_) {
     const bool is_current = site.peak_number == (site.is_device ? device_ : host_).peak_number;

@@ -24,7 +24,8 @@ struct StepAmount {
 
 /// All that was allocated from one stack.
 struct Site {
-  std::vector<FrameId> frames;
+  /// Its number in the StackTable.
+  std::uint32_t stack = 0;
   bool is_device = false;
   Amount now;
   Amount at_peak;
@@ -41,7 +42,7 @@ struct Site {
 /// An account at one moment.
 struct Statement {
   std::vector<Site> sites;
-  std::vector<Frame> frames;
+  StackTable stacks;
   std::int64_t peak = 0;
   std::int64_t peak_allocated = 0;
   std::int64_t peak_device = 0;
@@ -78,6 +79,7 @@ class Account {
 
   /// Finds out which pages have been touched, unless that has taken too much time already.
   void look_at_pages();
+  void look_at_all();
   void step();
   std::int64_t steps() const { return steps_; }
   std::int64_t stride() const { return stride_; }
@@ -85,7 +87,7 @@ class Account {
   std::int64_t peak() const { return host_.peak.touched; }
   /// Since the last call.
   Highs take_highs();
-  Statement statement();
+  Statement statement() const;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -109,13 +111,12 @@ class Account {
   void insert(std::uintptr_t address, Block block);
   Block erase(Blocks::iterator found);
   bool look_at(std::uintptr_t address, Block& block);
-  void look_at_all();
   void thin_history();
 
   StackTable stacks_;
   std::vector<Site> sites_;
   std::unordered_map<std::uint64_t, std::uint32_t> site_by_hash_;
-  std::unordered_map<std::uint64_t, std::uint32_t> site_by_frames_;
+  std::unordered_map<std::uint32_t, std::uint32_t> site_by_stack_;
   std::vector<std::uint32_t> changed_;
   SmallBlocks small_;
   // Large blocks, and all that are not from the heap.

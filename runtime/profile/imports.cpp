@@ -119,7 +119,7 @@ std::vector<RedirectedImports::Slot> slots_to_redirect(
                               *slot != reinterpret_cast<void*>(object.base + symbol.st_value);
       // A library that is bound to an allocator of its own must stay with it.
       if (is_unbound || *slot == found->second.original)
-        slots.push_back({slot, found->second.replacement});
+        slots.push_back({slot, *slot, found->second.replacement});
     }
   }
   return slots;
@@ -131,8 +131,12 @@ void swap_slots(RedirectedImports::Object& object) {
   auto* const pages = reinterpret_cast<void*>(object.read_only.begin);
   const std::size_t size = object.read_only.end - object.read_only.begin;
   if (mprotect(pages, size, PROT_READ | PROT_WRITE) != 0) return;
-  for (auto& [address, other_value] : object.slots)
-    other_value = std::atomic_ref(*address).exchange(other_value);
+  for (auto& [address, value, other_value] : object.slots) {
+    // MPI's transports redirect some of these too, and what they have set since must stay.
+    void* expected = value;
+    std::atomic_ref(*address).compare_exchange_strong(expected, other_value);
+    std::swap(value, other_value);
+  }
   mprotect(pages, size, PROT_READ);
 }
 

@@ -47,6 +47,7 @@ class RedirectedImports {
 
   struct Slot {
     void** address;
+    void* value;
     void* other_value;
   };
   struct Object {

@@ -74,7 +74,7 @@ class Breakdown {
   Json by_label(Frame::Kind kind, const Weights& weights) const {
     std::map<std::string, double> totals;
     for (std::size_t site = 0; site < weights.size(); ++site)
-      totals[label_of(site, kind)] += weights[site];
+      if (weights[site] > 0) totals[label_of(site, kind)] += weights[site];
     totals.erase("");
     std::vector<std::string> names;
     Weights bytes;
@@ -100,9 +100,9 @@ class Breakdown {
 
   NamedStack name(const Site& site) {
     NamedStack stack;
-    for (const FrameId id : site.frames) {
+    for (const FrameId id : statement_.stacks.frames_of(site.stack)) {
       if (id < 0) {
-        stack.push_back(&statement_.frames[~id]);
+        stack.push_back(&statement_.stacks.frames()[~id]);
         continue;
       }
       for (const Frame& frame : symbols_.frames_at(id)) {
@@ -126,8 +126,9 @@ class Breakdown {
   }
 
   std::string label_of(std::size_t site, Frame::Kind kind) const {
-    for (const FrameId id : statement_.sites[site].frames) {
-      if (id < 0 && statement_.frames[~id].kind == kind) return statement_.frames[~id].name;
+    const StackTable& table = statement_.stacks;
+    for (const FrameId id : table.frames_of(statement_.sites[site].stack)) {
+      if (id < 0 && table.frames()[~id].kind == kind) return table.frames()[~id].name;
     }
     return {};
   }

@@ -120,11 +120,10 @@ ProcessMemory Scope::take_sample() {
 }
 
 Recording Scope::recording_so_far(Ending ending) {
-  Statement statement;
-  hooks_->with_account([&](Account& account) { statement = account.statement(); });
+  hooks_->with_account([](Account& account) { account.look_at_all(); });
   take_sample();
   Recording recording = recording_;
-  recording.statement = std::move(statement);
+  hooks_->with_account([&](Account& account) { recording.statement = account.statement(); });
   recording.ending = ending;
   return recording;
 }

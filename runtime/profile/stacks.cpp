@@ -46,23 +46,35 @@ Stack::Stack(Memory memory, const void* caller, const Interpreter* interpreter)
   for (const ScriptFrame& frame : script_) hash_ = mix(hash_, hash_of(frame));
 }
 
-std::vector<FrameId> StackTable::keep(const Stack& stack) {
-  std::vector<FrameId> ids;
-  ids.reserve(stack.script_.size() + stack.native_.size() + 3);
+std::uint32_t StackTable::keep(const Stack& stack) {
+  std::uint32_t node = 0;
   for (auto frame = stack.script_.rbegin(); frame != stack.script_.rend(); ++frame) {
     FrameId& id = places_[hash_of(*frame)];
     if (id == 0) id = add(stack.interpreter_->describe(*frame));
-    ids.push_back(id);
+    node = extend(node, id);
   }
   for (auto address = stack.native_.rbegin(); address != stack.native_.rend(); ++address)
-    ids.push_back(reinterpret_cast<FrameId>(*address));
+    node = extend(node, reinterpret_cast<FrameId>(*address));
   const auto append = [&](Frame::Kind kind, std::string_view text) {
-    if (!text.empty()) ids.push_back(add({kind, std::string(text)}));
+    if (!text.empty()) node = extend(node, add({kind, std::string(text)}));
   };
   append(Frame::Kind::phase, stack.labels_.phase);
   append(Frame::Kind::tensor, stack.labels_.tensor);
   append(Frame::Kind::memory, kMemoryNames[static_cast<std::size_t>(stack.memory_)]);
+  return node;
+}
+
+std::vector<FrameId> StackTable::frames_of(std::uint32_t number) const {
+  std::vector<FrameId> ids;
+  for (; number != 0; number = nodes_[number].parent) ids.push_back(nodes_[number].frame);
+  std::ranges::reverse(ids);
   return ids;
+}
+
+std::uint32_t StackTable::extend(std::uint32_t parent, FrameId frame) {
+  const auto [found, is_new] = node_by_hash_.try_emplace(mix(mix(1, parent), frame), nodes_.size());
+  if (is_new) nodes_.push_back({frame, parent});
+  return found->second;
 }
 
 FrameId StackTable::add(Frame frame) {

@@ -70,19 +70,29 @@ class Stack {
 /// A return address or, below 0, the complement of an index into StackTable::frames().
 using FrameId = std::intptr_t;
 
-/// Keeps what a stack refers to beyond the call that it was taken in.
+/// Keeps stacks beyond the call that they were taken in, as a tree that shares their outer frames.
 class StackTable {
  public:
-  /// Outermost first, and then the labels. Places on one line of a script get one id.
-  std::vector<FrameId> keep(const Stack& stack);
+  /// Stacks with the same lines and labels get the same number. 0 is the empty one.
+  std::uint32_t keep(const Stack& stack);
+  /// Outermost first, and then the labels.
+  std::vector<FrameId> frames_of(std::uint32_t number) const;
   const std::vector<Frame>& frames() const { return frames_; }
 
  private:
+  struct Node {
+    FrameId frame = 0;
+    std::uint32_t parent = 0;
+  };
+
   FrameId add(Frame frame);
+  std::uint32_t extend(std::uint32_t parent, FrameId frame);
 
   std::vector<Frame> frames_;
   std::map<Frame, FrameId> ids_;
   std::unordered_map<std::uint64_t, FrameId> places_;
+  std::vector<Node> nodes_{1};
+  std::unordered_map<std::uint64_t, std::uint32_t> node_by_hash_;
 };
 
 }  // namespace shardwright::profile

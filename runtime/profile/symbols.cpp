@@ -183,11 +183,15 @@ std::string plain_name(std::string_view demangled) {
       ++depth;
     } else if (rest[0] == '>' || rest[0] == ')') {
       depth = std::max(depth - 1, 0);
-    } else if (depth == 0 && rest.starts_with(" const")) {
+    } else if (rest.starts_with("[abi:") || rest.starts_with(" [clone")) {
+      length = std::min(rest.find(']'), rest.size() - 1) + 1;
+    } else if (rest.starts_with(" const::") || rest.starts_with(" const ") || rest == " const") {
       length = std::string_view(" const").size();
-    } else if (depth == 0 && rest.starts_with(" [clone")) {
+    } else if (rest == " &" || rest == " &&") {
       break;
-    } else if (depth == 0 && rest[0] == ' ' && !is_operator && rest.size() > 2) {
+    } else if (rest.starts_with(" <")) {
+      // It keeps the signs of an operator apart from its template arguments.
+    } else if (depth == 0 && rest[0] == ' ' && !is_operator) {
       name.clear();  // That was the return type.
     } else if (depth == 0) {
       name += rest[0];

@@ -1,6 +1,7 @@
 """sw.profile_memory."""
 
 import ctypes
+import gc
 import json
 import mmap
 import os
@@ -31,6 +32,9 @@ def resident():
 def test_a_spike_and_a_leak_are_named_and_nothing_else_is_blamed(tmp_path):
     before = numpy.ones(500 * MIB, numpy.uint8)  # before
     kept = []
+    # Or what earlier tests have freed would be used again, or given back, inside the scope.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     with sw.profile_memory(tmp_path) as profile:
         untouched = mmap.mmap(-1, 1024 * MIB)  # mapping
         for step in range(12):
@@ -62,7 +66,7 @@ def test_a_training_loop_that_saves_and_leaks_nothing_has_no_growth(tmp_path):
 def test_the_example_that_keeps_its_workers_batches_is_diagnosed(tmp_path):
     run(sys.executable, ROOT / "launch/examples/leaky_loop.py", tmp_path)
     rank = only_rank_in(tmp_path / "memory")
-    assert rank["growth_per_step"] == about(4)
+    assert rank["growth_per_step"] == about(1)
     line = rank["lines"]["growth"][0]
     assert (line["code"], line["memory"]) == ("for images, labels in loader:", "shared memory")
     assert line["place"] in summary_in(tmp_path / "memory")["verdict"][1]
@@ -119,19 +123,19 @@ def test_a_decorated_function_is_named_as_it_is_and_its_exception_passes(tmp_pat
 
 
 def test_children_and_mapped_files_are_shown_apart(tmp_path):
-    (tmp_path / "data").write_bytes(bytes(32 * MIB))
+    large_file = os.path.join(torch.__path__[0], "lib/libtorch_cpu.so")
     holds = "import sys; held = b'x' * (64 << 20); print(flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         subprocess.Popen([sys.executable, "-c", holds], **pipes) as child,
-        open(tmp_path / "data", "rb") as file,
+        open(large_file, "rb") as file,
         sw.profile_memory(tmp_path / "report") as profile,
     ):
         child.stdout.readline()
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        assert mapped.find(b"x") == -1
+        mapped = mmap.mmap(file.fileno(), 96 * MIB, access=mmap.ACCESS_READ)
+        mapped[:: mmap.PAGESIZE]
     assert profile.result.peak_children > 64 * MIB
-    assert profile.result.peak_file_mapped == about(32)
+    assert profile.result.peak_file_mapped == about(96)
     assert max(profile.result.peak_allocated, profile.result.peak_resident) < 8 * MIB
 
 

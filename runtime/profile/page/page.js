@@ -55,7 +55,8 @@ function showVerdict() {
 
 // Each of `curves` is [name, colour, values].
 function chart(xs, curves, xText) {
-  const [width, height, left, bottom, top] = [560, 190, 66, 20, 8];
+  const width = view.rank.step_ends.length > 0 ? 560 : 1140;
+  const [height, left, bottom, top] = [190, 66, 20, 8];
   curves = curves.filter(([, , values], i) => i === 0 || values.some((value) => value > 0));
   const highest = Math.max(1024, ...curves.map(([, , values]) => Math.max(...values)));
   const tick = 2 ** Math.ceil(Math.log2(highest / 5));
@@ -129,7 +130,7 @@ function showLines() {
       bar(line.bytes, lines[0].bytes),
       html("td", { title: line.file }, line.place, line.phase && ` while ${line.phase}`),
       html("td", {}, line.code && html("code", {}, line.code)),
-      html("td", {}, line.through, line.memory && ` [${line.memory}]`))));
+      html("td", {}, line.through, line.file && line.memory && ` [${line.memory}]`))));
 }
 
 function flameTree() {
@@ -197,7 +198,8 @@ function show(change) {
     (measure) => measure === "peak" || view.rank.lines[measure].length > 0);
   if (!offered.includes(view.measure)) view.measure = "peak";
   byId("measures").replaceChildren(...offered.map((measure) => {
-    const button = html("button", { "aria-pressed": measure === view.measure }, MEASURES[measure][0]);
+    const [name] = MEASURES[measure];
+    const button = html("button", { "aria-pressed": measure === view.measure }, name);
     button.onclick = () => show({ measure });
     return button;
   }));

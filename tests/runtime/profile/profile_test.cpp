@@ -105,7 +105,7 @@ TEST(SmallBlocks, AgreeWithAMap) {
 
 TEST(PlainName, KeepsOnlyTheQualifiedName) {
   EXPECT_EQ(plain_name("void a::B<int, c::D<(E)1> >::f<char>(int (*)(long)) const &"), "a::B::f");
-  EXPECT_EQ(plain_name("(anonymous namespace)::f(int) [clone .cold]"), "f");
+  EXPECT_EQ(plain_name("(anonymous namespace)::f[abi:cxx11](int) [clone .cold]"), "f");
   EXPECT_EQ(plain_name("f(int)::{lambda(int)#1}::operator()(int) const"),
             "f::{lambda#1}::operator()");
   EXPECT_EQ(plain_name("bool a::operator< <int>(A const&)"), "a::operator<");
