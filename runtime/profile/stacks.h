@@ -22,7 +22,7 @@ struct Frame {
   int line = 0;
   std::string binary;
 
-  auto operator<=>(const Frame&) const = default;
+  auto operator<=>(const Frame&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// A place in a running script. It is valid while its thread is in the allocator.
