@@ -1,6 +1,7 @@
 #include "runtime/profile/growth.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace shardwright::profile {
 namespace {
@@ -54,7 +55,7 @@ bool rises_steadily(const Series& series) {
   return rest <= 2 * longest_pause || rest < series.size() / 8;
 }
 
-// The same as rise_of(), but by the median slope, which a batch that comes early does not sway.
+// The same as rise_of(), but by the middling slopes, so that a batch that comes early has no sway.
 double typical_rise(const Series& series) {
   const std::size_t first = start_of_quarter(series.size(), 1);
   const std::size_t span = start_of_quarter(series.size(), 3) - first;
@@ -62,8 +63,11 @@ double typical_rise(const Series& series) {
   for (std::size_t i = first; i + span < series.size(); ++i)
     rises.push_back(series[i + span] - series[i]);
   std::ranges::sort(rises);
-  const double median = rises[rises.size() / 2];
-  return median > 0 ? median : rise_of(series);
+  const auto middle =
+      std::span(rises).subspan(rises.size() / 4, rises.size() - rises.size() / 4 * 2);
+  const double mean =
+      std::reduce(middle.begin(), middle.end()) / static_cast<double>(middle.size());
+  return mean > 0 ? mean : rise_of(series);
 }
 
 double steady_rise(const Series& series) {
