@@ -15,3 +15,4 @@ set_source_files_properties(command/command_line.cpp PROPERTIES COMPILE_OPTIONS 
 add_executable(shardwright-train trainer/train.cpp trainer/network.cpp)
 target_link_libraries(shardwright-train PRIVATE shardwright::shardwright CLI11::CLI11)
 set_source_files_properties(trainer/train.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_definitions(shardwright_command PRIVATE SHARDWRIGHT_VERSION="${PROJECT_VERSION}")

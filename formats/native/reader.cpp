@@ -130,8 +130,8 @@ Catalog make_catalog(Tables tables, const std::string& path) {
 }  // namespace
 }  // namespace native
 
-std::optional<Catalog> open_native_index(const File& file) {
-  const Hdf5Lookup found = look_up_in_hdf5(file, native::kReservedGroup, native::kTablesName);
+std::optional<std::string> read_native_tables(const File& file) {
+  Hdf5Lookup found = look_up_in_hdf5(file, native::kReservedGroup, native::kTablesName);
   if (!found.has_group) return std::nullopt;
   if (!found.bytes) {
     fail<FormatError>(
@@ -139,7 +139,12 @@ std::optional<Catalog> open_native_index(const File& file) {
         "them and {}",
         printable(file.path()), native::kIndexName);
   }
-  return open_native_tables(*found.bytes, file.path());
+  return std::move(found.bytes);
+}
+
+std::optional<Catalog> open_native_index(const File& file) {
+  const std::optional<std::string> tables = read_native_tables(file);
+  return tables ? std::optional(open_native_tables(*tables, file.path())) : std::nullopt;
 }
 
 Catalog open_native_tables(std::string_view bytes, const std::string& path) {

@@ -190,6 +190,7 @@ void declare_verify(CLI::App& app, CommandLine& line) {
 CommandLine parse_command_line(int argc, char** argv) {
   CommandLine line;
   CLI::App app("Loads any checkpoint into any sharding.", "shardwright");
+  app.set_version_flag("--version", "shardwright " SHARDWRIGHT_VERSION, "Print the version");
   app.require_subcommand(1);
   app.footer(
       "Every subcommand runs alone or under mpirun or srun, and has its own --help.\n"
@@ -205,6 +206,8 @@ CommandLine parse_command_line(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
     return {.help = app.help()};
+  } catch (const CLI::CallForVersion&) {
+    return {.help = app.version() + "\n"};
   } catch (const CLI::ParseError& error) {
     const bool is_unknown = app.get_subcommands().empty() && argc > 1;
     fail<UsageError>("{}; see shardwright --help",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <unordered_set>
 
 #include "runtime/profile/labels.h"
 #include "shard/crc.h"
@@ -16,6 +17,8 @@ namespace {
 constexpr std::int64_t kLeastMemory = std::int64_t{1} << 20;
 // With a GPU, one thread is at the files while another waits for the bus.
 constexpr std::size_t kLeastThreadsWithGpu = 2;
+// How many requests a rank keeps in flight where storage is slow to answer.
+constexpr std::size_t kMostRequests = 32;
 // The largest checksum block, which is never cut.
 constexpr std::int64_t kLeastSlab = std::int64_t{1} << 20;
 
@@ -47,7 +50,8 @@ Engine::Engine(FileSystem& file_system, EngineOptions options)
   // A thread holds one read and one extent. Their size is a power of two, so that extents are whole
   // numbers of elements and of checksum blocks.
   while (2 * limits_.read_size * workers > options_.memory) limits_.read_size /= 2;
-  for (std::int64_t i = 0; i < workers; ++i) {
+  threads_with_gpu_ = workers;
+  while (workers_.size() < std::max(threads_with_gpu_, kMostRequests)) {
     workers_.push_back({ReadRunner(options_.verify, ledger_, tally_, slab_size()), {}});
   }
 }
@@ -57,9 +61,9 @@ std::int64_t Engine::slab_size() const { return std::max(limits_.read_size, kLea
 void Engine::use(Device device) {
   if (device.is_host() || std::find(gpus_.begin(), gpus_.end(), device) != gpus_.end()) return;
   Gpu::of(device).driver().synchronize();
-  for (Worker& worker : workers_) worker.runner.mover().reserve(device);
+  threads_ = threads_with_gpu_;
+  for (Worker& worker : std::span(workers_).first(threads_)) worker.runner.mover().reserve(device);
   gpus_.push_back(device);
-  threads_ = workers_.size();
 }
 
 void Engine::work(std::size_t threads, const std::function<bool(Worker&)>& step,
@@ -84,7 +88,7 @@ void Engine::work(std::size_t threads, const std::function<bool(Worker&)>& step,
   };
   {
     std::vector<std::jthread> helpers;
-    for (std::size_t i = 1; i < std::min(threads, threads_); ++i) helpers.emplace_back(loop, i);
+    for (std::size_t i = 1; i < threads; ++i) helpers.emplace_back(loop, i);
     loop(0);
   }
   if (failure) std::rethrow_exception(failure);
@@ -94,13 +98,23 @@ void Engine::for_each(std::size_t count, const std::function<void(Worker&, std::
                       const std::function<void()>& pulse) {
   std::atomic<std::size_t> next = 0;
   work(
-      count,
+      std::min(count, threads_),
       [&](Worker& worker) {
         const std::size_t index = next++;
         if (index < count) step(worker, index);
         return index < count;
       },
       pulse);
+}
+
+void Engine::overlap(std::size_t count, const std::function<void(std::size_t)>& request) {
+  std::atomic<std::size_t> next = 0;
+  const auto step = [&](Worker&) {
+    const std::size_t index = next++;
+    if (index < count) request(index);
+    return index < count;
+  };
+  work(std::min(count, kMostRequests), step, options_.pulse);
 }
 
 void Engine::collect(const Entry& entry, const Box& box, const Destination& destination,
@@ -151,6 +165,19 @@ void Engine::require_ranges(const Plan& plan) {
   }
 }
 
+void Engine::open_files_of(const std::vector<Piece>& pieces) {
+  std::vector<const SourceFile*> files;
+  std::unordered_set<std::string_view> seen;
+  for (const Piece& piece : pieces) {
+    const SourceFile* file = piece.source.file.get();
+    if (file == nullptr || (!files.empty() && file == files.back()) ||
+        files.size() == OpenFiles::kMostOpen)
+      continue;
+    if (!file->encoding && seen.insert(file->path).second) files.push_back(file);
+  }
+  overlap(files.size(), [&](std::size_t i) { files_.get(*files[i]); });
+}
+
 Plan Engine::prepare(std::vector<Piece> pieces) {
   std::vector<Piece*> framed;
   for (Piece& piece : pieces) {
@@ -158,8 +185,21 @@ Plan Engine::prepare(std::vector<Piece> pieces) {
     use(piece.target_device);
     if (is_large(piece.source.frame.get())) framed.push_back(&piece);
   }
-  for_each(
-      framed.size(), [&](Worker&, std::size_t i) { resolve_if_large(*framed[i]); }, options_.pulse);
+  open_files_of(pieces);
+  // The pieces of one frame are neighbours, and the first finds its header for all.
+  std::vector<Piece*> firsts;
+  std::ranges::unique_copy(framed, std::back_inserter(firsts), {},
+                           [](const Piece* piece) { return piece->source.frame.get(); });
+  const auto read_header = [&](std::size_t i) {
+    resolve(firsts[i]->source.frame, *firsts[i]->source.file);
+  };
+  if (files_.has_remote()) {
+    overlap(firsts.size(), read_header);
+  } else {
+    for_each(
+        firsts.size(), [&](Worker&, std::size_t i) { read_header(i); }, options_.pulse);
+  }
+  for (Piece* piece : framed) resolve_if_large(*piece);
   Plan plan = plan_resolved(std::move(pieces), limits_);
   require_ranges(plan);
   return plan;
@@ -185,7 +225,39 @@ void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Stores
   }
 }
 
+// Every worker keeps a request in flight. Only as many as the memory allows take the reads that
+// need a large buffer, and they take those first.
+void Engine::run_remote(const Plan& plan, const std::function<void()>& pulse) {
+  const std::int64_t small = options_.memory / 4 / std::ssize(workers_);
+  const std::int64_t large_workers =
+      std::max<std::int64_t>(options_.memory * 3 / 4 / limits_.read_size, 1);
+  std::array<std::vector<std::size_t>, 2> queues;
+  for (std::size_t step = 0; step < plan.reads.size() + plan.copies.size(); ++step) {
+    const Read* read = step < plan.reads.size() ? &plan.reads[step] : nullptr;
+    const bool is_light =
+        read != nullptr && (read->end - read->begin <= small ||
+                            (read->parts.size() == 1 && read->parts[0].is_verbatim()));
+    queues[is_light ? 1 : 0].push_back(step);
+  }
+  std::array<std::atomic<std::size_t>, 2> next{};
+  const auto step = [&](Worker& worker) {
+    for (std::size_t queue = &worker - workers_.data() < large_workers ? 0 : 1; queue < 2;
+         ++queue) {
+      const std::size_t index = next[queue]++;
+      if (index >= queues[queue].size()) continue;
+      run_step(plan, queues[queue][index], worker, Stores::streaming);
+      return true;
+    }
+    return false;
+  };
+  work(std::min(workers_.size(), queues[0].size() + queues[1].size()), step, pulse);
+}
+
 void Engine::run(const Plan& plan, const std::function<void()>& pulse) {
+  // A compressed stream is best read in order, and a GPU's workers each hold pinned memory.
+  const auto is_encoded = [](const Read& read) { return read.file().encoding.has_value(); };
+  if (files_.has_remote() && gpus_.empty() && std::ranges::none_of(plan.reads, is_encoded))
+    return run_remote(plan, pulse);
   for_each(
       plan.reads.size() + plan.copies.size(),
       [&](Worker& worker, std::size_t step) { run_step(plan, step, worker, Stores::streaming); },
@@ -222,7 +294,7 @@ void Engine::produce(const Extent& extent, Worker& worker) {
 void Engine::stream(const std::function<std::optional<Extent>()>& next) {
   std::mutex turn;
   work(
-      workers_.size(),
+      threads_,
       [&](Worker& worker) {
         std::unique_lock lock(turn);
         const std::optional<Extent> extent = next();

@@ -44,6 +44,10 @@ class Engine {
   const std::vector<Device>& gpus() const { return gpus_; }
   std::shared_ptr<const File> open(const SourceFile& file) { return files_.get(file); }
 
+  /// Calls `request` for each number below `count`, many at once. It is for calls that wait for
+  /// storage and need no buffer.
+  void overlap(std::size_t count, const std::function<void(std::size_t)>& request);
+
   /// Waits for the caller's work on every GPU in use.
   void synchronize();
   /// Reads a frame's header, unless that has been done. Thread-safe.
@@ -92,9 +96,11 @@ class Engine {
                 const std::function<void()>& pulse);
   void collect(const Entry& entry, const Box& box, const Destination& destination,
                std::vector<Piece>& pieces);
+  void open_files_of(const std::vector<Piece>& pieces);
   void resolve_if_large(Piece& piece);
   Plan plan_resolved(std::vector<Piece> pieces, const PlanLimits& limits);
   void require_ranges(const Plan& plan);
+  void run_remote(const Plan& plan, const std::function<void()>& pulse);
   void run_step(const Plan& plan, std::size_t step, Worker& worker, Stores stores);
   void produce(const Extent& extent, Worker& worker);
 
@@ -104,6 +110,8 @@ class Engine {
   Ledger ledger_;
   Tally tally_;
   std::vector<Worker> workers_;
+  // How many of the workers run at once: with a GPU, and now. The others are for slow storage.
+  std::size_t threads_with_gpu_ = 1;
   std::size_t threads_ = 1;
   std::vector<Device> gpus_;
   std::unordered_map<const Entry*, std::string> names_;

@@ -4,12 +4,6 @@
 #include "shard/fail.h"
 
 namespace shardwright {
-namespace {
-
-// Well below the usual limit of 1,024 descriptors.
-constexpr std::size_t kMostOpen = 256;
-
-}  // namespace
 
 OpenFiles::OpenFiles(FileSystem& file_system, std::int64_t decoder_memory)
     : file_system_(file_system), decoders_(std::make_shared<DecoderCache>(decoder_memory)) {}
@@ -20,18 +14,22 @@ std::shared_ptr<const File> OpenFiles::get(const SourceFile& source) {
 }
 
 std::shared_ptr<const File> OpenFiles::get_stored(const SourceFile& source) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   Known& known = known_.try_emplace(source.path, Known{source.version}).first->second;
+  if (known.file) return known.file;
+  lock.unlock();  // Opening may take long, and other threads have other files to open.
+  std::shared_ptr<const File> file = file_system_.open(source.path);
+  lock.lock();
+  if (known.version != 0 && known.version != file->version()) {
+    fail<IoError>("{}: changed while it was being read", printable(source.path));
+  }
   if (known.file) return known.file;
   if (open_.size() == kMostOpen) {
     open_.front()->file->require_unchanged();
     open_.front()->file = nullptr;
     open_.pop_front();
   }
-  std::shared_ptr<const File> file = file_system_.open(source.path);
-  if (known.version != 0 && known.version != file->version()) {
-    fail<IoError>("{}: changed while it was being read", printable(source.path));
-  }
+  if (!file->is_local()) has_remote_ = true;
   known = {file->version(), file};
   open_.push_back(&known);
   return file;

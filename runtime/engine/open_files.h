@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -15,6 +16,9 @@ class DecoderCache;
 /// Thread-safe.
 class OpenFiles {
  public:
+  /// Well below the usual limit of 1,024 descriptors.
+  static constexpr std::size_t kMostOpen = 256;
+
   /// `decoder_memory` bounds what is kept of encoded sources between reads.
   OpenFiles(FileSystem& file_system, std::int64_t decoder_memory);
 
@@ -25,6 +29,8 @@ class OpenFiles {
   void require_unchanged();
   /// How many distinct files have been opened.
   std::int64_t count();
+  /// Whether any of them may lie across a network.
+  bool has_remote() const { return has_remote_; }
 
  private:
   struct Known {
@@ -36,6 +42,7 @@ class OpenFiles {
 
   FileSystem& file_system_;
   std::shared_ptr<DecoderCache> decoders_;
+  std::atomic<bool> has_remote_ = false;
   std::mutex mutex_;
   std::unordered_map<std::string, Known> known_;
   std::deque<Known*> open_;

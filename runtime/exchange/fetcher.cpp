@@ -31,19 +31,24 @@ Needs needs_of(const std::vector<Piece>& pieces, FileSystem& files, Engine& engi
                int hosts) {
   Needs needs{{.mode = mode, .stripe = engine.stripe_size(), .memory = engine.memory()}};
   std::unordered_set<std::string_view> seen;
+  std::vector<const SourceFile*> sources;
   for (const Piece& piece : pieces) {
     engine.use(piece.target_device);
     needs.facts.has_gpu |= !piece.target_device.is_host();
     needs.facts.has_large_frame |= has_large_frame(piece);
     needs.facts.has_held |= piece.source.held != nullptr;
     const SourceFile* file = piece.source.file.get();
-    if (file == nullptr || !seen.insert(file->path).second) continue;
-    if (files.kind(file->path) == PathKind::missing) {
-      needs.hidden.insert(file->path);
-    } else if (mode == ReadMode::automatic && hosts > 1 && !needs.facts.has_network_file) {
-      needs.facts.has_network_file = !engine.open(*file)->is_local();
-    }
+    if (file != nullptr && seen.insert(file->path).second) sources.push_back(file);
   }
+  std::mutex mutex;
+  engine.overlap(sources.size(), [&](std::size_t i) {
+    const bool is_hidden = files.kind(sources[i]->path) == PathKind::missing;
+    const bool is_remote = !is_hidden && mode == ReadMode::automatic && hosts > 1 &&
+                           !engine.open(*sources[i])->is_local();
+    const std::lock_guard lock(mutex);
+    if (is_hidden) needs.hidden.insert(sources[i]->path);
+    needs.facts.has_network_file |= is_remote;
+  });
   return needs;
 }
 

@@ -5,7 +5,10 @@
 #include <shardwright/error.h>
 
 #include "formats/io/forwarding_file_system.h"
+#include "formats/native/native.h"
+#include "formats/native/tables.h"
 #include "formats/open.h"
+#include "formats/recognize.h"
 #include "formats/run/steps.h"
 #include "runtime/exchange/pooled_file_system.h"
 #include "shard/crc.h"
@@ -70,6 +73,24 @@ std::string judge(std::vector<std::string>& attempts) {
   return encode_fixed(is_one_path && attempts.size() > 1 ? Verdict::pool : Verdict::fail);
 }
 
+// The step of a run, or else the path itself; and its tables, if it is a native checkpoint.
+std::pair<std::string, std::string> look_first(FileSystem& files, const std::string& path) {
+  if (files.kind(path) != PathKind::directory) return {path, ""};
+  std::vector<std::string> names = files.list(path);
+  const std::string step = newest_step_among(names, path);
+  const std::string& folder = step.empty() ? path : step;
+  try {
+    if (!step.empty()) names = files.list(step);
+    if (checkpoint_names(names) != std::vector<std::string>{native::kIndexName} ||
+        !steps_among(names).empty())
+      return {folder, ""};
+    return {folder, read_native_tables(*files.open(path_inside(folder, native::kIndexName, folder)))
+                        .value_or("")};
+  } catch (const Error&) {
+    return {folder, ""};  // Opening it in the usual way says what is wrong.
+  }
+}
+
 }  // namespace
 
 std::string newest_step_together(Communicator& group, FileSystem& files, const std::string& path) {
@@ -84,8 +105,28 @@ std::string newest_step_together(Communicator& group, FileSystem& files, const s
 
 Catalog open_together(Communicator& group, FileSystem& files, const std::string& given_path,
                       OrderReader::Versions& versions) {
-  const std::string path = newest_step_together(group, files, given_path);
+  const std::string found = group.round(
+      kOpening, [&] { return given_path; },
+      [&](std::vector<std::string>& paths) {
+        if (!std::equal(paths.begin() + 1, paths.end(), paths.begin())) return std::string();
+        const auto [step, tables] = look_first(files, given_path);
+        BinaryWriter out;
+        out.text(step);
+        out.text(tables);
+        return out.take();
+      });
+  BinaryReader in(found);
+  const std::string path(found.empty() ? given_path : in.text());
   Catalog catalog;
+  // A native checkpoint's files are named after its index, so no rank can mistake another's for
+  // them.
+  if (const std::string_view tables = found.empty() ? "" : in.text(); !tables.empty()) {
+    group.together(kOpening, [&] {
+      catalog = open_native_tables(tables, path_inside(path, native::kIndexName, path));
+      catalog.surroundings.folder = path;
+    });
+    return catalog;
+  }
   std::exception_ptr failure;
   const auto attempt = [&] {
     BinaryWriter out;

@@ -68,7 +68,8 @@ List unite_groups(const std::string& name, const Holdings& holdings) {
 
 class Uniter {
  public:
-  explicit Uniter(int ranks) : balancer_(ranks) {}
+  Uniter(int ranks, bool are_alike)
+      : balancer_(ranks), all_(Mesh::line(ranks)), stands_for_all_(are_alike) {}
 
   Value unite(const std::string& name, const Holdings& holdings) {
     const Value& first = *holdings[0].value;
@@ -88,8 +89,11 @@ class Uniter {
               name, holdings, [](const Value& v) -> auto& { return v.as<Object>().parts; })};
     }
     if (!first.is<Dict>()) return first;
+    const bool outer = stands_for_all_;
+    stands_for_all_ = outer && first.as<Dict>().kind() != Dict::Kind::per_rank;
     Dict dict = unite_items(
         name, holdings, [](const Value& v) -> auto& { return v.as<Dict>(); });
+    stands_for_all_ = outer;
     dict.set_kind(first.as<Dict>().kind());
     dict.attributes() = unite_items(
         name, holdings, [](const Value& v) -> auto& { return v.as<Dict>().attributes(); });
@@ -132,6 +136,7 @@ class Uniter {
   Value unite_tensor(const std::string& name, const Holdings& holdings) {
     std::vector<const TensorNote*> notes;
     for (const Holding& holding : holdings) notes.push_back(&note_of(*holding.value));
+    if (stands_for_all_) notes.push_back(nullptr);
     Value& united = tensors_[notes];
     if (!united.is<None>()) return united;
 
@@ -144,7 +149,10 @@ class Uniter {
           return note_of(*holding.value).sharding == first.sharding &&
                  first.sharding.mesh().coordinate(holding.rank);
         });
-    if (is_one_mesh) {
+    if (stands_for_all_ && first.sharding.mesh().shape().empty()) {
+      note->has_replicas = true;
+      note->sharding = Balancer::only(choose(*note, all_.ranks(), numel(note->shape)));
+    } else if (stands_for_all_ || is_one_mesh) {
       keep_one_replica(*note);
     } else {
       list_distinct_boxes(name, holdings, *note);
@@ -207,15 +215,17 @@ class Uniter {
   }
 
   Balancer balancer_;
+  Mesh all_;
+  bool stands_for_all_;
   std::map<std::vector<const TensorNote*>, Value> tensors_;
 };
 
 }  // namespace
 
-Value unite_states(const std::vector<Value>& states) {
+Value unite_states(const std::vector<Value>& states, bool are_alike) {
   Holdings roots;
   for (const Value& state : states) roots.push_back({static_cast<int>(roots.size()), &state});
-  return Uniter(static_cast<int>(states.size())).unite("", roots);
+  return Uniter(static_cast<int>(states.size()), are_alike).unite("", roots);
 }
 
 }  // namespace shardwright

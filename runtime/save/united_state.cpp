@@ -53,6 +53,59 @@ class Attacher {
   std::unordered_map<const Entry*, std::size_t> positions_;
 };
 
+// Takes the PerRank values out of a tree, and returns them in the dicts that lead to them.
+Dict take_per_rank(Dict& tree) {
+  Dict taken;
+  for (auto& [key, value] : tree) {
+    auto* dict = value.get_if<Dict>();
+    if (dict == nullptr) continue;
+    Dict own =
+        dict->kind() == Dict::Kind::per_rank ? std::exchange(*dict, {}) : take_per_rank(*dict);
+    if (!own.empty()) taken[key] = std::move(own);
+  }
+  return taken;
+}
+
+// Equal on two ranks if they hold the same names and values, whole or on the same meshes.
+std::string likeness_of(const Value& shared) {
+  bool is_regular = true;
+  walk(shared, [&](const std::string&, const Value& node) {
+    const auto* sharded = node.get_if<ShardedTensor>();
+    is_regular =
+        is_regular && (sharded == nullptr || (sharded->sharding().is_regular() &&
+                                              !sharded->sharding().mesh().shape().empty()));
+    return is_regular;
+  });
+  return is_regular ? encode_fixed(std::hash<std::string>()(encode_notes(shared, 0))) : "";
+}
+
+bool are_all_equal(Communicator& group, std::string_view phase, const Communicator::Work& work) {
+  const auto judge = [](std::vector<std::string>& all) {
+    return std::equal(all.begin() + 1, all.end(), all.begin()) ? all[0] : std::string();
+  };
+  return !group.round(phase, work, judge).empty();
+}
+
+// Collective. Where the ranks are alike, rank 0 hears only of their PerRank values.
+std::string unite_anew(Communicator& group, std::string_view phase, const Value& own) {
+  Dict per_rank;
+  const bool are_alike = group.size() > 1 && are_all_equal(group, phase, [&] {
+                           Value shared = own;
+                           per_rank = take_per_rank(shared.as<Dict>());
+                           return likeness_of(shared);
+                         });
+  return group.round(
+      phase,
+      [&] {
+        return encode_notes(are_alike && group.rank() > 0 ? Value(per_rank) : own, group.rank());
+      },
+      [&](std::vector<std::string>& messages) {
+        std::vector<Value> states;
+        for (const std::string& message : messages) states.push_back(decode_notes(message));
+        return encode_notes(unite_states(states, are_alike), 0);
+      });
+}
+
 std::string digest_replicas(Engine& engine, const std::vector<UnitedTensor>& tensors) {
   std::vector<Slot> slots;
   std::vector<std::string> places;
@@ -133,16 +186,9 @@ UnitedState::UnitedState(Communicator& group, Engine& engine, const std::functio
     own = flatten_state(state(), group.rank(), group.size());
     return cache != nullptr ? cache->describe(own, group.rank()) : std::string();
   };
-  const auto unite = [](std::vector<std::string>& messages) {
-    std::vector<Value> states;
-    for (const std::string& message : messages) states.push_back(decode_notes(message));
-    return encode_notes(unite_states(states), 0);
-  };
   std::string united = group.round(kPhase, describe, UnionCache::merge);
   is_reused = !united.empty();
-  if (!is_reused)
-    united = group.round(
-        kPhase, [&] { return encode_notes(own, group.rank()); }, unite);
+  if (!is_reused) united = unite_anew(group, kPhase, own);
   group.together(kPhase, [&] {
     root = is_reused ? cache->renewed(united) : decode_notes(united);
     if (cache != nullptr && !is_reused) cache->remember(root);
@@ -152,8 +198,15 @@ UnitedState::UnitedState(Communicator& group, Engine& engine, const std::functio
 }
 
 ReplicaFaults UnitedState::compare_replicas(Communicator& group, Engine& engine) const {
+  constexpr std::string_view kPhase = "comparing replicas";
+  std::string own;
+  const auto summary = [&] {
+    own = digest_replicas(engine, tensors);
+    return encode_fixed(std::hash<std::string>()(own));
+  };
+  if (are_all_equal(group, kPhase, summary)) return {};
   const std::string found = group.round(
-      "comparing replicas", [&] { return digest_replicas(engine, tensors); },
+      kPhase, [&] { return own; },
       [&](std::vector<std::string>& digests) { return compare_digests(digests, tensors); });
   BinaryReader in(found);
   ReplicaFaults faults{.ranks = std::string(in.text())};

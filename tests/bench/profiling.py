@@ -6,7 +6,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from runs import Run, checked, run_native, slowest, spread
+from runs import Run, slowest, spread, time_load
 from workloads import LOAD_RANKS, Workload
 
 # Each row's format.
@@ -14,9 +14,7 @@ ROWS = {"dense-dcp-profiled": "dcp"}
 
 
 def time_one(workload: Workload, format: str, **profile: Path) -> Run:
-    request = {"path": workload.checkpoint(format), "manifest": workload.manifest, "by": "rows"}
-    result = run_native(LOAD_RANKS, operation="load", read="auto", **request, **profile)
-    return checked(result, "Shardwright", workload, "rows")
+    return time_load(workload, format, "rows", LOAD_RANKS, "auto", **profile)
 
 
 def measure(name: str, workload: Workload, rounds: int) -> dict[str, str]:

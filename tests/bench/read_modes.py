@@ -5,7 +5,7 @@ import statistics
 import sys
 from dataclasses import dataclass
 
-from runs import Run, slowest, spread, time_load
+from runs import Run, files_of, slowest, spread, time_load
 from workloads import SHARING_RANKS, Workload
 
 MODES = ("direct", "shared", "auto")
@@ -34,8 +34,7 @@ ROWS = [
 
 def measure(row: Row, workload: Workload, rounds: int) -> dict[str, str]:
     """The cells of one row. The modes take turns, after a run that warms the page cache."""
-    path = workload.checkpoint(row.format)
-    size = sum(file.stat().st_size for file in ([path] if path.is_file() else path.iterdir()))
+    size = sum(files_of(workload.checkpoint(row.format)).values())
     os.sync()
     time_load(workload, row.format, "columns", SHARING_RANKS)
     runs: dict[str, list[Run]] = {mode: [] for mode in MODES}

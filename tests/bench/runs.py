@@ -2,8 +2,10 @@
 
 import json
 import statistics
+from pathlib import Path
 
 from programs import program, run
+from targets import VARIANTS
 from workloads import Workload
 
 # What each rank measured in one run.
@@ -30,12 +32,18 @@ def checked(result: Run, who: str, workload: Workload, by: str) -> Run:
     return result
 
 
-def time_load(workload: Workload, format: str, by: str, ranks: int, read: str = "auto") -> Run:
-    path = workload.checkpoint(format)
-    result = run_native(
-        ranks, operation="load", path=path, manifest=workload.manifest, by=by, read=read
-    )
+def time_load(
+    workload: Workload, format: str, by: str, ranks: int, read: str = "auto", **more: object
+) -> Run:
+    request = {"path": workload.checkpoint(format), "manifest": workload.manifest, "by": by}
+    policy = VARIANTS[workload.variant].policy
+    result = run_native(ranks, operation="load", read=read, policy=policy, **request, **more)
     return checked(result, "Shardwright", workload, by)
+
+
+def files_of(path: Path) -> dict[Path, int]:
+    """With their sizes."""
+    return {file: file.stat().st_size for file in ([path] if path.is_file() else path.iterdir())}
 
 
 def slowest(runs: list[Run]) -> list[float]:

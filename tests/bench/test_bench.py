@@ -2,10 +2,12 @@
 
 import math
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 
 import bench
+import loads
 import read_modes
 import workloads
 
@@ -31,20 +33,22 @@ def test_the_full_workloads_have_the_documented_sizes():
 
 
 def test_the_rows_load_the_right_bytes(scratch, capsys):
-    bench.main([str(scratch), *SMALL, "--no-peers", "--rows", "*s", "*e-dcp-r*-4"])
+    rows = ["dense-*s", "many-dcp-rows", "*e-dcp-r*-4"]
+    bench.main([str(scratch), *SMALL, "--no-peers", "--rows", *rows, "--chart", str(scratch / "c")])
     output = capsys.readouterr().out
-    for row in bench.ROWS:
+    for row in loads.ROWS[:8]:
         _, costs = cells_of(output, row.name)
         assert float(costs[0]) >= 1
+        assert row.name in "".join(ElementTree.parse(scratch / "c").getroot().itertext())
     [modes] = cells_of(output, read_modes.ROWS[0].name)
     assert float(modes[-3]) > 3 > 1.05 > float(modes[-2])
 
 
 def test_the_peers_load_the_same_bytes(scratch, capsys):
-    bench.main([str(scratch), *SMALL, "--rows", "dense-[ds]*-columns"])
+    bench.main([str(scratch), *SMALL, "--rows", "dense-safetensors-columns", "dense-dcp-columns"])
     output = capsys.readouterr().out
-    assert "`dcp.load`" in cells_of(output, "dense-dcp-columns")[0][1]
-    assert "`get_slice`" in cells_of(output, "dense-safetensors-columns")[0][1]
+    assert "`dcp.load`" in cells_of(output, "dense-dcp-columns")[0][3]
+    assert cells_of(output, "dense-safetensors-columns")[0][3].count("`") == 2 * 4
     assert cells_of(output, "dense-dcp-rows") == []
 
 
@@ -77,3 +81,17 @@ def test_a_wrong_byte_stops_the_benchmark(scratch, tmp_path):
 def test_the_profiled_load_is_seen_by_its_profile(scratch, capsys):
     bench.main([str(scratch), *SMALL, "--rows", "dense-dcp-profiled"])
     assert float(cells_of(capsys.readouterr().out, "dense-dcp-profiled")[0][-1]) > 0
+
+
+def test_the_variations_load_what_pytorch_makes_of_the_tensors(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "*-native-[ft]*", "*bfloat16", "*native-c*-slow"])
+    output = capsys.readouterr().out
+    assert float(cells_of(output, "dense-native-fused")[0][3]) >= 1
+    assert int(cells_of(output, "dense-native-columns-slow")[0][-1]) > 4
+
+
+def test_a_simulated_rank_opens_only_the_files_that_it_reads(scratch, capsys):
+    bench.main([str(scratch), "--rows", "scale-405b-4096"])
+    [cells] = cells_of(capsys.readouterr().out, "scale-405b-4096")
+    assert cells[0] == "3,411"
+    assert 0 < int(cells[-1]) < 20

@@ -1,17 +1,18 @@
 """One gloo rank of what PyTorch does in the benchmark.
 
 Usage: torch_rank.py save MANIFEST BY SAFETENSORS DESTINATION
-       torch_rank.py PEER MANIFEST BY CHECKPOINT      prints what it measured, as a line of JSON
+       torch_rank.py load MANIFEST BY PATHS_BY_PEER   prints what it measured, as lines of JSON
        torch_rank.py SAVER MANIFEST BY SAFETENSORS DESTINATION      the same, for a save
        torch_rank.py dcp_to_torch SOURCE DESTINATION  the same, in one process without gloo
 """
 
+import gc
 import json
 import re
 import sys
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import shardwright as sw
+from targets import cut_dimension, part_of
 
 # A rank's slice of a tensor, and where that lies in the whole.
 Slices = dict[str, tuple[torch.Tensor, tuple[slice, ...]]]
@@ -36,12 +38,17 @@ def allocate(manifest: Path, by: str) -> tuple[State, Slices]:
     mesh = init_device_mesh("cpu", (ranks,))
     state: State = {}
     slices: Slices = {}
-    for name, shape in json.loads(manifest.read_text())["tensors"]:
-        dim = 1 if by == "columns" and len(shape) > 1 else 0
-        size = shape[dim] // ranks
-        local = torch.ones([*shape[:dim], size, *shape[dim + 1 :]], dtype=torch.bfloat16)
-        slices[name] = local, (slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)
-        state[name] = DTensor.from_local(local, mesh, [Shard(dim)])
+    target = json.loads(manifest.read_text())
+    for name, shape in target["tensors"]:
+        dim = cut_dimension(by, len(shape))
+        whole = torch.empty(shape, device="meta")
+        rows = part_of(shape[dim], ranks, rank)
+        where = (slice(None),) * dim + (rows,)
+        local = torch.ones(whole[where].shape, dtype=getattr(torch, target["dtype"]))
+        slices[name] = local, where
+        state[name] = DTensor.from_local(
+            local, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride()
+        )
     return state, slices
 
 
@@ -59,10 +66,51 @@ def load_ours(path: str, state: State, slices: Slices) -> None:
     sw.load(state, path, {"unexpected": "ignore"})
 
 
+def take_slices(tensors: Iterable[tuple[str, torch.Tensor]], slices: Slices) -> None:
+    for name, tensor in tensors:
+        if name in slices:
+            slices[name][0].copy_(tensor[slices[name][1]])
+
+
+def load_mapped(path: str, state: State, slices: Slices) -> None:
+    take_slices(torch.load(path, mmap=True).items(), slices)
+
+
+def load_streamed(path: str, state: State, slices: Slices) -> None:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(path)
+        take_slices(streamer.get_tensors(), slices)
+
+
+def load_fast(path: str, state: State, slices: Slices) -> None:
+    from fastsafetensors import SafeTensorsFileLoader
+
+    loader = SafeTensorsFileLoader(dist.group.WORLD, "cpu", nogds=True)
+    loader.add_filenames({rank: [path] * (rank == 0) for rank in range(dist.get_world_size())})
+    buffer = loader.copy_files_to_device()
+    for name, (local, where) in slices.items():
+        local.copy_(buffer.get_sharded(name, dim=len(where) - 1))
+    buffer.close()
+    loader.close()
+
+
+def load_tensorized(path: str, state: State, slices: Slices) -> None:
+    from tensorizer import TensorDeserializer
+
+    with TensorDeserializer(path, device="cpu", filter_func=slices.__contains__) as tensors:
+        take_slices(tensors.items(), slices)
+
+
 PEERS: dict[str, Callable[[str, State, Slices], None]] = {
     "sw.load": load_ours,
     "dcp.load": load_dcp,
     "get_slice": load_safetensors,
+    "torch.load": load_mapped,
+    "runai": load_streamed,
+    "fastsafetensors": load_fast,
+    "tensorizer": load_tensorized,
 }
 
 
@@ -75,7 +123,10 @@ def time_peer(peer: str, path: str, state: State, slices: Slices) -> dict[str, f
     # The last tensor is a small one. Loading it first keeps lazy imports out of the peer's time.
     last = next(reversed(state))
     PEERS[peer](path, {last: state[last]}, {last: slices[last]})
-
+    for local, _ in slices.values():
+        local.fill_(1)
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = memory_status("VmRSS")
     dist.barrier()
     start = time.perf_counter()
@@ -124,8 +175,9 @@ def main(operation: str, manifest: str, by: str, source: str, *destination: str)
         load_safetensors(source, state, slices)
         sys.stdout.write(json.dumps(time_save(operation, state, destination[0])) + "\n")
     else:
-        # One write, so that the ranks' lines cannot mix.
-        sys.stdout.write(json.dumps(time_peer(operation, source, state, slices)) + "\n")
+        for peer, path in json.loads(source).items():
+            # One write, so that the ranks' lines cannot mix.
+            sys.stdout.write(f"{peer} {json.dumps(time_peer(peer, path, state, slices))}\n")
     dist.destroy_process_group()
 
 

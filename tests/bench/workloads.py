@@ -5,12 +5,12 @@ import json
 import math
 import shutil
 import sys
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from programs import program, run, run_on_gloo
+from targets import describe_target
 
 SAVE_RANKS = 4
 LOAD_RANKS = 2
@@ -60,15 +60,13 @@ SHAPES: dict[str, Callable[[int], Shapes]] = {
 }
 
 
-def cut_dimension(by: str, dimensions: int) -> int:
-    return 1 if by == "columns" and dimensions > 1 else 0
-
-
 @dataclass(frozen=True)
 class Workload:
     name: str
     scale: int
     scratch: Path
+    # What the target is, if not the tensors as they are stored: a key of targets.VARIANTS.
+    variant: str = "plain"
 
     @property
     def folder(self) -> Path:
@@ -76,8 +74,13 @@ class Workload:
 
     @property
     def manifest(self) -> Path:
-        """JSON: names and shapes, and by "SHARDING/RANKS" the CRC-32 of each rank's slices."""
-        return self.folder / "manifest.json"
+        """JSON: the target's names, shapes and dtype, and the CRC-32 of each rank's slices."""
+        path = self.folder / f"{self.variant}.json"
+        if not path.exists():
+            path.write_text(
+                json.dumps(describe_target(self.checkpoint("safetensors"), self.variant))
+            )
+        return path
 
     def checkpoint(self, format: str) -> Path:
         path = self.folder / format
@@ -87,7 +90,7 @@ class Workload:
             partial = self.folder / f"{format}.partial"
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            (FLAT_WRITERS if self.name == "tenfold" else WRITERS)[format](self, partial / format)
+            (WRITERS | OWN_WRITERS.get(self.name, {}))[format](self, partial / format)
             (partial / format).rename(path)
             partial.rmdir()
         return path
@@ -99,20 +102,35 @@ def write_safetensors(workload: Workload, path: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    shapes = SHAPES[workload.name](workload.scale)
     generator = numpy.random.default_rng(0)
     tensors = {}
-    loads = [("rows", LOAD_RANKS), ("columns", LOAD_RANKS), ("columns", SHARING_RANKS), ("rows", 1)]
-    sums = {f"{by}/{ranks}": [0] * ranks for by, ranks in loads}
-    for name, shape in shapes.items():
-        noise = torch.from_numpy(generator.integers(-(2**15), 2**15, shape, dtype=numpy.int16))
-        tensors[name] = noise.view(torch.bfloat16)
-        for by, ranks in loads:
-            of_rank = sums[f"{by}/{ranks}"]
-            for rank, part in enumerate(noise.chunk(ranks, cut_dimension(by, len(shape)))):
-                of_rank[rank] = zlib.crc32(part.contiguous().numpy(), of_rank[rank])
-    workload.manifest.write_text(json.dumps({"tensors": list(shapes.items()), "crc": sums}))
+    for name, shape in SHAPES[workload.name](workload.scale).items():
+        noise = generator.integers(-(2**15), 2**15, shape, dtype=numpy.int16)
+        noise &= ~0x4000  # No NaN, whose bits a cast need not keep.
+        tensors[name] = torch.from_numpy(noise).view(torch.bfloat16)
     save_file(tensors, path, {"format": "pt"})
+
+
+def fetch_gpt2(workload: Workload, path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("openai-community/gpt2", "model.safetensors"), path)
+
+
+def write_torch(workload: Workload, path: Path) -> None:
+    import torch
+    from safetensors.torch import load_file
+
+    torch.save(load_file(workload.checkpoint("safetensors")), path)
+
+
+def write_tensorizer(workload: Workload, path: Path) -> None:
+    from safetensors.torch import load_file
+    from tensorizer import TensorSerializer
+
+    serializer = TensorSerializer(str(path))
+    serializer.write_state_dict(load_file(workload.checkpoint("safetensors")))
+    serializer.close()
 
 
 def write_dcp(workload: Workload, path: Path) -> None:
@@ -120,10 +138,9 @@ def write_dcp(workload: Workload, path: Path) -> None:
     run_on_gloo(TORCH_RANK, "save", workload.manifest, "rows", source, path, ranks=SAVE_RANKS)
 
 
-def write_converted(format: str, workload: Workload, path: Path) -> None:
-    options = ["--to", format, "--shards", SAVE_RANKS]
+def write_converted(options: str, workload: Workload, path: Path) -> None:
     source = workload.checkpoint("safetensors")
-    run(program("shardwright"), "convert", source, path, *options, timeout=1800)
+    run(program("shardwright"), "convert", source, path, *options.split(), timeout=1800)
 
 
 def write_zeros(workload: Workload, path: Path) -> None:
@@ -141,10 +158,17 @@ Writers = dict[str, Callable[[Workload, Path], None]]
 WRITERS: Writers = {
     "safetensors": write_safetensors,
     "dcp": write_dcp,
-    "native": functools.partial(write_converted, "hdf5"),
+    "torch": write_torch,
+    "tensorizer": write_tensorizer,
+    "native": functools.partial(write_converted, f"--shards {SAVE_RANKS}"),
+    "native64": functools.partial(write_converted, "--shards 64"),
+    "float32": functools.partial(write_converted, f"--shards {SAVE_RANKS} --dtype float32"),
 }
-# For a workload that does not fit in memory.
-FLAT_WRITERS: Writers = {
-    "safetensors": write_zeros,
-    "dcp": functools.partial(write_converted, "dcp"),
+OWN_WRITERS: dict[str, Writers] = {
+    "gpt2": {"safetensors": fetch_gpt2},
+    # This one does not fit in memory.
+    "tenfold": {
+        "safetensors": write_zeros,
+        "dcp": functools.partial(write_converted, f"--to dcp --shards {SAVE_RANKS}"),
+    },
 }

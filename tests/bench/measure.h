@@ -1,0 +1,51 @@
+#pragma once
+
+#include <isa-l/crc.h>
+
+#include <chrono>
+#include <cstring>
+#include <fstream>
+
+#include <nlohmann/json.hpp>
+
+#include <shardwright/shardwright.h>
+
+namespace shardwright::bench {
+
+using Json = nlohmann::json;
+
+inline std::int64_t memory_status(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(field + ":")) return std::stoll(line.substr(field.size() + 1)) * 1024;
+  }
+  throw IoError("/proc/self/status has no " + field);
+}
+
+inline std::uint32_t crc(std::uint32_t before, const std::byte* data, std::int64_t size) {
+  return crc32_gzip_refl(before, reinterpret_cast<const unsigned char*>(data), size);
+}
+
+/// Makes the kernel hand over the pages now, outside the timed part.
+inline void touch(const Tensor& tensor) { std::memset(tensor.data(), 1, tensor.nbytes()); }
+
+template <class Action>
+Json measure(const Group& group, const Action& action) {
+  const std::int64_t resident = memory_status("VmRSS");
+  group.barrier();
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  const std::int64_t peak = memory_status("VmHWM");
+  group.barrier();
+  return {{"rank", group.rank()}, {"seconds", time.count()}, {"before", resident}, {"peak", peak}};
+}
+
+// Each is one rank of an operation that bench_rank's argument names.
+Json time_bare_read(const Json& request, const Group& group);
+Json time_bare_copy(const Json& request, const Group& group);
+Json time_bare_write(const std::string& folder, const std::vector<Tensor>& slices,
+                     const Group& group);
+Json simulate_plan(const Json& request);
+
+}  // namespace shardwright::bench
