@@ -1,12 +1,12 @@
 # What megatron-llama and megatron-gpt2 share: any Megatron Core GPTModel, from rank files or from
 # torch_dist, becomes whole tensors, layer by layer, under Transformer Engine's names.
 let:
-  heads: num_attention_heads or n_head or args.num_attention_heads
   vocabulary: vocab_size or args.vocab_size or args.padded_vocab_size
   # The way back pads the vocabulary to a multiple of this: 128 times the tensor-parallel size.
   vocabulary_multiple: 128 * tp
   tp: 1
 rules:
+  - expect: {number: args.layernorm_zero_centered_gamma or args.apply_layernorm_1p or 0, is: 0}
   - {drop: ["*_extra_state*", "common_state.*", "rng_state*", "rerun_state*"], optional: true, only: forward}
   - join:
       - {match: ["*.word_embeddings.weight", output_layer.weight], dim: 0}

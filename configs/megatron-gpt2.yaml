@@ -1,6 +1,10 @@
 # Megatron Core's GPT to Transformers' GPT2LMHeadModel. Take a training checkpoint with
 # --select model. With --reverse, the way back.
+let:
+  heads: n_head or args.num_attention_heads
 rules:
+  - expect: {number: args.swiglu or 0, is: 0}
+  - expect: {number: args.group_query_attention or 0, is: 0}
   - include: megatron-common
   # Megatron has Q, K and V head by head; GPT-2 has all of Q, then K, then V.
   - split: {from: "*.linear_qkv.weight", to: ["*.q.weight", "*.k.weight", "*.v.weight"], groups: heads}
@@ -18,6 +22,7 @@ rules:
       - {from: "decoder.final_layernorm.*", to: "transformer.ln_f.*"}
   - rename: {from: output_layer.weight, to: lm_head.weight}
     optional: true
+  - {expect: {none: ["decoder.*", "embedding.*"]}, only: forward}
   - include: gpt2-linear
   # The hub's files lack the prefix, and have the attention masks.
   - rename: {regex: '^(wte|wpe|h|ln_f)\.', to: 'transformer.\1.'}

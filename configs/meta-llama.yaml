@@ -4,6 +4,7 @@ let:
   hidden: dim or hidden_size
   heads: n_heads or num_attention_heads
   kv_heads: n_kv_heads or num_key_value_heads or heads
+  head_size: head_dim or hidden / heads
   embedding_split: 0
 rules:
   - join:
@@ -13,6 +14,9 @@ rules:
       - {match: ["*norm.weight", "*.freqs"], replicate: true}
   # This fails if the embedding was joined along the wrong dim: Llama 2 needs meta-llama-2.
   - expect: {match: tok_embeddings.weight, shape: [-1, hidden]}
+  # And these if a rank's file is missing, or a number of heads is wrong.
+  - expect: {match: "*.wq.weight", shape: [heads * head_size, hidden]}
+  - expect: {match: "*.wk.weight", shape: [kv_heads * head_size, hidden]}
   - {drop: "*.rope.freqs", optional: true, only: forward}
   - tie: {from: tok_embeddings.weight, to: output.weight, if_missing: true}
     only: reverse

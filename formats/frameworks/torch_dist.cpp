@@ -21,7 +21,20 @@ bool is_undecayed(const std::string& name, const Shape& shape) {
          std::ssize(shape) - int{stacks(".layers.")} - int{stacks(".experts.")} == 1;
 }
 
-// From "optimizer.state.KIND.PARAMETER". Leaves everything as it is unless all of it can be placed.
+// Megatron drops the key "model" when it saves a training state.
+void nest_model(Dict& root) {
+  Dict nested{{"model", Dict()}};
+  for (auto& [key, value] : root) {
+    const std::string name = key_name(key);
+    const bool is_beside = name.find("optimizer") < name.find('.') ||
+                           name.starts_with("chained_") || name.starts_with("rng_state") ||
+                           name.starts_with("rerun_state");
+    (is_beside ? nested : nested.at("model").as<Dict>())[key] = std::move(value);
+  }
+  root = std::move(nested);
+}
+
+// From "optimizer.state.KIND.PARAMETER". Leaves the keys as they are unless all can be placed.
 void nest_optimizer(Dict& root, const Field& common) {
   constexpr std::string_view kPrefix = "optimizer.state.";
   const Field inner =
@@ -29,17 +42,12 @@ void nest_optimizer(Dict& root, const Field& common) {
   const std::vector<Field> saved = inner["param_groups"].items();
   List groups;
   for (const Field& group : saved) groups.emplace_back(group.dict()).as<Dict>()["params"] = List();
-  Dict model;
   Dict state;
-  Dict rest;
+  std::vector<Value> placed;
   for (const auto& [key, value] : root) {
     const std::string name = key_name(key);
     const std::size_t dot = name.find('.', kPrefix.size());
-    if (!name.starts_with(kPrefix) || dot == name.npos || !is_tensor(value)) {
-      const bool is_beside = name.starts_with("optimizer") || name.find("_state") < name.find('.');
-      (is_beside ? rest : model)[key] = value;
-      continue;
-    }
+    if (!name.starts_with(kPrefix) || dot == name.npos || !is_tensor(value)) continue;
     const std::string parameter = name.substr(dot + 1);
     if (!state.contains(parameter)) {
       const bool decays = !is_undecayed(parameter, value.as<StoredTensor>().shape());
@@ -57,13 +65,12 @@ void nest_optimizer(Dict& root, const Field& common) {
                           : step.value();
       }
     }
-    const std::string kind = name.substr(kPrefix.size(), dot - kPrefix.size());
-    state.at(parameter).as<Dict>()[kind] = value;
+    state.at(parameter).as<Dict>()[name.substr(kPrefix.size(), dot - kPrefix.size())] = value;
+    placed.push_back(key);
   }
-  if (state.empty()) return;
-  root = {{"model", std::move(model)},
-          {"optimizer", Dict{{"state", std::move(state)}, {"param_groups", std::move(groups)}}}};
-  for (DictItem& item : rest) root[item.key] = std::move(item.value);
+  if (placed.empty() || root.contains("optimizer")) return;
+  for (const Value& key : placed) root.erase(key);
+  root["optimizer"] = Dict{{"state", std::move(state)}, {"param_groups", std::move(groups)}};
 }
 
 }  // namespace
@@ -88,6 +95,7 @@ void complete_torch_dist(FileSystem& files, const std::string& directory, Catalo
   }
   const Field fields(&common, printable(path));
   note_arguments(fields["args"], catalog);
+  if (fields["args"] || fields["optimizer"]) nest_model(*root);
   nest_optimizer(*root, fields);
   (*root)["common_state"] = std::move(common);
 }

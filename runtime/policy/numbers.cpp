@@ -162,10 +162,19 @@ std::int64_t Numbers::positive(const Expression& expression) {
   return value;
 }
 
+void Numbers::enter(const Lets& lets) {
+  if (lets == lets_) return;
+  lets_ = lets;
+  known_.clear();
+}
+
 Maybe Numbers::look_up(const std::string& name) {
-  const auto defined = definitions_.find(name);
+  if (set_.contains(name)) return set_.at(name);
+  const auto let =
+      std::ranges::find_if(lets_, [&](const auto& one) { return one->contains(name); });
   // Within its own definition, a name means the checkpoint's.
-  if (defined != definitions_.end() && std::ranges::count(open_, name) == 0) {
+  if (let != lets_.end() && std::ranges::count(open_, name) == 0) {
+    const auto defined = (*let)->find(name);
     if (const auto known = known_.find(name); known != known_.end()) return known->second;
     if (open_.size() == kDeepestDefinition)
       fail<PolicyError>("{}: definitions are nested too deeply", defined->second.place());

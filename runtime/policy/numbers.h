@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -26,13 +27,19 @@ class Expression {
 };
 
 using Definitions = std::map<std::string, Expression>;
+/// The `let` of a rule's own file comes last, after those of the files that include it.
+using Lets = std::vector<std::shared_ptr<const Definitions>>;
 
-/// The values of names for one checkpoint: the policy's definitions, and else what the checkpoint
-/// or the files beside it say. Those are read when first needed. Both arguments must outlive it.
+/// The values of names for one checkpoint: those that were set, the policy's definitions, and else
+/// what the checkpoint or the files beside it say. Those are read when first needed. Both arguments
+/// must outlive it.
 class Numbers {
  public:
-  Numbers(const Definitions& definitions, const Surroundings& surroundings)
-      : definitions_(definitions), surroundings_(surroundings) {}
+  Numbers(const std::map<std::string, std::int64_t>& set, const Surroundings& surroundings)
+      : set_(set), surroundings_(surroundings) {}
+
+  /// Says which definitions hold from now on.
+  void enter(const Lets& lets);
 
   /// Throws a PolicyError with the expression's line.
   std::int64_t operator()(const Expression& expression);
@@ -45,8 +52,9 @@ class Numbers {
  private:
   std::optional<std::int64_t> look_up(const std::string& name);
 
-  const Definitions& definitions_;
+  const std::map<std::string, std::int64_t>& set_;
   const Surroundings& surroundings_;
+  Lets lets_;
   std::optional<std::map<std::string, std::int64_t>> beside_;
   std::map<std::string, std::optional<std::int64_t>> known_;
   std::vector<std::string> open_;

@@ -1,10 +1,38 @@
 #include "runtime/policy/policy_rules.h"
 
 #include <algorithm>
+#include <iterator>
+#include <sstream>
 
 #include "shard/fail.h"
 
 namespace shardwright {
+
+namespace {
+
+// Appends the definitions under a mapping's `let`, if it has one.
+Lets with_let(Lets lets, const Setting& mapping) {
+  const Setting* let = mapping.find("let");
+  if (let == nullptr) return lets;
+  if (let->kind != Setting::Kind::mapping && let->kind != Setting::Kind::nothing)
+    let->expected("numbers by name");
+  Definitions definitions;
+  for (const Setting& item : let->children) definitions.emplace(item.key, Expression(item));
+  lets.push_back(std::make_shared<const Definitions>(std::move(definitions)));
+  return lets;
+}
+
+void add_words(const Setting& setting, std::set<std::string>& words) {
+  std::string text = setting.scalar;
+  std::ranges::replace_if(
+      text, [](char c) { return std::string_view("+-*/()").find(c) != std::string_view::npos; },
+      ' ');
+  std::istringstream stream(text);
+  words.insert(std::istream_iterator<std::string>(stream), {});
+  for (const Setting& child : setting.children) add_words(child, words);
+}
+
+}  // namespace
 
 PolicyRules::PolicyRules(const Setting& document, const Open& open) {
   if (document.kind == Setting::Kind::nothing) return;
@@ -21,16 +49,13 @@ PolicyRules::PolicyRules(const Setting& document, const Open& open) {
   if (const Setting* select = document.find("select")) {
     set_select(select->name(), select->place() + " (select)");
   }
-  if (const Setting* let = document.find("let")) {
-    if (let->kind != Setting::Kind::mapping && let->kind != Setting::Kind::nothing)
-      let->expected("numbers by name");
-    for (const Setting& item : let->children) definitions_.emplace(item.key, Expression(item));
-  }
+  lets_ = with_let({}, document);
+  add_words(document, words_);
   if (const Setting* mesh = document.find("mesh")) shards_.set_mesh(*mesh);
   if (const Setting* shard = document.find("shard")) {
     for (const Setting& item : shard->items()) {
       item.allow_keys({"match", "dim", "replicate", "parts", "heads"});
-      shards_.add(item);
+      shards_.add(item, lets_);
     }
   }
   if (const Setting* rules = document.find("rules")) {
@@ -67,16 +92,16 @@ PolicyRules::Tolerance PolicyRules::Tolerance::parse(const Setting& setting) {
 }
 
 void PolicyRules::add_step(const Setting& item) {
-  steps_.push_back(Step::parse(item));
+  steps_.emplace_back(Step::parse(item)).lets = lets_;
   if (const Setting* join = item.find("join")) {
     ShardRules undone;
-    for (const Setting& one : join->one_or_more()) undone.add(one);
-    shards_backwards_.append(undone, steps_.back().options.under);
+    for (const Setting& one : join->one_or_more()) undone.add(one, lets_);
+    shards_backwards_.append(undone, steps_.back().options.under, {});
   }
 }
 
 void PolicyRules::include(const Setting& item, PolicyRules other) {
-  item.allow_keys({"include", "reverse", "under", "optional", "only"});
+  item.allow_keys({"include", "let", "reverse", "under", "optional", "only"});
   if (const Setting* reverse = item.find("reverse"); reverse != nullptr && reverse->flag())
     other = other.reversed();
   if (!other.own_key_place_.empty())
@@ -92,11 +117,17 @@ void PolicyRules::include(const Setting& item, PolicyRules other) {
   // Steps for the way back are listed last to first.
   if (const Setting* only = item.find("only"); only != nullptr && only->scalar == "reverse")
     std::ranges::reverse(other.steps_);
-  for (const Step& step : other.steps_) steps_.emplace_back(step).confine(item);
-  definitions_.merge(other.definitions_);
+  Lets outer = with_let({}, item);
+  outer.insert(outer.end(), lets_.begin(), lets_.end());
+  for (Step& step : other.steps_) {
+    step.confine(item);
+    step.lets.insert(step.lets.begin(), outer.begin(), outer.end());
+    steps_.push_back(std::move(step));
+  }
+  words_.merge(other.words_);
   const Setting* under = item.find("under");
-  shards_.append(other.shards_, under != nullptr ? under->name() : "");
-  shards_backwards_.append(other.shards_backwards_, under != nullptr ? under->name() : "");
+  shards_.append(other.shards_, under != nullptr ? under->name() : "", outer);
+  shards_backwards_.append(other.shards_backwards_, under != nullptr ? under->name() : "", outer);
 }
 
 PolicyRules PolicyRules::reversed() const {
@@ -111,8 +142,12 @@ PolicyRules PolicyRules::reversed() const {
 }
 
 void PolicyRules::set_number(const std::string& name, std::int64_t value) {
-  definitions_.insert_or_assign(
-      name, Expression({Setting::Kind::scalar, "--set", 1, name, std::to_string(value)}));
+  if (!words_.contains(name)) {
+    fail<PolicyError>(
+        "the policy uses no number named {}; {:.200}", quote(name),
+        words_.empty() ? "it has none" : suggest(name, {words_.begin(), words_.end()}));
+  }
+  set_[name] = value;
 }
 
 void PolicyRules::set_select(std::string subtree, std::string label) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 #include "runtime/policy/rule.h"
@@ -19,7 +20,7 @@ class PolicyRules {
 
   /// Throws a PolicyError with the line of a rule that has no inverse.
   PolicyRules reversed() const;
-  /// Overrides `let`.
+  /// Overrides `let`. Throws a PolicyError for a name that the policy does not have.
   void set_number(const std::string& name, std::int64_t value);
 
   /// Replaces `select`. `label` is as in Origin::rule.
@@ -29,9 +30,7 @@ class PolicyRules {
   /// Applies `select` and the rules, reading no payload, and records the origin of each moved name.
   Catalog apply(Catalog catalog) const;
 
-  Numbers numbers_for(const Surroundings& surroundings) const {
-    return {definitions_, surroundings};
-  }
+  Numbers numbers_for(const Surroundings& surroundings) const { return {set_, surroundings}; }
   const ShardRules& shards() const { return shards_; }
   bool matches_wrappers() const { return matches_wrappers_; }
   bool may_resize(std::string_view name) const { return resize_.matches(name); }
@@ -58,7 +57,10 @@ class PolicyRules {
   std::string select_;
   std::string select_label_;
   std::vector<Step> steps_;
-  Definitions definitions_;
+  Lets lets_;
+  std::map<std::string, std::int64_t> set_;
+  // Every word in it and its includes, among which are the names of its numbers.
+  std::set<std::string> words_;
   ShardRules shards_;
   // What its `join` rules undo.
   ShardRules shards_backwards_;

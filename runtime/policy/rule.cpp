@@ -149,6 +149,7 @@ RulePtr layout_rule_from(std::function<void(Scope&)> apply) {
 
 void Step::apply(Catalog& catalog, Numbers& numbers) const {
   if (!forward) return;
+  numbers.enter(lets);
   FlatTree tree(catalog.root);
   const BlockScales scales = find_block_scales(tree);
   std::optional<LayoutFollower> follower;

@@ -93,6 +93,7 @@ struct Step {
   RulePtr backward;
   /// The error for running it backwards, if it cannot.
   std::string irreversible;
+  Lets lets;
 };
 
 // Each takes the value of the rule's key, and has a file in rules/ and a row in rule_table.cpp.

@@ -112,7 +112,7 @@ void Step::confine(const Setting& item) {
 
 Step Step::reversed() const {
   if (!irreversible.empty()) throw PolicyError(irreversible);
-  return {options, backward, forward};
+  return {options, backward, forward, "", lets};
 }
 
 void needs_to_run_backwards(const Setting& argument, std::string_view key) {

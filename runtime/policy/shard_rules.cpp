@@ -33,7 +33,7 @@ void ShardRules::set_mesh(const Setting& mesh) {
   for (const Setting& axis : mesh.children) mesh_.emplace_back(axis.key, Expression(axis));
 }
 
-void ShardRules::add(const Setting& setting) {
+void ShardRules::add(const Setting& setting, const Lets& lets) {
   Item item{setting.place(), PatternList::required(setting.at("match"))};
   const Setting* dim = setting.find("dim");
   const Setting* replicate = setting.find("replicate");
@@ -58,13 +58,17 @@ void ShardRules::add(const Setting& setting) {
     item.parts = {parts->one_or_more().begin(), parts->one_or_more().end()};
     item.are_parts_heads = parts->key == "heads";
   }
+  item.lets = lets;
   items_.push_back(std::move(item));
 }
 
-void ShardRules::append(const ShardRules& other, const std::string& under) {
+void ShardRules::append(const ShardRules& other, const std::string& under, const Lets& outer) {
   if (mesh_.empty()) mesh_ = other.mesh_;
-  for (const Item& item : other.items_)
-    items_.emplace_back(item).under = item.under.empty() ? under : join_name(under, item.under);
+  for (Item item : other.items_) {
+    item.under = item.under.empty() ? under : join_name(under, item.under);
+    item.lets.insert(item.lets.begin(), outer.begin(), outer.end());
+    items_.push_back(std::move(item));
+  }
 }
 
 Mesh ShardRules::mesh_of(int ranks, Numbers& numbers) const {
@@ -82,6 +86,7 @@ Mesh ShardRules::mesh_of(int ranks, Numbers& numbers) const {
 }
 
 Sharding ShardRules::cut(const Item& item, const Shape& shape, int ranks, Numbers& numbers) const {
+  numbers.enter(item.lets);
   const bool has_mesh = !item.dims.empty() && !item.dims[0].first.empty();
   const Mesh mesh = has_mesh ? mesh_of(ranks, numbers) : Mesh::line(ranks);
   std::vector<Placement> placements(mesh.shape().size());

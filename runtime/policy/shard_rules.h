@@ -11,9 +11,9 @@ namespace shardwright {
 class ShardRules {
  public:
   void set_mesh(const Setting& mesh);
-  void add(const Setting& item);
+  void add(const Setting& item, const Lets& lets);
   /// Puts an included policy's items after these. They act on the names below `under`.
-  void append(const ShardRules& other, const std::string& under);
+  void append(const ShardRules& other, const std::string& under, const Lets& outer);
 
   /// Over ranks 0 to `ranks` - 1. Scalars are replicated. Throws a PolicyError.
   Sharding sharding(std::string_view name, const Shape& shape, int ranks, Numbers& numbers) const;
@@ -28,6 +28,7 @@ class ShardRules {
     std::vector<Expression> parts;
     bool are_parts_heads = false;
     std::string under;
+    Lets lets;
   };
 
   Mesh mesh_of(int ranks, Numbers& numbers) const;

@@ -167,7 +167,8 @@ class Suggester {
       }
     }
     if (most == 0) return {};
-    apply(best);
+    if (std::string rule = guess_renumbering(example, wanted); !rule.empty()) return rule;
+    rename_all(best.compile());
     std::string text = fmt::format("  # A guess: {} is {}{}.\n", example, wanted,
                                    most > 1 ? fmt::format(", and so for {} more", most - 1) : "");
     if (!rivals.empty())
@@ -183,8 +184,46 @@ class Suggester {
     return text + fmt::format("  - rename: {{from: '{}', to: '{}'}}\n", best.from, best.to);
   }
 
-  void apply(const Guess& guess) {
-    const auto rename = guess.compile();
+  // If two names differ in just a number, and each side has as many numbers there, those keep their
+  // order. Some may have matched by chance.
+  std::string guess_renumbering(const std::string& saved, const std::string& wanted) {
+    const Words a = components_of(saved);
+    const Words b = components_of(wanted);
+    const auto [head, tail] = common_ends(a, b);
+    if (a.size() != b.size() || head + tail + 1 != a.size() || tail == 0 || !is_number(a[head]) ||
+        !is_number(b[head]))
+      return {};
+    const std::string prefix = saved.substr(0, a[head].data() - saved.data());
+    const auto number_in = [&](const std::string& name) {
+      constexpr std::size_t kMostDigits = 9;
+      const std::string word =
+          name.starts_with(prefix)
+              ? name.substr(prefix.size(), name.find('.', prefix.size()) - prefix.size())
+              : "";
+      const bool fits = is_number(word) && word.size() <= kMostDigits &&
+                        prefix.size() + word.size() < name.size();
+      return fits ? std::stoi(word) : -1;
+    };
+    std::array<std::set<int>, 2> numbers;
+    for (const std::string& name : saved_.names) numbers[0].insert(number_in(name));
+    for (const std::string& name : wanted_.names) numbers[1].insert(number_in(name));
+    for (std::set<int>& side : numbers) side.erase(-1);
+    if (numbers[0].size() != numbers[1].size() || numbers[0] == numbers[1]) return {};
+    std::map<int, int> map;
+    std::vector<std::string> items;
+    for (auto next = numbers[1].begin(); const int old : numbers[0])
+      items.push_back(fmt::format("{}: {}", old, map[old] = *next++));
+    rename_all([&](const std::string& name) -> std::optional<std::string> {
+      if (number_in(name) < 0) return std::nullopt;
+      return prefix + std::to_string(map.at(number_in(name))) +
+             name.substr(name.find('.', prefix.size()));
+    });
+    return fmt::format(
+        "  # A guess: these keep their order.\n  - renumber: {{match: '{}{{n}}.*', map: {{{}}}}}\n",
+        prefix, fmt::join(items, ", "));
+  }
+
+  void rename_all(const std::function<std::optional<std::string>(const std::string&)>& rename) {
     const auto shapes = std::exchange(saved_.shapes, {});
     for (std::string& name : saved_.names) {
       const Shape& shape = shapes.at(name);

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -67,13 +68,18 @@ Dict take_per_rank(Dict& tree) {
 }
 
 // Equal on two ranks if they hold the same names and values, whole or on the same meshes.
-std::string likeness_of(const Value& shared) {
+std::string likeness_of(const Value& shared, int ranks) {
+  const std::vector<int>* checked = nullptr;
+  const auto spans_all = [&](const Sharding& sharding) {
+    if (!sharding.is_regular()) return false;
+    const std::vector<int>& members = sharding.mesh().ranks();
+    return std::exchange(checked, &members) == &members ||
+           (std::ssize(members) == ranks && std::ranges::max(members) < ranks);
+  };
   bool is_regular = true;
   walk(shared, [&](const std::string&, const Value& node) {
     const auto* sharded = node.get_if<ShardedTensor>();
-    is_regular =
-        is_regular && (sharded == nullptr || (sharded->sharding().is_regular() &&
-                                              !sharded->sharding().mesh().shape().empty()));
+    is_regular = is_regular && (sharded == nullptr || spans_all(sharded->sharding()));
     return is_regular;
   });
   return is_regular ? encode_fixed(std::hash<std::string>()(encode_notes(shared, 0))) : "";
@@ -92,7 +98,7 @@ std::string unite_anew(Communicator& group, std::string_view phase, const Value&
   const bool are_alike = group.size() > 1 && are_all_equal(group, phase, [&] {
                            Value shared = own;
                            per_rank = take_per_rank(shared.as<Dict>());
-                           return likeness_of(shared);
+                           return likeness_of(shared, group.size());
                          });
   return group.round(
       phase,

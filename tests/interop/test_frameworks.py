@@ -55,7 +55,10 @@ def test_zero_with_a_lost_file_or_a_real_mismatch_is_refused(zero, tmp_path, sta
     folder = shutil.copytree(zero / f"{stage}-fp32/global_step2", tmp_path / "a")
     first = min(folder.glob("*model_states.pt"))
     original = first.read_bytes()
-    for size, cause in ((1, "holds more than"), (99, "needs more elements")):
+    for size, cause in (
+        (1, "holds more than"),
+        (99, "needs more elements" if stage == 2 else "holds more than"),
+    ):
         state = sw.read(first)
         state["param_shapes"][0]["inner.weight"] = torch.Size([size])
         sw.save(state, first, overwrite=True)

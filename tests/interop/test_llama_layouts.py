@@ -115,6 +115,7 @@ def test_through_metas_layout_and_back(llama, tmp_path, policy, embedding_dim):
     shardwright("diff", tmp_path, llama, "--policy", policy, ranks=3)
 
     assert "`join` rule" in refusal("load", tmp_path)
+    assert "wk.weight" in refusal("load", tmp_path, "--policy", policy, "--set", "n_kv_heads=4")
     other = {"meta-llama": "meta-llama-2", "meta-llama-2": "meta-llama"}[policy]
     assert "(expect)" in refusal("load", tmp_path, "--policy", other)
     torch.save(

@@ -85,3 +85,9 @@ def test_it_suggests_transposes_and_owns_up_to_what_it_leaves(tmp_path):
     result = shardwright("plan", "saved.pt", "--like", "model.pt", "--suggest", cwd=tmp_path)
     assert result.stdout.endswith("would allow:\n#   head\n")
     assert "only part" in result.stderr
+
+
+def test_it_keeps_renumbered_layers_in_order(tmp_path):
+    saved = {f"net.{2 * n}.weight": torch.rand(4, 4) for n in range(3)}
+    model = {f"layers.{n}.weight": tensor for n, tensor in enumerate(saved.values())}
+    assert "{0: 0, 2: 1, 4: 2}" in suggested(tmp_path, saved, model)[-1]

@@ -23,7 +23,8 @@ class Policy {
 
   /// A copy whose `select` is `subtree`.
   Policy with_select(const std::string& subtree) const;
-  /// A copy in which `name` stands for `value`, whatever the policy or `config.json` says.
+  /// A copy in which `name` stands for `value`, whatever the policy or `config.json` says. Throws
+  /// PolicyError if the policy does not use that name.
   Policy with_number(const std::string& name, std::int64_t value) const;
   /// The policy that undoes this one. Throws PolicyError with the line of a rule that has no
   /// inverse.

@@ -1,4 +1,4 @@
-// Rules that keep every element of one tensor: transpose, permute, reshape, rotary and expect.
+// Rules that keep every element of one tensor: transpose, permute, reshape and rotary.
 #include <algorithm>
 #include <numeric>
 
@@ -15,14 +15,6 @@ Order same_order(std::size_t dims) {
   Order order(dims);
   std::iota(order.begin(), order.end(), 0);
   return order;
-}
-
-void require_shape(const Entry& entry, const Shape& pattern) {
-  const auto agrees = [](std::int64_t size, std::int64_t wanted) {
-    return wanted == -1 || wanted == size;
-  };
-  if (!std::ranges::equal(entry.shape, pattern, agrees))
-    fail<UsageError>("its shape is {}, not {}", to_string(entry.shape), to_string(pattern));
 }
 
 // Scales have a factor for each block of the last two dimensions, so those two must stay last.
@@ -103,18 +95,6 @@ RulePtr parse_rotary(const Setting& argument, bool backwards) {
       const EntryPtr by_head = views::reshape(base, views::replacing(base->shape, 0, split));
       return views::reshape(views::permute(by_head, order), base->shape);
     }};
-  });
-}
-
-RulePtr parse_expect(const Setting& argument, bool /*backwards*/) {
-  argument.allow_keys({"match", "shape"});
-  return rule_from([patterns = PatternList::required(argument.at("match")),
-                    shape = Expression::list(argument.at("shape"))](Scope& scope) {
-    for (const Leaf* leaf : scope.matching(patterns, "tensor", is_tensor)) try {
-        require_shape(*leaf->value->as<StoredTensor>().entry(), scope.numbers(shape));
-      } catch (const UsageError& error) {
-        scope.reject(fmt::format("{}: {}", quote(leaf->name), error.what()));
-      }
   });
 }
 

@@ -1,5 +1,10 @@
 #include "runtime/policy/rules/each_tensor.h"
 
+#include <algorithm>
+
+#include "shard/fail.h"
+#include "shard/geometry.h"
+
 namespace shardwright {
 namespace {
 
@@ -9,6 +14,14 @@ Derivation::Make on_one(const std::function<EntryPtr(const EntryPtr&)>& apply) {
 }
 
 }  // namespace
+
+void require_shape(const Entry& entry, const Shape& pattern) {
+  const auto agrees = [](std::int64_t size, std::int64_t wanted) {
+    return wanted == -1 || wanted == size;
+  };
+  if (!std::ranges::equal(entry.shape, pattern, agrees))
+    fail<UsageError>("its shape is {}, not {}", to_string(entry.shape), to_string(pattern));
+}
 
 RulePtr on_each_tensor(const Setting& match, std::function<Change(Numbers&)> prepare) {
   return layout_rule_from(

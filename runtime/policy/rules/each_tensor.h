@@ -6,6 +6,9 @@
 
 namespace shardwright {
 
+/// Throws a UsageError unless the entry has this shape, in which -1 is any size.
+void require_shape(const Entry& entry, const Shape& pattern);
+
 /// What a rule does to one tensor. The fields are as in Derivation.
 struct Change {
   std::function<EntryPtr(const EntryPtr&)> apply;

@@ -136,6 +136,8 @@ TEST(LayoutRules, WhatDoesNotFitNamesTheLineAndTheTensor) {
            {"pad: {match: a, to: 3}", "above 3"},
            {"rotary: {match: b, heads: 1, to: halves}", "even size"},
            {"expect: {match: a, shape: [-1, 7]}", "its shape is [4, 6], not [-1, 7]"},
+           {"expect: {none: 'e.*'}", "does not handle:\n  e."},
+           {"expect: {number: x or 2, is: 1}", "is 2, but the policy is for 1"},
            {"renumber: {match: 'e.{n}', add: -1}", "the number -1"}}) {
     EXPECT_THAT(layout_error(std::string("rules:\n- ") + rule, state),
                 AllOf(HasSubstr("p.yaml:2 ("), HasSubstr(why)));
@@ -205,6 +207,18 @@ TEST(PolicyNumbers, ComeFromSetThenLetThenTheFilesBeside) {
       7);
   EXPECT_THAT(error_of<PolicyError>([&] { size_with("let: {size: x or eps}"); }),
               AllOf(HasSubstr("inner.yaml:2"), HasSubstr("x, eps"), HasSubstr("--set")));
+  EXPECT_THAT(error_of<PolicyError>([] { Policy::open("meta-llama").with_number("n_kv_head", 2); }),
+              HasSubstr("did you mean \"n_kv_heads\""));
+  scratch.write("other.yaml", "let: {size: 2}\nrules: [slice: {match: w, stop: size}]");
+  const Policy both =
+      Policy::open(scratch.write("p.yaml",
+                                 "rules: [{include: inner.yaml, under: a}, {include: other.yaml, "
+                                 "under: b}, {include: other.yaml, under: c, let: {size: 3}}]"));
+  Shape sizes;
+  for (const NamedEntry& tensor :
+       stored_tensors(both.rules().apply({flat({"a.w", "b.w", "c.w"})}).root))
+    sizes.push_back(tensor.entry->shape[0]);
+  EXPECT_THAT(sizes, ElementsAre(1, 2, 3));
   EXPECT_THAT(error_of<PolicyError>([&] { size_with("let: {size: 7 / a}"); }),
               HasSubstr("divides 7 by 2"));
   EXPECT_THAT(error_of<PolicyError>(
