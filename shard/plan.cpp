@@ -13,6 +13,7 @@ namespace {
 
 // From this size on, a request of its own, straight into the target, beats sharing a staged one.
 constexpr std::int64_t kStandaloneSize = std::int64_t{256} << 10;
+constexpr std::int64_t kLine = 64;
 
 std::int64_t stored_size(const Piece& piece) { return size_of(piece.conversion.stored()); }
 
@@ -33,7 +34,11 @@ class Cutter {
     } else if (!cut_at_blocks(piece)) {
       const std::int64_t stride = std::max<std::int64_t>(outer.source_stride, 1);
       const std::int64_t room = limit - std::max<std::int64_t>(row - stride, 0);
-      emit_rows(piece, 0, outer.extent, std::max<std::int64_t>(room / stride, 1));
+      std::int64_t step = std::max<std::int64_t>(room / stride, 1);
+      // Rows that become columns are best cut between the target's cache lines.
+      if (piece.axes.size() > 1 && outer.target_stride < kLine && step > kLine)
+        step -= step % kLine;
+      emit_rows(piece, 0, outer.extent, step);
     }
   }
 

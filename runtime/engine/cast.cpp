@@ -47,6 +47,13 @@ SHARDWRIGHT_AVX2 void avx2_loop(const std::byte* source, std::byte* target, std:
     }
   }
 #endif
+  constexpr std::int64_t kLines = 4;
+  constexpr std::int64_t kCount = kLines * 64 / sizeof(From);
+  for (; count >= kCount;
+       count -= kCount, source += kCount * sizeof(From), target += kCount * sizeof(To)) {
+    for (std::int64_t line = 0; line < kLines; ++line) prefetch_next_step(source + line * 64);
+    convert_each<From, To>(source, target, kCount);
+  }
   convert_each<From, To>(source, target, count);
 }
 

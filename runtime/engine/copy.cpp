@@ -26,6 +26,7 @@ SHARDWRIGHT_AVX2 void stream_bytes(const std::byte* source, std::byte* target, s
   for (; done + kCacheLine <= size; done += kCacheLine) {
     const auto* from = reinterpret_cast<const __m256i*>(source + done);
     auto* to = reinterpret_cast<__m256i*>(target + done);
+    prefetch_next_step(source + done);
     _mm256_stream_si256(to, _mm256_loadu_si256(from));
     _mm256_stream_si256(to + 1, _mm256_loadu_si256(from + 1));
   }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 // Hot loops are compiled twice on x86, so that one build runs anywhere and uses AVX2 where it can.
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -9,6 +12,15 @@
 #endif
 
 namespace shardwright {
+
+/// Bytes are summed and then copied in steps of this size, while they are still in the cache.
+inline constexpr std::int64_t kCacheStep = std::int64_t{16} << 10;
+
+/// For a loop over cached bytes to call for each line. The same line of the next step then comes
+/// from memory meanwhile, rather than while the checksum waits. It need not exist.
+inline void prefetch_next_step(const std::byte* line) {
+  __builtin_prefetch(line + kCacheStep, 0, 2);
+}
 
 inline bool has_avx2() {
 #if defined(__x86_64__)

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "formats/io/mapped_read_guard.h"
+#include "runtime/engine/cpu.h"
 #include "runtime/engine/transpose.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
@@ -14,8 +15,6 @@ namespace {
 
 // Below this, setting up a mapping costs more than the copy that it saves.
 constexpr std::int64_t kLeastMapped = std::int64_t{256} << 10;
-// Bytes that are summed and then copied while they are still in the cache.
-constexpr std::int64_t kStep = std::int64_t{16} << 10;
 
 }  // namespace
 
@@ -158,8 +157,9 @@ void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Wind
     const Axis outer = piece.axes[0];
     const std::int64_t element = size_of(piece.conversion.stored());
     const bool is_tiled = find_transposed_axis(piece.axes, piece.conversion) == piece.axes.data();
-    const std::int64_t step = std::max<std::int64_t>(kStep / std::max(outer.source_stride, element),
-                                                     is_tiled ? kTileColumnBytes / element : 1);
+    const std::int64_t step =
+        std::max<std::int64_t>(kCacheStep / std::max(outer.source_stride, element),
+                               is_tiled ? kTileColumnBytes / element : 1);
     std::vector<Axis> axes = piece.axes;
     for (std::int64_t row = 0; row < outer.extent; row += step) {
       axes[0].extent = std::min(step, outer.extent - row);

@@ -309,6 +309,7 @@ void __cudaRegisterFunction(void**, const char* host_function, char*, const char
   if (std::strstr(name, "shardwright_copy") != nullptr) registered_kernel = host_function;
 }
 void** __cudaRegisterFatBinary(void* binary) { return static_cast<void**>(binary); }
+char __cudaInitModule(void**) { return 1; }
 void __cudaRegisterFatBinaryEnd(void**) {}
 void __cudaUnregisterFatBinary(void**) {}
 void __cudaPopCallConfiguration() { violation("<<<...>>> is not emulated"); }
