@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import tomllib
 
 import h5py
 import pytest
@@ -11,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from harness import assert_same_tensors, refusal, shardwright, shardwright_json
+from programs import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -248,3 +250,8 @@ def test_one_rank_prints(snapshot, tmp_path):
     assert shardwright("load", tmp_path / "out", ranks=2).stdout.count("Loaded") == 1
     assert shardwright("--help", ranks=2).stdout.count("Examples:") == 1
     assert "absent" in refusal("load", tmp_path / "absent", ranks=2)
+
+
+def test_the_version_is_the_python_packages_too():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert shardwright("--version").stdout == f"shardwright {version}\n"

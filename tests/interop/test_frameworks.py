@@ -169,3 +169,34 @@ def test_torch_dist_moments_are_named_and_unstacked(tmp_path):
     assert state["optimizer"]["param_groups"][0]["params"] == [
         f"decoder.layers.{n}.fc.bias" for n in (0, 1)
     ]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_zero_padding_that_spans_ranks(tmp_path, ranks):
+    weights = {"a": torch.arange(7.0), "b": torch.ones(1)}
+    shapes = [{name: tensor.shape} for name, tensor in weights.items()]
+    torch.save({"module": weights, "param_shapes": shapes}, tmp_path / "mp_rank_00_model_states.pt")
+    for rank in range(ranks):
+        parts, state = [], {}
+        for group, tensor in enumerate(weights.values()):
+            each = 2 * -(-len(tensor) // (2 * ranks))
+            parts.append(tensor[rank * each : (rank + 1) * each].clone())
+            state[group] = {"exp_avg": torch.cat([-parts[-1], torch.zeros(each - len(parts[-1]))])}
+        inner = {"state": state, "param_groups": [{"params": [0]}, {"params": [1]}]}
+        saved = {"zero_stage": 2, "partition_count": [ranks] * 2, "base_optimizer_state": inner}
+        saved["single_partition_of_fp32_groups"] = parts
+        path = tmp_path / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        torch.save({"optimizer_state_dict": saved}, path)
+    found = sw.read(tmp_path)
+    assert_same_tensors(found["model"], weights)
+    assert_bit_equal(found["optimizer"]["state"]["a"]["exp_avg"], -weights["a"])
+
+
+def test_a_fused_bias_is_joined_as_its_weight_is(tmp_path):
+    for rank in range(2):
+        bias = torch.tensor([rank, 10 + rank])
+        torch.save(
+            {"fc.bias": bias, "fc.weight": bias[:, None]}, tmp_path / f"consolidated.0{rank}.pth"
+        )
+    found = sw.read(tmp_path, {"rules": [{"join": {"match": "fc.*", "dim": 0, "parts": [1, 1]}}]})
+    assert found["fc.bias"].tolist() == found["fc.weight"][:, 0].tolist() == [0, 1, 10, 11]
