@@ -34,7 +34,7 @@ class BinaryWriter {
   /// The little-endian bytes of T.
   template <class T>
   void fixed(const T& value) {
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    bytes_.append(reinterpret_cast<const char*>(&value), sizeof(T));
   }
 
   const std::string& bytes() const { return bytes_; }
@@ -47,7 +47,7 @@ class BinaryWriter {
 /// A message that is just the bytes of one value.
 template <class T>
 std::string encode_fixed(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
+  return {reinterpret_cast<const char*>(&value), sizeof(T)};
 }
 
 /// Reads what BinaryWriter wrote, from bytes that outlive it and may be hostile: any fault is a

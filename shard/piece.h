@@ -30,6 +30,7 @@ struct Encoding {
 
   /// Whether decoding itself verifies a checksum.
   bool is_checked() const;
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads a defaulted comparison.
   friend auto operator<=>(const Encoding&, const Encoding&) = default;
 };
 

@@ -15,6 +15,7 @@ struct Edge {
   bool opens;
   int rank;
   std::size_t wish;
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads a defaulted comparison.
   auto operator<=>(const Edge&) const = default;
 };
 

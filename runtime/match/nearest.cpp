@@ -22,6 +22,7 @@ constexpr double kPreference = 0.15;
 struct Scored {
   double distance;
   std::size_t position;
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads a defaulted comparison.
   friend auto operator<=>(const Scored&, const Scored&) = default;
 };
 

@@ -116,8 +116,8 @@ TEST(PolicyFile, ReadsYamlAsPeopleSaveIt) {
            R"({"rules": [{"strip_prefix": "a"}]})",
            "rules:\n- unwrap:\n  optional: True\n- strip_prefix: >-\n    a\n",
            "rules:\n- &lax {drop: z, optional: yes}\n- {<<: *lax, drop: y}\n- strip_prefix: a",
-           "keep: &p [z]\nrules:\n- {<<: [{optional: on}, {optional: off}], drop: *p}\n"
-           "- strip_prefix: a",
+           ("keep: &p [z]\nrules:\n- {<<: [{optional: on}, {optional: off}], drop: *p}\n"
+            "- strip_prefix: a"),
        }) {
     const Policy policy = Policy::open(scratch.write("p.yaml", yaml));
     EXPECT_THAT(keys_of(policy.rules().apply({flat({"a.w", "b"})}).root), ElementsAre("w", "b"))
