@@ -115,6 +115,10 @@ void copy_tiles(const Axis& down, const Axis& across, const Conversion& conversi
     const std::int64_t rows = std::min(kTileColumnBytes / element, down.extent - row);
     for (std::int64_t first = 0; first < across.extent; first += kTileRowBytes / element) {
       const std::int64_t columns = std::min(kTileRowBytes / element, across.extent - first);
+      // As many lines of the next rows as this tile has, while there is work to hide them behind.
+      for (std::int64_t line = 0; line < rows; ++line)
+        __builtin_prefetch(source + (row + rows + line) * down.source_stride + first * element, 0,
+                           2);
       transpose_tile(source + row * down.source_stride + first * element, down.source_stride, rows,
                      columns, element, tile.data());
       for (std::int64_t column = 0; column < columns; ++column) {

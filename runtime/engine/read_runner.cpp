@@ -15,6 +15,13 @@ namespace {
 
 // Below this, setting up a mapping costs more than the copy that it saves.
 constexpr std::int64_t kLeastMapped = std::int64_t{256} << 10;
+constexpr std::int64_t kSumSize = sizeof(std::uint32_t);
+constexpr std::int64_t kReadsOfSums = 32;
+
+// Where the file has the sum of the block that holds the byte at `offset`.
+std::int64_t place_of_sum(const Checksum& checksum, std::int64_t offset) {
+  return checksum.table_offset + (offset - checksum.begin) / checksum.block_size * kSumSize;
+}
 
 }  // namespace
 
@@ -171,6 +178,25 @@ void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Wind
   sum_up_to(part.end);
 }
 
+void ReadRunner::fetch_sums(const Checksum& checksum, const Window& window, std::int64_t begin) {
+  const std::int64_t first = place_of_sum(checksum, begin);
+  std::int64_t end = place_of_sum(checksum, std::min(window.end, checksum.end) - 1) + kSumSize;
+  if (first >= sums_offset_ && end <= sums_offset_ + std::ssize(sums_) * kSumSize &&
+      sums_path_ == window.file.path())
+    return;
+  // Across a network, a request costs more than the sums for the next several reads do.
+  if (!window.file.is_local())
+    end = std::min(first + (end - first) * kReadsOfSums,
+                   place_of_sum(checksum, checksum.end - 1) + kSumSize);
+  sums_path_.clear();
+  sums_.resize((end - first) / kSumSize);
+  window.file.read(first, std::as_writable_bytes(std::span(sums_)));
+  sums_path_ = window.file.path();
+  sums_offset_ = first;
+  tally_.bytes_read += end - first;
+  ++tally_.reads;
+}
+
 void ReadRunner::verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,
                                std::int64_t end) {
   const Checksum& checksum = piece.source.checksum;
@@ -178,17 +204,13 @@ void ReadRunner::verify_blocks(const Piece& piece, const Window& window, std::in
   begin -= (begin - checksum.begin) % block;
   if (sums_table_ != checksum.table_offset) {
     sums_table_ = checksum.table_offset;
-    sums_begin_ = verified_end_ = begin;
-    sums_.resize((std::min(window.end, checksum.end) - begin + block - 1) / block);
-    const std::span<std::byte> table = std::as_writable_bytes(std::span(sums_));
-    window.file.read(sums_table_ + (begin - checksum.begin) / block * 4, table);
-    tally_.bytes_read += std::ssize(table);
-    ++tally_.reads;
+    verified_end_ = begin;
+    fetch_sums(checksum, window, begin);
   }
   // Parts come in file order, so the blocks before verified_end_ that matter have passed.
   for (begin = std::max(begin, verified_end_); begin < end; begin = verified_end_) {
     verified_end_ = std::min(begin + block, checksum.end);
-    const std::uint32_t expected = sums_[(begin - sums_begin_) / block];
+    const std::uint32_t expected = sums_[(place_of_sum(checksum, begin) - sums_offset_) / kSumSize];
     const std::uint32_t found = block_crc(checksum.salt, begin, window.range(begin, verified_end_));
     if (found != expected) {
       ledger_.report(window.file.path(), piece.name, {begin, verified_end_, found}, expected);

@@ -49,6 +49,8 @@ class ReadRunner {
   void check_and_copy(const Part& part, const Piece& piece, const Window& window, Stores stores,
                       bool in_place);
   void close_segment(const File& file);
+  /// Makes `sums_` cover the blocks from `begin` to the window's end.
+  void fetch_sums(const Checksum& checksum, const Window& window, std::int64_t begin);
   void verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,
                      std::int64_t end);
 
@@ -57,6 +59,10 @@ class ReadRunner {
   Tally& tally_;
   Buffer staging_;
   Mover mover_;
+  // A stretch of a block table: its file, where it starts there, and its sums.
+  std::string sums_path_;
+  std::int64_t sums_offset_ = 0;
+  std::vector<std::uint32_t> sums_;
 
   // The rest is of the present read, whose parts may overlap: each byte is summed or counted once.
   struct OpenSegment {
@@ -66,9 +72,7 @@ class ReadRunner {
   };
   std::optional<OpenSegment> open_;
   std::int64_t unchecked_end_ = 0;
-  // A stretch of a block table, and the blocks that have passed.
-  std::vector<std::uint32_t> sums_;
-  std::int64_t sums_begin_ = 0;
+  // The table that is in use, and the blocks that have passed.
   std::int64_t sums_table_ = -1;
   std::int64_t verified_end_ = 0;
 };
