@@ -117,8 +117,8 @@ class ZeroReader {
   ZeroReader(const Fields& models, const Fields& optimizers, const std::string& directory)
       : models_(models),
         zero_(each(optimizers, "optimizer_state_dict")),
-        // The separate BF16 optimizer records no stage.
-        is_stage_3_(zero_[0]["zero_stage"] && zero_[0]["zero_stage"].integer() == 3),
+        // Not by `zero_stage`: the BF16 optimizer has none, and its pickle varies with Python.
+        is_stage_3_(zero_[0]["fp32_flat_groups"]),
         inner_(each(zero_, is_stage_3_ ? "optimizer_state_dict" : "base_optimizer_state")) {
     const Field count = zero_[0]["partition_count"];
     std::int64_t ranks = count.value().is<List>() ? 0 : count.integer();

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +14,9 @@ TIMEOUT = 120.0
 _SETTINGS = (ROOT / "launch/local-mpi.env").read_text().splitlines()
 LOCAL_ONLY = dict(line.split("=", 1) for line in _SETTINGS if line and not line.startswith("#"))
 LOCAL_ONLY["GLOO_SOCKET_IFNAME"] = "lo"
+# Open MPI 4's launchers race to make and remove the folder that they share by default.
+_MPI_FOLDER = tempfile.TemporaryDirectory(prefix="mpi-")
+LOCAL_ONLY["OMPI_MCA_orte_tmpdir_base"] = _MPI_FOLDER.name
 
 
 def program(name: str) -> Path:

@@ -86,6 +86,7 @@ header = json.dumps(places).encode()
 with open("a", "wb") as file:
     file.truncate(file.write(len(header).to_bytes(8, "little") + header) + end)
 row = numpy.ones(size, numpy.uint8)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 def interrupt():
     while row[0]:
         time.sleep(0.01)
