@@ -26,7 +26,8 @@ add_library(shardwright SHARED $<TARGET_OBJECTS:shardwright_shard>
   $<TARGET_OBJECTS:shardwright_formats> $<TARGET_OBJECTS:shardwright_runtime>)
 add_library(shardwright::shardwright ALIAS shardwright)
 target_link_libraries(shardwright PRIVATE shardwright_runtime)
-target_link_options(shardwright PRIVATE LINKER:-Bsymbolic-functions)
+target_link_options(shardwright PRIVATE LINKER:-Bsymbolic-functions
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/private_symbols.map)
 target_include_directories(shardwright INTERFACE
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/shard/include>")
 target_compile_features(shardwright INTERFACE cxx_std_20)

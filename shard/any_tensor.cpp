@@ -36,12 +36,6 @@ Device device_of(const Value& tensor) {
   return tensor.is<Tensor>() ? tensor.as<Tensor>().device() : Device();
 }
 
-std::vector<LocalShard> local_shards_of(const Value& tensor) {
-  if (const auto* sharded = tensor.get_if<ShardedTensor>()) return sharded->local_shards();
-  if (const auto* plain = tensor.get_if<Tensor>()) return {{Box::whole(plain->shape()), *plain}};
-  return {};
-}
-
 EntryPtr entry_of(const Value& tensor) {
   if (const auto* stored = tensor.get_if<StoredTensor>()) return stored->entry();
   if (const auto* sharded = tensor.get_if<ShardedTensor>()) return make_memory_entry(*sharded);

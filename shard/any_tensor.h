@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include <shardwright/value.h>
 
@@ -17,8 +16,15 @@ const Shape& shape_of(const Value& tensor);
 Role role_of(const Value& tensor);
 /// The host for a StoredTensor, or a value that is no tensor.
 Device device_of(const Value& tensor);
-/// This rank's memory: a Tensor is one whole shard, and a StoredTensor has none.
-std::vector<LocalShard> local_shards_of(const Value& tensor);
+/// Calls `visit(box, tensor)` for this rank's memory: a Tensor is one whole shard, and a
+/// StoredTensor has none.
+template <class Visit>
+void for_each_local_shard(const Value& tensor, const Visit& visit) {
+  if (const auto* plain = tensor.get_if<Tensor>()) visit(Box::whole(plain->shape()), *plain);
+  if (const auto* sharded = tensor.get_if<ShardedTensor>()) {
+    for (const LocalShard& shard : sharded->local_shards()) visit(shard.box, shard.tensor);
+  }
+}
 /// A StoredTensor's entry, or a new one over the others' memory.
 EntryPtr entry_of(const Value& tensor);
 /// Equal for tensors that are one: the same handle or entry, or the same elements in memory.

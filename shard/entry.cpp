@@ -10,6 +10,47 @@
 namespace shardwright {
 namespace {
 
+// The view holds `extents` of a tensor from `corner`, or from the origin if that is empty.
+void append_view(const StoredView& view, const Shape& corner, const Shape& extents, DType dtype,
+                 const Box& box, const Destination& destination, std::vector<Piece>& pieces) {
+  if (box.shape.size() != extents.size())
+    fail<UsageError>("{} is no part of a tensor of shape {}", to_string(box), to_string(extents));
+  const auto start = [&](std::size_t d) { return corner.empty() ? 0 : corner[d]; };
+  const auto first = [&](std::size_t d) { return std::max(start(d), box.offset[d]); };
+  const auto count = [&](std::size_t d) {
+    return std::min(start(d) + extents[d], box.offset[d] + box.shape[d]) - first(d);
+  };
+  for (std::size_t d = 0; d < box.shape.size(); ++d) {
+    if (count(d) <= 0) return;
+  }
+  Piece& piece = pieces.emplace_back();
+  piece.source = view.source;
+  piece.offset = view.offset;
+  piece.target = destination.data;
+  piece.target_device = destination.device;
+  piece.conversion = Conversion(dtype, view.ops);
+  piece.axes.reserve(box.shape.size());
+  for (std::size_t d = 0; d < box.shape.size(); ++d) {
+    piece.offset += (first(d) - start(d)) * view.strides[d];
+    piece.target += (first(d) - box.offset[d]) * destination.strides[d];
+    if (count(d) > 1) piece.axes.push_back({count(d), view.strides[d], destination.strides[d]});
+  }
+}
+
+class WholeEntry final : public Entry {
+ public:
+  WholeEntry(DType dtype, Shape shape, Role role, StoredView view)
+      : Entry(dtype, std::move(shape), role), view_(std::move(view)) {}
+
+  void append_pieces(const Box& box, const Destination& destination,
+                     std::vector<Piece>& pieces) const override {
+    append_view(view_, {}, shape, dtype, box, destination, pieces);
+  }
+
+ private:
+  StoredView view_;
+};
+
 class ChunkedEntry final : public Entry {
  public:
   ChunkedEntry(DType dtype, Shape shape, Role role, std::vector<Chunk> chunks)
@@ -101,28 +142,11 @@ std::vector<Box> Entry::stored_boxes() const {
 
 void append_overlap(const Chunk& chunk, DType dtype, const Box& box, const Destination& destination,
                     std::vector<Piece>& pieces) {
-  const auto common = intersect(chunk.box, box);
-  if (!common) return;
-  Piece& piece = pieces.emplace_back();
-  piece.source = chunk.view.source;
-  piece.offset = chunk.view.offset;
-  piece.target = destination.data;
-  piece.target_device = destination.device;
-  piece.conversion = Conversion(dtype, chunk.view.ops);
-  piece.axes.reserve(box.shape.size());
-  for (std::size_t d = 0; d < box.shape.size(); ++d) {
-    piece.offset += (common->offset[d] - chunk.box.offset[d]) * chunk.view.strides[d];
-    piece.target += (common->offset[d] - box.offset[d]) * destination.strides[d];
-    if (common->shape[d] > 1) {
-      piece.axes.push_back({common->shape[d], chunk.view.strides[d], destination.strides[d]});
-    }
-  }
+  append_view(chunk.view, chunk.box.offset, chunk.box.shape, dtype, box, destination, pieces);
 }
 
 EntryPtr make_entry(DType dtype, Shape shape, StoredView view, Role role) {
-  std::vector<Chunk> chunks;
-  chunks.push_back({Box::whole(shape), std::move(view)});
-  return std::make_shared<ChunkedEntry>(dtype, std::move(shape), role, std::move(chunks));
+  return std::make_shared<WholeEntry>(dtype, std::move(shape), role, std::move(view));
 }
 
 EntryPtr make_chunked_entry(DType dtype, Shape shape, std::vector<Chunk> chunks,

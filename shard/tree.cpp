@@ -79,9 +79,11 @@ std::string key_name(const Value& key) {
 }
 
 std::string join_name(std::string_view prefix, std::string_view rest) {
-  std::string name(prefix);
-  if (!name.empty()) name += '.';
-  return name += rest;
+  std::string name;
+  name.reserve(prefix.size() + 1 + rest.size());
+  if (!prefix.empty()) name.append(prefix) += '.';
+  name += rest;
+  return name;
 }
 
 bool is_under(std::string_view name, std::string_view prefix) {

@@ -84,7 +84,7 @@ Dict::const_iterator Dict::locate(const Value& key) const {
 
 Value& Dict::operator[](const Value& key) {
   if (Value* found = find(key)) return *found;
-  items_.push_back({key, Value()});
+  items_.emplace_back().key = key;
   if (index_) {
     index_->emplace(&items_.back().key, std::prev(end()));
   } else if (size() > kIndexedSize) {

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "runtime/profile/labels.h"
+#include "shard/any_tensor.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -132,6 +133,12 @@ void Engine::collect(const Entry& entry, const Box& box, const Destination& dest
 void Engine::collect(const Entry& entry, const Box& box, const Tensor& target,
                      std::vector<Piece>& pieces) {
   collect(entry, box, destination_in(target), pieces);
+}
+
+void Engine::collect(const Entry& entry, const Value& target, std::vector<Piece>& pieces) {
+  use(device_of(target));
+  for_each_local_shard(
+      target, [&](const Box& box, const Tensor& memory) { collect(entry, box, memory, pieces); });
 }
 
 void Engine::synchronize() {

@@ -6,6 +6,8 @@
 
 #include <shardwright/report.h>
 
+#include <shardwright/value.h>
+
 #include "runtime/engine/open_files.h"
 #include "runtime/engine/read_runner.h"
 #include "shard/layout.h"
@@ -38,6 +40,8 @@ class Engine {
   /// Appends the pieces that fill `target` with a box of an entry, which has its dtype.
   void collect(const Entry& entry, const Box& box, const Tensor& target,
                std::vector<Piece>& pieces);
+  /// The same for all that this rank holds of a tensor of any kind, whose device it starts to use.
+  void collect(const Entry& entry, const Value& target, std::vector<Piece>& pieces);
   /// Gets ready to move a device's memory: waits for the caller's work on it, and takes buffers.
   /// prepare() does this for its pieces.
   void use(Device device);

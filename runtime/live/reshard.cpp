@@ -41,9 +41,7 @@ Value move_tensor(const Group& group, const std::function<Value()>& source,
     const EntryPtr entry = entry_of(live.root().as<Dict>().at(std::string(kBareTensorName)));
     target = make_target(*entry);
     std::vector<Piece> pieces;
-    if (!target.is<None>()) engine->use(device_of(target));
-    for (const LocalShard& shard : local_shards_of(target))
-      engine->collect(*entry, shard.box, shard.tensor, pieces);
+    engine->collect(*entry, target, pieces);
     return pieces;
   }));
   return target;

@@ -35,12 +35,12 @@ void require_loadable(const Binding& binding, int rank) {
     fail<UsageError>("{} was made for rank {}, but this is rank {} of the group",
                      quote(binding.name), sharded->rank(), rank);
   }
-  for (const LocalShard& shard : local_shards_of(binding.target)) {
-    for (std::size_t d = 0; d < shard.box.shape.size(); ++d) {
-      if (shard.box.empty() || shard.box.shape[d] == 1 || shard.tensor.strides()[d] != 0) continue;
+  for_each_local_shard(binding.target, [&](const Box& box, const Tensor& memory) {
+    for (std::size_t d = 0; d < box.shape.size(); ++d) {
+      if (box.empty() || box.shape[d] == 1 || memory.strides()[d] != 0) continue;
       fail<UsageError>("cannot load into {}: its elements share memory", quote(binding.name));
     }
-  }
+  });
 }
 
 // Says whether the entry fits the target, and makes it ready if so.
@@ -105,14 +105,14 @@ void check_bindings(Matching& matching, const MatchContext& context) {
     bool is_kept = false;
   };
   std::unordered_map<std::string, Tie> ties(matching.bindings.size());
+  std::vector<Tie*> in_order;
   for (const Binding& binding : matching.bindings) {
-    Tie& tie = ties[tie_key(binding.target)];
+    Tie& tie = *in_order.emplace_back(&ties[tie_key(binding.target)]);
     tie.is_saved = tie.is_saved || binding.entry != nullptr;
     tie.is_kept = tie.is_kept || context.policy.keeps(binding.name);
   }
 
-  const auto is_needed = [&](Binding& binding) {
-    Tie& tie = ties[tie_key(binding.target)];
+  const auto is_needed = [&](Binding& binding, Tie& tie) {
     if (tie.is_kept) {
       matching.report.kept.push_back(binding.name);
       return false;
@@ -132,8 +132,9 @@ void check_bindings(Matching& matching, const MatchContext& context) {
     if (tie.loader == nullptr) tie.loader = &binding;
     return true;
   };
-  for (auto binding = matching.bindings.begin(); binding != matching.bindings.end();) {
-    binding = is_needed(*binding) ? std::next(binding) : matching.bindings.erase(binding);
+  auto binding = matching.bindings.begin();
+  for (Tie* tie : in_order) {
+    binding = is_needed(*binding, *tie) ? std::next(binding) : matching.bindings.erase(binding);
   }
 }
 

@@ -31,10 +31,10 @@ void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
       fetcher.engine().set_name(*binding.entry, binding.saved_name);
       if (binding.tied_to == nullptr) continue;
       if (binding.tied_to->entry->shape != binding.entry->shape) refuse(binding);
-      for (const LocalShard& shard : local_shards_of(binding.tied_to->destination())) {
-        pairs.push_back({binding.tied_to->entry, binding.entry, shard.box});
+      for_each_local_shard(binding.tied_to->destination(), [&](const Box& box, const Tensor&) {
+        pairs.push_back({binding.tied_to->entry, binding.entry, box});
         owners.push_back(&binding);
-      }
+      });
     }
   });
   const std::vector<bool> differs = find_differing(fetcher, pairs);
@@ -47,12 +47,10 @@ void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
 
 std::vector<Piece> collect_bindings(Engine& engine, const std::list<Binding>& bindings) {
   std::vector<Piece> pieces;
+  pieces.reserve(bindings.size());
   for (const Binding& binding : bindings) {
     if (binding.tied_to != nullptr || binding.is_loaded) continue;
-    engine.use(device_of(binding.target));
-    for (const LocalShard& shard : local_shards_of(binding.destination())) {
-      engine.collect(*binding.entry, shard.box, shard.tensor, pieces);
-    }
+    engine.collect(*binding.entry, binding.destination(), pieces);
   }
   return pieces;
 }
@@ -89,10 +87,8 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
   Fetcher fetcher(group, files, *engine, options.read);
   const auto fill_now = [&](const Entry& entry, const Value& tensor) {
     std::vector<Piece> pieces;
-    engine->use(device_of(tensor));
+    engine->collect(entry, tensor, pieces);
     engine->synchronize();  // The hook may have work under way.
-    for (const LocalShard& shard : local_shards_of(tensor))
-      engine->collect(entry, shard.box, shard.tensor, pieces);
     fetcher.fetch_alone(std::move(pieces));
   };
 

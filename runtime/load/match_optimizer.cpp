@@ -29,7 +29,7 @@ std::vector<const Value*> find_parameters(const Dict& optimizer, const Optimizer
   for (const auto& tensor : tensors) names.push_back(tensor.first);
   for (const OwningModel& model : find_owners(parameters, names)) {
     for (std::size_t i = 0; i < found.size(); ++i) {
-      if (found[i] == nullptr && model.tensors[i]) found[i] = &tensors[*model.tensors[i]].second;
+      if (found[i] == nullptr && model.tensors[i]) found[i] = tensors[*model.tensors[i]].second;
     }
   }
   return found;

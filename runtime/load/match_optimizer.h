@@ -7,7 +7,7 @@
 namespace shardwright {
 
 /// A target's tensors outside its optimizers, by name.
-using TargetTensors = std::vector<std::pair<std::string, Value>>;
+using TargetTensors = std::vector<std::pair<std::string, const Value*>>;
 
 /// Matches the "state" and "param_groups" of an optimizer that lists its parameters. State that it
 /// does not have yet is made, laid out as its parameter among `tensors`. Does nothing, and returns

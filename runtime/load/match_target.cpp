@@ -97,9 +97,9 @@ class TargetMatcher {
 
   void add_object(const std::string& name, Stateful& object) {
     if (auto* module = dynamic_cast<Module*>(&object)) {
-      for (const DictItem& item : module->state_dict()) {
+      for (const DictItem& item : module_states_.emplace_back(module->state_dict())) {
         want(join_name(name, key_name(item.key)), {nullptr, scopes_.size(), key_name(item.key)});
-        if (is_tensor(item.value)) tensors_.emplace_back(names_.back(), item.value);
+        if (is_tensor(item.value)) tensors_.emplace_back(names_.back(), &item.value);
       }
       scopes_.push_back({name, module});
     } else if (auto* hosted = dynamic_cast<HostedModule*>(&object)) {
@@ -113,7 +113,7 @@ class TargetMatcher {
 
   void add(const std::string& name, Value& value) {
     auto* dict = value.get_if<Dict>();
-    if (is_tensor(value)) tensors_.emplace_back(name, value);
+    if (is_tensor(value)) tensors_.emplace_back(name, &value);
     const bool is_whole = is_tensor(value) || value.is<PerRank>() || context_.policy.keeps(name) ||
                           (dict != nullptr ? is_replaced_whole(*dict) : !has_live_parts(value));
     if (is_whole) {
@@ -286,6 +286,7 @@ class TargetMatcher {
   std::vector<std::string> optimizer_states_;
   Replacer replacer_{context_, matching_};
   std::vector<std::pair<std::string, Dict*>> listing_optimizers_;
+  std::list<Dict> module_states_;
   TargetTensors tensors_;
 };
 

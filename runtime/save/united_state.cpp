@@ -160,7 +160,13 @@ std::string compare_digests(const std::vector<std::string>& digests,
 
 }  // namespace
 
-std::vector<LocalShard> UnitedTensor::own_shards() const { return local_shards_of(own); }
+std::vector<LocalShard> UnitedTensor::own_shards() const {
+  std::vector<LocalShard> shards;
+  for_each_local_shard(own, [&](const Box& box, const Tensor& held) {
+    shards.push_back({box, held});
+  });
+  return shards;
+}
 
 std::vector<std::string> ReplicaFaults::names() const {
   std::vector<std::string> all = others;
