@@ -18,7 +18,13 @@ constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kLeastStreamedRun = 512;
 constexpr std::int64_t kBatchBytes = 8192;
 
-SHARDWRIGHT_AVX2 void stream_bytes(const std::byte* source, std::byte* target, std::int64_t size) {
+struct Manner {
+  bool is_streaming;
+  std::int64_t next_step;
+};
+
+SHARDWRIGHT_AVX2 void stream_bytes(const std::byte* source, std::byte* target, std::int64_t size,
+                                   std::int64_t next_step) {
   std::int64_t done = 0;
 #if defined(__x86_64__)
   done = static_cast<std::int64_t>((0 - reinterpret_cast<std::uintptr_t>(target)) % kCacheLine);
@@ -26,7 +32,7 @@ SHARDWRIGHT_AVX2 void stream_bytes(const std::byte* source, std::byte* target, s
   for (; done + kCacheLine <= size; done += kCacheLine) {
     const auto* from = reinterpret_cast<const __m256i*>(source + done);
     auto* to = reinterpret_cast<__m256i*>(target + done);
-    prefetch_next_step(source + done);
+    prefetch_next_step(source + done, next_step);
     _mm256_stream_si256(to, _mm256_loadu_si256(from));
     _mm256_stream_si256(to + 1, _mm256_loadu_si256(from + 1));
   }
@@ -35,10 +41,10 @@ SHARDWRIGHT_AVX2 void stream_bytes(const std::byte* source, std::byte* target, s
 }
 
 void copy_run(const Axis& run, std::int64_t element, const std::byte* source, std::byte* target,
-              bool streaming) {
-  if (streaming && run.source_stride == element && run.target_stride == element &&
+              Manner manner) {
+  if (manner.is_streaming && run.source_stride == element && run.target_stride == element &&
       run.extent * element >= kLeastStreamedRun) {
-    stream_bytes(source, target, run.extent * element);
+    stream_bytes(source, target, run.extent * element, manner.next_step);
   } else {
     copy_strided(run, element, source, target);
   }
@@ -70,7 +76,7 @@ void apply_ops(const ElementOps& ops, DType dtype, std::span<std::byte> elements
 
 // Takes a run through the conversion in batches that stay in the first-level cache.
 void convert_run(const Axis& run, const Conversion& conversion, const std::byte* source,
-                 std::byte* target, bool streaming) {
+                 std::byte* target, Manner manner) {
   const std::span<const DType> dtypes = conversion.dtypes();
   const std::int64_t stored = size_of(dtypes.front());
   const std::int64_t result = size_of(dtypes.back());
@@ -93,22 +99,22 @@ void convert_run(const Axis& run, const Conversion& conversion, const std::byte*
       values = buffers[step % 2].data();
     }
     copy_run({count, result, run.target_stride}, result, values, target + done * run.target_stride,
-             streaming);
+             manner);
   }
 }
 
 void copy_or_convert(const Axis& run, const Conversion& conversion, const std::byte* source,
-                     std::byte* target, bool streaming) {
+                     std::byte* target, Manner manner) {
   if (conversion.is_identity()) {
-    copy_run(run, size_of(conversion.stored()), source, target, streaming);
+    copy_run(run, size_of(conversion.stored()), source, target, manner);
   } else {
-    convert_run(run, conversion, source, target, streaming);
+    convert_run(run, conversion, source, target, manner);
   }
 }
 
 // `down` is dense in the target, and `across` in the source.
 void copy_tiles(const Axis& down, const Axis& across, const Conversion& conversion,
-                const std::byte* source, std::byte* target, bool streaming) {
+                const std::byte* source, std::byte* target, Manner manner) {
   const std::int64_t element = size_of(conversion.stored());
   alignas(kCacheLine) std::array<std::byte, kTileRowBytes * kTileColumnBytes> tile;
   for (std::int64_t row = 0; row < down.extent; row += kTileColumnBytes / element) {
@@ -124,7 +130,7 @@ void copy_tiles(const Axis& down, const Axis& across, const Conversion& conversi
       for (std::int64_t column = 0; column < columns; ++column) {
         copy_or_convert(
             {rows, element, down.target_stride}, conversion, &tile[column * kTileColumnBytes],
-            target + row * down.target_stride + (first + column) * across.target_stride, streaming);
+            target + row * down.target_stride + (first + column) * across.target_stride, manner);
       }
     }
   }
@@ -133,22 +139,23 @@ void copy_tiles(const Axis& down, const Axis& across, const Conversion& conversi
 }  // namespace
 
 void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
-                   const std::byte* source, std::byte* target, Stores stores) {
-  const bool streaming = stores == Stores::streaming && has_avx2();
+                   const std::byte* source, std::byte* target, Stores stores,
+                   std::int64_t next_step) {
+  const Manner manner{stores == Stores::streaming && has_avx2(), next_step};
   const std::span<const Axis> outer = axes.first(axes.size() - 1);
   if (const Axis* down = find_transposed_axis(axes, conversion)) {
     std::vector<Axis> others(outer.begin(), outer.end());
     others.erase(others.begin() + (down - outer.data()));
     for_each_index(others, source, target, [&](const std::byte* from, std::byte* to) {
-      copy_tiles(*down, axes.back(), conversion, from, to, streaming);
+      copy_tiles(*down, axes.back(), conversion, from, to, manner);
     });
   } else {
     for_each_index(outer, source, target, [&](const std::byte* from, std::byte* to) {
-      copy_or_convert(axes.back(), conversion, from, to, streaming);
+      copy_or_convert(axes.back(), conversion, from, to, manner);
     });
   }
 #if defined(__x86_64__)
-  if (streaming) _mm_sfence();  // Streamed stores are not ordered with later ones.
+  if (manner.is_streaming) _mm_sfence();  // Streamed stores are not ordered with later ones.
 #endif
 }
 

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "runtime/engine/cpu.h"
 #include "shard/piece.h"
 
 namespace shardwright {
@@ -13,7 +14,9 @@ enum class Stores {
 };
 
 /// Copies and converts the elements that `axes`, of which there is at least one, describe.
+/// `next_step` is how far ahead in the source the caller will go on.
 void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
-                   const std::byte* source, std::byte* target, Stores stores);
+                   const std::byte* source, std::byte* target, Stores stores,
+                   std::int64_t next_step = kCacheStep);
 
 }  // namespace shardwright

@@ -18,8 +18,8 @@ inline constexpr std::int64_t kCacheStep = std::int64_t{16} << 10;
 
 /// For a loop over cached bytes to call for each line. The same line of the next step then comes
 /// from memory meanwhile, rather than while the checksum waits. It need not exist.
-inline void prefetch_next_step(const std::byte* line) {
-  __builtin_prefetch(line + kCacheStep, 0, 2);
+inline void prefetch_next_step(const std::byte* line, std::int64_t step = kCacheStep) {
+  __builtin_prefetch(line + step, 0, 2);
 }
 
 inline bool has_avx2() {

@@ -99,6 +99,9 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Stores stor
   const Frame* frame = nullptr;
   StoredView resolved;
   for (const Part& part : read.parts) {
+    // After a small part comes the next, and not the gap between them.
+    const bool is_small = part.end - part.begin <= kCacheStep && &part != &read.parts.back();
+    next_step_ = is_small ? (&part + 1)->begin - part.begin : kCacheStep;
     if (!part.piece.source.frame) {
       serve(part, window, stores);
       continue;
@@ -141,7 +144,8 @@ void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Wind
     tally_.bytes_unchecked +=
         std::max<std::int64_t>(part.end - std::max(part.begin, unchecked_end_), 0);
     unchecked_end_ = std::max(unchecked_end_, part.end);
-    if (!in_place) copy_elements(piece.axes, piece.conversion, source, piece.target, stores);
+    if (!in_place)
+      copy_elements(piece.axes, piece.conversion, source, piece.target, stores, next_step_);
     return;
   }
 
@@ -172,7 +176,7 @@ void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Wind
       axes[0].extent = std::min(step, outer.extent - row);
       sum_up_to(piece.offset + row * outer.source_stride + source_span(axes, element));
       copy_elements(axes, piece.conversion, source + row * outer.source_stride,
-                    piece.target + row * outer.target_stride, stores);
+                    piece.target + row * outer.target_stride, stores, next_step_);
     }
   }
   sum_up_to(part.end);

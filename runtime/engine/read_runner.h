@@ -72,6 +72,7 @@ class ReadRunner {
   };
   std::optional<OpenSegment> open_;
   std::int64_t unchecked_end_ = 0;
+  std::int64_t next_step_ = kCacheStep;
   // The table that is in use, and the blocks that have passed.
   std::int64_t sums_table_ = -1;
   std::int64_t verified_end_ = 0;
