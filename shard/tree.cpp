@@ -26,9 +26,8 @@ void visit_children(V& node, const Visit& visit) {
 template <class V, class Visit>
 void walk_from(const std::string& name, V& node, const Visit& visit) {
   if (!visit(name, node)) return;
-  visit_children(node, [&](const Value& key, V& child) {
-    walk_from(join_name(name, key_name(key)), child, visit);
-  });
+  visit_children(
+      node, [&](const Value& key, V& child) { walk_from(child_name(name, key), child, visit); });
 }
 
 std::string root_name(const Value& root) {
@@ -84,6 +83,11 @@ std::string join_name(std::string_view prefix, std::string_view rest) {
   if (!prefix.empty()) name.append(prefix) += '.';
   name += rest;
   return name;
+}
+
+std::string child_name(std::string_view parent, const Value& key) {
+  const auto* text = key.get_if<std::string>();
+  return text != nullptr ? join_name(parent, *text) : join_name(parent, repr(key));
 }
 
 bool is_under(std::string_view name, std::string_view prefix) {

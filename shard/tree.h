@@ -18,6 +18,8 @@ bool is_tensor(const Value& value);
 std::string key_name(const Value& key);
 /// "a" and "b" give "a.b"; an empty prefix gives "b".
 std::string join_name(std::string_view prefix, std::string_view rest);
+/// The name of what the node `parent` has under `key`.
+std::string child_name(std::string_view parent, const Value& key);
 /// Whether `name` is `prefix` or lies below it, by whole components. All lie below "".
 bool is_under(std::string_view name, std::string_view prefix);
 /// A value much as Python prints it, with control characters escaped.

@@ -61,7 +61,7 @@ Dict make_group(const Value& node, const std::string& name, int depth, const std
     const std::string link = link_name(key);
     const auto refuse = [&](std::string_view cause) {
       fail<FormatError>("{}: HDF5 cannot hold {:.200}: {}", printable(path),
-                        quote(join_name(name, key_name(key))), cause);
+                        quote(child_name(name, key)), cause);
     };
     const bool has_tensor = contains_tensor(child);
     const bool has_place =
@@ -72,7 +72,7 @@ Dict make_group(const Value& node, const std::string& name, int depth, const std
       if (tensor->shape().size() > Skeleton::kMaxDimensions) refuse("it has over 32 dimensions");
       group[link] = child;
     } else if (has_place && (has_tensor || child.is<Dict>())) {
-      group[link] = make_group(child, join_name(name, key_name(key)), depth + 1, path);
+      group[link] = make_group(child, child_name(name, key), depth + 1, path);
     } else if (suits_attribute(child) && suits_attribute_name(link)) {
       group.attributes()[link] = child;
     }

@@ -125,8 +125,7 @@ class RankUniter {
       if (!dict->attributes().empty()) attributes.emplace_back(rank, &dict->attributes());
     }
     for (DictItem& item : united) {
-      item.value =
-          unite(join_name(name, key_name(item.key)), by_position[item.value.as<std::int64_t>()]);
+      item.value = unite(child_name(name, item.key), by_position[item.value.as<std::int64_t>()]);
     }
     if (!attributes.empty()) united.attributes() = unite_dicts(name, attributes);
     return united;
@@ -147,7 +146,7 @@ class RankUniter {
     Value united = *holders[0].value;
     auto next = by_position.begin();
     for_each_child(united, [&](const Value& key, Value& child) {
-      child = unite(join_name(name, key_name(key)), *next++);
+      child = unite(child_name(name, key), *next++);
     });
     return united;
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory_resource>
 #include <unordered_set>
 
 #include "formats/recognize.h"
@@ -67,7 +68,8 @@ class HeaderReader {
     const std::string json = file_.read_string(kLengthSize, header.data_offset - kLengthSize);
     if (const auto error = parser.parse(json).get(root)) corrupt(simdjson::error_message(error));
 
-    std::unordered_set<std::string_view> names(root.size());
+    std::pmr::monotonic_buffer_resource arena;
+    std::pmr::unordered_set<std::string_view> names(root.size(), &arena);
     header.tensors.reserve(root.size());
     for (const dom::key_value_pair item : root) {
       if (!names.insert(item.key).second) corrupt(fmt::format("it has {} twice", quote(item.key)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory_resource>
 #include <optional>
 #include <unordered_map>
 
@@ -36,7 +37,7 @@ class Engine {
   Engine(FileSystem& file_system, EngineOptions options);
 
   /// Tells what messages should call an entry.
-  void set_name(const Entry& entry, const std::string& name) { names_.emplace(&entry, name); }
+  void set_name(const Entry& entry, std::string_view name) { names_.try_emplace(&entry, name); }
   /// Appends the pieces that fill `target` with a box of an entry, which has its dtype.
   void collect(const Entry& entry, const Box& box, const Tensor& target,
                std::vector<Piece>& pieces);
@@ -118,7 +119,8 @@ class Engine {
   std::size_t threads_with_gpu_ = 1;
   std::size_t threads_ = 1;
   std::vector<Device> gpus_;
-  std::unordered_map<const Entry*, std::string> names_;
+  std::pmr::monotonic_buffer_resource name_arena_;
+  std::pmr::unordered_map<const Entry*, std::pmr::string> names_{&name_arena_};
   std::mutex frames_mutex_;
   std::unordered_map<std::shared_ptr<const Frame>, StoredView> frames_;
 };

@@ -1,3 +1,4 @@
+#include <memory_resource>
 #include <unordered_map>
 
 #include "runtime/load/matching.h"
@@ -104,7 +105,8 @@ void check_bindings(Matching& matching, const MatchContext& context) {
     bool is_saved = false;
     bool is_kept = false;
   };
-  std::unordered_map<std::string, Tie> ties(matching.bindings.size());
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_map<std::string, Tie> ties(matching.bindings.size(), &arena);
   std::vector<Tie*> in_order;
   for (const Binding& binding : matching.bindings) {
     Tie& tie = *in_order.emplace_back(&ties[tie_key(binding.target)]);

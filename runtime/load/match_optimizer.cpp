@@ -40,7 +40,7 @@ struct StateMatcher {
   void match(const OptimizerPairing::Pair& pair, const SavedIndex::Node* saved,
              const Value* parameter) {
     const Value& key = pair.parameter.key;
-    const std::string name = join_name(state_name, key_name(key));
+    const std::string name = child_name(state_name, key);
     if (context.policy.keeps(state_name) || context.policy.keeps(name)) {
       matching.report.kept.push_back(name);
     } else if (!pair.saved_key) {

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <unordered_map>
+#include <memory_resource>
 #include <unordered_set>
 #include <utility>
 
@@ -58,8 +58,8 @@ class TargetMatcher {
     for (const ModuleScope& scope : scopes_) match_module(scope, saved_, context_, matching_);
     replacer_.finish();
     check_bindings(matching_, context_);
-    sort_leaves();
     warn_of_positions();
+    sort_leaves();
     return std::move(matching_);
   }
 
@@ -85,7 +85,7 @@ class TargetMatcher {
     }
     for (DictItem& item : dict) {
       if (is_one && (item.key == Value("state") || item.key == Value("param_groups"))) continue;
-      add(join_name(name, key_name(item.key)), item.value);
+      add(child_name(name, item.key), item.value);
     }
   }
 
@@ -98,7 +98,7 @@ class TargetMatcher {
   void add_object(const std::string& name, Stateful& object) {
     if (auto* module = dynamic_cast<Module*>(&object)) {
       for (const DictItem& item : module_states_.emplace_back(module->state_dict())) {
-        want(join_name(name, key_name(item.key)), {nullptr, scopes_.size(), key_name(item.key)});
+        want(child_name(name, item.key), {nullptr, scopes_.size(), key_name(item.key)});
         if (is_tensor(item.value)) tensors_.emplace_back(names_.back(), &item.value);
       }
       scopes_.push_back({name, module});
@@ -124,9 +124,8 @@ class TargetMatcher {
     } else if (dict != nullptr) {
       add_items(name, *dict);
     } else {
-      for_each_child(value, [&](const Value& key, Value& child) {
-        add(join_name(name, key_name(key)), child);
-      });
+      for_each_child(value,
+                     [&](const Value& key, Value& child) { add(child_name(name, key), child); });
     }
   }
 
@@ -154,7 +153,8 @@ class TargetMatcher {
   }
 
   void match_names() {
-    std::unordered_set<std::string_view> seen(names_.size());
+    std::pmr::monotonic_buffer_resource arena;
+    std::pmr::unordered_set<std::string_view> seen(names_.size(), &arena);
     for (const std::string& name : names_) {
       if (!seen.insert(name).second)
         fail<UsageError>("the target has the name {} twice", quote(name));
@@ -253,6 +253,7 @@ class TargetMatcher {
     }
   }
 
+  // Uses up the names of the index.
   void sort_leaves() {
     std::unordered_set<std::string> optimized;
     if (!optimizer_states_.empty()) {
@@ -260,10 +261,10 @@ class TargetMatcher {
         if (auto owner = optimized_parameter(without_wrappers(name))) optimized.insert(*owner);
       }
     }
-    for (const Node& node : saved_.nodes()) {
+    for (Node& node : saved_.nodes()) {
       if (!node.is_leaf) continue;
       if (node.is_taken) {
-        matching_.taken.push_back(node.name);
+        matching_.taken.push_back(std::move(node.name));
         continue;
       }
       const std::string bare = without_wrappers(node.name);

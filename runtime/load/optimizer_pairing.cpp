@@ -43,7 +43,7 @@ std::optional<std::string> find_conflict(const std::string& group_name, const Di
     for (const auto& [key, value] : *one) {
       if (lists_parameters(key) || is_tensor(value)) continue;
       const Value* counterpart = other->find(key);
-      const std::string name = join_name(group_name, key_name(key));
+      const std::string name = child_name(group_name, key);
       if ((counterpart == nullptr || *counterpart != value) && !policy.keeps(name)) return name;
     }
   }

@@ -19,7 +19,7 @@ void add_hyperparameters(const std::string& name, const Value& node, Dict& found
     return;
   }
   for_each_child(node, [&](const Value& key, const Value& child) {
-    add_hyperparameters(join_name(name, key_name(key)), child, found);
+    add_hyperparameters(child_name(name, key), child, found);
   });
 }
 

@@ -69,7 +69,7 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
 void Replacer::restore_kept_keys(const std::string& name, const Value& old, Value& saved) const {
   if (!old.is<Dict>() || !saved.is<Dict>()) return;
   for (const DictItem& item : old.as<Dict>()) {
-    if (context_.policy.keeps(join_name(name, key_name(item.key)))) {
+    if (context_.policy.keeps(child_name(name, item.key))) {
       saved.as<Dict>()[item.key] = item.value;
     }
   }

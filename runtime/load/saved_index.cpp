@@ -1,5 +1,6 @@
 #include "runtime/load/saved_index.h"
 
+#include <memory_resource>
 #include <unordered_map>
 
 #include "runtime/match/wrappers.h"
@@ -18,10 +19,10 @@ void SavedIndex::add(std::string name, const Value& value) {
       is_tensor(value) ||
       (!nodes_.empty() && (dict != nullptr ? dict->empty() : !contains_tensor(value)));
   const std::size_t position = nodes_.size();
-  nodes_.push_back({name, &value, is_leaf});
+  nodes_.push_back({std::move(name), &value, is_leaf});
   if (!is_leaf) {
     for_each_child(value, [&](const Value& key, const Value& child) {
-      add(join_name(name, key_name(key)), child);
+      add(child_name(nodes_[position].name, key), child);
     });
   }
   nodes_[position].end = nodes_.size();
@@ -29,7 +30,8 @@ void SavedIndex::add(std::string name, const Value& value) {
 
 std::vector<SavedIndex::Node*> SavedIndex::match(std::span<const std::string> wanted,
                                                  bool through_wrappers) {
-  std::unordered_map<std::string_view, Node*> by_name(nodes_.size());
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_map<std::string_view, Node*> by_name(nodes_.size(), &arena);
   std::vector<Node*> distinct;
   for (Node& node : nodes().subspan(nodes_.front().is_leaf ? 0 : 1)) {
     const auto known = by_name.emplace(node.name, &node);

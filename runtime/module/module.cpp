@@ -48,7 +48,7 @@ void add_to_state_dict(Module& module, const std::string& path, Dict& state_dict
   };
   own_metadata() = Dict{{"version", parts.version}};
   for (const DictItem& item : parts.saved_tensors()) {
-    state_dict[join_name(path, key_name(item.key))] = item.value;
+    state_dict[child_name(path, item.key)] = item.value;
   }
   for (const auto& child : parts.children) {
     add_to_state_dict(*child.second, join_name(path, child.first), state_dict);
@@ -68,7 +68,7 @@ Dict named_once(const Module& root, std::initializer_list<Dict ModuleParts::*> k
     for (const auto kind : kinds) {
       for (const DictItem& item : ModuleParts::of(module).*kind) {
         if (!seen.insert(tie_key(item.value)).second) continue;
-        named[join_name(path, key_name(item.key))] = item.value;
+        named[child_name(path, item.key)] = item.value;
       }
     }
   });

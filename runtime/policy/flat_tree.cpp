@@ -25,8 +25,7 @@ void add_node(TreeNode node, FlatTree& tree) {
   const bool is_dict = branch.value->is<Dict>();
   std::size_t position = 0;
   for_each_child(*branch.value, [&](const Value& key, Value& child) {
-    add_node({join_name(branch.name, key_name(key)), &child, &branch, is_dict ? &key : nullptr,
-              position++},
+    add_node({child_name(branch.name, key), &child, &branch, is_dict ? &key : nullptr, position++},
              tree);
   });
 }

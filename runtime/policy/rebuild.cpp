@@ -144,10 +144,9 @@ class Rebuilder {
   Container& open(Container& parent, const Value& key, const TreeNode& model) {
     Dict& dict = parent.value->as<Dict>();
     const Value* held = dict.find(key);
-    if (held == nullptr)
-      return start(dict[key], model, join_name(parent.name, key_name(key)), &parent);
+    if (held == nullptr) return start(dict[key], model, child_name(parent.name, key), &parent);
     const auto found = by_value_.find(held);
-    if (found == by_value_.end()) refuse_overlap(join_name(parent.name, key_name(key)));
+    if (found == by_value_.end()) refuse_overlap(child_name(parent.name, key));
     return *found->second;
   }
 

@@ -33,7 +33,7 @@ void flatten(const std::string& name, Value& node, int rank, int world_size, int
                      sharded->rank(), rank);
   }
   for_each_child(node, [&](const Value& key, Value& child) {
-    flatten(join_name(name, key_name(key)), child, rank, world_size, depth + 1);
+    flatten(child_name(name, key), child, rank, world_size, depth + 1);
   });
 }
 

@@ -127,7 +127,7 @@ class Uniter {
       }
     }
     for (DictItem& item : united) {
-      item.value = unite(join_name(name, key_name(item.key)), items[item.value.as<std::int64_t>()]);
+      item.value = unite(child_name(name, item.key), items[item.value.as<std::int64_t>()]);
     }
     return united;
   }

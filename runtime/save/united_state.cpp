@@ -37,7 +37,7 @@ class Attacher {
       return;
     }
     for_each_child(node, [&](const Value& key, Value& child) {
-      attach(join_name(name, key_name(key)), child, child_of(own, key));
+      attach(child_name(name, key), child, child_of(own, key));
     });
     if (auto* dict = node.get_if<Dict>(); dict != nullptr) {
       for (const DictItem& attribute : std::as_const(*dict).attributes()) {
