@@ -1,6 +1,9 @@
 #include "formats/hdf5/library.h"
 
+#include <pthread.h>
+
 #include <array>
+#include <chrono>
 #include <cstdlib>
 
 #include "formats/hdf5/door_driver.h"
@@ -10,9 +13,32 @@
 namespace shardwright::hdf5 {
 namespace {
 
-std::mutex& library_mutex() {
-  static std::mutex mutex;
-  return mutex;
+std::timed_mutex library_mutex;
+thread_local bool is_held_for_fork = false;
+bool is_abandoned = false;
+
+// A forked child would find the library locked and half changed by a thread that it does not have,
+// so a fork waits its turn. Not for ever: the holder may need a lock of the forking thread.
+void hold_for_fork() {
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::seconds(30);
+  is_held_for_fork = !is_abandoned && library_mutex.try_lock_until(deadline);
+}
+void release_after_fork() {
+  if (is_held_for_fork) library_mutex.unlock();
+}
+void release_in_child() {
+  is_abandoned = !is_held_for_fork;
+  release_after_fork();
+}
+
+std::timed_mutex& usable_mutex(const std::string& path) {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(hold_for_fork, release_after_fork, release_in_child);
+  if (is_abandoned) {
+    fail<UsageError>("{}: this process was forked while another thread was inside HDF5",
+                     printable(path));
+  }
+  return library_mutex;
 }
 
 // HDF5 leaks when it meets a corrupt file, and its exit handler then prints a complaint unless
@@ -62,7 +88,7 @@ Id make_real(const Session& session, DType dtype) {
 }  // namespace
 
 Session::Session(std::string path, Purpose purpose)
-    : lock_(library_mutex()), path_(std::move(path)), purpose_(purpose) {
+    : lock_(usable_mutex(path)), path_(std::move(path)), purpose_(purpose) {
   // A printer that the host set through HDF5's first interface cannot be put back, so it stays.
   unsigned restorable = 0;
   silenced_ = H5Eauto_is_v2(H5E_DEFAULT, &restorable) >= 0 && restorable != 0 &&

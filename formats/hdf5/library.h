@@ -61,7 +61,7 @@ class Session {
  private:
   [[noreturn]] void throw_last_error() const;
 
-  std::lock_guard<std::mutex> lock_;
+  std::lock_guard<std::timed_mutex> lock_;
   std::string path_;
   Purpose purpose_;
   H5E_auto2_t host_printer_ = nullptr;

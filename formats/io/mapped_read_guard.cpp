@@ -1,5 +1,6 @@
 #include "formats/io/mapped_read_guard.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -16,6 +17,11 @@ namespace {
 std::mutex handler_mutex;
 int live_guards = 0;
 struct sigaction previous_action {};
+
+// A child must not inherit the mutex locked.
+void unlock_after_fork() { handler_mutex.unlock(); }
+[[maybe_unused]] const int kWatchesForks =
+    pthread_atfork([] { handler_mutex.lock(); }, unlock_after_fork, unlock_after_fork);
 
 }  // namespace
 
