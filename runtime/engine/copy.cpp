@@ -14,7 +14,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::int64_t kCacheLine = 64;
-// Shorter runs would mostly write partial lines, which streaming makes slower.
+// Shorter runs, unless aligned, would mostly write partial lines, which streaming makes slower.
 constexpr std::int64_t kLeastStreamedRun = 512;
 constexpr std::int64_t kBatchBytes = 8192;
 
@@ -42,9 +42,11 @@ SHARDWRIGHT_AVX2 void stream_bytes(const std::byte* source, std::byte* target, s
 
 void copy_run(const Axis& run, std::int64_t element, const std::byte* source, std::byte* target,
               Manner manner) {
+  const std::int64_t size = run.extent * element;
+  const bool is_whole_lines = (reinterpret_cast<std::uintptr_t>(target) | size) % kCacheLine == 0;
   if (manner.is_streaming && run.source_stride == element && run.target_stride == element &&
-      run.extent * element >= kLeastStreamedRun) {
-    stream_bytes(source, target, run.extent * element, manner.next_step);
+      (size >= kLeastStreamedRun || is_whole_lines)) {
+    stream_bytes(source, target, size, manner.next_step);
   } else {
     copy_strided(run, element, source, target);
   }
@@ -121,10 +123,6 @@ void copy_tiles(const Axis& down, const Axis& across, const Conversion& conversi
     const std::int64_t rows = std::min(kTileColumnBytes / element, down.extent - row);
     for (std::int64_t first = 0; first < across.extent; first += kTileRowBytes / element) {
       const std::int64_t columns = std::min(kTileRowBytes / element, across.extent - first);
-      // As many lines of the next rows as this tile has, while there is work to hide them behind.
-      for (std::int64_t line = 0; line < rows; ++line)
-        __builtin_prefetch(source + (row + rows + line) * down.source_stride + first * element, 0,
-                           2);
       transpose_tile(source + row * down.source_stride + first * element, down.source_stride, rows,
                      columns, element, tile.data());
       for (std::int64_t column = 0; column < columns; ++column) {

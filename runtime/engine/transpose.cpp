@@ -45,6 +45,8 @@ std::int64_t transpose_full_rows(const std::byte* source, std::int64_t row_strid
                                  std::int64_t rows, std::byte* out) {
   constexpr std::int64_t kSide = 16 / Size;
   for (std::int64_t row = 0; row + kSide <= rows; row += kSide) {
+    for (std::int64_t i = row; i < row + kSide; ++i)  // Where the next tile starts.
+      __builtin_prefetch(source + i * row_stride + kTileRowBytes, 0, 2);
     for (std::int64_t column = 0; column < kTileRowBytes / Size; column += kSide) {
       transpose_square<Size>(source + row * row_stride + column * Size, row_stride,
                              out + column * kTileColumnBytes + row * Size);

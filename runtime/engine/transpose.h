@@ -7,8 +7,8 @@
 namespace shardwright {
 
 /// How many rows of the source a transposing copy likes to take at once, in bytes of one column.
-inline constexpr std::int64_t kTileColumnBytes = 512;
-inline constexpr std::int64_t kTileRowBytes = 64;
+inline constexpr std::int64_t kTileColumnBytes = 256;
+inline constexpr std::int64_t kTileRowBytes = 128;
 
 /// If the innermost of these loops is dense in the source and another is dense in the target, that
 /// other one, provided that tiles would pay. Else null.
