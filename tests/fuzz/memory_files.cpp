@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <set>
 
 #include "shard/binary.h"
 #include "shard/fail.h"
@@ -44,10 +45,10 @@ MemoryFiles::MemoryFiles(std::string_view bundle) {
     at = bundle.find(kMark, start);
     const std::string_view file = bundle.substr(start, at - start);
     const std::string_view name = file.substr(0, file.find('\n'));
-    if (name.size() == file.size() || name.empty() || name == "." || name == ".." ||
-        name.find_first_of(std::string_view("/\0", 2)) != name.npos) {
+    const std::string fenced = fmt::format("/{}/", name);
+    const auto has = [&](std::string_view part) { return fenced.find(part) != fenced.npos; };
+    if (name.size() == file.size() || has("//") || has("/./") || has("/../") || has({"\0", 1}))
       continue;
-    }
     add(name, file.substr(name.size() + 1));
   }
 }
@@ -58,15 +59,19 @@ std::string MemoryFiles::add(std::string_view name, std::string_view content) {
 
 PathKind MemoryFiles::kind(const std::string& path) {
   require_inside(path);
-  if (path == kDirectory) return PathKind::directory;
-  return contents_.contains(path) ? PathKind::file : PathKind::missing;
+  if (contents_.contains(path)) return PathKind::file;
+  return path == kDirectory || !list(path).empty() ? PathKind::directory : PathKind::missing;
 }
 
 std::vector<std::string> MemoryFiles::list(const std::string& directory) {
   require_inside(directory);
-  std::vector<std::string> names;
-  for (const auto& [path, content] : contents_) names.push_back(path.substr(path.rfind('/') + 1));
-  return names;
+  std::set<std::string> names;
+  const std::size_t start = directory.size() + 1;
+  for (const auto& [path, content] : contents_) {
+    if (path.starts_with(directory + "/"))
+      names.insert(path.substr(start, path.find('/', start) - start));
+  }
+  return {names.begin(), names.end()};
 }
 
 std::unique_ptr<File> MemoryFiles::open(const std::string& path) {

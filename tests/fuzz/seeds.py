@@ -105,6 +105,53 @@ def dcp_seeds(scratch: Path) -> Seeds:
         yield bundle_of(scratch / folder)
 
 
+def legacy_bundle(states: Mapping[str, object]) -> bytes:
+    """In the format that has no checksums and no offsets, so that most mutations still parse."""
+    legacy = {"_use_new_zipfile_serialization": False}
+    return bundle({name: saved(state, **legacy) for name, state in states.items()})
+
+
+def adam_of(*weights: torch.Tensor) -> dict[str, object]:
+    state = {i: {"step": 1, "exp_avg": -weight} for i, weight in enumerate(weights)}
+    return {"state": state, "param_groups": [{"params": list(state), "wd_mult": 1.0}]}
+
+
+def frameworks_seeds(scratch: Path) -> Seeds:
+    w, flat = torch.ones(2, 3), torch.ones(4)
+    model = {
+        "module": {"w": w, "f": flat},
+        "param_shapes": [{"w": w.shape, "b": torch.Size([2])}],
+        "frozen_param_shapes": {"f": flat.shape},
+        "frozen_param_fragments": {"f": flat},
+        "buffer_names": ["f"],
+        "shared_params": {"tied": "w"},
+    }
+    for weights, inner in (
+        ("single_partition_of_fp32_groups", "base_optimizer_state"),
+        ("fp32_flat_groups", "optimizer_state_dict"),
+    ):
+        zero = {"partition_count": 2, weights: [flat], inner: adam_of(flat)}
+        files: dict[str, object] = {}
+        for rank in range(2):
+            stem = f"zero_pp_rank_{rank}_mp_rank_00"
+            files[f"{stem}_model_states.pt"] = model
+            files[f"{stem}_optim_states.pt"] = {"optimizer_state_dict": zero}
+        yield legacy_bundle(files)
+    yield legacy_bundle({f"consolidated.0{rank}.pth": {"w": w, "n": flat} for rank in range(2)})
+    stage = {
+        "checkpoint_version": 3.0,
+        "args": argparse.Namespace(pipeline_model_parallel_size=2),
+        "model": {"decoder.layers.0.fc.weight": w},
+        "optimizer": {"optimizer": adam_of(w)},
+    }
+    for folders in (["00_000", "00_001"], ["00_000", "00_001", "01_000", "01_001"]):
+        yield legacy_bundle({f"mp_rank_{name}/model_optim_rng.pt": stage for name in folders})
+    names = ["decoder.layers.fc.weight", "optimizer.state.exp_avg.decoder.layers.fc.weight"]
+    dcp.save(dict.fromkeys(names, w), checkpoint_id=scratch / "torch_dist", no_dist=True)
+    common = legacy_bundle({"common.pt": {"optimizer": {"optimizer": adam_of()}}})
+    yield bundle_of(scratch / "torch_dist") + common
+
+
 def convert_nested(scratch: Path, name: str, *options: object) -> Path:
     w = torch.ones(4, 3)
     state = {"a": [w], "b": w, "c": (1 << 70, 0.5, b"x", {7: None}, argparse.Namespace(a=True))}
@@ -166,13 +213,31 @@ rules:
 shard: [{match: "*", dim: 1}]
 keep: ["*.lr"]
 """
+    layouts = [
+        "transpose: '*'",
+        "permute: {match: '*', dims: [1, 0]}",
+        "reshape: {match: '*', to: [-1, n], from: [4, 2]}",
+        "slice: {match: '*', dim: 0, start: 1, stop: -1}",
+        "pad: {match: '*', multiple_of: 3 * n, with: last}",
+        "trim: {match: '*', dim: -1, to: 1}",
+        "rotary: {match: '*', heads: 1, to: halves}",
+        "concat: {from: [e.0.w, e.1.w], to: both, groups: n, parts: [1, 1]}",
+        "split: {from: '*.w', to: ['*.a', '*.b'], groups: 1, parts: [1, 3]}",
+        "stack: {from: 'e.{n}.w', to: e.w, dim: 1}",
+        "unstack: {from: e.0.w, to: 'u.{n}.w'}",
+        "renumber: {match: 'e.{n}.*', add: 2}",
+        "tie: {from: e.0.w, to: head}",
+    ]
+    for pair in zip(layouts, layouts[1:] + layouts[:1], strict=True):
+        yield "select: experts\nlet: {{n: 4 / 2}}\nrules:\n- {}\n- {}\n".format(*pair).encode()
 
 
 def main(out: Path) -> None:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         run_on_gloo(Path(__file__), scratch, "--on-ranks", ranks=4)
-        for make in (torch_seeds, dcp_seeds, safetensors_seeds, tables_seeds, policy_seeds):
+        formats = (torch_seeds, dcp_seeds, safetensors_seeds, frameworks_seeds)
+        for make in (*formats, tables_seeds, policy_seeds):
             folder = out / make.__name__.removesuffix("_seeds")
             folder.mkdir(parents=True, exist_ok=True)
             for number, seed in enumerate(make(Path(scratch))):
