@@ -60,8 +60,9 @@ void train(const Settings& settings, const sw::Preemption& preemption, const sw:
 
   checkpoints.save(step, state);
   if (group.rank() == 0) {
-    std::printf("%s at step %ld, saved from %d ranks\n",
-                step < settings.steps ? "pre-empted" : "finished", step, group.size());
+    std::printf("%s at step %ld, saved from %d rank%s\n",
+                step < settings.steps ? "pre-empted" : "finished", step, group.size(),
+                group.size() == 1 ? "" : "s");
   }
 }
 

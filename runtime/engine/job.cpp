@@ -15,14 +15,15 @@ std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std
   return engine;
 }
 
-std::string finish_reading(Engine& engine, RankCost known) {
+std::string finish_reading(Engine& engine, RankCost known, bool shares_all_sums) {
+  const std::string all_sums = shares_all_sums ? engine.ledger().encode() : std::string();
   RankCost cost = engine.finish();
   cost.seconds = known.seconds;
   cost.bytes_sent = known.bytes_sent;
   cost.bytes_received = known.bytes_received;
   BinaryWriter out;
   out.fixed(cost);
-  out.text(engine.ledger().encode());
+  out.text(shares_all_sums ? all_sums : engine.ledger().encode());
   return out.take();
 }
 

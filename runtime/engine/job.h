@@ -11,8 +11,9 @@ std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std
                                      int threads, bool verify);
 
 /// Ends a rank's reading, and gives what total_costs() needs of it. `known` has what the
-/// engine cannot tell: the time and the traffic.
-std::string finish_reading(Engine& engine, RankCost known = {});
+/// engine cannot tell: the time and the traffic. `shares_all_sums` also passes on those that this
+/// rank has settled, which can settle what others read again; it suits jobs that split the reading.
+std::string finish_reading(Engine& engine, RankCost known = {}, bool shares_all_sums = false);
 /// Joins the checksums that ranks read in parts, throwing if one is wrong, and gives each rank's
 /// final cost.
 std::vector<RankCost> total_costs(const std::vector<std::string>& finished);

@@ -41,6 +41,14 @@ class FileFiller {
   /// `at` counts from the start of the region, which has `size` bytes. Thread-safe.
   void write(const Region& region, std::int64_t size, std::int64_t at,
              std::span<const std::byte> bytes);
+  /// An extent that writes `part`, run by run, into a box that starts at `at`.
+  Extent scattered(const Region& region, std::int64_t size, std::int64_t at, const Box& whole,
+                   const Slot& part);
+  void sum_blocks(const Checksum& checksum, std::int64_t offset, std::span<const std::byte> bytes);
+  /// Adds a share to an open sum of `size` bytes, and gives the sum if that was the last.
+  template <class Key>
+  std::optional<std::uint32_t> complete(std::map<Key, Sum>& open, Key key, Sum share,
+                                        std::int64_t size);
 
   Engine& engine_;
   const FileLayout& layout_;
@@ -48,6 +56,7 @@ class FileFiller {
   bool sync_;
   std::mutex mutex_;
   std::map<const Region*, Sum> open_sums_;
+  std::map<std::int64_t, Sum> open_blocks_;
 };
 
 }  // namespace shardwright

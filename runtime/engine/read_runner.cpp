@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "formats/io/mapped_read_guard.h"
 #include "runtime/engine/cpu.h"
@@ -67,6 +68,12 @@ void ReadRunner::run(const Read& read, const File& file, Stores stores) {
   const std::optional<Encoding>& encoding = read.file().encoding;
   unchecked_end_ = encoding && encoding->is_checked() ? read.end : 0;
   open_.reset();
+  joints_.clear();
+  for (const Part& part : read.parts) {
+    if (part.piece.source.checksum.kind == Checksum::Kind::whole)
+      joints_.insert(joints_.end(), {part.begin, part.end});
+  }
+  std::ranges::sort(joints_);
 
   if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
     const MappedReadGuard guard({mapped.get(), static_cast<std::size_t>(size)});
@@ -132,8 +139,20 @@ void ReadRunner::serve(const Part& part, const Window& window, Stores stores) {
 }
 
 void ReadRunner::close_segment(const File& file) {
-  if (open_) ledger_.add(file.path(), open_->name, open_->checksum, open_->segment);
-  open_.reset();
+  if (!open_ || open_->segment.begin == open_->segment.end) return;
+  ledger_.add(file.path(), open_->name, open_->checksum, open_->segment);
+  open_->segment = {open_->segment.end, open_->segment.end};
+}
+
+void ReadRunner::extend_segment(const Window& window, std::int64_t end) {
+  for (Segment& segment = open_->segment; segment.end < end;) {
+    const auto joint = std::ranges::upper_bound(joints_, segment.end);
+    const bool reaches_joint = joint != joints_.end() && *joint <= end;
+    const std::int64_t stop = reaches_joint ? *joint : end;
+    segment.crc = crc32_of(window.range(segment.end, stop), segment.crc);
+    segment.end = stop;
+    if (reaches_joint) close_segment(window.file);
+  }
 }
 
 void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Window& window,
@@ -153,16 +172,10 @@ void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Wind
     close_segment(window.file);
     open_ = {piece.name, checksum, {part.begin, part.begin}};
   }
-  Segment blocks{part.begin, part.begin};
-  Segment& summed = checksum.kind == Checksum::Kind::whole ? open_->segment : blocks;
+  std::int64_t summed = part.begin;
   const auto sum_up_to = [&](std::int64_t end) {
-    if (end <= summed.end) return;
-    if (checksum.kind == Checksum::Kind::blocks) {
-      verify_blocks(piece, window, summed.end, end);
-    } else {
-      summed.crc = crc32_of(window.range(summed.end, end), summed.crc);
-    }
-    summed.end = end;
+    if (checksum.kind == Checksum::Kind::whole) return extend_segment(window, end);
+    if (end > summed) verify_blocks(piece, window, std::exchange(summed, end), end);
   };
   if (!in_place) {
     const Axis outer = piece.axes[0];

@@ -48,6 +48,7 @@ class ReadRunner {
   /// `piece` is the part's, or its stand-in on the host.
   void check_and_copy(const Part& part, const Piece& piece, const Window& window, Stores stores,
                       bool in_place);
+  void extend_segment(const Window& window, std::int64_t end);
   void close_segment(const File& file);
   /// Makes `sums_` cover the blocks from `begin` to the window's end.
   void fetch_sums(const Checksum& checksum, const Window& window, std::int64_t begin);
@@ -71,6 +72,8 @@ class ReadRunner {
     Segment segment;
   };
   std::optional<OpenSegment> open_;
+  // Segments end wherever a part begins or ends, since those of other reads meet them there.
+  std::vector<std::int64_t> joints_;
   std::int64_t unchecked_end_ = 0;
   std::int64_t next_step_ = kCacheStep;
   // The table that is in use, and the blocks that have passed.

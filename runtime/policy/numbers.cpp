@@ -143,7 +143,7 @@ std::int64_t Numbers::operator()(const Expression& expression) {
   if (value) return *value;
   fail<PolicyError>(
       "{}: {} needs a number that no config.json or params.json in {} has (looked for: {}). Give "
-      "it with --set NAME=VALUE, or under `let:`",
+      "it under `let:`, or to the command with --set NAME=VALUE",
       expression.place(), quote(expression.text()), quote(surroundings_.folder),
       fmt::join(lacking_, ", "));
 }

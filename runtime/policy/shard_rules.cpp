@@ -80,7 +80,7 @@ Mesh ShardRules::mesh_of(int ranks, Numbers& numbers) const {
     if (checked_nbytes(sizes, DType::uint8) > 0) *open = ranks / numel(sizes);
   }
   if (checked_nbytes(sizes, DType::uint8) != ranks)
-    fail<PolicyError>("{}: a mesh of {} cannot be made of {} ranks", mesh_[0].second.place(),
+    fail<PolicyError>("{}: a mesh of {} does not fit a world size of {}", mesh_[0].second.place(),
                       wanted, ranks);
   return Mesh(sizes);
 }

@@ -207,7 +207,7 @@ std::string WriteJob::fill() {
   BinaryWriter out;
   out.text(
       RankWriter(files_, engine_, request_, *writer_, rank_, ranks_, holders_).fill_files(sizes_));
-  out.text(finish_reading(engine_));
+  out.text(finish_reading(engine_, {}, /*shares_all_sums=*/true));
   return out.take();
 }
 

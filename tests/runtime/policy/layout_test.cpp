@@ -248,7 +248,7 @@ shard:
   EXPECT_THAT(error_of<PolicyError>([&] { boxes("qkv", 3, 0); }),
               HasSubstr("4 heads cannot be shared out among 3"));
   EXPECT_THAT(error_of<PolicyError>([&] { boxes("down", 3, 0); }),
-              HasSubstr("cannot be made of 3 ranks"));
+              HasSubstr("does not fit a world size of 3"));
 }
 
 }  // namespace
