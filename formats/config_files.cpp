@@ -29,6 +29,14 @@ void add_numbers(simdjson::dom::element node, const std::string& name, ConfigNum
   }
 }
 
+// Python writes these, though JSON has no such numbers. Any fraction is passed over just as well.
+void replace_non_finite(std::string& json) {
+  for (const std::string_view word : {"Infinity", "NaN"}) {
+    for (std::size_t at = 0; (at = json.find(word, at)) != json.npos;)
+      json.replace(at, word.size(), fmt::format("{:<{}}", "0.5", word.size()));
+  }
+}
+
 }  // namespace
 
 ConfigNumbers read_config_numbers(FileSystem& files, const std::string& folder) {
@@ -42,6 +50,7 @@ ConfigNumbers read_config_numbers(FileSystem& files, const std::string& folder) 
     if (is_no_checkpoint(read_head(*file))) refuse_unknown_file(*file, "JSON");
     std::string bytes = file->read_string(0, file->size());
     blank_comments(bytes);
+    replace_non_finite(bytes);
     const std::string_view json = skip_text_lead(bytes);
     simdjson::dom::parser parser;
     simdjson::dom::element root;

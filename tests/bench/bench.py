@@ -92,7 +92,9 @@ def main(arguments: Sequence[str]) -> None:
     print_table([inspect_cells(*checkpoint, rounds) for checkpoint in checkpoints])
 
     varied = [item for item in variations.ROWS.items() if item[0] in chosen]
-    print_table([variations.measure(name, workload(row.workload), rounds) for name, row in varied])
+    for is_slow in (False, True):
+        some = [(name, workload(row.workload)) for name, row in varied if row.is_slow == is_slow]
+        print_table([variations.measure(*item, rounds) for item in some])
     modes = [row for row in read_modes.ROWS if row.name in chosen]
     print_table([read_modes.measure(row, workload(row.workload), rounds) for row in modes])
     converted = [item for item in conversions.WORKLOADS.items() if item[0] in chosen]

@@ -60,5 +60,4 @@ def measure(name: str, workload: Workload, rounds: int) -> dict[str, str]:
         "Ratio": f"{ratio:.2f}",
         "Read / needed": f"{max(rank['read'] / rank['stored'] for rank in ranks):.3f}",
         "Peak beyond the target, MiB": f"{max(r['peak'] - r['needed'] for r in ranks) / 2**20:.0f}",
-        "Calls": f"{max(rank['calls'] for rank in ranks):.0f}" if row.is_slow else "",
-    }
+    } | ({"Calls": f"{max(rank['calls'] for rank in ranks):.0f}"} if row.is_slow else {})

@@ -190,7 +190,7 @@ TEST(PolicyNumbers, ComeFromSetThenLetThenTheFilesBeside) {
   scratch.write(
       "config.json",
       "\xef\xbb\xbf{\r\n\"a\": 2, // two\r\n\"text\": {\"b\": 3.0}, \"eps\": 1e-5, \"n\": null}");
-  scratch.write("params.json", R"({"a": 9, "c": true})");
+  scratch.write("params.json", R"({"a": 9, "limits": [-Infinity, NaN, Infinity], "c": true})");
   scratch.write("inner.yaml", "let: {size: 1}\nrules: [slice: {match: w, stop: size}]");
   const auto size_with = [&](const std::string& let,
                              const std::function<Policy(Policy)>& change = std::identity()) {
