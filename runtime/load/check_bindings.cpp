@@ -4,6 +4,7 @@
 #include "runtime/load/matching.h"
 #include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
+#include "shard/binary.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 
@@ -23,6 +24,19 @@ bool takes_saved_shape(const Binding& binding, const PolicyRules& policy) {
 Value with_shape(const Value& target, const EntryPtr& entry, Allocator& allocator) {
   if (target.is<StoredTensor>()) return StoredTensor(entry);
   return allocator.allocate(entry->shape, dtype_of(target), &target);
+}
+
+// Sharded handles over the same memory are tied too, as the DTensors of a `state_dict()` are.
+std::string target_key(const Value& target) {
+  if (!target.is<ShardedTensor>()) return tie_key(target);
+  BinaryWriter key;
+  for_each_local_shard(target, [&](const Box& box, const Tensor& memory) {
+    if (box.empty()) return;
+    key.shape(shape_of(target));
+    key.shape(box.offset);
+    key.text(tie_key(memory));
+  });
+  return key.bytes().empty() ? tie_key(target) : key.take();
 }
 
 bool casts_unasked(DType from, DType to) {
@@ -109,7 +123,7 @@ void check_bindings(Matching& matching, const MatchContext& context) {
   std::pmr::unordered_map<std::string, Tie> ties(matching.bindings.size(), &arena);
   std::vector<Tie*> in_order;
   for (const Binding& binding : matching.bindings) {
-    Tie& tie = *in_order.emplace_back(&ties[tie_key(binding.target)]);
+    Tie& tie = *in_order.emplace_back(&ties[target_key(binding.target)]);
     tie.is_saved = tie.is_saved || binding.entry != nullptr;
     tie.is_kept = tie.is_kept || context.policy.keeps(binding.name);
   }

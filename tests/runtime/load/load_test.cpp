@@ -242,6 +242,20 @@ TEST_F(LoadTensors, TiedNamesMustBeEqualInTheFileOrPresentOnce) {
               testing::Pair(0, AllOf(HasSubstr("embed"), HasSubstr("head"))));
 }
 
+TEST_F(LoadTensors, ShardedTensorsOverOneMemoryAreTied) {
+  const Tensor memory = floats({0});
+  const auto handle = [&] {
+    const Sharding second_half({RankBox{0, {{1}, {1}}}});
+    return ShardedTensor::from_local({2}, DType::float32, second_half, 0, {memory});
+  };
+  Dict target{{"embed", handle()}, {"head", handle()}};
+  const std::string untied = saved({{"embed", floats({1, 2})}, {"head", floats({1, 3})}});
+  EXPECT_THAT(error_of<MismatchError>([&] { load(target, untied); }), HasSubstr("one tensor"));
+  EXPECT_EQ(floats_of(memory), Floats{0});
+  load(target, saved({{"head", floats({4, 5})}}));
+  EXPECT_EQ(floats_of(memory), Floats{5});
+}
+
 TEST_F(LoadTensors, ATieInTheFileFillsBothOfAnUntiedTarget) {
   const Tensor tied = floats({1});
   for (const char* extension : {"", ".safetensors"}) {
