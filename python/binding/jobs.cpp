@@ -9,6 +9,7 @@
 #include "runtime/load/load.h"
 #include "runtime/save/flight.h"
 #include "shard/any_tensor.h"
+#include "shard/dtype_traits.h"
 #include "shard/fail.h"
 
 namespace shardwright::python {
@@ -152,6 +153,10 @@ void read_boxes(const std::vector<std::tuple<std::string, Handle, Shape, Handle>
     std::vector<Piece> pieces;
     for (const auto& [name, source, offset, target] : boxes) {
       const auto& tensor = target.value.as<Tensor>();
+      if (!can_cast(dtype_of(source.value), tensor.dtype())) {
+        fail<MismatchError>("{} is {}, which cannot be cast to the target's {}", quote(name),
+                            form_of(source.value), to_string(tensor.dtype()));
+      }
       const Entry& entry =
           *entries.emplace_back(make_cast_entry(entry_of(source.value), tensor.dtype()));
       if (const std::string defect = entry.defect(); !defect.empty())

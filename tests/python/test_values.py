@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import shardwright as sw
@@ -251,3 +252,13 @@ saver.join()
 """
     run(sys.executable, "-c", script, cwd=tmp_path, timeout=30)
     assert sw.diff(tmp_path / "parent", tmp_path / "child") == []
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_storage_reader_refuses_complex_numbers_for_a_real_target(tmp_path, dtype):
+    sw.save({"w": torch.ones(4000, dtype=torch.complex64)}, tmp_path / "a")
+    target = {"w": torch.zeros(4000, dtype=dtype)}
+    with pytest.raises(dcp.CheckpointException, match="cannot be cast"):
+        dcp.load(target, storage_reader=sw.StorageReader(tmp_path / "a"))
+    assert not target["w"].any()
