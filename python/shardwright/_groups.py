@@ -53,6 +53,12 @@ def torch_distributed() -> Any:
 
 def team_for(group: Any) -> Team:
     """Collective the first time that a group is used."""
+    team = _find_team(group)
+    # A group serves one thread at a time, and a process that is alone need not share one.
+    return team if team.group.size > 1 else Team(_core.Group(), team.rank_of)
+
+
+def _find_team(group: Any) -> Team:
     dist = torch_distributed()
     if group == "alone":
         return Team(_core.Group(), {})

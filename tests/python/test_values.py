@@ -262,3 +262,16 @@ def test_the_storage_reader_refuses_complex_numbers_for_a_real_target(tmp_path, 
     with pytest.raises(dcp.CheckpointException, match="cannot be cast"):
         dcp.load(target, storage_reader=sw.StorageReader(tmp_path / "a"))
     assert not target["w"].any()
+
+
+def test_threads_of_a_lone_process_load_at_once(tmp_path):
+    script = """
+import concurrent.futures, numpy, shardwright as sw
+sw.save({str(i): numpy.ones(40000) for i in range(50)}, "a")
+def load(_):
+    target = {str(i): numpy.zeros(40000) for i in range(50)}
+    sw.load(target, "a")
+    assert all(tensor.all() for tensor in target.values())
+list(concurrent.futures.ThreadPoolExecutor(8).map(load, range(300)))
+"""
+    run(sys.executable, "-c", script, cwd=tmp_path)
