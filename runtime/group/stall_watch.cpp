@@ -44,25 +44,32 @@ struct StallWatch::Watcher {
 
 StallWatch::StallWatch(int rank) : rank_(rank) {}
 
-StallWatch::~StallWatch() {
-  // A forked child has no such thread to join.
+StallWatch::~StallWatch() { forget_inherited(); }
+
+// A forked child has no such thread, and may have got its mutex locked.
+void StallWatch::forget_inherited() {
   if (watcher_ && watcher_->process != getpid()) std::ignore = watcher_.release();
+}
+
+StallWatch::Watcher& StallWatch::watcher() {
+  forget_inherited();
+  if (!watcher_) watcher_ = std::make_unique<Watcher>(*this);
+  return *watcher_;
 }
 
 StallWatch::Phase::Phase(StallWatch& watch, std::string_view name,
                          std::chrono::milliseconds timeout)
-    : watch_(watch) {
-  if (!watch.watcher_) watch.watcher_ = std::make_unique<Watcher>(watch);
-  const std::lock_guard lock(watch.watcher_->mutex);
-  watch.watcher_->phases.push_back(name);
+    : watch_(watch), watcher_(watch.watcher()) {
+  const std::lock_guard lock(watcher_.mutex);
+  watcher_.phases.push_back(name);
   // Later than the other ranks' deadlines, since they can end the whole job.
-  watch.watcher_->limit = 2 * timeout;
+  watcher_.limit = 2 * timeout;
   watch.beat();
 }
 
 StallWatch::Phase::~Phase() {
-  const std::lock_guard lock(watch_.watcher_->mutex);
-  watch_.watcher_->phases.pop_back();
+  const std::lock_guard lock(watcher_.mutex);
+  watcher_.phases.pop_back();
   watch_.beat();
 }
 

@@ -10,6 +10,8 @@ namespace shardwright {
 /// Ends the process if its rank is stuck inside a phase, as in a write to a dead file server. Ranks
 /// watch each other, but that fails when all are stuck, or there is only one.
 class StallWatch {
+  struct Watcher;
+
  public:
   class Phase {
    public:
@@ -20,6 +22,7 @@ class StallWatch {
 
    private:
     StallWatch& watch_;
+    Watcher& watcher_;
   };
 
   explicit StallWatch(int rank);
@@ -27,7 +30,8 @@ class StallWatch {
   void beat() { has_beaten_.store(true, std::memory_order_relaxed); }
 
  private:
-  struct Watcher;
+  void forget_inherited();
+  Watcher& watcher();
 
   int rank_;
   std::atomic<bool> has_beaten_ = false;

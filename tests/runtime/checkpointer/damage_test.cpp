@@ -2,6 +2,7 @@
 #include <random>
 #include <thread>
 
+#include "runtime/group/communicator.h"
 #include "runtime/save/save.h"
 #include "tests/runtime/checkpointer/steps.h"
 #include "tests/support/watched_files.h"
@@ -57,6 +58,21 @@ TEST(StallDeathTest, ALoneRankThatIsStuckInAWriteEndsWithItsPhase) {
   };
   EXPECT_EXIT(save_to_dead_server(), testing::ExitedWithCode(2),
               "rank 0 showed no progress .* while writing");
+}
+
+TEST(StallDeathTest, AForkedChildIsWatchedToo) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer allows no new thread after a fork";
+#endif
+  GTEST_FLAG_SET(death_test_style, "fast");
+  const Group group;
+  group.barrier();
+  const auto stall = [&] {
+    group.set_timeout(std::chrono::milliseconds(100));
+    group.communicator().together("sleeping",
+                                  [] { std::this_thread::sleep_for(std::chrono::seconds(20)); });
+  };
+  EXPECT_EXIT(stall(), testing::ExitedWithCode(2), "no progress .* while sleeping");
 }
 
 }  // namespace
