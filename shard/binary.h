@@ -50,6 +50,11 @@ std::string encode_fixed(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof(T)};
 }
 
+/// A few bytes by which ranks can tell whether they have the same. Never for a file.
+inline std::string digest_of(std::string_view bytes) {
+  return encode_fixed(std::hash<std::string_view>()(bytes));
+}
+
 /// Reads what BinaryWriter wrote, from bytes that outlive it and may be hostile: any fault is a
 /// FormatError that starts with `origin`.
 class BinaryReader {

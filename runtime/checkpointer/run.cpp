@@ -81,8 +81,7 @@ Run::Run(FileSystem& files, std::string folder, CheckpointerOptions options)
 
 Names Run::list(std::string_view arguments) const {
   const auto look = [&](Names& calls) {
-    for (std::size_t rank = 1; rank < calls.size(); ++rank) {
-      if (calls[rank] == calls[0]) continue;
+    if (const std::size_t rank = first_unlike(calls); rank > 0) {
       fail<UsageError>("all ranks share one run, but rank 0 names {} and rank {} names {}",
                        calls[0], rank, calls[rank]);
     }

@@ -7,6 +7,7 @@
 #include "runtime/live/live_state.h"
 #include "runtime/load/apply_policy.h"
 #include "shard/any_tensor.h"
+#include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
@@ -90,11 +91,10 @@ std::vector<StateDifference> compare_with_checkpoint(const Dict& state, const st
         pairing = pair_tensors(live.root(), saved.root, "the state", "the checkpoint");
         BinaryWriter outline;
         for (const std::string& name : pairing.names) outline.text(name);
-        return encode_fixed(std::hash<std::string>()(outline.bytes()));
+        return digest_of(outline.bytes());
       },
       [](std::vector<std::string>& outlines) {
-        if (std::equal(outlines.begin() + 1, outlines.end(), outlines.begin()))
-          return std::string();
+        if (all_alike(outlines)) return std::string();
         fail<UsageError>(
             "to compare a state with a checkpoint, all ranks need the same path and policy");
       });

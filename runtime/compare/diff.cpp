@@ -10,6 +10,7 @@
 #include "runtime/exchange/open_together.h"
 #include "runtime/load/apply_policy.h"
 #include "shard/any_tensor.h"
+#include "shard/binary.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -102,7 +103,7 @@ Findings compare_share(Engine& engine, const Pairs& pairs, SlotShare& share, Tol
 
 // Each rank takes its share by its own list.
 std::string require_one_list(std::vector<std::string>& lists) {
-  if (std::equal(lists.begin() + 1, lists.end(), lists.begin())) return {};
+  if (all_alike(lists)) return {};
   fail<UsageError>("a diff needs the same checkpoints and policy on every rank");
 }
 
@@ -136,7 +137,7 @@ DiffReport diff(const std::string& first, const std::string& second, const DiffO
       }
       list.text(pairs.names[i]);
     }
-    return first + '\0' + second + encode_fixed(std::hash<std::string>()(list.bytes()));
+    return first + '\0' + second + digest_of(list.bytes());
   };
   group.round("comparing names", pair_names, require_one_list);
 

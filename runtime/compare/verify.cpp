@@ -155,7 +155,7 @@ VerifyReport verify(const std::string& path, const VerifyOptions& options) {
   group.round(
       "opening the checkpoint", [&] { return path; },
       [](std::vector<std::string>& paths) {
-        if (std::equal(paths.begin() + 1, paths.end(), paths.begin())) return std::string();
+        if (all_alike(paths)) return std::string();
         fail<UsageError>("verifying needs the same path on every rank");
       });
 

@@ -42,9 +42,8 @@ class WitnessFileSystem final : public ForwardingFileSystem {
     void read(std::int64_t offset, std::span<std::byte> out) const override {
       file_->read(offset, out);
       // A CRC alone would not do: bytes that end in their own CRC all give the same one.
-      const std::size_t hash =
-          std::hash<std::string_view>()({reinterpret_cast<const char*>(out.data()), out.size()});
-      digest_ = crc32_of(bytes_of(encode_fixed(hash)), digest_);
+      const std::string own = digest_of({reinterpret_cast<const char*>(out.data()), out.size()});
+      digest_ = crc32_of(bytes_of(own), digest_);
     }
 
    private:
@@ -68,8 +67,7 @@ std::string judge(std::vector<std::string>& attempts) {
     is_one_path = in.text() == first_path && is_one_path;
     have_all_opened = have_all_opened && !in.done();
   }
-  const bool agree = std::equal(attempts.begin() + 1, attempts.end(), attempts.begin());
-  if (have_all_opened && (agree || !is_one_path)) return encode_fixed(Verdict::done);
+  if (have_all_opened && (all_alike(attempts) || !is_one_path)) return encode_fixed(Verdict::done);
   return encode_fixed(is_one_path && attempts.size() > 1 ? Verdict::pool : Verdict::fail);
 }
 
@@ -97,8 +95,7 @@ std::string newest_step_together(Communicator& group, FileSystem& files, const s
   const std::string step = group.round(
       kOpening, [&] { return path; },
       [&](std::vector<std::string>& paths) {
-        const bool is_one_path = std::equal(paths.begin() + 1, paths.end(), paths.begin());
-        return is_one_path ? newest_step_in(files, path) : "";
+        return all_alike(paths) ? newest_step_in(files, path) : "";
       });
   return step.empty() ? path : step;
 }
@@ -108,7 +105,7 @@ Catalog open_together(Communicator& group, FileSystem& files, const std::string&
   const std::string found = group.round(
       kOpening, [&] { return given_path; },
       [&](std::vector<std::string>& paths) {
-        if (!std::equal(paths.begin() + 1, paths.end(), paths.begin())) return std::string();
+        if (!all_alike(paths)) return std::string();
         const auto [step, tables] = look_first(files, given_path);
         BinaryWriter out;
         out.text(step);

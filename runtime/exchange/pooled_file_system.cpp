@@ -39,8 +39,7 @@ class PooledFile final : public File {
     const auto answer = [&] {
       if (!own_) return std::string();
       const std::string bytes = own_->read_string(offset, std::ssize(out));
-      return encode_fixed(std::hash<std::string>()(bytes)) +
-             (group_.rank() == server_ ? bytes : "");
+      return digest_of(bytes) + (group_.rank() == server_ ? bytes : "");
     };
     const std::string bytes =
         group_.round(kOpening, answer, [&](std::vector<std::string>& answers) {

@@ -57,6 +57,13 @@ std::vector<std::string> results_of_one_phase(std::vector<Outcome>& outcomes,
 
 }  // namespace
 
+std::size_t first_unlike(const std::vector<std::string>& results) {
+  for (std::size_t rank = 1; rank < results.size(); ++rank) {
+    if (results[rank] != results[0]) return rank;
+  }
+  return 0;
+}
+
 void Backoff::pause() {
   const auto waited = std::chrono::steady_clock::now() - start_;
   if (waited < eager_) {

@@ -127,6 +127,12 @@ class Communicator {
   bool is_abandoned_ = false;
 };
 
+/// Of the ranks' results, the first that differs from rank 0's; 0 if none does.
+std::size_t first_unlike(const std::vector<std::string>& results);
+inline bool all_alike(const std::vector<std::string>& results) {
+  return first_unlike(results) == 0;
+}
+
 /// Pauses between polls: not at all at first, then for longer, so that a waiting rank leaves its
 /// core to the ranks that it waits for.
 class Backoff {

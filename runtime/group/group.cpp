@@ -24,8 +24,7 @@ void enter(Communicator& communicator, std::string_view phase, const Tensor& ten
                            tensor.device().is_host() ? "the host" : "a GPU", root);
       },
       [](std::vector<std::string>& calls) {
-        for (std::size_t rank = 1; rank < calls.size(); ++rank) {
-          if (calls[rank] == calls[0]) continue;
+        if (const std::size_t rank = first_unlike(calls); rank > 0) {
           fail<UsageError>("rank 0 is {}, but rank {} is {}", calls[0], rank, calls[rank]);
         }
         return std::string();

@@ -25,12 +25,11 @@ void apply_and_check(const Policy& policy, Catalog& catalog, Fetcher& fetcher) {
       claims.push_back(&claim);
       outline += complaint;
     }
-    return outline.empty() ? outline : encode_fixed(std::hash<std::string>()(outline));
+    return outline.empty() ? outline : digest_of(outline);
   };
   const std::string verdict =
       fetcher.group().round("applying the policy", apply, [](std::vector<std::string>& outlines) {
-        const bool are_alike = std::equal(outlines.begin() + 1, outlines.end(), outlines.begin());
-        return std::string(!are_alike ? "apart" : outlines[0].empty() ? "" : "together");
+        return std::string(!all_alike(outlines) ? "apart" : outlines[0].empty() ? "" : "together");
       });
   if (verdict.empty()) return;
   const std::vector<bool> differs =

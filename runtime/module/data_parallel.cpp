@@ -2,6 +2,7 @@
 
 #include "runtime/group/communicator.h"
 #include "runtime/group/reduce.h"
+#include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -20,10 +21,9 @@ std::vector<Tensor> replicas_in(const Dict& named, const Group& group) {
     return false;
   });
   group.communicator().round(
-      "comparing replicas", [&] { return std::to_string(std::hash<std::string>()(names)); },
+      "comparing replicas", [&] { return digest_of(names); },
       [](std::vector<std::string>& hashes) {
-        for (std::size_t rank = 1; rank < hashes.size(); ++rank) {
-          if (hashes[rank] == hashes[0]) continue;
+        if (const std::size_t rank = first_unlike(hashes); rank > 0) {
           fail<MismatchError>("DataParallel: ranks 0 and {} hold tensors of different names", rank);
         }
         return std::string();

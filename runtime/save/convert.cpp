@@ -10,6 +10,7 @@
 #include "runtime/save/save.h"
 #include "runtime/save/write_job.h"
 #include "shard/any_tensor.h"
+#include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
 #include "shard/sharding_table.h"
@@ -84,13 +85,12 @@ std::string outline_of(const WriteRequest& request, const std::string& source) {
   BinaryWriter tree;
   encode_tree(request.catalog.root, number_tensor, tree);
   shardings.encode(out);
-  return encode_fixed(std::hash<std::string>()(out.take() + tree.bytes()));
+  return digest_of(out.take() + tree.bytes());
 }
 
 // Each rank fills a share of the files by its own plan, so plans that differ would write garbage.
 std::string require_one_outline(std::vector<std::string>& outlines) {
-  for (std::size_t rank = 1; rank < outlines.size(); ++rank) {
-    if (outlines[rank] == outlines[0]) continue;
+  if (const std::size_t rank = first_unlike(outlines); rank > 0) {
     fail<UsageError>(
         "ranks 0 and {} would write different checkpoints; a conversion needs the same source, "
         "policy and options on every rank",

@@ -82,12 +82,12 @@ std::string likeness_of(const Value& shared, int ranks) {
     is_regular = is_regular && (sharded == nullptr || spans_all(sharded->sharding()));
     return is_regular;
   });
-  return is_regular ? encode_fixed(std::hash<std::string>()(encode_notes(shared, 0))) : "";
+  return is_regular ? digest_of(encode_notes(shared, 0)) : "";
 }
 
 bool are_all_equal(Communicator& group, std::string_view phase, const Communicator::Work& work) {
   const auto judge = [](std::vector<std::string>& all) {
-    return std::equal(all.begin() + 1, all.end(), all.begin()) ? all[0] : std::string();
+    return all_alike(all) ? all[0] : std::string();
   };
   return !group.round(phase, work, judge).empty();
 }
@@ -214,7 +214,7 @@ ReplicaFaults UnitedState::compare_replicas(Communicator& group, Engine& engine)
   std::string own;
   const auto summary = [&] {
     own = digest_replicas(engine, tensors);
-    return encode_fixed(std::hash<std::string>()(own));
+    return digest_of(own);
   };
   if (are_all_equal(group, kPhase, summary)) return {};
   const std::string found = group.round(

@@ -20,8 +20,7 @@ std::uint64_t agree_on_destination(Communicator& group, const std::string& path,
       "starting to write",
       [&] { return fmt::format("{} as {}", printable(path), printable(format)); },
       [](std::vector<std::string>& destinations) {
-        for (std::size_t rank = 1; rank < destinations.size(); ++rank) {
-          if (destinations[rank] == destinations[0]) continue;
+        if (const std::size_t rank = first_unlike(destinations); rank > 0) {
           fail<UsageError>(
               "all ranks write one checkpoint, but rank 0 names {} and rank {} names {}",
               destinations[0], rank, destinations[rank]);
