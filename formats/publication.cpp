@@ -1,5 +1,7 @@
 #include "formats/publication.h"
 
+#include <random>
+
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -9,6 +11,11 @@ constexpr std::string_view kTemporaryPrefix = ".shardwright-";
 constexpr std::string_view kTemporarySuffix = ".tmp";
 
 }  // namespace
+
+std::uint64_t random_id() {
+  std::random_device random;
+  return std::uint64_t{random()} << 32 | random();
+}
 
 std::string id_text(std::uint64_t id) { return fmt::format("{:016x}", id); }
 

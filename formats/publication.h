@@ -8,6 +8,7 @@
 
 namespace shardwright {
 
+std::uint64_t random_id();
 /// A checkpoint's id as it stands in file names: 16 hexadecimal digits.
 std::string id_text(std::uint64_t id);
 

@@ -124,6 +124,11 @@ Destination destination_in(const Tensor& target) {
   return destination;
 }
 
+void require_readable(const Entry& entry, std::string_view name) {
+  if (const std::string defect = entry.defect(); !defect.empty())
+    fail<FormatError>("cannot read tensor {}: {}", quote(name), defect);
+}
+
 Chunk memory_chunk(const Box& box, const Tensor& tensor) {
   // A view of its own, so that the memory outlives a set_data() on the caller's tensor.
   const auto owner = std::make_shared<Tensor>(tensor.slice(Box::whole(tensor.shape())));

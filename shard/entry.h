@@ -45,6 +45,9 @@ class Entry {
 
 using EntryPtr = std::shared_ptr<const Entry>;
 
+/// Throws FormatError, naming the tensor, if the entry has a defect.
+void require_readable(const Entry& entry, std::string_view name);
+
 /// A box of a tensor and where it is stored.
 struct Chunk {
   Box box;

@@ -25,6 +25,11 @@ bool fits(const Box& box, const Shape& shape);
 /// Elements `begin` to `end` of `box`, counted in row-major order, as a few boxes in that order.
 std::vector<Box> boxes_of_range(const Box& box, std::int64_t begin, std::int64_t end);
 
+/// Where share `index` starts when `total` things are dealt into `shares` even runs.
+inline std::int64_t share_start(std::int64_t total, int shares, int index) {
+  return total / shares * index + total % shares * index / shares;
+}
+
 /// Says which elements of `shape` lie in none or in several of `boxes`, or nothing if each lies in
 /// exactly one. Empty boxes are ignored.
 std::optional<std::string> find_coverage_fault(const Shape& shape, std::span<const Box> boxes);

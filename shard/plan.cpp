@@ -151,9 +151,7 @@ std::int64_t Plan::bytes_read() const {
 
 void collect_pieces(const Entry& entry, std::string_view name, const Box& box,
                     const Destination& destination, std::vector<Piece>& pieces) {
-  if (const std::string defect = entry.defect(); !defect.empty()) {
-    fail<FormatError>("cannot read tensor {}: {}", quote(name), defect);
-  }
+  require_readable(entry, name);
   if (box.empty()) return;
   const std::size_t first = pieces.size();
   entry.append_pieces(box, destination, pieces);

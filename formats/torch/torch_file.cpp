@@ -3,15 +3,11 @@
 #include <algorithm>
 
 #include "formats/malformed.h"
+#include "formats/recognize.h"
 #include "formats/torch/state_tree.h"
 #include "formats/torch/tar_container.h"
 
 namespace shardwright {
-namespace {
-
-constexpr std::int64_t kHeadSize = 512;
-
-}  // namespace
 
 bool is_torch_file(std::string_view head) {
   return is_zip(head) || torch_save::LegacyContainer::starts(head) ||
@@ -19,7 +15,7 @@ bool is_torch_file(std::string_view head) {
 }
 
 Catalog open_torch_file(const File& file, std::string* annex) try {
-  const std::string head = file.read_string(0, std::min(file.size(), kHeadSize));
+  const std::string head = read_head(file);
   const auto catalog_of = [&](const torch_save::Container& container, const char* format) {
     pickle::CopyBudget budget;
     if (annex != nullptr) *annex = container.annex();

@@ -19,9 +19,7 @@ Dict make_target(Catalog model, const Arguments& arguments, const Policy& policy
   if (arguments.like.empty()) model = policy.rules().apply(std::move(model));
   Numbers numbers = policy.rules().numbers_for(model.surroundings);
   return target_like(model.root, [&](const std::string& name, const EntryPtr& entry) {
-    if (arguments.like.empty() && !entry->defect().empty()) {
-      fail<FormatError>("cannot read tensor {}: {}", quote(name), entry->defect());
-    }
+    if (arguments.like.empty()) require_readable(*entry, name);
     group.communicator().pulse();
     const Sharding sharding =
         policy.rules().shards().sharding(name, entry->shape, group.size(), numbers);

@@ -135,7 +135,7 @@ nb::object open_unread(nb::handle path, const Policy& policy) {
   const Caller alone;
   without_python(alone, [&] {
     Communicator& group = alone.group.communicator();
-    const auto engine = start_engine(group, local_file_system(), kDefaultMemory, 0, true);
+    const auto engine = start_engine(group);
     Fetcher fetcher(group, local_file_system(), *engine, ReadMode::direct);
     catalog = open_checkpoint(local_file_system(), source);
     apply_and_check(policy, catalog, fetcher);
@@ -147,8 +147,7 @@ nb::object open_unread(nb::handle path, const Policy& policy) {
 void read_boxes(const std::vector<std::tuple<std::string, Handle, Shape, Handle>>& boxes) {
   const Caller alone;
   without_python(alone, [&] {
-    const auto engine =
-        start_engine(alone.group.communicator(), local_file_system(), kDefaultMemory, 0, true);
+    const auto engine = start_engine(alone.group.communicator());
     std::vector<EntryPtr> entries;
     std::vector<Piece> pieces;
     for (const auto& [name, source, offset, target] : boxes) {
@@ -159,8 +158,7 @@ void read_boxes(const std::vector<std::tuple<std::string, Handle, Shape, Handle>
       }
       const Entry& entry =
           *entries.emplace_back(make_cast_entry(entry_of(source.value), tensor.dtype()));
-      if (const std::string defect = entry.defect(); !defect.empty())
-        fail<FormatError>("cannot read tensor {}: {}", quote(name), defect);
+      require_readable(entry, name);
       engine->set_name(entry, name);
       engine->use(tensor.device());
       engine->collect(entry, {offset, tensor.shape()}, tensor, pieces);

@@ -1,13 +1,12 @@
 #include "runtime/checkpointer/leftovers.h"
 
-#include <sys/utsname.h>
-
 #include <algorithm>
 #include <ctime>
 #include <thread>
 
 #include "formats/native/tables.h"
 #include "formats/publication.h"
+#include "runtime/group/topology.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
@@ -20,12 +19,6 @@ constexpr std::string_view kLockSuffix = ".lock";
 constexpr std::size_t kIdSize = 16;
 // Locks may not reach across hosts. This is well past any write's deadline, and past clock skew.
 constexpr std::int64_t kIdleSeconds = 3600;
-
-std::string host_name() {
-  utsname host{};
-  uname(&host);
-  return host.nodename;
-}
 
 // What follows `prefix` and an id in a name, if it starts so.
 std::optional<std::string_view> after_id(std::string_view name, std::string_view prefix) {

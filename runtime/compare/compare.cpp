@@ -43,7 +43,12 @@ Pairing pair_tensors(const Value& first, const Value& second, std::string_view f
 }
 
 // Collective.
-std::vector<StateDifference> finish_comparing(Fetcher& fetcher, Pairing pairing) {
+std::vector<StateDifference> finish_comparing(Fetcher& fetcher, const LiveState& live,
+                                              Pairing pairing) {
+  for (const std::string& name : live.compare_replicas().names()) {
+    pairing.differences.push_back(
+        {name, fmt::format("{} differs between its replicas", quote(name))});
+  }
   for (std::size_t i = 0; i < pairing.names.size(); ++i)
     fetcher.engine().set_name(*pairing.tensors[i].second, pairing.names[i]);
   const std::vector<bool> differs = find_differing_together(fetcher, pairing.tensors);
@@ -60,17 +65,14 @@ std::vector<StateDifference> finish_comparing(Fetcher& fetcher, Pairing pairing)
 std::vector<StateDifference> compare_states(const Dict& first, const Dict& second,
                                             const Group& group) try {
   Communicator& communicator = group.communicator();
-  const auto engine = start_engine(communicator, local_file_system(), kDefaultMemory, 0, true);
+  const auto engine = start_engine(communicator);
   Fetcher fetcher(communicator, local_file_system(), *engine, ReadMode::direct);
   const LiveState live(fetcher, [&] { return Dict{{"first", first}, {"second", second}}; });
   const Dict& both = live.root().as<Dict>();
   Pairing pairing =
       pair_tensors(both.at("first"), both.at("second"), "the first state", "the second state");
-  for (const std::string& name : live.compare_replicas().names()) {
-    pairing.differences.push_back(
-        {name, fmt::format("{} differs between its replicas", quote(name))});
-  }
-  return finish_comparing(fetcher, std::move(pairing));
+
+  return finish_comparing(fetcher, live, std::move(pairing));
 } catch (const MismatchError& error) {
   return {{"", error.what()}};
 }
@@ -98,11 +100,8 @@ std::vector<StateDifference> compare_with_checkpoint(const Dict& state, const st
         fail<UsageError>(
             "to compare a state with a checkpoint, all ranks need the same path and policy");
       });
-  for (const std::string& name : live.compare_replicas().names()) {
-    pairing.differences.push_back(
-        {name, fmt::format("{} differs between its replicas", quote(name))});
-  }
-  std::vector<StateDifference> differences = finish_comparing(fetcher, std::move(pairing));
+
+  std::vector<StateDifference> differences = finish_comparing(fetcher, live, std::move(pairing));
   join_costs(group, *engine);
   return differences;
 } catch (const MismatchError& error) {

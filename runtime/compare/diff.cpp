@@ -132,8 +132,7 @@ DiffReport diff(const std::string& first, const std::string& second, const DiffO
     for (std::size_t i = 0; i < pairs.names.size(); ++i) {
       for (const Slot& slot : {pairs.first[i], pairs.second[i]}) {
         engine->set_name(*slot.entry, pairs.names[i]);
-        if (const std::string defect = slot.entry->defect(); !defect.empty())
-          fail<FormatError>("cannot read tensor {}: {}", quote(pairs.names[i]), defect);
+        require_readable(*slot.entry, pairs.names[i]);
       }
       list.text(pairs.names[i]);
     }

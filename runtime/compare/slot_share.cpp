@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shard/fail.h"
+#include "shard/geometry.h"
 
 namespace shardwright {
 
@@ -11,11 +12,8 @@ SlotShare::SlotShare(const std::vector<Slot>& slots, const Communicator& group) 
     if (__builtin_add_overflow(total_, slot.nbytes(), &total_))
       fail<FormatError>("the tensors have over 2^63 bytes");
   }
-  const auto bound = [&](int rank) {
-    return total_ / group.size() * rank + total_ % group.size() * rank / group.size();
-  };
-  begin_ = bound(group.rank());
-  end_ = bound(group.rank() + 1);
+  begin_ = share_start(total_, group.size(), group.rank());
+  end_ = share_start(total_, group.size(), group.rank() + 1);
 }
 
 std::optional<SlotShare::Stretch> SlotShare::next(

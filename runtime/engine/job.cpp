@@ -1,5 +1,7 @@
 #include "runtime/engine/job.h"
 
+#include <shardwright/checkpoint.h>
+
 #include "shard/binary.h"
 
 namespace shardwright {
@@ -13,6 +15,10 @@ std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std
                                                            verify, [&group] { group.pulse(); }});
   });
   return engine;
+}
+
+std::unique_ptr<Engine> start_engine(Communicator& group) {
+  return start_engine(group, local_file_system(), kDefaultMemory, 0, true);
 }
 
 std::string finish_reading(Engine& engine, RankCost known) {

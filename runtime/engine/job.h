@@ -9,6 +9,8 @@ namespace shardwright {
 /// `threads` at 0 it gets the rank's share of the cores.
 std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std::int64_t memory,
                                      int threads, bool verify);
+/// Collective. The same with the default options, on the operating system's files.
+std::unique_ptr<Engine> start_engine(Communicator& group);
 
 /// Ends a rank's reading, and gives what total_costs() needs of it. `known` has what the
 /// engine cannot tell: the time and the traffic.

@@ -17,11 +17,15 @@ constexpr int kMostThreads = 16;
 
 }  // namespace
 
-std::string describe_place() {
-  BinaryWriter out;
+std::string host_name() {
   utsname host{};
   uname(&host);
-  out.text(host.nodename);
+  return host.nodename;
+}
+
+std::string describe_place() {
+  BinaryWriter out;
+  out.text(host_name());
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
   for (int core = 0; core < CPU_SETSIZE; ++core) {

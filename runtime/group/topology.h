@@ -15,6 +15,7 @@ struct Topology {
   int threads = 1;
 };
 
+std::string host_name();
 /// This process's host and the cores that it may run on.
 std::string describe_place();
 

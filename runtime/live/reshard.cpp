@@ -29,7 +29,7 @@ LoadReport copy_into(const Target& target, const std::function<Dict()>& source,
 Value move_tensor(const Group& group, const std::function<Value()>& source,
                   const std::function<Value(const Entry&)>& make_target) {
   Communicator& communicator = group.communicator();
-  const auto engine = start_engine(communicator, local_file_system(), kDefaultMemory, 0, true);
+  const auto engine = start_engine(communicator);
   Fetcher fetcher(communicator, local_file_system(), *engine, ReadMode::direct);
   const LiveState live(fetcher, [&] {
     const Value own = source();
@@ -68,7 +68,7 @@ ShardedTensor allocate_like(const Entry& entry, const Sharding& sharding, const 
 std::vector<std::string> find_differing_replicas(const std::function<Dict()>& state,
                                                  const Group& group) {
   Communicator& communicator = group.communicator();
-  const auto engine = start_engine(communicator, local_file_system(), kDefaultMemory, 0, true);
+  const auto engine = start_engine(communicator);
   const UnitedState united(communicator, *engine, state,
                            [](std::size_t, const UnitedTensor& tensor) { return tensor.note; });
   return united.compare_replicas(communicator, *engine).names();

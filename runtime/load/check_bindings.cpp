@@ -69,9 +69,7 @@ bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
                                          form_of(StoredTensor(binding.entry)), std::move(advice)});
     return false;
   };
-  if (const std::string defect = binding.entry->defect(); !defect.empty()) {
-    fail<FormatError>("cannot read tensor {}: {}", quote(binding.saved_name), defect);
-  }
+  require_readable(*binding.entry, binding.saved_name);
   const bool resizes = binding.entry->shape != shape;
   if (resizes && !takes_saved_shape(binding, context.policy)) return misfit("");
   if (!casts_unasked(found, wanted)) {

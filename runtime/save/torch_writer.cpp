@@ -1,8 +1,7 @@
 #include <shardwright/torch_writer.h>
 
-#include <random>
-
 #include "formats/file_writer.h"
+#include "formats/publication.h"
 #include "runtime/save/storage_writer.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
@@ -14,11 +13,7 @@ namespace {
 
 WriteRequest request_for(const std::string& path, const TorchWriterOptions& options) {
   if (path.empty()) fail<UsageError>("the destination's path is empty");
-  std::random_device random;
-  return {.path = path,
-          .id = std::uint64_t{random()} << 32 | random(),
-          .overwrite = options.overwrite,
-          .sync = options.sync};
+  return {.path = path, .id = random_id(), .overwrite = options.overwrite, .sync = options.sync};
 }
 
 // Replaces Stateful objects by their states, and refuses what has no place in one rank's file.

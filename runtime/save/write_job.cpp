@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <random>
 
+#include "formats/publication.h"
 #include "runtime/engine/output.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
+#include "shard/geometry.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -25,8 +26,7 @@ std::uint64_t agree_on_destination(Communicator& group, const std::string& path,
               "all ranks write one checkpoint, but rank 0 names {} and rank {} names {}",
               destinations[0], rank, destinations[rank]);
         }
-        std::random_device random;
-        return std::to_string(std::uint64_t{random()} << 32 | random());
+        return std::to_string(random_id());
       }));
 }
 
@@ -63,11 +63,8 @@ class RankWriter {
   /// Returns the sums that this rank has only parts of, encoded.
   std::string fill_files(const std::vector<std::int64_t>& sizes) {
     const std::int64_t total = std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
-    const auto bound = [&](int rank) {
-      return total / ranks_ * rank + total % ranks_ * rank / ranks_;
-    };
-    std::int64_t begin = bound(rank_);
-    std::int64_t end = bound(rank_ + 1);
+    std::int64_t begin = share_start(total, ranks_, rank_);
+    std::int64_t end = share_start(total, ranks_, rank_ + 1);
     for (std::size_t index = 0; index < sizes.size(); ++index) {
       if (holders_ == Holders::any_rank) {
         if (static_cast<int>(index % ranks_) == rank_ || (begin < sizes[index] && end > 0))
