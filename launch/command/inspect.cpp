@@ -39,8 +39,7 @@ void count_wrappers(const std::string& name, Facts& facts) {
   if (without_wrappers(name) == name) return;
   for (std::size_t begin = 0, end = 0; (end = name.find('.', begin)) != std::string::npos;
        begin = end + 1) {
-    if (without_wrappers(name.substr(begin, end - begin) + ".x") == "x")
-      ++facts.wrappers[name.substr(0, end)];
+    if (may_be_wrapper(name.substr(begin, end - begin))) ++facts.wrappers[name.substr(0, end)];
   }
 }
 

@@ -7,14 +7,6 @@
 
 namespace shardwright::command {
 
-std::string format_bytes(std::int64_t bytes) {
-  if (bytes < 1024) return fmt::format("{} B", bytes);
-  auto size = static_cast<double>(bytes) / 1024;
-  std::string_view prefixes = "KMGTPE";
-  for (; size >= 1024; size /= 1024) prefixes.remove_prefix(1);
-  return fmt::format("{:.{}f} {}iB", size, size < 10 ? 2 : 1, prefixes[0]);
-}
-
 std::string count_of(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }

@@ -6,12 +6,12 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "runtime/match/show.h"
+
 namespace shardwright::command {
 
 using Json = nlohmann::ordered_json;
 
-/// "1.50 MiB"
-std::string format_bytes(std::int64_t bytes);
 /// "1 tensor", "2 tensors"
 std::string count_of(std::size_t count, std::string_view noun);
 /// Lines of aligned columns. `alignment` has a '<' or a '>' for each column.

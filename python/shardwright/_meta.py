@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ._encoding import join
 from ._errors import UsageError
 from ._lazy import memory_of
 from ._torch_tensors import is_dtensor, is_sharded_tensor, replace_data
@@ -29,7 +30,7 @@ class Materialised:
     def add(self, model: Any, device: Any, prefix: str) -> None:
         modules = list(model.named_modules(prefix=prefix))
         found = [
-            (f"{path}.{key}" if path else key, tensor, key in module._non_persistent_buffers_set)
+            (join(path, key), tensor, key in module._non_persistent_buffers_set)
             for path, module in modules
             for key, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None and not is_sharded_tensor(tensor) and tensor.is_meta

@@ -15,6 +15,7 @@ import torch
 
 from . import _core
 from ._decoding import Decoder, require_no_record
+from ._encoding import join
 from ._errors import MismatchError, UsageError
 from ._foreign import Builder
 from ._lazy import Lazy, Source, Watch, memory_of
@@ -110,7 +111,7 @@ class ModuleLoader:
                 state[key] = stage.get_submodule(key.rpartition(".")[0]).get_extra_state()
 
     def _full(self, key: str) -> str:
-        return f"{self._name}.{key}" if self._name else key
+        return join(self._name, key)
 
     def _lazy(self, key: str, stored: _core.Handle) -> Any:
         self._sources.append(weakref.ref(source := Source(key, stored, self)))

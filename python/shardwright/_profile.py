@@ -3,7 +3,6 @@
 import atexit
 import functools
 import inspect
-import logging
 import os
 import site
 import sys
@@ -17,6 +16,7 @@ from . import _core
 from ._errors import Error, UsageError
 from ._groups import torch_distributed
 from ._jobs import Path
+from ._reports import logger
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -91,7 +91,7 @@ class MemoryProfile:
         except Error as failure:
             if error is None:
                 raise
-            logging.getLogger("shardwright").warning("no memory profile: %s", failure)
+            logger.warning("no memory profile: %s", failure)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction

@@ -64,10 +64,4 @@ void SavedIndex::take(Node& node) {
   for (Node& below : subtree(node)) below.is_taken = true;
 }
 
-std::string bare_path(const std::string& path) {
-  std::string bare = without_wrappers(join_name(path, "x"));
-  bare.resize(bare.size() > 1 ? bare.size() - 2 : 0);
-  return bare;
-}
-
 }  // namespace shardwright

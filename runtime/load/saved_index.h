@@ -43,8 +43,4 @@ class SavedIndex {
   std::vector<Node> nodes_;
 };
 
-/// A module's or a subtree's path without wrappers; unlike in a name, the last component may be
-/// one.
-std::string bare_path(const std::string& path);
-
 }  // namespace shardwright

@@ -7,6 +7,7 @@
 #include "runtime/match/nearest.h"
 #include "runtime/match/prefix_advice.h"
 #include "runtime/match/show.h"
+#include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
@@ -35,12 +36,8 @@ Names names_of(const std::vector<Item>& items) {
 std::vector<DescribedName> describe_leaves(const Value& root) {
   std::vector<DescribedName> leaves;
   walk(root, [&](const std::string& name, const Value& node) {
-    if (const auto* tensor = node.get_if<StoredTensor>()) {
-      leaves.push_back(
-          {name, fmt::format("{} {}", to_string(tensor->dtype()), to_string(tensor->shape()))});
-    } else if (!name.empty() && !node.is<Dict>()) {
-      leaves.push_back({name, std::string(node.type_name())});
-    }
+    if (is_tensor(node) || (!name.empty() && !node.is<Dict>()))
+      leaves.push_back({name, form_of(node)});
     return node.is<Dict>() || contains_tensor(node);
   });
   return leaves;

@@ -28,7 +28,7 @@ std::string spelled_prefix(std::string_view name, std::string_view bare_prefix) 
   std::string prefix;
   for (const std::string_view component : components_of(name)) {
     prefix = join_name(prefix, component);
-    if (component != kModuleComponent && !is_certain_wrapper(component) && --left == 0) break;
+    if (!may_be_wrapper(component) && --left == 0) break;
   }
   return prefix;
 }

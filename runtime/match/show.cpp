@@ -16,6 +16,14 @@ std::string shorten(std::string text, std::size_t width) {
   return text;
 }
 
+std::string format_bytes(std::int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  auto size = static_cast<double>(bytes) / 1024;
+  std::string_view prefixes = "KMGTPE";
+  for (; size >= 1024; size /= 1024) prefixes.remove_prefix(1);
+  return fmt::format("{:.{}f} {}iB", size, size < 10 ? 2 : 1, prefixes[0]);
+}
+
 std::string show_name(std::string_view name) {
   constexpr std::size_t kNameWidth = 80;
   return name.empty() ? quote(name) : shorten(printable(name), kNameWidth);

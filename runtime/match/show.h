@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -7,6 +8,9 @@ namespace shardwright {
 
 /// Printable text cut to at most `width` bytes by leaving out its middle.
 std::string shorten(std::string text, std::size_t width);
+/// "1.50 MiB"
+std::string format_bytes(std::int64_t bytes);
+
 /// A name as a report shows it: printable, and short enough to share a line.
 std::string show_name(std::string_view name);
 /// A sentence or regex, shortened, with control characters escaped but its own quotes and

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "runtime/match/components.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace {
@@ -139,17 +140,25 @@ bool is_certain_wrapper(std::string_view component) {
          component == "_checkpoint_wrapped_module";
 }
 
+bool may_be_wrapper(std::string_view component) {
+  return component == kModuleComponent || is_certain_wrapper(component);
+}
+
 std::string without_wrappers(std::string_view name) {
   std::string bare;
   bare.reserve(name.size());
   for (std::size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.')) {
     const std::string_view component = name.substr(0, dot);
-    if (component != kModuleComponent && !is_certain_wrapper(component)) {
-      bare += name.substr(0, dot + 1);
-    }
+    if (!may_be_wrapper(component)) bare += name.substr(0, dot + 1);
     name.remove_prefix(dot + 1);
   }
   bare += name;
+  return bare;
+}
+
+std::string bare_path(const std::string& path) {
+  std::string bare = without_wrappers(join_name(path, "x"));
+  bare.resize(bare.size() > 1 ? bare.size() - 2 : 0);
   return bare;
 }
 

@@ -12,8 +12,8 @@ namespace shardwright {
 namespace {
 
 bool has_usual_name(const OwningModel& model) {
-  const std::string bare = without_wrappers(model.prefix + ".x");
-  const std::string_view name = last_component(parent_name(bare));
+  const std::string bare = bare_path(model.prefix);
+  const std::string_view name = last_component(bare);
   return name == "model" || name == "state_dict" || name == "model_state_dict";
 }
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "runtime/match/components.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -19,7 +20,7 @@ bool is_name(const Value& value) { return value.is<std::string>(); }
 }  // namespace
 
 bool is_moment(std::string_view name) {
-  const std::string_view last = name.substr(name.rfind('.') + 1);
+  const std::string_view last = last_component(name);
   return last == "exp_avg" || last == "exp_avg_sq" || last == "max_exp_avg_sq" ||
          last == "momentum_buffer";
 }

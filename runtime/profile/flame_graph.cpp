@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/profile/wording.h"
+#include "runtime/match/show.h"
 #include "shard/fail.h"
 
 namespace shardwright::profile {
@@ -53,7 +53,7 @@ int draw_children(const FlameNode& parent, double left, int row, double scale, s
           R"svg(<g><title>{}: {}</title><rect x="{:.1f}" y="{}" width="{:.1f}" height="{}" )svg"
           R"svg(fill="hsl({},85%,72%)" stroke="white"/><text x="{:.1f}" y="{}">{}</text></g>)svg"
           "\n",
-          xml_text(text), size_text(node.bytes), left, top, width, kRowHeight,
+          xml_text(text), format_bytes(node.bytes), left, top, width, kRowHeight,
           12 + std::hash<std::string_view>()(name) % 36, left + 3, top + kRowHeight - 5,
           xml_text(shortened(text, width)));
       rows = std::max(rows, draw_children(node, left, row + 1, scale, svg));
@@ -101,7 +101,7 @@ std::string flame_graph(const std::vector<WeighedStack>& stacks, std::string_vie
       R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} {1}" width="{0}" height="{1}" )"
       R"(font-family="monospace" font-size="12"><rect width="100%" height="100%" fill="white"/>)"
       "\n<text x=\"3\" y=\"20\" font-size=\"15\">{2}: {3}</text>\n{4}</svg>\n",
-      kGraphWidth, height, xml_text(title), size_text(root.bytes), boxes);
+      kGraphWidth, height, xml_text(title), format_bytes(root.bytes), boxes);
 }
 
 }  // namespace shardwright::profile

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "runtime/match/show.h"
 #include "runtime/profile/rank_report.h"
-#include "runtime/profile/wording.h"
 #include "shard/fail.h"
 
 namespace shardwright::profile {
@@ -41,7 +41,7 @@ void require_room_below(std::int64_t limit) {
     fail<UsageError>(
         "the memory profile's limit is {}, but the process holds {} already; the limit is on all "
         "of its memory, not on the scope's alone",
-        size_text(limit), size_text(held));
+        format_bytes(limit), format_bytes(held));
   }
 }
 

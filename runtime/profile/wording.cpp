@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/match/show.h"
 #include "runtime/profile/growth.h"
 
 namespace shardwright::profile {
@@ -16,7 +17,7 @@ const Json& rank_with_most(const Json& ranks, const char* field) {
 }
 
 std::string size_at(const Json& object, const char* field) {
-  return size_text(number_at(object, field));
+  return format_bytes(number_at(object, field));
 }
 
 std::string on_rank(const Json& rank) {
@@ -90,14 +91,6 @@ std::string kernel_sentence(const Json& ranks) {
 }
 
 }  // namespace
-
-std::string size_text(std::int64_t bytes) {
-  if (bytes < 1024) return fmt::format("{} B", bytes);
-  auto size = static_cast<double>(bytes) / 1024;
-  std::string_view prefixes = "KMGTPE";
-  for (; size >= 1024; size /= 1024) prefixes.remove_prefix(1);
-  return fmt::format("{:.{}f} {}iB", size, size < 10 ? 2 : 1, prefixes[0]);
-}
 
 std::string frame_text(const Frame& frame) {
   if (frame.kind == Frame::Kind::phase) return "while " + frame.name;

@@ -6,8 +6,6 @@
 
 namespace shardwright::profile {
 
-/// "1.50 MiB"
-std::string size_text(std::int64_t bytes);
 /// "train (loop.py:31)"
 std::string frame_text(const Frame& frame);
 /// A sentence each on the peak, on growth, and on the kernel's counts, for the ranks' reports.

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "runtime/match/components.h"
 #include "runtime/optimizer/param_groups.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -29,11 +30,6 @@ bool is_quantised(DType dtype) {
   return dtype == DType::float4_e2m1fn_x2 || (is_floating_point(dtype) && size_of(dtype) == 1);
 }
 
-std::string parent_of(const std::string& name) {
-  const std::size_t dot = name.rfind('.');
-  return name.substr(0, dot == std::string::npos ? 0 : dot);
-}
-
 }  // namespace
 
 void cast_weights(Value& root, DType dtype) {
@@ -47,10 +43,10 @@ void cast_weights(Value& root, DType dtype) {
   std::unordered_set<std::string> owners_of_scales;
   for (const NamedEntry& tensor : stored_tensors(root)) {
     if (is_quantised(tensor.entry->dtype))
-      owners_of_scales.insert({tensor.name, parent_of(tensor.name)});
+      owners_of_scales.insert({tensor.name, std::string(parent_name(tensor.name))});
   }
   const auto is_scale = [&](const std::string& name) {
-    const std::string parent = parent_of(name);
+    const std::string parent(parent_name(name));
     return name.find("scale", parent.size()) != std::string::npos &&
            owners_of_scales.contains(parent);
   };
