@@ -7,10 +7,7 @@
 
 namespace shardwright {
 
-/// The first byte that Frame::encode() writes.
-enum class FrameKind : char { dcp_chunk };
-
-/// The frame that another rank encoded.
+/// The frame that another rank encoded. Only DCP has any.
 std::shared_ptr<const Frame> decode_frame(BinaryReader& in);
 
 }  // namespace shardwright

@@ -40,7 +40,6 @@ StoredView ChunkFrame::resolve(const ByteSource& bytes, const SourceFile& file) 
 }
 
 void ChunkFrame::encode(BinaryWriter& out) const {
-  out.fixed(FrameKind::dcp_chunk);
   out.integer(offset);
   out.integer(size);
   out.fixed(dtype_);
@@ -48,12 +47,16 @@ void ChunkFrame::encode(BinaryWriter& out) const {
   out.shape(shape);
 }
 
-std::shared_ptr<const Frame> ChunkFrame::decode(BinaryReader& in) {
+}  // namespace shardwright::dcp
+
+namespace shardwright {
+
+std::shared_ptr<const Frame> decode_frame(BinaryReader& in) {
   const std::int64_t begin = in.integer();
   const std::int64_t length = in.integer();
   const auto dtype = in.fixed<DType>();
   const bool is_zstd = in.fixed<bool>();
-  return std::make_shared<ChunkFrame>(begin, length, dtype, in.shape(), is_zstd);
+  return std::make_shared<dcp::ChunkFrame>(begin, length, dtype, in.shape(), is_zstd);
 }
 
-}  // namespace shardwright::dcp
+}  // namespace shardwright

@@ -14,8 +14,6 @@ class ChunkFrame final : public Frame {
 
   StoredView resolve(const ByteSource& bytes, const SourceFile& file) const override;
   void encode(BinaryWriter& out) const override;
-  /// From after the kind.
-  static std::shared_ptr<const Frame> decode(BinaryReader& in);
 
  private:
   StoredView locate(const torch_save::Container& container) const;

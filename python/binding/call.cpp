@@ -1,6 +1,7 @@
 #include "python/binding/call.h"
 
 #include <array>
+#include <chrono>
 #include <cmath>
 
 #include "runtime/group/communicator.h"

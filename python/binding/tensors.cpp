@@ -4,7 +4,6 @@
 #include "python/binding/wire.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
-#include "shard/tree.h"
 
 namespace shardwright::python {
 namespace {

@@ -1,7 +1,5 @@
 #include "python/binding/wire.h"
 
-#include "shard/fail.h"
-
 namespace shardwright::python {
 namespace {
 

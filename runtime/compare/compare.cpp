@@ -9,7 +9,6 @@
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
-#include "shard/geometry.h"
 #include "shard/tree.h"
 
 namespace shardwright {

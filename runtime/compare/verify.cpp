@@ -7,7 +7,6 @@
 #include "runtime/engine/job.h"
 #include "runtime/exchange/open_together.h"
 #include "shard/fail.h"
-#include "shard/geometry.h"
 #include "shard/tree.h"
 
 namespace shardwright {

@@ -11,8 +11,8 @@ namespace shardwright {
 // What the runtime needs of CUDA. The CUDA module implements it, and turns every failure into an
 // Error with CUDA's own words. Any thread may call, and finds its current device as it left it.
 
-/// A queue of work on one GPU. Only wait() and is_idle() tell that the work has happened. For one
-/// thread at a time.
+/// A queue of work on one GPU. Only wait() tells that the work has happened. For one thread at a
+/// time.
 class Stream {
  public:
   virtual ~Stream() = default;

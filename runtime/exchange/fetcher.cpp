@@ -10,7 +10,6 @@
 #include "runtime/exchange/shared_frames.h"
 #include "runtime/exchange/snapshots.h"
 #include "shard/fail.h"
-#include "shard/geometry.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "runtime/group/channel.h"
 
 namespace shardwright {

@@ -5,7 +5,6 @@
 #include "runtime/compare/differing_slots.h"
 #include "runtime/policy/policy_rules.h"
 #include "shard/binary.h"
-#include "shard/fail.h"
 
 namespace shardwright {
 

@@ -13,8 +13,8 @@ inline constexpr const char* kOptimizedParameters = "shardwright.parameters";
 /// taken its settings from.
 inline constexpr const char* kSavedGroups = "shardwright.groups";
 
-/// What a hosted module's own loader works on. The functions last until the load is over, but
-/// `request` and `metadata` only for the call.
+/// What a hosted module's own loader works on. `read`, and what `request` returns, last until the
+/// load is over; the rest only for the call.
 struct HostedLoad {
   /// The module's share of the checkpoint, unread, under the keys that the module uses.
   const Dict& state;

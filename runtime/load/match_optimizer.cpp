@@ -6,7 +6,6 @@
 #include "runtime/load/hosted.h"
 #include "runtime/load/optimizer_pairing.h"
 #include "runtime/optimizer/owners.h"
-#include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
 #include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"

@@ -6,7 +6,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "runtime/match/components.h"
 #include "runtime/match/show.h"
 #include "shard/fail.h"
 

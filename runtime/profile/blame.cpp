@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include <shardwright/error.h>
+
 #include "formats/io/file_system.h"
-#include "shard/fail.h"
 
 namespace shardwright::profile {
 namespace {

@@ -4,6 +4,8 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <future>
+#include <mutex>
 #include <utility>
 
 #include "formats/hdf5/hdf5_file.h"

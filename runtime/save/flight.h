@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <future>
-
 #include "runtime/save/save_plan.h"
 
 namespace shardwright {
