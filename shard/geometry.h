@@ -17,13 +17,17 @@ Strides row_major_strides(const Shape& shape, std::int64_t element_size = 1);
 std::optional<std::int64_t> checked_nbytes(const Shape& shape, DType dtype);
 /// The sum of the products of corresponding elements.
 std::int64_t dot(const Shape& index, const Strides& strides);
-/// The position of `box` relative to the corner of `outer`.
-Box relative_to(const Box& box, const Box& outer);
+
 /// Whether `box` has the dimensions of `shape` and lies inside it.
 bool fits(const Box& box, const Shape& shape);
 
 /// Elements `begin` to `end` of `box`, counted in row-major order, as a few boxes in that order.
 std::vector<Box> boxes_of_range(const Box& box, std::int64_t begin, std::int64_t end);
+
+/// Where share `index` starts when `total` things are dealt into `shares` even runs.
+inline std::int64_t share_start(std::int64_t total, int shares, int index) {
+  return total / shares * index + total % shares * index / shares;
+}
 
 /// Says which elements of `shape` lie in none or in several of `boxes`, or nothing if each lies in
 /// exactly one. Empty boxes are ignored.

@@ -10,6 +10,7 @@
 #include "runtime/exchange/open_together.h"
 #include "runtime/load/apply_policy.h"
 #include "shard/any_tensor.h"
+#include "shard/binary.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -102,7 +103,7 @@ Findings compare_share(Engine& engine, const Pairs& pairs, SlotShare& share, Tol
 
 // Each rank takes its share by its own list.
 std::string require_one_list(std::vector<std::string>& lists) {
-  if (std::equal(lists.begin() + 1, lists.end(), lists.begin())) return {};
+  if (all_alike(lists)) return {};
   fail<UsageError>("a diff needs the same checkpoints and policy on every rank");
 }
 
@@ -131,12 +132,11 @@ DiffReport diff(const std::string& first, const std::string& second, const DiffO
     for (std::size_t i = 0; i < pairs.names.size(); ++i) {
       for (const Slot& slot : {pairs.first[i], pairs.second[i]}) {
         engine->set_name(*slot.entry, pairs.names[i]);
-        if (const std::string defect = slot.entry->defect(); !defect.empty())
-          fail<FormatError>("cannot read tensor {}: {}", quote(pairs.names[i]), defect);
+        require_readable(*slot.entry, pairs.names[i]);
       }
       list.text(pairs.names[i]);
     }
-    return first + '\0' + second + encode_fixed(std::hash<std::string>()(list.bytes()));
+    return first + '\0' + second + digest_of(list.bytes());
   };
   group.round("comparing names", pair_names, require_one_list);
 

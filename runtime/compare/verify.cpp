@@ -7,7 +7,6 @@
 #include "runtime/engine/job.h"
 #include "runtime/exchange/open_together.h"
 #include "shard/fail.h"
-#include "shard/geometry.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -155,7 +154,7 @@ VerifyReport verify(const std::string& path, const VerifyOptions& options) {
   group.round(
       "opening the checkpoint", [&] { return path; },
       [](std::vector<std::string>& paths) {
-        if (std::equal(paths.begin() + 1, paths.end(), paths.begin())) return std::string();
+        if (all_alike(paths)) return std::string();
         fail<UsageError>("verifying needs the same path on every rank");
       });
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,9 +41,5 @@ class SavedIndex {
 
   std::vector<Node> nodes_;
 };
-
-/// A module's or a subtree's path without wrappers; unlike in a name, the last component may be
-/// one.
-std::string bare_path(const std::string& path);
 
 }  // namespace shardwright
