@@ -20,6 +20,12 @@ inline std::span<std::byte> writable_bytes_of(std::string& text) {
   return std::as_writable_bytes(std::span(text));
 }
 
+/// The bytes of one value. A pointer's are its address, which serves as an identity.
+template <class T>
+std::string_view object_bytes(const T& value) {
+  return {reinterpret_cast<const char*>(&value), std::span(&value, 1).size_bytes()};
+}
+
 /// Builds the compact encoding of native indexes and of messages between ranks.
 class BinaryWriter {
  public:
@@ -34,7 +40,7 @@ class BinaryWriter {
   /// The little-endian bytes of T.
   template <class T>
   void fixed(const T& value) {
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof(T));
+    bytes_.append(object_bytes(value));
   }
 
   const std::string& bytes() const { return bytes_; }
@@ -47,7 +53,7 @@ class BinaryWriter {
 /// A message that is just the bytes of one value.
 template <class T>
 std::string encode_fixed(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof(T)};
+  return std::string(object_bytes(value));
 }
 
 /// A few bytes by which ranks can tell whether they have the same. Never for a file.

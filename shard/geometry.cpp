@@ -124,6 +124,12 @@ std::int64_t dot(const Shape& index, const Strides& strides) {
   return std::inner_product(index.begin(), index.end(), strides.begin(), std::int64_t{0});
 }
 
+Box relative_to(const Box& box, const Box& outer) {
+  Box moved = box;
+  for (std::size_t d = 0; d < box.offset.size(); ++d) moved.offset[d] -= outer.offset[d];
+  return moved;
+}
+
 bool fits(const Box& box, const Shape& shape) {
   if (box.offset.size() != shape.size() || box.shape.size() != shape.size()) return false;
   for (std::size_t d = 0; d < shape.size(); ++d) {

@@ -17,6 +17,8 @@ Strides row_major_strides(const Shape& shape, std::int64_t element_size = 1);
 std::optional<std::int64_t> checked_nbytes(const Shape& shape, DType dtype);
 /// The sum of the products of corresponding elements.
 std::int64_t dot(const Shape& index, const Strides& strides);
+/// The position of `box` relative to the corner of `outer`.
+Box relative_to(const Box& box, const Box& outer);
 
 /// Whether `box` has the dimensions of `shape` and lies inside it.
 bool fits(const Box& box, const Shape& shape);

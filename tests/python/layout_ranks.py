@@ -44,6 +44,20 @@ def check_placements():
         sw.save({"w": DTensor.from_local(whole, MESH["tp"], [Partial()])}, "partial")
 
 
+def check_ties_in_a_state_dict():
+    mesh = init_device_mesh("cpu", (4,))
+    for rows in (4, 2):  # Of two rows, two ranks have nothing.
+        whole = torch.randn(rows, 3)
+        tied = distribute_tensor(torch.zeros(rows, 3), mesh, [Shard(0)])
+        target = {"embed": tied.detach(), "head": tied.detach()}
+        sw.save({"embed": whole, "head": whole + 1}, f"untied-{rows}")
+        with pytest.raises(sw.MismatchError, match="one tensor"):
+            sw.load(target, f"untied-{rows}")
+        sw.save({"embed": whole, "head": whole.clone()}, f"equal-{rows}")
+        sw.load(target, f"equal-{rows}")
+        assert_bit_equal(tied.full_tensor(), whole)
+
+
 def check_strided_shards():
     def parallel(model):
         parallelize_module(model, MESH["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
