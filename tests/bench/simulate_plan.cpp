@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <deque>
 #include <map>
 #include <set>
 
@@ -110,15 +111,15 @@ Json simulate_plan(const Json& request) {
   const int rank = request.at("rank");
   const Sharding rows(Mesh::line(request.at("loaded_on")), {Shard{0}});
   const Sharding saved(Mesh::line(request.at("saved_on")), {Shard{0}});
-  static std::byte nowhere;
+  std::deque<std::byte> addresses;  // Never written. Targets at one address would be tied.
   std::set<int> needed_files;
   std::int64_t tensors = 0;
   Dict target = training_state(request.at("layers"), [&](const Shape& shape, DType dtype) {
     ++tensors;
     const Box box = rows.boxes(shape, rank)[0];
     for (const RankBox& shard : saved.overlapping(shape, box)) needed_files.insert(shard.rank);
-    return ShardedTensor::from_local(shape, dtype, rows, rank,
-                                     {Tensor::from_blob(&nowhere, box.shape, dtype)});
+    return ShardedTensor::from_local(
+        shape, dtype, rows, rank, {Tensor::from_blob(&addresses.emplace_back(), box.shape, dtype)});
   });
   ImaginedFiles files;
   std::ofstream("/proc/self/clear_refs") << "5";  // Resets the peak.
