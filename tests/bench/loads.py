@@ -144,10 +144,12 @@ def cost_cells(row: Row, runs: Results) -> dict[str, str]:
     def peak_over(field: str, ranks: Run) -> str:
         return f"{max(rank['peak'] - rank[field] for rank in ranks) / 2**20:.0f}" if ranks else ""
 
+    # Of what the rank needs: a merged read also takes bytes that nothing uses.
+    unverified = min(1, max(rank["unverified"] / rank["needed"] for rank in ours))
     return {
         "Load": row.name,
         "Read / needed": f"{max(rank['read'] / rank['needed'] for rank in ours):.3f}",
-        "Unverified": f"{max(rank['unverified'] / rank['read'] for rank in ours):.0%}",
+        "Unverified": f"{unverified:.0%}",
         "Peak beyond the target, MiB": peak_over("needed", ours),
         "Growth in the load, MiB": peak_over("before", ours),
         "Fastest peer's growth, MiB": peak_over("before", peer),
