@@ -76,6 +76,14 @@ def newest_step(folder):
     )
 
 
+def wait_for_step(job, folder, step):
+    deadline = time.monotonic() + TIMEOUT
+    while newest_step(folder) < step:
+        assert job.launcher.poll() is None, job.output()
+        assert time.monotonic() < deadline, f"step {step} was never saved"
+        time.sleep(0.005)
+
+
 def test_a_run_that_is_killed_again_and_again_ends_bit_equal(tmp_path):
     dice = random.Random(5)
     folder, endless, orphans = tmp_path / "run", 10**9, []
@@ -83,10 +91,13 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_equal(tmp_path):
         saved = newest_step(folder)
         job = Job(folder, endless, "--save-every", 1, "--keep", 2)
         try:
-            time.sleep(dice.uniform(0, 0.15))
-            assert job.launcher.poll() is None, job.output()
             resumed = re.match(r"resumed at step (\d+)|step +1 ", job.first_line)
             assert resumed and int(resumed[1] or 0) >= saved, job.first_line
+            # Every other job gets ahead however slow the machine; the rest may die in a first save.
+            if kill % 2 == 0:
+                wait_for_step(job, folder, int(resumed[1] or 0) + 3)
+            time.sleep(dice.uniform(0, 0.15))
+            assert job.launcher.poll() is None, job.output()
             # In turn: everything, one rank, or only the launcher, whose ranks live on for a while.
             job.signal([range(RANKS), [dice.randrange(RANKS)], []][kill % 3], signal.SIGKILL)
             job.launcher.kill()
