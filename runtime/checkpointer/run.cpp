@@ -97,6 +97,12 @@ Names Run::list(std::string_view arguments) const {
   return names;
 }
 
+std::string Run::version_of(const std::string& path) const {
+  return options_.group.communicator().round(
+      "listing the steps", [] { return std::string(); },
+      [&](Names&) { return std::to_string(step_version(files_, path)); });
+}
+
 std::vector<std::int64_t> Run::steps() const {
   std::vector<std::int64_t> numbers;
   for (const SavedStep& step : steps_among(list(""))) {
@@ -153,21 +159,25 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       (options.init_from.empty() ? "" : " from " + printable(options.init_from));
   Resumption resumption;
   Overwriting overwriting;
-  std::set<std::string> tried;
+  std::set<std::string> damaged;
   // Each try looks again, since a job that is still ending may have replaced what was there.
-  while (true) {
+  for (bool is_first_try = true;; is_first_try = false) {
     const Names names = list(arguments);
     const std::vector<SavedStep> steps = steps_among(names);
     const auto step = std::find_if(steps.rbegin(), steps.rend(), [&](const SavedStep& saved) {
-      return !tried.contains(saved.name) && options.step.value_or(saved.number) == saved.number;
+      return !damaged.contains(saved.name) && options.step.value_or(saved.number) == saved.number;
     });
     if (step == steps.rend()) {
-      if (!tried.empty()) fail_all_damaged(folder_, resumption);
+      if (!damaged.empty()) fail_all_damaged(folder_, resumption);
+      if (!is_first_try) {
+        fail<IoError>("{}: its steps were removed while one was being read{}", printable(folder_),
+                      kPartlyOverwritten);
+      }
       if (options.step) fail_no_such_step(folder_, *options.step, steps);
       return start_afresh(target, options, names);
     }
-    tried.insert(step->name);
     const std::string path = path_inside(folder_, step->name, folder_);
+    const std::string version = version_of(path);
     try {
       resumption.report = load_target(files_, target, path, loading(options.policy),
                                       [&](const LoadReport& matched) {
@@ -182,6 +192,10 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       const bool is_damage = dynamic_cast<const FormatError*>(&error) != nullptr ||
                              dynamic_cast<const IoError*>(&error) != nullptr;
       if (!is_damage || options.step) throw;
+      // A step that the other job has removed or saved again is not damaged.
+      if (std::ranges::count(list(arguments), step->name) == 0 || version_of(path) != version)
+        continue;
+      damaged.insert(step->name);
       resumption.passed_over.push_back({step->number, reason_of(error)});
     }
   }

@@ -172,13 +172,15 @@ class StepWriter final : public Writer {
 
 }  // namespace
 
+std::uint64_t step_version(FileSystem& files, const std::string& path) try {
+  return index_version(files, path);
+} catch (const IoError&) {
+  return 0;  // Another job has moved it.
+}
+
 void RunHistory::rebase(FileSystem& files, std::int64_t step, const std::string& path) {
   base = step;
-  try {
-    base_version = index_version(files, path);
-  } catch (const IoError&) {
-    base_version = 0;  // Another job has moved it.
-  }
+  base_version = step_version(files, path);
 }
 
 std::unique_ptr<Writer> make_step_writer(const WriteRequest& request, std::int64_t step,
