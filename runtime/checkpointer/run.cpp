@@ -97,10 +97,10 @@ Names Run::list(std::string_view arguments) const {
   return names;
 }
 
-std::string Run::version_of(const std::string& path) const {
-  return options_.group.communicator().round(
+std::uint64_t Run::version_of(const std::string& path) const {
+  return std::stoull(options_.group.communicator().round(
       "listing the steps", [] { return std::string(); },
-      [&](Names&) { return std::to_string(step_version(files_, path)); });
+      [&](Names&) { return std::to_string(step_version(files_, path)); }));
 }
 
 std::vector<std::int64_t> Run::steps() const {
@@ -177,7 +177,7 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       return start_afresh(target, options, names);
     }
     const std::string path = path_inside(folder_, step->name, folder_);
-    const std::string version = version_of(path);
+    const std::uint64_t version = version_of(path);
     try {
       resumption.report = load_target(files_, target, path, loading(options.policy),
                                       [&](const LoadReport& matched) {
@@ -187,6 +187,8 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       resumption.step = step->number;
       resumption.path = path;
       remember(steps);
+      history_->base = step->number;
+      history_->base_version = version;
       break;
     } catch (const Error& error) {
       const bool is_damage = dynamic_cast<const FormatError*>(&error) != nullptr ||
@@ -199,7 +201,6 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       resumption.passed_over.push_back({step->number, reason_of(error)});
     }
   }
-  if (options_.group.rank() == 0) history_->rebase(files_, *resumption.step, resumption.path);
   Names& warnings = resumption.report.warnings;
   if (const Names& unused = resumption.report.unused; !unused.empty())
     warnings.push_back(

@@ -26,8 +26,8 @@ class Run {
  private:
   /// Collective. What rank 0 sees in the folder. The ranks must pass equal `arguments`.
   std::vector<std::string> list(std::string_view arguments) const;
-  /// Collective. The step_version() that rank 0 sees, as text.
-  std::string version_of(const std::string& path) const;
+  /// Collective. The step_version() that rank 0 sees.
+  std::uint64_t version_of(const std::string& path) const;
   SaveTask task_for(std::int64_t step, const Dict& state) const;
   LoadOptions loading(const Policy& policy) const;
   Resumption start_afresh(Target target, const ResumeOptions& options,

@@ -49,13 +49,15 @@ class StepWriter final : public Writer {
 
   void commit(FileSystem& files, const std::vector<std::string>& receipts) override {
     native_->commit(files, receipts);
+    const std::uint64_t version = step_version(files, workspace_.path());
     std::string name;
     publication_.publish_by(files, [&] { name = publish(files); });
     workspace_.release(files);
-    name = retire_superseded(files, name);
+    retire_superseded(files, name);
     std::erase_if(*history_->known, [&](std::int64_t step) { return is_abandoned(step); });
     history_->known->insert(step_);
-    history_->rebase(files, step_, path_of(name));
+    history_->base = step_;
+    history_->base_version = version;
     try {
       prune(files);
       for (std::string& warning : clear_leftovers(files, history_->folder))
@@ -102,8 +104,8 @@ class StepWriter final : public Writer {
   }
 
   // Oldest first, so that a restart finds the old run's newest step until the last rename, and
-  // this one from then on. Returns this step's final name.
-  std::string retire_superseded(FileSystem& files, const std::string& name) {
+  // this one from then on.
+  void retire_superseded(FileSystem& files, const std::string& name) {
     bool has_changed = false;
     for (const SavedStep& other : steps(files)) {
       const bool is_twin = other.number == step_ && other.name.size() < name.size();
@@ -111,15 +113,11 @@ class StepWriter final : public Writer {
       has_changed = true;
       unless_gone(files, other.name, [&] { retire(files, other); });
     }
-    std::string final_name = name;
     if (const std::string plain = step_name(step_); name != plain) {
       has_changed = true;
-      unless_gone(files, name, [&] {
-        if (rename_if_free(files, path_of(name), path_of(plain))) final_name = plain;
-      });
+      unless_gone(files, name, [&] { rename_if_free(files, path_of(name), path_of(plain)); });
     }
     if (has_changed) files.sync_directory(history_->folder);
-    return final_name;
   }
 
   void retire(FileSystem& files, const SavedStep& step) {
@@ -176,11 +174,6 @@ std::uint64_t step_version(FileSystem& files, const std::string& path) try {
   return index_version(files, path);
 } catch (const IoError&) {
   return 0;  // Another job has moved it.
-}
-
-void RunHistory::rebase(FileSystem& files, std::int64_t step, const std::string& path) {
-  base = step;
-  base_version = step_version(files, path);
 }
 
 std::unique_ptr<Writer> make_step_writer(const WriteRequest& request, std::int64_t step,

@@ -21,11 +21,9 @@ struct RunHistory {
   std::optional<std::set<std::int64_t>> known;
   /// The step that the job's state comes from.
   std::int64_t base = std::numeric_limits<std::int64_t>::max();
-  /// That of its index. Saving the same step again replaces this very checkpoint.
+  /// Saving the same step again replaces this very checkpoint. Taken before the step is read or
+  /// published, since afterwards it might be that of another job's save.
   std::uint64_t base_version = 0;
-
-  /// Notes that the state is now that of a step, whose directory is `path`.
-  void rebase(FileSystem& files, std::int64_t step, const std::string& path);
 };
 
 /// Writes a native checkpoint out of sight, and publishes it as a step of the run.

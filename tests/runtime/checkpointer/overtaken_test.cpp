@@ -7,7 +7,7 @@
 namespace shardwright::test {
 namespace {
 
-// A job that resumes while another, which has not ended yet, changes the folder.
+// A job that resumes or saves while another, which has not ended yet, changes the folder.
 class Overtaken : public WithCheckpoints {
  protected:
   void SetUp() override {
@@ -51,6 +51,41 @@ TEST_F(Overtaken, AStepThatIsSavedAgainIsReadAgain) {
   EXPECT_EQ(resumed.step, 20);
   EXPECT_EQ(mark_of(state), 21);
   EXPECT_THAT(resumed.passed_over, testing::IsEmpty());
+}
+
+TEST_F(Overtaken, AStepThatIsReplacedWhileItIsReadIsNotTakenForTheResumedOne) {
+  const std::string again = saved(marked(21));
+  WatchedFiles files;
+  std::once_flag once;
+  files.on_access = [&](const WatchedFiles::Access& access) {
+    if (access.action == "open" || access.path.find("step_20/shard-") == std::string::npos) return;
+    std::call_once(once, [&] {
+      std::filesystem::remove_all(folder + "/step_20");
+      std::filesystem::rename(again, folder + "/step_20");
+    });
+  };
+  shardwright::Run run(files, folder, {});
+  run.resume(state, {});
+  ASSERT_EQ(mark_of(state), 20);
+  EXPECT_THAT(run.save(20, state).warnings, testing::Contains(testing::HasSubstr("set aside")));
+}
+
+TEST_F(Overtaken, AStepThatIsReplacedOnceItIsPublishedIsNotTakenForTheSavedOne) {
+  struct Replacing final : ForwardingFileSystem {
+    using ForwardingFileSystem::ForwardingFileSystem;
+    void rename(const std::string& from, const std::string& to, bool replace) override {
+      ForwardingFileSystem::rename(from, to, replace);
+      if (!to.ends_with("step_30") || !std::filesystem::exists(theirs)) return;
+      std::filesystem::remove_all(to);
+      std::filesystem::rename(theirs, to);
+    }
+    std::string theirs;
+  } files;
+  files.theirs = saved(marked(31));
+  shardwright::Run run(files, folder, {});
+  run.save(30, marked(30));
+  EXPECT_THAT(run.save(30, marked(30)).warnings,
+              testing::Contains(testing::HasSubstr("set aside")));
 }
 
 TEST_F(Overtaken, AFolderThatIsEmptiedIsNoFreshStart) {
