@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/group/backoff.h"
 #include "runtime/profile/labels.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
@@ -62,15 +63,6 @@ std::size_t first_unlike(const std::vector<std::string>& results) {
     if (results[rank] != results[0]) return rank;
   }
   return 0;
-}
-
-void Backoff::pause() {
-  const auto waited = std::chrono::steady_clock::now() - start_;
-  if (waited < eager_) {
-    std::this_thread::yield();
-  } else {
-    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 20, 1ms));
-  }
 }
 
 Communicator::Communicator(std::unique_ptr<Channel> channel)

@@ -133,18 +133,4 @@ inline bool all_alike(const std::vector<std::string>& results) {
   return first_unlike(results) == 0;
 }
 
-/// Pauses between polls: not at all at first, then for longer, so that a waiting rank leaves its
-/// core to the ranks that it waits for.
-class Backoff {
- public:
-  /// For `eager` it only yields.
-  explicit Backoff(std::chrono::microseconds eager = std::chrono::microseconds(500))
-      : eager_(eager) {}
-  void pause();
-
- private:
-  std::chrono::microseconds eager_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
-
 }  // namespace shardwright

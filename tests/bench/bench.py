@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import busy_cores
 import chart
 import conversions
 import loads
@@ -28,6 +29,7 @@ NAMES = [
     *conversions.WORKLOADS,
     *saves.ROWS,
     *profiling.ROWS,
+    *busy_cores.ROWS,
     *scale.REAL_ROWS,
     *scale.SIMULATED_ROWS,
 ]
@@ -103,6 +105,8 @@ def main(arguments: Sequence[str]) -> None:
     print_table([saves.measure(name, workload(row.workload), rounds, peers) for name, row in saved])
     dense = workload("dense")
     print_table([profiling.measure(n, dense, rounds) for n in profiling.ROWS if n in chosen])
+    busy = [name for name in busy_cores.ROWS if name in chosen]
+    print_table([busy_cores.measure(name, options.scratch, options.scale, rounds) for name in busy])
     print_table([scale.count_real(name, dense) for name in scale.REAL_ROWS if name in chosen])
     print_table([scale.simulate(name) for name in scale.SIMULATED_ROWS if name in chosen])
 

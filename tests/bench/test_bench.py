@@ -90,6 +90,13 @@ def test_the_variations_load_what_pytorch_makes_of_the_tensors(scratch, capsys):
     assert int(cells_of(output, "dense-native-columns-slow")[0][-1]) > 4
 
 
+def test_the_trainer_runs_beside_busy_loops_and_leaves_nothing(tmp_path, capsys):
+    bench.main([str(tmp_path), *SMALL, "--rows", "busy-4"])
+    [cells] = cells_of(capsys.readouterr().out, "busy-4")
+    assert cells[0] == "4"
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_simulated_rank_opens_only_the_files_that_it_reads(scratch, capsys):
     bench.main([str(scratch), "--rows", "scale-405b-4096"])
     [cells] = cells_of(capsys.readouterr().out, "scale-405b-4096")

@@ -1,6 +1,7 @@
 // The NCCL module on its own: its turn at the transport suite, and its failures.
 #include <thread>
 
+#include "runtime/group/backoff.h"
 #include "runtime/group/communicator.h"
 #include "runtime/group/plugin.h"
 #include "tests/gpu/callers_nccl.h"

@@ -41,8 +41,6 @@ class Hosts:
             "OMPI_MCA_oob_tcp_if_include": SUBNET,
             "OMPI_MCA_plm_rsh_agent": str(self.agent),
             "PRTE_MCA_plm_ssh_agent": str(self.agent),
-            # The hosts share their cores, which the launcher cannot know.
-            "OMPI_MCA_mpi_yield_when_idle": "1",
         }
 
         def launch(*command, ranks, **how):
