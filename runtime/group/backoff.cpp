@@ -11,7 +11,9 @@ using namespace std::chrono_literals;
 // A thread that only polls hands the core back far sooner.
 constexpr auto kSlowYield = 500us;
 // So that trying a yield again costs a few percent, with time slices of 1 to 4 ms.
-constexpr auto kCrowdedFor = 100ms;
+constexpr Core::Clock::duration kLongestCrowding = 100ms;
+// A busy thread takes one of the first few yields. A passing one is gone by then.
+constexpr auto kStillCrowdedWithin = 1ms;
 
 class RealCore final : public Core {
  public:
@@ -35,8 +37,11 @@ void Core::give_way() {
   const Clock::time_point before = now();
   if (before < crowded_until_) return sleep(1us);
   yield();
-  if (const Clock::time_point after = now(); after - before > kSlowYield)
-    crowded_until_ = after + kCrowdedFor;
+  const Clock::time_point after = now();
+  if (after - before <= kSlowYield) return;
+  const bool is_still_crowded = before - crowded_until_ < kStillCrowdedWithin;
+  crowded_for_ = std::min(is_still_crowded ? 4 * crowded_for_ : after - before, kLongestCrowding);
+  crowded_until_ = after + crowded_for_;
 }
 
 void Backoff::pause() {

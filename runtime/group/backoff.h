@@ -24,6 +24,7 @@ class Core {
   virtual void yield() = 0;
 
   Clock::time_point crowded_until_;
+  Clock::duration crowded_for_{};
 };
 
 /// Pauses between polls: as briefly as it can at first, then for longer, so that a waiting rank

@@ -32,7 +32,7 @@ class SimulatedCore final : public Core {
  private:
   void yield() override { now_ += has_busy_neighbour ? 4000us : 1us; }
 
-  Clock::time_point now_;
+  Clock::time_point now_{1h};
 };
 
 TEST(Backoff, ShortWaitsOnAnIdleCoreNeverSleep) {
@@ -54,6 +54,16 @@ TEST(Backoff, WaitsAreQuickAgainOnceTheNeighbourHasGone) {
   core.has_busy_neighbour = false;
   core.wait(1, 200ms);
   EXPECT_EQ(core.wait(1000, 20us), 20ms);
+}
+
+TEST(Backoff, APassingNeighbourSlowsFewWaits) {
+  SimulatedCore core;
+  for (int visit = 0; visit < 5; ++visit) {
+    core.has_busy_neighbour = true;
+    core.wait(1, 20us);
+    core.has_busy_neighbour = false;
+    EXPECT_LT(core.wait(1000, 20us), 23ms);
+  }
 }
 
 TEST(Backoff, ALongWaitPollsAboutOnceAMillisecond) {
