@@ -3,9 +3,9 @@
 #include <mpi.h>
 #include <nccl.h>
 
-#include <thread>
-
 #include <shardwright/error.h>
+
+#include "runtime/group/backoff.h"
 
 namespace shardwright::test {
 
@@ -24,8 +24,8 @@ struct CallersNccl {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = is_blocking ? 1 : 0;
     ncclResult_t state = ncclCommInitRankConfig(&communicator, size, id, rank, &config);
-    while (state == ncclInProgress) {
-      std::this_thread::yield();
+    for (Backoff backoff; state == ncclInProgress;) {
+      backoff.pause();
       ncclCommGetAsyncError(communicator, &state);
     }
     if (state != ncclSuccess) throw Error(ncclGetErrorString(state));

@@ -106,7 +106,7 @@ TEST(Nccl, ABlockingCommunicatorThatIsStillConnectingCannotBeAborted) {
   }
   Group::world().barrier();
   if (rank() == 1) transport->exchange({&transfer, 1}, {});
-  while (!transport->abort()) std::this_thread::yield();
+  for (Backoff backoff; !transport->abort();) backoff.pause();
   nccl.communicator = nullptr;
 }
 

@@ -4,9 +4,10 @@
 
 #include <cstring>
 #include <random>
-#include <thread>
 
 #include <shardwright/mpi.h>
+
+#include "runtime/group/backoff.h"
 
 namespace shardwright::test {
 namespace {
@@ -55,7 +56,7 @@ Tensor noise(const Shape& shape, DType dtype, std::uint64_t seed) {
 }
 
 void finish(Pending& pending) {
-  while (!pending.done()) std::this_thread::yield();
+  for (Backoff backoff; !pending.done();) backoff.pause();
 }
 
 bool is_emulated() { return dlsym(RTLD_DEFAULT, "shardwright_emulation_count") != nullptr; }
