@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from programs import program, run
-from runs import spread
+from runs import each_round, spread
 
 # Each row's ranks.
 ROWS = {"busy-2": 2, "busy-4": 4}
@@ -40,8 +40,7 @@ def measure(name: str, scratch: Path, scale: int, rounds: int) -> dict[str, str]
     """The cells of one row."""
     scratch.mkdir(parents=True, exist_ok=True)
     quiet, busy = [], []
-    for turn in range(rounds):
-        print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr)
+    for _ in each_round(name, rounds):
         quiet.append(time_trainer(ROWS[name], STEPS // scale, scratch))
         with every_core_busy():
             busy.append(time_trainer(ROWS[name], STEPS // scale, scratch))

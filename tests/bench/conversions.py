@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from programs import program, run
-from runs import Run, parse_run, run_native, slowest, spread
+from runs import Run, each_round, parse_run, run_native, slowest, spread
 from workloads import LOAD_RANKS, TORCH_RANK, Workload
 
 WORKLOADS = {f"{name}-dcp-to-torch": name for name in ("dense", "many", "tenfold")}
@@ -52,8 +52,7 @@ def measure(name: str, workload: Workload, rounds: int, peers: bool) -> dict[str
             contenders["peer"] = lambda: time_peer(workload, out)
     run(program("shardwright"), "verify", workload.checkpoint("dcp"), timeout=1800)  # Warms it.
     runs: dict[str, list[Run]] = {who: [] for who in contenders}
-    for turn in range(rounds):
-        print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr)
+    for _ in each_round(name, rounds):
         for who, contender in contenders.items():
             out.unlink(missing_ok=True)
             os.sync()

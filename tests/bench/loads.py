@@ -3,12 +3,21 @@
 import json
 import os
 import statistics
-import sys
 from collections import defaultdict
 from dataclasses import dataclass
 
 from programs import run_on_gloo
-from runs import Run, checked, files_of, parse_run, run_native, slowest, spread, time_load
+from runs import (
+    Run,
+    checked,
+    each_round,
+    files_of,
+    parse_run,
+    run_native,
+    slowest,
+    spread,
+    time_load,
+)
 from workloads import LOAD_RANKS, TORCH_RANK, Workload
 
 # By our format, the peers and the formats that they read.
@@ -92,8 +101,7 @@ def measure(row: Row, workload: Workload, rounds: int, peers: bool) -> Results:
                     pass
     os.sync()  # Writing a new checkpoint back to the disk would take from the timed runs.
     runs: Results = defaultdict(list)
-    for turn in range(rounds):
-        print(f"{row.name}: round {turn + 1} of {rounds}", file=sys.stderr)
+    for _ in each_round(row.name, rounds):
         evict(row, workload)
         runs["ours"].append(time_load(workload, row.format, row.by, LOAD_RANKS))
         for loop in ("pread", "mapped"):

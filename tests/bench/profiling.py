@@ -3,10 +3,9 @@
 import json
 import os
 import statistics
-import sys
 from pathlib import Path
 
-from runs import Run, slowest, spread, time_load
+from runs import Run, each_round, slowest, spread, time_load
 from workloads import LOAD_RANKS, Workload
 
 # Each row's format.
@@ -24,8 +23,7 @@ def measure(name: str, workload: Workload, rounds: int) -> dict[str, str]:
     os.sync()
     time_one(workload, ROWS[name])  # Warms the page cache.
     plain, profiled = [], []
-    for turn in range(rounds):
-        print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr)
+    for _ in each_round(name, rounds):
         plain.append(time_one(workload, ROWS[name]))
         profiled.append(time_one(workload, ROWS[name], profile=folder))
     peaks = [rank["peak"] for rank in json.loads((folder / "summary.json").read_text())["ranks"]]

@@ -2,10 +2,9 @@
 
 import os
 import statistics
-import sys
 from dataclasses import dataclass
 
-from runs import Run, files_of, slowest, spread, time_load
+from runs import Run, each_round, files_of, slowest, spread, time_load
 from workloads import SHARING_RANKS, Workload
 
 MODES = ("direct", "shared", "auto")
@@ -38,8 +37,7 @@ def measure(row: Row, workload: Workload, rounds: int) -> dict[str, str]:
     os.sync()
     time_load(workload, row.format, "columns", SHARING_RANKS)
     runs: dict[str, list[Run]] = {mode: [] for mode in MODES}
-    for turn in range(rounds):
-        print(f"{row.name}: round {turn + 1} of {rounds}", file=sys.stderr)
+    for _ in each_round(row.name, rounds):
         for mode in MODES:
             runs[mode].append(time_load(workload, row.format, row.by, SHARING_RANKS, mode))
 

@@ -2,6 +2,8 @@
 
 import json
 import statistics
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from programs import program, run
@@ -48,6 +50,13 @@ def files_of(path: Path) -> dict[Path, int]:
 
 def slowest(runs: list[Run]) -> list[float]:
     return [max(rank["seconds"] for rank in ranks) for ranks in runs]
+
+
+def each_round(name: str, rounds: int) -> Iterator[None]:
+    """Shows a row's progress on standard error."""
+    for turn in range(rounds):
+        print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr)
+        yield
 
 
 def spread(seconds: list[float]) -> str:

@@ -3,11 +3,10 @@
 import os
 import shutil
 import statistics
-import sys
 from dataclasses import dataclass
 
 from programs import program, run, run_on_gloo
-from runs import Run, parse_run, run_native, slowest, spread
+from runs import Run, each_round, parse_run, run_native, slowest, spread
 from workloads import LOAD_RANKS, TORCH_RANK, Workload
 
 
@@ -48,8 +47,7 @@ def measure(name: str, workload: Workload, rounds: int, peers: bool) -> dict[str
     """The cells of one row."""
     row = ROWS[name]
     runs: dict[str, list[Run]] = {how: [] for how in (row.ours, row.limit, row.peer)[: 2 + peers]}
-    for turn in range(rounds):
-        print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr)
+    for _ in each_round(name, rounds):
         for how, results in runs.items():
             results.append(time_one(row, how, workload))
     median = {how: statistics.median(slowest(results)) for how, results in runs.items()}

@@ -2,10 +2,9 @@
 
 import os
 import statistics
-import sys
 from dataclasses import dataclass, replace
 
-from runs import Run, slowest, spread, time_load
+from runs import Run, each_round, slowest, spread, time_load
 from workloads import LOAD_RANKS, Workload
 
 
@@ -47,8 +46,7 @@ def measure(name: str, workload: Workload, rounds: int) -> dict[str, str]:
     time_one(row, workload, is_varied=True)  # Makes what is missing, and warms the page cache.
     os.sync()
     plain, varied = [], []
-    for turn in range(rounds):
-        print(f"{name}: round {turn + 1} of {rounds}", file=sys.stderr)
+    for _ in each_round(name, rounds):
         plain.append(time_one(row, workload, is_varied=False))
         varied.append(time_one(row, workload, is_varied=True))
     ranks = [rank for run in varied for rank in run]
