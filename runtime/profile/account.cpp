@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <ctime>
 #include <utility>
 
 namespace shardwright::profile {
@@ -26,6 +27,13 @@ std::int64_t resident_bytes(AddressRange range) {
       bytes += static_cast<std::int64_t>((flag & 1) * page);
   }
   return bytes;
+}
+
+// Unlike a clock, it stands still while another process has the core.
+std::chrono::nanoseconds thread_time() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
 void add_to(Amount& amount, Amount by) {
@@ -154,10 +162,10 @@ void Account::look_at_pages() {
   constexpr std::chrono::milliseconds kAllowance(20);
   constexpr int kShareOfTime = 50;
   if (partly_touched_.empty()) return;
-  const Clock::time_point now = Clock::now();
-  if (looking_ > kAllowance + (now - start_) / kShareOfTime) return;
+  if (looking_ > kAllowance + (Clock::now() - start_) / kShareOfTime) return;
+  const std::chrono::nanoseconds before = thread_time();
   look_at_all();
-  looking_ += Clock::now() - now;
+  looking_ += thread_time() - before;
 }
 
 void Account::step() {

@@ -79,6 +79,12 @@ double steady_fall(Series series) {
   return steady_rise(series);
 }
 
+std::size_t count_rises(const Series& series) {
+  std::size_t count = 0;
+  for (std::size_t i = 1; i < series.size(); ++i) count += series[i] > series[i - 1] ? 1 : 0;
+  return count;
+}
+
 void add_series(Series& total, const Series& part) {
   for (std::size_t i = 0; i < total.size(); ++i) total[i] += part[i];
 }
@@ -96,11 +102,13 @@ std::vector<double> steady_rises(const Statement& statement) {
     if (site.history.empty()) continue;
     const Series allocated = series_of(site, statement, &Amount::allocated);
     rises[i] = steady_rise(allocated);
-    // A vector that doubles is allocated in jumps, but touched evenly.
+    // A vector that doubles is allocated in jumps, but touched evenly. Where pages were seldom
+    // looked at, it is the other way round.
     if (rise_of(allocated) > 0 && allocated[0] < floor_of(allocated, 2)) {
       const Series touched = series_of(site, statement, &Amount::touched);
       const bool keeps_up = 2 * touched.back() >= allocated.back();
-      if (keeps_up && rises_steadily(touched)) rises[i] = typical_rise(touched);
+      const bool is_finer = count_rises(touched) > count_rises(allocated);
+      if (keeps_up && is_finer && rises_steadily(touched)) rises[i] = typical_rise(touched);
     }
     rise += rises[i];
     if (rises[i] > 0) continue;

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <functional>
 #include <numeric>
 #include <random>
@@ -15,13 +16,14 @@ constexpr std::int64_t kMiB = 1 << 20;
 // A site's bytes after each step, from 1 on.
 using Level = std::function<std::int64_t(std::int64_t)>;
 
-Growth growth_of(std::int64_t steps, const std::vector<Level>& levels) {
+// Without `touched`, all that is allocated has been.
+Growth growth_of(std::int64_t steps, const std::vector<Level>& levels, const Level& touched = {}) {
   Statement statement{.steps = steps};
   for (const Level& level : levels) {
     Site& site = statement.sites.emplace_back();
     for (std::int64_t step = 1; step <= steps; ++step) {
       const std::int64_t bytes = level(step);
-      site.history.push_back({step, {bytes, bytes}});
+      site.history.push_back({step, {bytes, touched ? touched(step) : bytes}});
     }
   }
   return find_growth(statement);
@@ -61,6 +63,23 @@ TEST(Growth, BatchesOfRandomSizesAreNone) {
 TEST(Growth, ALeakOnceAnEpochIsSpreadOverItsSteps) {
   EXPECT_EQ(rate_of(growth_of(80, {[](std::int64_t step) { return step / 10 * 10 * kMiB; }})),
             kMiB);
+}
+
+TEST(Growth, AVectorThatDoublesGrowsAsItIsFilled) {
+  const Level capacity = [](std::uint64_t step) { return std::bit_ceil(step) * kMiB; };
+  for (const std::int64_t steps : {12, 32, 40, 100})
+    EXPECT_EQ(rate_of(growth_of(steps, {capacity}, leak)), kMiB) << steps;
+}
+
+TEST(Growth, ALeakHasItsRateHoweverSeldomItsPagesAreLookedAt) {
+  for (std::int64_t first = 1; first <= 32; ++first) {
+    for (std::int64_t last = first; last <= 32; ++last) {
+      const Level seen = [=](std::int64_t step) {
+        return leak(step < first || step > last ? step : first - 1);
+      };
+      ASSERT_EQ(rate_of(growth_of(32, {leak}, seen)), kMiB) << first << " to " << last;
+    }
+  }
 }
 
 TEST(Growth, ALeakThatMovesFromSiteToSiteIsFoundInTheirSum) {
