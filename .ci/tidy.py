@@ -20,6 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+# It leaves out the system headers, on which Debian 12's default spends half of its time.
+TIDY = "clang-tidy-22"
 UNIT_SIZE = 16
 INCLUDE = re.compile(r'^#include [<"](.+?)[>"]', re.MULTILINE)
 
@@ -51,7 +53,7 @@ def findings(sources: list[Path], flags: Flags) -> list[str]:
         unit.flush()
         options = [f"--config-file={ROOT}/.clang-tidy", f"--header-filter=^{re.escape(str(ROOT))}/"]
         result = subprocess.run(
-            ["clang-tidy", "--quiet", *options, unit.name, "--", "-w", *flags],
+            [TIDY, "--quiet", *options, unit.name, "--", "-w", *flags],
             capture_output=True,
             errors="replace",
         )
@@ -75,7 +77,7 @@ def main() -> int:
     flags_of = compile_flags(build)
     problems = [f"{header}: no file includes it" for header in unreached_headers(files)]
     groups: dict[Flags, list[Path]] = defaultdict(list)
-    # clang-tidy 14 cannot parse CUDA 13. The kernels' bodies are in headers, which it does see.
+    # The .cu files are nvcc's. The kernels' bodies are in headers, which clang-tidy does see.
     for source in sorted(file for file in files if file.suffix == ".cpp"):
         if source in flags_of:
             groups[flags_of[source]].append(source)

@@ -77,7 +77,7 @@ class Account {
   Removed remove(std::uintptr_t address);
   Removed remove_range(AddressRange range);
 
-  /// Finds out which pages have been touched, unless that has taken too much processor time already.
+  /// Finds out which pages have been touched, unless that has used up its processor time.
   void look_at_pages();
   void look_at_all();
   void step();

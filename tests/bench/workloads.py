@@ -135,7 +135,8 @@ def write_tensorizer(workload: Workload, path: Path) -> None:
 
 def write_dcp(workload: Workload, path: Path) -> None:
     source = workload.checkpoint("safetensors")
-    run_on_gloo(TORCH_RANK, "save", workload.manifest, "rows", source, path, ranks=SAVE_RANKS)
+    arguments = "save", workload.manifest, "rows", source, path
+    run_on_gloo(TORCH_RANK, *arguments, ranks=SAVE_RANKS, forked=True)
 
 
 def write_converted(options: str, workload: Workload, path: Path) -> None:

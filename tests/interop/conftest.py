@@ -21,5 +21,5 @@ def corpus():
 def dcp_checkpoints(tmp_path_factory):
     """A folder with what write_dcp.py saves on 4 ranks, by the name of the sharding."""
     folder = tmp_path_factory.mktemp("dcp")
-    run_on_gloo(Path(__file__).with_name("write_dcp.py"), folder, ranks=4)
+    run_on_gloo(Path(__file__).with_name("write_dcp.py"), folder, ranks=4, forked=True)
     return folder

@@ -68,8 +68,19 @@ def run(
     return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
 
 
-def run_on_gloo(script: Path, *arguments: object, ranks: int) -> subprocess.CompletedProcess[str]:
-    """Runs a Python script on several ranks; it calls init_process_group("gloo") itself."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+def run_on_gloo(
+    script: Path, *arguments: object, ranks: int, forked: bool = False
+) -> subprocess.CompletedProcess[str]:
+    """Runs a Python script on several ranks; it calls init_process_group("gloo") itself.
+
+    `forked` ranks share one import of PyTorch, which saves seconds each. They neither start nor
+    end as a user's do, so this is for scripts that make or check files, and are not measured.
+    """
+    launcher = ["-m", "torch.distributed.run"]
+    if forked:
+        preload = "import torch._dynamo, torch.distributed.checkpoint, torch.distributed.run as r"
+        main = f"{preload}; import sys; sys.path[0] = {str(script.parent)!r}; r.main()"
+        launcher = ["-c", main, "--start-method=fork", "--run-path"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*launcher, *loopback, script, *arguments, env={"OMP_NUM_THREADS": "1"}, timeout=1800)
+    command = sys.executable, *launcher, f"--nproc-per-node={ranks}", *loopback, script, *arguments
+    return run(*command, env={"OMP_NUM_THREADS": "1"}, timeout=1800)

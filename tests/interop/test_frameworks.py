@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 def zero(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
     with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
-        run_on_gloo(HERE / "write_deepspeed.py", folder, ranks=3)
+        run_on_gloo(HERE / "write_deepspeed.py", folder, ranks=3, forked=True)
     return folder
 
 

@@ -44,7 +44,7 @@ def test_through_megatrons_own_model_on_two_ranks_and_back(llama, tmp_path):
         shardwright(
             "convert", folder, folder / "fused", "--to", "torch-sharded", *backwards, ranks=2
         )
-    run_on_gloo(Path(__file__).with_name("megatron_ranks.py"), *policies, ranks=2)
+    run_on_gloo(Path(__file__).with_name("megatron_ranks.py"), *policies, ranks=2, forked=True)
 
     for folder, policy in policies.items():
         original = load_file(folder / "model.safetensors")

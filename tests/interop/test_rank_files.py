@@ -2,6 +2,7 @@
 
 import ast
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ TENSORS = {f"model.{name}": tensor for name, tensor in write_dcp.make_tensors().
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    run_on_gloo(write_ranks.__file__, folder, ranks=4)
+    run_on_gloo(Path(write_ranks.__file__), folder, ranks=4, forked=True)
     return folder
 
 

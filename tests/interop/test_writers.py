@@ -95,7 +95,7 @@ def test_pytorch_loads_dcp_on_another_world_size_and_sharded_tensors_in_a_group(
     policy = ["--policy", tmp_path / "policy.yaml"]
     convert(source, tmp_path / "dcp", "--to", "dcp", "--shards", 5, *policy, ranks=2)
     convert(source, tmp_path / "ranks", "--to", "torch-sharded", "--shards", 3, *policy, ranks=2)
-    checked = run_on_gloo(Path(__file__).with_name("read_ranks.py"), tmp_path, ranks=3)
+    checked = run_on_gloo(Path(__file__).with_name("read_ranks.py"), tmp_path, ranks=3, forked=True)
     assert checked.stdout.count("checked") == 3
 
     dcp_to_torch_save(tmp_path / "dcp", tmp_path / "whole.pt")

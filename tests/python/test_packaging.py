@@ -1,14 +1,17 @@
-"""Installs outside the checkout, in new environments. Each way compiles everything again, so all
-but the first run only with SHARDWRIGHT_PACKAGING=all."""
+"""Installs outside the checkout, in new environments. The ways that compile everything again
+run only with SHARDWRIGHT_PACKAGING=all."""
 
 import os
+import re
 import sys
+import tarfile
+import tempfile
 
 import pytest
 import torch
 
 import shardwright as sw
-from programs import ROOT, run
+from programs import BUILD, ROOT, run
 
 on_demand = pytest.mark.skipif(
     os.environ.get("SHARDWRIGHT_PACKAGING") != "all", reason="SHARDWRIGHT_PACKAGING is not all"
@@ -37,14 +40,30 @@ def install_and_resume(folder, requirement):
     assert torch.equal(torch.load(folder / "a.pt")["w"], sw.read(folder / "b")["w"])
 
 
-def build(folder, *options):
+def build(folder, *options, env=UNOPTIMISED):
     command = sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, *options, ROOT
-    run(*command, timeout=1800, env=UNOPTIMISED)
+    run(*command, timeout=1800, env=env)
 
 
-def test_from_a_wheel_built_from_the_sdist(folder):
-    build(folder)
+def test_from_a_wheel(folder):
+    # Beside the tested build and with its flags, ccache has the objects already.
+    names = "CMAKE_CXX_(?:COMPILER|COMPILER_LAUNCHER|FLAGS_RELEASE)|SHARDWRIGHT_WERROR"
+    flags = re.findall(rf"^({names}):\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)
+    options = [f"-Ccmake.define.{name}={value}" for name, value in flags]
+    with tempfile.TemporaryDirectory(prefix=f"{BUILD.name}-wheel-", dir=BUILD.parent) as beside:
+        env = {"CCACHE_BASEDIR": beside, "PYTHONPATH": ""}
+        build(folder, "--wheel", f"-Cbuild-dir={beside}", *options, env=env)
     install_and_resume(folder, next(folder.glob("*.whl")))
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+def test_the_sdist_has_every_file_of_the_product(folder):
+    build(folder, "--sdist")
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as sdist:
+        packed = {name.partition("/")[2] for name in sdist.getnames()}
+    tracked = run("git", "ls-files", "-z", ":!tests", ":!.ci", cwd=ROOT).stdout.split("\0")[:-1]
+    assert "CMakeLists.txt" in tracked
+    assert set(tracked) - packed == set()
 
 
 @on_demand
