@@ -1,3 +1,4 @@
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -23,7 +24,8 @@ TEST(Fork, AChildCanUseHdf5ThatAnotherThreadWasInside) {
   if (child == 0) {
     alarm(20);
     const hdf5::Skeleton skeleton("child", 0);
-    _exit(0);
+    // At _exit(), ThreadSanitizer would report the parent's thread as never joined.
+    syscall(SYS_exit_group, 0);
   }
   int status = -1;
   waitpid(child, &status, 0);

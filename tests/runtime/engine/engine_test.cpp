@@ -2,8 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <filesystem>
 #include <fstream>
+#include <mutex>
 #include <thread>
 
 #include "shard/crc.h"
@@ -79,8 +81,9 @@ class EngineReads : public ::testing::TestWithParam<std::tuple<bool, Sum>> {
 
   /// Runs `action` once, when the second stretch of payload is fetched.
   void in_mid_read(std::function<void()> action) {
-    files.on_access = [action = std::move(action), count = 0](const auto& access) mutable {
-      if (access.fetches() && access.size > kBlock && ++count == 2) action();
+    const auto count = std::make_shared<std::atomic<int>>(0);
+    files.on_access = [action = std::move(action), count](const auto& access) {
+      if (access.fetches() && access.size > kBlock && ++*count == 2) action();
     };
   }
 
@@ -146,7 +149,9 @@ TEST_P(EngineReads, FetchesWithinTheBudgetAndMapsOnlyWhereAllowed) {
   options.memory = 2 << 20;  // With less, reads are too small to be worth mapping.
   std::int64_t largest = 0;
   bool mapped = false;
+  std::mutex mutex;
   files.on_access = [&](const auto& access) {
+    const std::lock_guard lock(mutex);
     largest = std::max(largest, access.size);
     mapped = mapped || access.action == "map";
   };
