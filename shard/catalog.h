@@ -52,6 +52,13 @@ struct Catalog {
   std::vector<std::string> losses;
   std::vector<Equality> equalities;
   Surroundings surroundings;
+  /// The names of files in its folder that hold the same weights again, in another format.
+  std::vector<std::string> copies;
+  /// The names in the file of pickled modules, of which the tree has only the state dicts.
+  std::vector<std::string> pickled_modules;
+  /// The names in the file of each quantised tensor and of a scale that belongs to it. Applying a
+  /// policy finds them, before a rule can drop either.
+  std::vector<std::pair<std::string, std::string>> scaled_weights;
 };
 
 }  // namespace shardwright
