@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -34,6 +36,10 @@ struct WriteRequest {
   std::string assets;
   std::string source;
   bool whole_snapshot = false;
+  /// Small files by name, such as a live model's config.json, which take the place of such assets.
+  std::map<std::string, std::string> own_assets;
+  /// What a conversion has cast the weights to, which config.json must then say.
+  std::optional<DType> weights_dtype;
 };
 
 /// A format's side of one write. It moves no payload: between prepare() and commit() the engine

@@ -12,6 +12,7 @@
 #include <system_error>
 #include <utility>
 
+#include "formats/io/activity.h"
 #include "formats/io/file_system.h"
 #include "shard/fail.h"
 
@@ -74,6 +75,7 @@ class LocalFile final : public File {
   }
 
   void read(std::int64_t offset, std::span<std::byte> out) const override {
+    ActivityListener::notify();
     require_range(offset, std::ssize(out));
     while (!out.empty()) {
       const ssize_t got = pread(fd_.get(), out.data(), out.size(), offset);
@@ -129,6 +131,7 @@ class LocalOutputFile final : public OutputFile {
   }
 
   void write(std::int64_t offset, std::span<const std::byte> bytes) override {
+    ActivityListener::notify();
     while (!bytes.empty()) {
       const ssize_t put = pwrite(fd_.get(), bytes.data(), bytes.size(), offset);
       if (put < 0 && errno == EINTR) continue;
@@ -144,6 +147,7 @@ class LocalOutputFile final : public OutputFile {
   }
 
   void finish(bool sync) override {
+    ActivityListener::notify();
     if (sync && fsync(fd_.get()) != 0) fail_io(path_, "sync");
     if (!fd_.close()) fail_io(path_, "write");
   }
@@ -156,6 +160,7 @@ class LocalOutputFile final : public OutputFile {
 class LocalFileSystem final : public FileSystem {
  public:
   PathKind kind(const std::string& path) override {
+    ActivityListener::notify();
     struct stat status {};
     if (stat(path.c_str(), &status) != 0) {
       if (errno == ENOENT || errno == ENOTDIR) return PathKind::missing;
@@ -166,12 +171,14 @@ class LocalFileSystem final : public FileSystem {
   }
 
   PathStatus examine(const std::string& path) override {
+    ActivityListener::notify();
     struct stat status {};
     if (lstat(path.c_str(), &status) != 0) fail_io(path, "examine");
     return {S_ISLNK(status.st_mode), status.st_mtim.tv_sec};
   }
 
   std::vector<std::string> list(const std::string& directory) override {
+    ActivityListener::notify();
     std::vector<std::string> names;
     try {
       for (const auto& entry : std::filesystem::directory_iterator(directory)) {
@@ -185,26 +192,31 @@ class LocalFileSystem final : public FileSystem {
   }
 
   std::unique_ptr<File> open(const std::string& path) override {
+    ActivityListener::notify();
     return std::make_unique<LocalFile>(path);
   }
 
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
+    ActivityListener::notify();
     auto file = std::make_unique<LocalOutputFile>(path, O_CREAT | O_EXCL, "create");
     file->resize(size);
     return file;
   }
 
   std::unique_ptr<OutputFile> reopen(const std::string& path) override {
+    ActivityListener::notify();
     return std::make_unique<LocalOutputFile>(path, 0, "open for writing");
   }
 
   void make_directories(const std::string& path) override {
+    ActivityListener::notify();
     std::error_code error;
     std::filesystem::create_directories(path, error);
     if (error) fail_io(path, "make the directory", error.value());
   }
 
   void rename(const std::string& from, const std::string& to, bool replace) override {
+    ActivityListener::notify();
     if (!replace) {
       if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0) return;
       // NFS and Lustre reject the flag, which leaves only a check before the rename.
@@ -222,6 +234,7 @@ class LocalFileSystem final : public FileSystem {
   }
 
   void copy_permissions(const std::string& from, const std::string& to) override {
+    ActivityListener::notify();
     struct stat status {};
     if (stat(from.c_str(), &status) != 0) fail_io(from, "examine");
     // Object stores and FAT refuse, having one mode for all files.
@@ -230,6 +243,7 @@ class LocalFileSystem final : public FileSystem {
   }
 
   Lock lock(const std::string& path) override {
+    ActivityListener::notify();
     const auto file = std::make_shared<Descriptor>(path, O_RDWR | O_CREAT | O_NOFOLLOW, "lock");
     if (flock(file->get(), LOCK_EX | LOCK_NB) != 0)
       return {errno == EWOULDBLOCK ? Lock::State::busy : Lock::State::unsupported};
@@ -242,10 +256,12 @@ class LocalFileSystem final : public FileSystem {
   }
 
   void remove(const std::string& path) override {
+    ActivityListener::notify();
     if (std::remove(path.c_str()) != 0 && errno != ENOENT) fail_io(path, "remove");
   }
 
   void sync_directory(const std::string& path) override {
+    ActivityListener::notify();
     const Descriptor directory(path, O_RDONLY | O_DIRECTORY, "open");
     // EINVAL: this file system has no such operation.
     if (fsync(directory.get()) != 0 && errno != EINVAL) fail_io(path, "sync");

@@ -5,6 +5,7 @@
 
 #include <shardwright/memory_profile.h>
 
+#include "formats/io/local_path.h"
 #include "launch/command/command_line.h"
 #include "launch/command/progress.h"
 #include "runtime/exchange/open_together.h"
@@ -39,6 +40,9 @@ int run_command(int argc, char** argv, const Group& group) {
   Policy policy;
   group.communicator().together("reading the arguments", [&] {
     line = parse_command_line(argc, argv);
+    for (std::string* path :
+         {&line.arguments.source, &line.arguments.destination, &line.arguments.like})
+      *path = local_path(*path);
     policy = policy_of(arguments);
   });
   if (arguments.timeout > 0)

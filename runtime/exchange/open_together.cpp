@@ -5,6 +5,7 @@
 #include <shardwright/error.h>
 
 #include "formats/io/forwarding_file_system.h"
+#include "formats/io/local_path.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
 #include "formats/open.h"
@@ -92,28 +93,30 @@ std::pair<std::string, std::string> look_first(FileSystem& files, const std::str
 }  // namespace
 
 std::string newest_step_together(Communicator& group, FileSystem& files, const std::string& path) {
+  std::string own_path;
   const std::string step = group.round(
-      kOpening, [&] { return path; },
+      kOpening, [&] { return own_path = local_path(path); },
       [&](std::vector<std::string>& paths) {
-        return all_alike(paths) ? newest_step_in(files, path) : "";
+        return all_alike(paths) ? newest_step_in(files, own_path) : "";
       });
-  return step.empty() ? path : step;
+  return step.empty() ? own_path : step;
 }
 
 Catalog open_together(Communicator& group, FileSystem& files, const std::string& given_path,
                       OrderReader::Versions& versions) {
+  std::string own_path;
   const std::string found = group.round(
-      kOpening, [&] { return given_path; },
+      kOpening, [&] { return own_path = local_path(given_path); },
       [&](std::vector<std::string>& paths) {
         if (!all_alike(paths)) return std::string();
-        const auto [step, tables] = look_first(files, given_path);
+        const auto [step, tables] = look_first(files, own_path);
         BinaryWriter out;
         out.text(step);
         out.text(tables);
         return out.take();
       });
   BinaryReader in(found);
-  const std::string path(found.empty() ? given_path : in.text());
+  const std::string path(found.empty() ? own_path : in.text());
   Catalog catalog;
   // A native checkpoint's files are named after its index, so no rank can mistake another's for
   // them.

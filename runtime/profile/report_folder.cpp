@@ -4,10 +4,10 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <thread>
 
 #include "formats/io/file_system.h"
+#include "formats/io/local_path.h"
 #include "runtime/profile/report_files.h"
 #include "runtime/profile/wording.h"
 #include "shard/binary.h"
@@ -88,7 +88,7 @@ ReportFolder::ReportFolder(const std::string& path, Seat seat) : seat_(seat) {
   if (path.empty() || path.find('\0') != std::string::npos)
     fail<UsageError>("a memory profile needs a folder, not {}", quote(path));
   // The program may change its directory inside the scope.
-  path_ = std::filesystem::absolute(path);
+  path_ = absolute_path(path);
   while (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
 }
 

@@ -1,6 +1,7 @@
 #include <shardwright/torch_writer.h>
 
 #include "formats/file_writer.h"
+#include "formats/io/local_path.h"
 #include "formats/publication.h"
 #include "runtime/save/storage_writer.h"
 #include "shard/binary.h"
@@ -13,7 +14,10 @@ namespace {
 
 WriteRequest request_for(const std::string& path, const TorchWriterOptions& options) {
   if (path.empty()) fail<UsageError>("the destination's path is empty");
-  return {.path = path, .id = random_id(), .overwrite = options.overwrite, .sync = options.sync};
+  return {.path = absolute_path(path),
+          .id = random_id(),
+          .overwrite = options.overwrite,
+          .sync = options.sync};
 }
 
 // Replaces Stateful objects by their states, and refuses what has no place in one rank's file.
