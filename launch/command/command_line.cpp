@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "shard/fail.h"
+#include "shard/option_names.h"
 
 namespace shardwright::command {
 namespace {
@@ -188,6 +189,7 @@ void declare_verify(CLI::App& app, CommandLine& line) {
 }  // namespace
 
 CommandLine parse_command_line(int argc, char** argv) {
+  set_interface(Interface::command);
   CommandLine line;
   CLI::App app("Loads any checkpoint into any sharding.", "shardwright");
   app.set_version_flag("--version", "shardwright " SHARDWRIGHT_VERSION, "Print the version");
