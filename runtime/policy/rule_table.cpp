@@ -59,7 +59,9 @@ Step make_step(const Setting& argument) {
         "unknown rule \"{}\"; {}", show_name(argument.key),
         lacks_space ? "put a space after the colon" : suggest(argument.key, available_rules())));
   }
-  Step step{{argument.key, argument.place()}, kind->parse(argument, false)};
+  Step step;
+  step.options = {argument.key, argument.place()};
+  step.forward = kind->parse(argument, false);
   try {
     if (!kind->has_inverse)
       argument.reject(quote(argument.key) + " loses something, and has no inverse");
