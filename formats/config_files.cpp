@@ -1,7 +1,10 @@
 #include "formats/config_files.h"
 
+#include <fmt/format.h>
 #include <simdjson.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "formats/recognize.h"
@@ -11,36 +14,58 @@
 namespace shardwright {
 namespace {
 
-using ConfigNumbers = std::map<std::string, std::int64_t>;
+using ConfigValues = std::map<std::string, ConfigValue>;
 
 constexpr std::int64_t kLargestConfig = 16 << 20;
+// Python writes these, though JSON has no such numbers.
+constexpr std::array<std::string_view, 3> kNonFinite{"NaN", "Infinity", "-Infinity"};
 
-void add_numbers(simdjson::dom::element node, const std::string& name, ConfigNumbers& numbers) {
-  constexpr std::size_t kLongestName = 200;
+ConfigValue config_value(simdjson::dom::element node, const std::string& path) {
   constexpr double kLargestNumber = 1e15;
+  if (bool flag = false; node.get(flag) == simdjson::SUCCESS) return {flag};
+  if (double number = 0; node.get(number) == simdjson::SUCCESS) {
+    if (number == std::trunc(number) && std::abs(number) < kLargestNumber)
+      return {static_cast<std::int64_t>(number)};
+    return {{}, false, fmt::to_string(number), path};
+  }
+  if (std::string_view text; node.get(text) == simdjson::SUCCESS) {
+    const bool is_number = std::ranges::count(kNonFinite, text) > 0;
+    return {
+        {}, false, is_number ? std::string(text) : "the text " + quote(text.substr(0, 40)), path};
+  }
+  return {{}, node.is_null(), node.is_null() ? "null" : "a list", path};
+}
+
+void add_values(simdjson::dom::element node, const std::string& name, const std::string& path,
+                ConfigValues& values) {
+  constexpr std::size_t kLongestName = 200;
   if (name.size() > kLongestName) return;
   if (simdjson::dom::object object; node.get(object) == simdjson::SUCCESS) {
-    for (const auto item : object) add_numbers(item.value, join_name(name, item.key), numbers);
-  } else if (bool flag = false; node.get(flag) == simdjson::SUCCESS) {
-    numbers.emplace(name, flag);
-  } else if (double number = 0; node.get(number) == simdjson::SUCCESS &&
-                                number == std::trunc(number) && std::abs(number) < kLargestNumber) {
-    numbers.emplace(name, static_cast<std::int64_t>(number));
+    for (const auto item : object) add_values(item.value, join_name(name, item.key), path, values);
+  } else if (const auto known = values.find(name); known == values.end() || known->second.is_null) {
+    values[name] = config_value(node, path);
   }
 }
 
-// Python writes these, though JSON has no such numbers. Any fraction is passed over just as well.
-void replace_non_finite(std::string& json) {
-  for (const std::string_view word : {"Infinity", "NaN"}) {
-    for (std::size_t at = 0; (at = json.find(word, at)) != json.npos;)
-      json.replace(at, word.size(), fmt::format("{:<{}}", "0.5", word.size()));
+// Makes valid JSON of what Python writes, by putting its non-finite numbers in quotes.
+std::string quote_non_finite(std::string_view json) {
+  std::string valid;
+  for (bool is_in_text = false; !json.empty();) {
+    const auto* word = std::ranges::find_if(
+        kNonFinite, [&](std::string_view one) { return !is_in_text && json.starts_with(one); });
+    const bool is_word = word != kNonFinite.end();
+    const std::string_view next = is_word ? *word : json.substr(0, json[0] == '\\' ? 2 : 1);
+    valid += is_word ? quote(next) : std::string(next);
+    is_in_text = is_in_text != (next == "\"");
+    json.remove_prefix(next.size());
   }
+  return valid;
 }
 
 }  // namespace
 
-ConfigNumbers read_config_numbers(FileSystem& files, const std::string& folder) {
-  ConfigNumbers numbers;
+ConfigValues read_config_values(FileSystem& files, const std::string& folder) {
+  ConfigValues values;
   for (const char* name : {"config.json", "params.json"}) {
     const std::string path = folder + "/" + name;
     if (folder.empty() || files.kind(path) != PathKind::file) continue;
@@ -50,17 +75,17 @@ ConfigNumbers read_config_numbers(FileSystem& files, const std::string& folder) 
     if (is_no_checkpoint(read_head(*file))) refuse_unknown_file(*file, "JSON");
     std::string bytes = file->read_string(0, file->size());
     blank_comments(bytes);
-    replace_non_finite(bytes);
-    const std::string_view json = skip_text_lead(bytes);
+    const std::string json = quote_non_finite(skip_text_lead(bytes));
     simdjson::dom::parser parser;
     simdjson::dom::element root;
     if (const auto error = parser.parse(json.data(), json.size()).get(root)) {
-      fail<FormatError>("{}: not valid JSON ({}); mend it, or give the policy's numbers with --set",
-                        printable(path), simdjson::error_message(error));
+      fail<FormatError>(
+          "{}: not valid JSON ({}); mend it, or give the policy's numbers under `let:`",
+          printable(path), simdjson::error_message(error));
     }
-    add_numbers(root, "", numbers);
+    add_values(root, "", path, values);
   }
-  return numbers;
+  return values;
 }
 
 }  // namespace shardwright

@@ -1,15 +1,25 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "formats/io/file_system.h"
 
 namespace shardwright {
 
-/// The integers and flags in a folder's `config.json` and `params.json`, if it has them, by their
-/// dotted paths. The first file wins. An empty `folder` has none.
-std::map<std::string, std::int64_t> read_config_numbers(FileSystem& files,
-                                                        const std::string& folder);
+/// What a configuration file has under one name.
+struct ConfigValue {
+  /// Set for an integer, and for a flag as 0 or 1.
+  std::optional<std::int64_t> number;
+  bool is_null = false;
+  /// For messages about anything else: what it is, such as `the text "2"`, and its file's path.
+  std::string description;
+  std::string path;
+};
+
+/// The values in a folder's `config.json` and `params.json`, if it has them, by their dotted paths.
+/// The first file wins, unless it has null. An empty `folder` has none.
+std::map<std::string, ConfigValue> read_config_values(FileSystem& files, const std::string& folder);
 
 }  // namespace shardwright

@@ -7,8 +7,8 @@
 #include <functional>
 #include <utility>
 
-#include "formats/config_files.h"
 #include "shard/fail.h"
+#include "shard/option_names.h"
 
 namespace shardwright {
 namespace {
@@ -19,6 +19,12 @@ using LookUp = std::function<Maybe(const std::string&)>;
 
 constexpr std::size_t kLongestExpression = 300;
 constexpr std::size_t kDeepestDefinition = 32;
+
+std::string_view how_to_give_a_number() {
+  return for_caller({"Give it under `let:`, or with --set NAME=VALUE",
+                     "Give it under `let` in the policy",
+                     "Give it under `let:`, or with Policy::with_number()"});
+}
 
 class Evaluator {
  public:
@@ -137,15 +143,15 @@ std::int64_t Numbers::operator()(const Expression& expression) {
   // Far above any size, and low enough that sums of them cannot overflow.
   constexpr std::int64_t kLargest = std::int64_t{1} << 40;
   lacking_.clear();
-  const Maybe value = Evaluator(expression, [&](const auto& name) { return look_up(name); }).run();
+  const Maybe value =
+      Evaluator(expression, [&](const auto& name) { return look_up(name, expression); }).run();
   if (value && (*value > kLargest || *value < -kLargest))
     fail<PolicyError>("{}: {} is too large", expression.place(), *value);
   if (value) return *value;
   fail<PolicyError>(
-      "{}: {} needs a number that no config.json or params.json in {} has (looked for: {}). Give "
-      "it under `let:`, or to the command with --set NAME=VALUE",
+      "{}: {} needs a number that no config.json or params.json in {} has (looked for: {}). {}",
       expression.place(), quote(expression.text()), quote(surroundings_.folder),
-      fmt::join(lacking_, ", "));
+      fmt::join(lacking_, ", "), how_to_give_a_number());
 }
 
 Shape Numbers::operator()(const std::vector<Expression>& expressions) {
@@ -168,7 +174,7 @@ void Numbers::enter(const Lets& lets) {
   known_.clear();
 }
 
-Maybe Numbers::look_up(const std::string& name) {
+Maybe Numbers::look_up(const std::string& name, const Expression& user) {
   if (set_.contains(name)) return set_.at(name);
   const auto let =
       std::ranges::find_if(lets_, [&](const auto& one) { return one->contains(name); });
@@ -179,15 +185,28 @@ Maybe Numbers::look_up(const std::string& name) {
     if (open_.size() == kDeepestDefinition)
       fail<PolicyError>("{}: definitions are nested too deeply", defined->second.place());
     open_.push_back(name);
-    const Maybe value =
-        Evaluator(defined->second, [&](const auto& inner) { return look_up(inner); }).run();
+    const Maybe value = Evaluator(defined->second, [&](const auto& inner) {
+                          return look_up(inner, defined->second);
+                        }).run();
     open_.pop_back();
     return known_[name] = value;
   }
   if (surroundings_.numbers.contains(name)) return surroundings_.numbers.at(name);
-  if (!beside_) beside_ = read_config_numbers(local_file_system(), surroundings_.folder);
-  if (beside_->contains(name)) return beside_->at(name);
-  if (std::ranges::count(lacking_, name) == 0) lacking_.push_back(name);
+  if (!beside_) beside_ = read_config_values(local_file_system(), surroundings_.folder);
+  std::string lacking = name;
+  if (const auto found = beside_->find(name); found != beside_->end()) {
+    const ConfigValue& value = found->second;
+    if (value.number) return value.number;
+    // Null asks for the default, which `or` then gives. With any other value, going on to the
+    // default would silently use a number that the file does not mean.
+    if (!value.is_null) {
+      fail<PolicyError>("{}: {} must be an integer, but {} has {} for it. {}", user.place(),
+                        quote(name), printable(value.path), value.description,
+                        how_to_give_a_number());
+    }
+    lacking += fmt::format(" (null in {})", printable(value.path));
+  }
+  if (std::ranges::count(lacking_, lacking) == 0) lacking_.push_back(lacking);
   return std::nullopt;
 }
 

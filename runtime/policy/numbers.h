@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "formats/config_files.h"
 #include "runtime/policy/setting.h"
 #include "shard/catalog.h"
 
@@ -50,12 +51,12 @@ class Numbers {
   std::int64_t positive(const Expression& expression);
 
  private:
-  std::optional<std::int64_t> look_up(const std::string& name);
+  std::optional<std::int64_t> look_up(const std::string& name, const Expression& user);
 
   const std::map<std::string, std::int64_t>& set_;
   const Surroundings& surroundings_;
   Lets lets_;
-  std::optional<std::map<std::string, std::int64_t>> beside_;
+  std::optional<std::map<std::string, ConfigValue>> beside_;
   std::map<std::string, std::optional<std::int64_t>> known_;
   std::vector<std::string> open_;
   std::vector<std::string> lacking_;

@@ -205,8 +205,10 @@ TEST(PolicyNumbers, ComeFromSetThenLetThenTheFilesBeside) {
   EXPECT_EQ(
       size_with("let: {size: a}", [](const Policy& policy) { return policy.with_number("a", 7); }),
       7);
-  EXPECT_THAT(error_of<PolicyError>([&] { size_with("let: {size: x or eps}"); }),
-              AllOf(HasSubstr("inner.yaml:2"), HasSubstr("x, eps"), HasSubstr("--set")));
+  EXPECT_THAT(error_of<PolicyError>([&] { size_with("let: {size: x or y}"); }),
+              AllOf(HasSubstr("inner.yaml:2"), HasSubstr("x, y"), HasSubstr("with_number")));
+  EXPECT_THAT(error_of<PolicyError>([&] { size_with("let: {size: eps or 1}"); }),
+              AllOf(HasSubstr("p.yaml:1"), HasSubstr("config.json has 1e-05 for it")));
   EXPECT_THAT(error_of<PolicyError>([] { Policy::open("meta-llama").with_number("n_kv_head", 2); }),
               HasSubstr("did you mean \"n_kv_heads\""));
   scratch.write("other.yaml", "let: {size: 2}\nrules: [slice: {match: w, stop: size}]");
