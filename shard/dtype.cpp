@@ -107,4 +107,14 @@ bool cast_is_exact(DType from, DType to) {
   return source.digits <= target.digits;
 }
 
+bool has_infinities(DType dtype) {
+  return dtype == DType::float8_e5m2 ||
+         (is_floating_point(component_of(dtype)) && size_of(dtype) > 1);
+}
+
+bool cast_is_implicit(DType from, DType to) {
+  return cast_is_exact(from, to) || (can_cast(from, to) && is_floating_point(component_of(from)) &&
+                                     is_floating_point(component_of(to)));
+}
+
 }  // namespace shardwright

@@ -91,8 +91,8 @@ class DefectiveEntry final : public Entry {
 // Another entry under a new dtype or role.
 class CastEntry final : public Entry {
  public:
-  CastEntry(EntryPtr base, DType dtype, Role role)
-      : Entry(dtype, base->shape, role), base_(std::move(base)) {}
+  CastEntry(EntryPtr base, DType dtype, Role role, CastLoss loss = CastLoss::rounding)
+      : Entry(dtype, base->shape, role), base_(std::move(base)), loss_(loss) {}
 
   void append_pieces(const Box& box, const Destination& destination,
                      std::vector<Piece>& pieces) const override {
@@ -110,10 +110,11 @@ class CastEntry final : public Entry {
 
  private:
   void cast_from(std::size_t first, std::vector<Piece>& pieces) const {
-    for (Piece& piece : std::span(pieces).subspan(first)) piece.conversion.cast_to(dtype);
+    for (Piece& piece : std::span(pieces).subspan(first)) piece.conversion.cast_to(dtype, loss_);
   }
 
   EntryPtr base_;
+  CastLoss loss_;
 };
 
 }  // namespace
@@ -127,6 +128,15 @@ Destination destination_in(const Tensor& target) {
 void require_readable(const Entry& entry, std::string_view name) {
   if (const std::string defect = entry.defect(); !defect.empty())
     fail<FormatError>("cannot read tensor {}: {}", quote(name), defect);
+}
+
+Conversion conversion_of(const Entry& entry) {
+  std::vector<Piece> pieces;
+  if (numel(entry.shape) > 0 && entry.defect().empty()) {
+    const Shape origin(entry.shape.size(), 0);
+    entry.append_pieces({origin, Shape(origin.size(), 1)}, {nullptr, origin}, pieces);
+  }
+  return pieces.empty() ? Conversion(entry.dtype) : pieces[0].conversion;
 }
 
 Chunk memory_chunk(const Box& box, const Tensor& tensor) {
@@ -182,9 +192,9 @@ EntryPtr make_memory_entry(const ShardedTensor& tensor) {
                                         std::move(chunks));
 }
 
-EntryPtr make_cast_entry(EntryPtr base, DType dtype) {
+EntryPtr make_cast_entry(EntryPtr base, DType dtype, CastLoss loss) {
   if (base->dtype == dtype) return base;
-  return std::make_shared<CastEntry>(base, dtype, base->role);
+  return std::make_shared<CastEntry>(base, dtype, base->role, loss);
 }
 
 EntryPtr make_untied_entry(const EntryPtr& base) {

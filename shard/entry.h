@@ -48,6 +48,10 @@ using EntryPtr = std::shared_ptr<const Entry>;
 /// Throws FormatError, naming the tensor, if the entry has a defect.
 void require_readable(const Entry& entry, std::string_view name);
 
+/// The casts between what is stored and the entry's first element. Does no I/O. An entry that has
+/// no elements, or a defect, has none.
+Conversion conversion_of(const Entry& entry);
+
 /// A box of a tensor and where it is stored.
 struct Chunk {
   Box box;
@@ -74,7 +78,7 @@ EntryPtr make_memory_entry(const Tensor& tensor);
 /// This rank's shards in memory. Asking for an element of another rank is an error.
 EntryPtr make_memory_entry(const ShardedTensor& tensor);
 /// `base` with its values cast; `base` itself if it has that dtype. Requires can_cast().
-EntryPtr make_cast_entry(EntryPtr base, DType dtype);
+EntryPtr make_cast_entry(EntryPtr base, DType dtype, CastLoss loss = CastLoss::rounding);
 /// `base` with another role; `base` itself if it has that one.
 EntryPtr make_role_entry(EntryPtr base, Role role);
 /// The same values under another identity.

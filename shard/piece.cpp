@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shard/dtype_traits.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 
@@ -12,12 +13,19 @@ bool Encoding::is_checked() const {
                      [](Step step) { return step == Step::zlib || step == Step::fletcher32; });
 }
 
-void Conversion::cast_to(DType dtype) {
+void Conversion::cast_to(DType dtype, CastLoss loss) {
   if (dtype == result()) return;
   if (count_ == dtypes_.size()) {
     fail<UsageError>("a tensor is cast more than {} times in a row", dtypes_.size() - 1);
   }
+  // A cast that changes no value needs no check.
+  losses_[count_] = cast_is_exact(result(), dtype) ? CastLoss::overflow : loss;
   dtypes_[count_++] = dtype;
+}
+
+bool Conversion::needs_checking() const {
+  return std::any_of(losses_.begin() + 1, losses_.begin() + count_,
+                     [](CastLoss loss) { return loss != CastLoss::overflow; });
 }
 
 void apply_layout(Piece& piece, const Shape& shape, const StoredView& view) {

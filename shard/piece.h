@@ -134,6 +134,14 @@ class Frame {
   const bool is_encoded;
 };
 
+/// What a cast may do to a value. Anything more is an error.
+enum class CastLoss : std::uint8_t {
+  none,
+  rounding,    ///< Within the target's range. Floats are truncated to integers.
+  saturation,  ///< A value outside the range also becomes the nearest inside it.
+  overflow,    ///< A value outside the range becomes what PyTorch makes of it.
+};
+
 /// The way from stored elements to wanted ones: `ops`, then a cast to each later dtype in turn.
 class Conversion {
  public:
@@ -141,16 +149,21 @@ class Conversion {
   explicit Conversion(DType stored, ElementOps ops = {}) : ops(ops), dtypes_{stored} {}
 
   /// Appends a cast, unless the result has that dtype already.
-  void cast_to(DType dtype);
+  void cast_to(DType dtype, CastLoss loss = CastLoss::rounding);
   std::span<const DType> dtypes() const { return {dtypes_.data(), count_}; }
   DType stored() const { return dtypes_[0]; }
   DType result() const { return dtypes_[count_ - 1]; }
+  /// Of the cast that gives dtypes()[step].
+  CastLoss loss(std::size_t step) const { return losses_[step]; }
+  /// Whether some value could lose more than a cast allows, so that each must be looked at.
+  bool needs_checking() const;
   bool is_identity() const { return count_ == 1 && ops == ElementOps{}; }
 
   ElementOps ops;
 
  private:
   std::array<DType, 8> dtypes_{};
+  std::array<CastLoss, 8> losses_{};
   std::uint8_t count_ = 1;
 };
 

@@ -80,6 +80,14 @@ Relay::Relay(const Piece& piece)
                 size_of(piece.conversion.result()));
 }
 
+Relay Relay::after_casts(const Piece& piece) {
+  Piece results = piece;
+  results.conversion = Conversion(piece.conversion.result());
+  Relay relay(results);
+  relay.pack.conversion = piece.conversion;
+  return relay;
+}
+
 void Relay::place(std::byte* data, Device device) {
   pack.target = data;
   pack.target_device = unpack.source.device = device;

@@ -24,6 +24,8 @@ void cut_into_stripes(Piece piece, std::int64_t base, std::int64_t stripe,
 /// A piece as two, with its stored elements back to back in a buffer between them.
 struct Relay {
   explicit Relay(const Piece& piece);
+  /// The same with the results in the buffer, so that `pack` casts too.
+  static Relay after_casts(const Piece& piece);
   /// Puts the buffer at `data`, which the caller keeps alive.
   void place(std::byte* data, Device device = {});
 

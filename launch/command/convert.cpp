@@ -30,6 +30,7 @@ Output convert(const Arguments& arguments, const Policy& policy, const Group& gr
                          {"bytes_written", report.bytes_written},
                          {"bytes_read", report.bytes_read},
                          {"bytes_unverified", report.bytes_unverified},
+                         {"cast", json_of(report.cast)},
                          {"seconds", report.seconds},
                          {"warnings", report.warnings}}),
             report.warnings};
@@ -38,7 +39,8 @@ Output convert(const Arguments& arguments, const Policy& policy, const Group& gr
                       printable(arguments.destination), report.format,
                       count_of(report.tensors, "tensor"), format_bytes(report.bytes_written),
                       count_of(report.files, "file"), report.seconds,
-                      format_bytes(report.bytes_read), format_bytes(report.bytes_unverified)),
+                      format_bytes(report.bytes_read), format_bytes(report.bytes_unverified)) +
+              format_casts(report.cast),
           report.warnings};
 }
 

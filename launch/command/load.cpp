@@ -7,6 +7,7 @@
 #include "launch/command/resident_memory.h"
 #include "launch/command/text.h"
 #include "runtime/exchange/open_together.h"
+#include "runtime/load/agreement.h"
 #include "runtime/load/load.h"
 #include "shard/fail.h"
 
@@ -25,6 +26,23 @@ Dict make_target(Catalog model, const Arguments& arguments, const Policy& policy
         policy.rules().shards().sharding(name, entry->shape, group.size(), numbers);
     return ShardedTensor::zeros(entry->shape, entry->dtype, sharding, group.rank(), device);
   });
+}
+
+// Collective. Matches names, shapes and dtypes against stand-ins that have no memory, so that a
+// mismatch is reported before the target is allocated.
+void require_match(Communicator& group, Catalog source, const Value& like, const std::string& path,
+                   const PolicyRules& policy) {
+  const MatchContext context{source, policy};
+  Dict stand_ins;
+  Matching matching;
+  group.together("matching names", [&] {
+    source = policy.apply(std::move(source));
+    stand_ins = target_like(like, [](const std::string&, const EntryPtr& entry) {
+      return StoredTensor(make_role_entry(entry, Role::plain));
+    });
+    matching = match_target({&stand_ins}, context);
+  });
+  agree_on_matching(group, matching, context, path);
 }
 
 std::string_view name_of(ReadMode mode) { return mode == ReadMode::shared ? "shared" : "direct"; }
@@ -48,11 +66,10 @@ std::string format_matches(std::string_view heading,
   return text;
 }
 
-template <class Change>
-std::vector<std::string> names_of(const std::vector<Change>& changes) {
+std::vector<std::string> names_of(const std::vector<LoadReport::Resize>& changes) {
   std::vector<std::string> names;
   names.reserve(changes.size());
-  for (const Change& change : changes) names.push_back(change.name);
+  for (const LoadReport::Resize& change : changes) names.push_back(change.name);
   return names;
 }
 
@@ -77,9 +94,9 @@ std::string load_text(const std::string& path, const LoadReport& report,
          format_table(rows, ">>>>>>>") +
          format_matches("Matched through wrappers", report.through_wrappers) +
          format_matches("Matched through the policy's rules", report.through_rules) +
-         format_names("Resized", names_of(report.resized)) +
-         format_names("Cast", names_of(report.cast)) + format_names("Kept", report.kept) +
-         format_names("Missing", report.missing) + format_names("Unexpected", report.unexpected) +
+         format_names("Resized", names_of(report.resized)) + format_casts(report.cast) +
+         format_names("Kept", report.kept) + format_names("Missing", report.missing) +
+         format_names("Unexpected", report.unexpected) +
          format_names("In the checkpoint beside the target", report.unused);
 }
 
@@ -97,12 +114,6 @@ std::string load_json(const std::string& path, const LoadReport& report,
   };
   const auto resize = [](const LoadReport::Resize& item) {
     return Json{{"name", item.name}, {"from", item.from}, {"to", item.to}};
-  };
-  const auto cast = [](const LoadReport::Cast& item) {
-    return Json{{"name", item.name},
-                {"from", to_string(item.from)},
-                {"to", to_string(item.to)},
-                {"narrows", item.narrows}};
   };
   const auto cost = [&](const RankCost& item) {
     const std::size_t rank = &item - report.ranks.data();
@@ -126,7 +137,7 @@ std::string load_json(const std::string& path, const LoadReport& report,
                       {"through_wrappers", json_array(report.through_wrappers, match)},
                       {"through_rules", json_array(report.through_rules, match)},
                       {"resized", json_array(report.resized, resize)},
-                      {"cast", json_array(report.cast, cast)},
+                      {"cast", json_of(report.cast)},
                       {"kept", report.kept},
                       {"missing", report.missing},
                       {"unexpected", report.unexpected},
@@ -141,8 +152,11 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
   const Device device = arguments.device == "cuda" ? cuda_device(group) : Device();
   OrderReader::Versions versions;
   Catalog model = open_together(communicator, local_file_system(), arguments.source, versions);
-  if (!arguments.like.empty())
-    model.root = open_together(communicator, local_file_system(), arguments.like, versions).root;
+  if (!arguments.like.empty()) {
+    Value like = open_together(communicator, local_file_system(), arguments.like, versions).root;
+    require_match(communicator, model, like, arguments.source, policy.rules());
+    model.root = std::move(like);
+  }
   Dict target;
   communicator.together("making the target", [&] {
     target = make_target(std::move(model), arguments, policy, group, device);

@@ -41,6 +41,24 @@ std::string format_names(std::string_view heading, const std::vector<std::string
                      fmt::join(summarise_names(names, kMostLines), "\n  "));
 }
 
+std::string format_casts(const std::vector<LoadReport::Cast>& casts) {
+  std::vector<std::string> names;
+  names.reserve(casts.size());
+  for (const LoadReport::Cast& cast : casts) names.push_back(cast.name);
+  return format_names("Cast", names);
+}
+
+Json json_of(const std::vector<LoadReport::Cast>& casts) {
+  Json array = Json::array();
+  for (const LoadReport::Cast& cast : casts) {
+    array.push_back({{"name", cast.name},
+                     {"from", to_string(cast.from)},
+                     {"to", to_string(cast.to)},
+                     {"narrows", cast.narrows}});
+  }
+  return array;
+}
+
 std::string format_json(const Json& json) {
   return json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
 }

@@ -6,6 +6,8 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <shardwright/report.h>
+
 #include "runtime/match/show.h"
 
 namespace shardwright::command {
@@ -19,6 +21,8 @@ std::string format_table(const std::vector<std::vector<std::string>>& rows,
                          std::string_view alignment);
 /// A heading with the number of names, and a few lines that stand for them; nothing if none.
 std::string format_names(std::string_view heading, const std::vector<std::string>& names);
+std::string format_casts(const std::vector<LoadReport::Cast>& casts);
+Json json_of(const std::vector<LoadReport::Cast>& casts);
 /// ASCII only, so that no name can put control characters on a terminal.
 std::string format_json(const Json& json);
 

@@ -1,16 +1,12 @@
 // Loading, saving and comparing. Each converts its arguments, and then works without the GIL.
-#include "formats/open.h"
+#include "formats/io/local_path.h"
 #include "python/binding/call.h"
 #include "python/binding/hosting.h"
 #include "python/binding/reports.h"
 #include "runtime/checkpointer/run.h"
 #include "runtime/compare/compare.h"
-#include "runtime/load/apply_policy.h"
 #include "runtime/load/load.h"
 #include "runtime/save/flight.h"
-#include "shard/any_tensor.h"
-#include "shard/dtype_traits.h"
-#include "shard/fail.h"
 
 namespace shardwright::python {
 namespace {
@@ -129,46 +125,6 @@ nb::list diff_state(const Caller& caller, nb::handle wire, nb::handle other, con
   return differences;
 }
 
-nb::object open_unread(nb::handle path, const Policy& policy) {
-  const std::string source = from_text(path);
-  Catalog catalog;
-  const Caller alone;
-  without_python(alone, [&] {
-    Communicator& group = alone.group.communicator();
-    const auto engine = start_engine(group);
-    Fetcher fetcher(group, local_file_system(), *engine, ReadMode::direct);
-    catalog = open_checkpoint(local_file_system(), source);
-    apply_and_check(policy, catalog, fetcher);
-  });
-  return to_wire(catalog.root);
-}
-
-// Each is a name, a stored tensor, an offset in it, and a tensor to fill from there.
-void read_boxes(const std::vector<std::tuple<std::string, Handle, Shape, Handle>>& boxes) {
-  const Caller alone;
-  without_python(alone, [&] {
-    const auto engine = start_engine(alone.group.communicator());
-    std::vector<EntryPtr> entries;
-    std::vector<Piece> pieces;
-    for (const auto& [name, source, offset, target] : boxes) {
-      const auto& tensor = target.value.as<Tensor>();
-      if (!can_cast(dtype_of(source.value), tensor.dtype())) {
-        fail<MismatchError>("{} is {}, which cannot be cast to the target's {}", quote(name),
-                            form_of(source.value), to_string(tensor.dtype()));
-      }
-      const Entry& entry =
-          *entries.emplace_back(make_cast_entry(entry_of(source.value), tensor.dtype()));
-      require_readable(entry, name);
-      engine->set_name(entry, name);
-      engine->use(tensor.device());
-      engine->collect(entry, {offset, tensor.shape()}, tensor, pieces);
-    }
-    alone.group.communicator().together("reading",
-                                        [&] { engine->run(engine->prepare(std::move(pieces))); });
-    join_costs(alone.group.communicator(), *engine);
-  });
-}
-
 }  // namespace
 
 void bind_jobs(nb::module_& module) {
@@ -183,10 +139,10 @@ void bind_jobs(nb::module_& module) {
   module.def("save", save_to<save_now>);
   module.def("async_save", save_to<save_behind>);
   module.def("finish_saves", [] { without_python({}, [] { Flight::finish_all(true); }); });
+  module.def("absolute_path",
+             [](nb::handle path) { return to_text(absolute_path(from_text(path))); });
   module.def("diff_paths", diff_paths);
   module.def("diff_state", diff_state);
-  module.def("open_unread", open_unread);
-  module.def("read_boxes", read_boxes);
   nb::class_<PendingSave>(module, "PendingSave")
       .def("done",
            [](const PendingSave& self, const Caller& caller) {

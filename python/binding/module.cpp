@@ -1,9 +1,12 @@
 #include "python/binding/call.h"
+#include "python/binding/unread.h"
+#include "shard/option_names.h"
 
 NB_MODULE(_core, module) {
   namespace python = shardwright::python;
   // Groups are cached for as long as the process lasts.
   nanobind::set_leak_warnings(false);
+  shardwright::set_interface(shardwright::Interface::python);
   module.attr("VERSION") = SHARDWRIGHT_VERSION;
   python::translate_errors();
   python::bind_tensors(module);
@@ -11,4 +14,5 @@ NB_MODULE(_core, module) {
   python::bind_profile(module);
   python::bind_hosting(module);
   python::bind_jobs(module);
+  python::bind_unread(module);
 }

@@ -24,22 +24,23 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     """Stands in for FileSystemReader. Names must match exactly, once `policy` has been applied."""
 
     def __init__(self, path: Path, policy: Policy = None, *, allow: Iterable[Any] = ()) -> None:
-        self._path = os.fsdecode(path)
+        self._path = _core.absolute_path(os.fsdecode(path))
         self._policy = policy_of(policy)
         self._builder = Builder(allow)
+        self._checkpoint: _core.UnreadCheckpoint
         self._leaves: dict[str, Any] = {}
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
-        self._path = os.fsdecode(checkpoint_id or self._path)
+        self._path = _core.absolute_path(os.fsdecode(checkpoint_id or self._path))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        return os.path.exists(checkpoint_id)
+        return os.path.exists(_core.absolute_path(os.fsdecode(checkpoint_id)))
 
     def read_metadata(self) -> Any:
-        root = _core.open_unread(self._path, self._policy)
+        self._checkpoint = _core.UnreadCheckpoint(self._path, self._policy)
         self._leaves, paths = {}, {}
-        for path, leaf in _flatten(root, ()):
+        for path, leaf in _flatten(self._checkpoint.tree(), ()):
             name = ".".join(map(str, path)) or "tensor"
             if name in paths:
                 raise FormatError(f"two paths in {self._path} have the name {name!r}")
@@ -58,18 +59,20 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         boxes = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        # A rank has no item for a tensor of which its shard is empty.
+        wanted = [item.storage_index.fqn for item in plan.items]
+        wanted += map(str, getattr(planner, "state_dict", ()))
         # Another planner may hand out one buffer again and again.
         takes_all = type(planner).resolve_tensor is dcp.DefaultLoadPlanner.resolve_tensor
         for batch in [boxes] if takes_all else [[item] for item in boxes]:
             targets = [planner.resolve_tensor(item).detach() for item in batch]
-            _read(
-                (
-                    item.storage_index.fqn,
-                    self._leaves[item.storage_index.fqn],
-                    item.storage_offsets,
-                    to,
-                )
-                for item, to in zip(batch, targets, strict=True)
+            places = [(item.storage_index.fqn, item.storage_offsets) for item in batch]
+            self._read(
+                [
+                    (name, self._leaves[name], at, to)
+                    for (name, at), to in zip(places, targets, strict=True)
+                ],
+                wanted,
             )
             for item, target in zip(batch, targets, strict=True):
                 planner.commit_tensor(item, target)
@@ -85,7 +88,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
         def read_whole(stored: _core.Handle) -> Any:
             tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
-            _read([(name, stored, [0] * tensor.dim(), tensor)])
+            self._read([(name, stored, [0] * tensor.dim(), tensor)], list(self._leaves))
             return tensor
 
         data = io.BytesIO()
@@ -93,10 +96,10 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         data.seek(0)
         return data
 
-
-def _read(boxes: Iterable[tuple[str, _core.Handle, Any, Any]]) -> None:
-    tensors = Tensors(team_for("alone"), is_target=True)
-    _core.read_boxes([(name, s, at, tensors.describe(to, name)) for name, s, at, to in boxes])
+    def _read(self, boxes: list[tuple[str, _core.Handle, Any, Any]], wanted: list[str]) -> None:
+        tensors = Tensors(team_for("alone"), is_target=True)
+        described = [(name, s, at, tensors.describe(to, name)) for name, s, at, to in boxes]
+        self._checkpoint.read(described, wanted)
 
 
 def _is_branch(wire: Any) -> bool:

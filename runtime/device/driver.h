@@ -20,8 +20,9 @@ class Stream {
   /// Each side is memory of this GPU, or pinned.
   virtual void copy(const std::byte* source, std::byte* target, std::int64_t size) = 0;
   virtual void zero(std::byte* target, std::int64_t size) = 0;
-  /// copy_elements() within this GPU's memory, with the same bits as on the host. There are up to
-  /// 64 axes, and addresses and strides may have any alignment.
+  /// copy_elements() within this GPU's memory, with the same bits as on the host. It checks no
+  /// value, and so takes every cast for one that may overflow. There are up to 64 axes, and
+  /// addresses and strides may have any alignment.
   virtual void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
                              const std::byte* source, std::byte* target) = 0;
 

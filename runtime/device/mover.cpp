@@ -4,6 +4,7 @@
 
 #include <shardwright/error.h>
 
+#include "runtime/engine/cast.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 
@@ -30,6 +31,10 @@ Relay smallest_relay(const Piece& piece) {
     relay.unpack.conversion = piece.conversion;
   }
   return relay;
+}
+
+std::int64_t larger_element(const Piece& piece) {
+  return std::max(size_of(piece.conversion.stored()), size_of(piece.conversion.result()));
 }
 
 }  // namespace
@@ -65,9 +70,20 @@ Mover::Room Mover::take_room(Device device, std::int64_t size) {
   return room;
 }
 
-void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& produce) {
+void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& produce) try {
   if (piece.target_device.is_host()) return produce(piece);
-  Relay relay = smallest_relay(piece);
+  // The GPU's kernel cannot report a value that overflows, so the host makes such casts.
+  const bool casts_on_host = piece.conversion.needs_checking();
+  Relay relay = casts_on_host ? Relay::after_casts(piece) : smallest_relay(piece);
+  if (casts_on_host && relay.size > slab_size_) {
+    // The results outgrow a slab. From memory, copy() can take them a part at a time.
+    relay = smallest_relay(piece);
+    std::vector<std::byte> stored(relay.size);
+    relay.place(stored.data());
+    simplify(relay.pack);
+    produce(relay.pack);
+    return copy(std::move(relay.unpack), Stores::cached);
+  }
   const Room room = take_room(piece.target_device, relay.size);
   relay.place(room.pinned);
   simplify(relay.pack);
@@ -79,20 +95,16 @@ void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& pr
     room.stream.copy_elements(relay.unpack.axes, relay.unpack.conversion, room.on_gpu,
                               piece.target);
   }
+} catch (const CastRefusal& refusal) {
+  refusal.raise_for(piece.name);
 }
 
-// The GPU gathers and casts, so what crosses the bus is already in the target's order and dtype.
+// The GPU gathers, so what crosses the bus is already in the target's order. It also casts, unless
+// the values must be checked.
 void Mover::download(const Piece& piece, Stores stores) {
-  const DType dtype = piece.conversion.result();
-  Piece gather = piece;
-  Piece rest{.target = piece.target,
-             .axes = piece.axes,
-             .conversion = Conversion(dtype),
-             .target_device = piece.target_device};
-  std::int64_t size = size_of(dtype);
-  for (std::size_t d = piece.axes.size(); d-- > 0; size *= piece.axes[d].extent) {
-    gather.axes[d].target_stride = rest.axes[d].source_stride = size;
-  }
+  Relay relay = piece.conversion.needs_checking() ? Relay(piece) : Relay::after_casts(piece);
+  Piece& gather = relay.pack;
+  const std::int64_t size = relay.size;
   simplify(gather);
   const Room room = take_room(piece.source.device, size);
   if (is_plain_run(gather)) {
@@ -102,8 +114,8 @@ void Mover::download(const Piece& piece, Stores stores) {
     room.stream.copy(room.on_gpu, room.pinned, size);
   }
   room.stream.wait();
-  rest.source.memory = {std::shared_ptr<void>(), room.pinned};
-  copy(std::move(rest), stores);
+  relay.place(room.pinned);
+  copy(std::move(relay.unpack), stores);
 }
 
 void Mover::copy(Piece piece, Stores stores) {
@@ -112,8 +124,9 @@ void Mover::copy(Piece piece, Stores stores) {
     copy_elements(host.axes, host.conversion, address_of(host), host.target, stores);
   };
   const Device from = piece.source.device;
-  if (from == piece.target_device) {
-    if (from.is_host()) return copy_on_host(piece);
+  if (from.is_host() && piece.target_device.is_host()) return fill(piece, copy_on_host);
+  const bool casts_on_host = piece.conversion.needs_checking();
+  if (from == piece.target_device && !casts_on_host) {
     Stream& stream = take_room(from, 0).stream;
     if (!is_plain_run(piece))
       return stream.copy_elements(piece.axes, piece.conversion, address_of(piece), piece.target);
@@ -121,7 +134,7 @@ void Mover::copy(Piece piece, Stores stores) {
                        piece.axes[0].extent * piece.axes[0].source_stride);
   }
   if (from.is_host()) {
-    split_piece(piece, slab_size_ / size_of(piece.conversion.stored()), [&](Piece cut) {
+    split_piece(piece, slab_size_ / larger_element(piece), [&](Piece cut) {
       simplify(cut);
       fill(cut, copy_on_host);
     });
@@ -129,7 +142,7 @@ void Mover::copy(Piece piece, Stores stores) {
   }
   std::sort(piece.axes.begin(), piece.axes.end(),
             [](const Axis& a, const Axis& b) { return a.target_stride > b.target_stride; });
-  split_piece(piece, slab_size_ / size_of(piece.conversion.result()),
+  split_piece(piece, slab_size_ / larger_element(piece),
               [&](const Piece& cut) { download(cut, stores); });
 }
 

@@ -11,7 +11,8 @@ namespace shardwright {
 
 /// One thread's means of copying pieces, whether their ends are on the host or on GPUs. Elements
 /// cross the bus back to back, through two slabs in turn, so that one is filled while the other is
-/// on its way. The GPU casts and scatters. Copies to a GPU have landed only after finish().
+/// on its way. The GPU scatters, and makes the casts that cannot overflow. Copies to a GPU have
+/// landed only after finish().
 class Mover {
  public:
   explicit Mover(std::int64_t slab_size) : slab_size_(slab_size) {}

@@ -1,40 +1,49 @@
 #include "runtime/engine/cast.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
 
+#include "runtime/engine/cast_range.h"
 #include "runtime/engine/cpu.h"
-#include "runtime/engine/scalar_cast.h"
 #include "shard/dtype_traits.h"
+#include "shard/fail.h"
 
 namespace shardwright {
 namespace {
 
 // A cast is at most two loops: widening to float, double or a 64-bit integer, which loses nothing,
-// and going from there to the target.
-using Loop = void (*)(const std::byte*, std::byte*, std::int64_t);
+// and going from there to the target. A loop returns whether some value may have overflowed, and
+// only then are the values looked at one by one.
+using Loop = bool (*)(const std::byte*, std::byte*, std::int64_t);
 
 template <class From, class To>
-[[gnu::always_inline]] inline void convert_each(const std::byte* __restrict source,
+[[gnu::always_inline]] inline bool convert_each(const std::byte* __restrict source,
                                                 std::byte* __restrict target, std::int64_t count) {
+  std::int32_t suspects = 0;  // A mask, as vector comparisons give; a bool would not vectorise.
   for (std::int64_t i = 0; i < count; ++i) {
     From value;
     std::memcpy(&value, source + i * sizeof(From), sizeof(From));
     const To result = convert<To>(value);
     std::memcpy(target + i * sizeof(To), &result, sizeof(To));
+    if constexpr (std::is_same_v<From, Widened<From>>) suspects |= may_overflow<To>(value) ? -1 : 0;
   }
+  return suspects != 0;
 }
 
 template <class From, class To>
-void portable_loop(const std::byte* source, std::byte* target, std::int64_t count) {
-  convert_each<From, To>(source, target, count);
+bool portable_loop(const std::byte* source, std::byte* target, std::int64_t count) {
+  return convert_each<From, To>(source, target, count);
 }
 
 template <class From, class To>
-SHARDWRIGHT_AVX2 void avx2_loop(const std::byte* source, std::byte* target, std::int64_t count) {
+SHARDWRIGHT_AVX2 bool avx2_loop(const std::byte* source, std::byte* target, std::int64_t count) {
+  bool is_suspect = false;
 #if defined(__x86_64__)
   if constexpr (std::is_same_v<From, Float16> || std::is_same_v<To, Float16>) {
+    __m256 largest = _mm256_setzero_ps();
     for (; count >= 8; count -= 8, source += 8 * sizeof(From), target += 8 * sizeof(To)) {
       if constexpr (std::is_same_v<From, Float16>) {
         const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
@@ -43,8 +52,12 @@ SHARDWRIGHT_AVX2 void avx2_loop(const std::byte* source, std::byte* target, std:
         const __m256 floats = _mm256_loadu_ps(reinterpret_cast<const float*>(source));
         _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
                          _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+        // Given a NaN, the instruction returns its second operand, so the maximum is not lost.
+        largest = _mm256_max_ps(_mm256_andnot_ps(_mm256_set1_ps(-0.0F), floats), largest);
       }
     }
+    const __m256 limit = _mm256_set1_ps(FloatRange<Float16>::largest());
+    is_suspect = _mm256_movemask_ps(_mm256_cmp_ps(largest, limit, _CMP_GT_OQ)) != 0;
   }
 #endif
   constexpr std::int64_t kLines = 4;
@@ -52,9 +65,9 @@ SHARDWRIGHT_AVX2 void avx2_loop(const std::byte* source, std::byte* target, std:
   for (; count >= kCount;
        count -= kCount, source += kCount * sizeof(From), target += kCount * sizeof(To)) {
     for (std::int64_t line = 0; line < kLines; ++line) prefetch_next_step(source + line * 64);
-    convert_each<From, To>(source, target, kCount);
+    is_suspect |= convert_each<From, To>(source, target, kCount);
   }
-  convert_each<From, To>(source, target, count);
+  return convert_each<From, To>(source, target, count) || is_suspect;
 }
 
 template <class From, class To>
@@ -68,24 +81,70 @@ Loop loop_for() {
   }
 }
 
+// Goes over values that a loop has cast, and saturates or refuses those that lost too much.
+template <class Wide, class To>
+void enforce(CastLoss loss, DType to, const std::byte* source, std::byte* target,
+             std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    Wide value;
+    std::memcpy(&value, source + i * sizeof(Wide), sizeof(Wide));
+    if (overflows<To>(value)) {
+      if (loss != CastLoss::saturation) throw CastRefusal{fmt::to_string(value), to, true};
+      const To result = saturated<To>(value);
+      std::memcpy(target + i * sizeof(To), &result, sizeof(To));
+    } else if (loss == CastLoss::none) {
+      const long double result = convert<Widened<To>>(convert<To>(value));
+      if (result != static_cast<long double>(value) && !std::isnan(result))
+        throw CastRefusal{fmt::to_string(value), to, false};
+    }
+  }
+}
+
+// The second half of a cast, from a wide type to the target.
+struct Narrowing {
+  Loop loop;
+  decltype(&enforce<float, float>) check;
+};
+
 template <class Wide>
-Loop loop_from_wide(DType to) {
-  return with_type(to, []<class To>(To) { return loop_for<Wide, To>(); });
+Narrowing narrowing_to(DType to) {
+  return with_type(to, []<class To>(To) {
+    return Narrowing{loop_for<Wide, To>(), enforce<Wide, To>};
+  });
 }
 
 }  // namespace
 
+void CastRefusal::raise_for(std::string_view tensor) const {
+  std::string_view option;
+  if (is_out_of_range)
+    option =
+        has_infinities(to) ? ", overflow: saturate}` (or `infinity`)" : ", overflow: saturate}`";
+  fail<MismatchError>(
+      "tensor {0} has the value {1}, which {2} cannot hold. Give it a wider dtype, or accept the "
+      "loss with the policy rule `cast: {{match: {0}, to: {2}{3}",
+      quote(tensor), value, to_string(to), option.empty() ? "}`" : option);
+}
+
 void cast_elements(DType from, const std::byte* source, DType to, std::byte* target,
-                   std::int64_t count) {
+                   std::int64_t count, CastLoss loss) try {
   if (is_complex(from)) {
-    return cast_elements(component_of(from), source, component_of(to), target, 2 * count);
+    return cast_elements(component_of(from), source, component_of(to), target, 2 * count, loss);
   }
-  const auto [widen, finish] = with_type(from, [to]<class From>(From) {
-    return std::pair(loop_for<From, Widened<From>>(), loop_from_wide<Widened<From>>(to));
+  const auto [widen, narrowing] = with_type(from, [to]<class From>(From) {
+    return std::pair(loop_for<From, Widened<From>>(), narrowing_to<Widened<From>>(to));
   });
-  if (widen == nullptr || finish == nullptr) {
-    return (widen != nullptr ? widen : finish)(source, target, count);
+  if (narrowing.loop == nullptr) {
+    widen(source, target, count);
+    return;
   }
+  const auto narrow = [&, &narrowing = narrowing](const std::byte* wide, std::byte* results,
+                                                  std::int64_t batch) {
+    const bool is_suspect = narrowing.loop(wide, results, batch);
+    if (loss == CastLoss::none || (is_suspect && loss != CastLoss::overflow))
+      narrowing.check(loss, to, wide, results, batch);
+  };
+  if (widen == nullptr) return narrow(source, target, count);
   constexpr std::int64_t kBatch = 1024;
   alignas(64) std::array<std::byte, kBatch * sizeof(double)> wide;
   const std::int64_t from_size = size_of(from);
@@ -93,8 +152,11 @@ void cast_elements(DType from, const std::byte* source, DType to, std::byte* tar
   for (std::int64_t done = 0; done < count; done += kBatch) {
     const std::int64_t batch = std::min(kBatch, count - done);
     widen(source + done * from_size, wide.data(), batch);
-    finish(wide.data(), target + done * to_size, batch);
+    narrow(wide.data(), target + done * to_size, batch);
   }
+} catch (CastRefusal& refusal) {
+  refusal.to = to;  // A complex dtype, and not that of its parts.
+  throw;
 }
 
 }  // namespace shardwright

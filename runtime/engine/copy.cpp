@@ -97,7 +97,8 @@ void convert_run(const Axis& run, const Conversion& conversion, const std::byte*
       values = buffers[0].data();
     }
     for (std::size_t step = 1; step < dtypes.size(); ++step) {
-      cast_elements(dtypes[step - 1], values, dtypes[step], buffers[step % 2].data(), count);
+      cast_elements(dtypes[step - 1], values, dtypes[step], buffers[step % 2].data(), count,
+                    conversion.loss(step));
       values = buffers[step % 2].data();
     }
     copy_run({count, result, run.target_stride}, result, values, target + done * run.target_stride,

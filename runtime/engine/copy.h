@@ -14,7 +14,8 @@ enum class Stores {
 };
 
 /// Copies and converts the elements that `axes`, of which there is at least one, describe.
-/// `next_step` is how far ahead in the source the caller will go on.
+/// `next_step` is how far ahead in the source the caller will go on. Throws a CastRefusal for a
+/// value that a cast may not change.
 void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
                    const std::byte* source, std::byte* target, Stores stores,
                    std::int64_t next_step = kCacheStep);

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "formats/io/file_system.h"
+#include "formats/io/local_path.h"
 #include "runtime/policy/policy_rules.h"
 #include "shard/fail.h"
 
@@ -35,7 +36,7 @@ class PolicyReader {
   /// A path is relative to `folder`. Without one, only shipped policies are looked for.
   PolicyRules open(const std::string& name,
                    const std::optional<std::filesystem::path>& folder) try {
-    const std::string path = folder.value_or("") / name;
+    const std::string path = folder.value_or("") / local_path(name);
     const PathKind kind = folder ? local_file_system().kind(path) : PathKind::missing;
     std::string names;
     for (const ShippedPolicy& shipped : kShipped) {

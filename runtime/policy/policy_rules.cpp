@@ -4,6 +4,7 @@
 #include <iterator>
 #include <sstream>
 
+#include "runtime/policy/scaled_weights.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -47,7 +48,7 @@ PolicyRules::PolicyRules(const Setting& document, const Open& open) {
   keys.insert(keys.begin(), {"select", "let", "rules", "mesh", "shard"});
   document.allow_keys(keys);
   if (const Setting* select = document.find("select")) {
-    set_select(select->name(), select->place() + " (select)");
+    set_select(select->scalar == "." ? "" : select->name(), select->place() + " (select)");
   }
   lets_ = with_let({}, document);
   add_words(document, words_);
@@ -156,6 +157,7 @@ void PolicyRules::set_select(std::string subtree, std::string label) {
 }
 
 Catalog PolicyRules::apply(Catalog catalog) const {
+  catalog.scaled_weights = find_scaled_weights(catalog.root);
   if (!select_.empty()) select_subtree(catalog, select_, select_label_);
   Numbers numbers = numbers_for(catalog.surroundings);
   for (const Step& step : steps_) step.apply(catalog, numbers);

@@ -9,6 +9,7 @@
 #include "runtime/match/show.h"
 #include "runtime/policy/follow_layout.h"
 #include "runtime/policy/follow_parameters.h"
+#include "runtime/policy/scaled_weights.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -101,6 +102,15 @@ void Scope::derive(Derivation derivation) {
 void Scope::require_equal(EntryPtr first, EntryPtr second, std::string_view complaint) {
   catalog_.equalities.push_back(
       {std::move(first), std::move(second), fmt::format("{}: {}", label(""), complaint)});
+}
+
+void Scope::forget_scales(const std::vector<Leaf*>& leaves) {
+  std::unordered_set<std::string> names;
+  for (const Leaf* leaf : leaves) {
+    for (std::string& name : names_in_file(leaf->name, catalog_)) names.insert(std::move(name));
+  }
+  std::erase_if(catalog_.scaled_weights,
+                [&](const auto& pair) { return names.contains(pair.first); });
 }
 
 void Scope::matched_nothing(std::string_view pattern, const std::string& place,

@@ -40,6 +40,8 @@ class Scope {
   const std::vector<Derivation>& derivations() const { return derivations_; }
   /// Has the job compare the two before it uses the catalog.
   void require_equal(EntryPtr first, EntryPtr second, std::string_view complaint);
+  /// Lets these leaves change dtype without the scales that seem to belong to them.
+  void forget_scales(const std::vector<Leaf*>& leaves);
   /// Throws a PolicyError with the nearest names, unless the rule is optional. `kind` says what
   /// it looked for.
   void matched_nothing(std::string_view pattern, const std::string& place = {},

@@ -7,6 +7,7 @@
 
 #include "runtime/match/components.h"
 #include "runtime/optimizer/param_groups.h"
+#include "runtime/policy/scaled_weights.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -45,7 +46,10 @@ void cast_weights(Value& root, DType dtype) {
     if (is_quantised(tensor.entry->dtype))
       owners_of_scales.insert({tensor.name, std::string(parent_name(tensor.name))});
   }
+  std::unordered_set<std::string> scales;
+  for (auto& pair : find_scaled_weights(root)) scales.insert(std::move(pair.second));
   const auto is_scale = [&](const std::string& name) {
+    if (scales.contains(name)) return true;
     const std::string parent(parent_name(name));
     return name.find("scale", parent.size()) != std::string::npos &&
            owners_of_scales.contains(parent);

@@ -104,14 +104,52 @@ TEST(DeviceTensors, AChainOfCastsGivesTheHostsBits) {
   const std::string path = shared_path();
   save({{"w", noise({300, 301}, DType::float64, 1)}}, path, saving());
   for (const ReadMode read : {ReadMode::direct, ReadMode::shared}) {
-    const auto loaded_on = [&](Device device) {
-      Dict state{{"w", Tensor::empty({301, 300}, DType::bfloat16, device).transpose(0, 1)}};
-      const Policy policy = Policy::parse("rules: [{cast: {match: w, to: float8_e5m2}}]", "p.yaml");
-      load(state, path, {.group = Group::world(), .policy = policy, .read = read});
-      return state.at("w").as<Tensor>();
-    };
-    const Tensor on_host = loaded_on({});
-    EXPECT_TRUE(same_bytes(loaded_on(test_device()), on_host));
+    // The GPU makes the first cast, and the host the second.
+    for (const std::string overflow : {"infinity", "saturate"}) {
+      const Policy policy = Policy::parse(
+          "rules: [{cast: {match: w, to: float8_e5m2, overflow: " + overflow + "}}]", "p.yaml");
+      const auto loaded_on = [&](Device device) {
+        Dict state{{"w", Tensor::empty({301, 300}, DType::bfloat16, device).transpose(0, 1)}};
+        load(state, path, {.group = Group::world(), .policy = policy, .read = read});
+        return state.at("w").as<Tensor>();
+      };
+      const Tensor on_host = loaded_on({});
+      EXPECT_TRUE(same_bytes(loaded_on(test_device()), on_host)) << overflow;
+    }
+  }
+}
+
+TEST(DeviceTensors, ACheckedCastMayOutgrowThePinnedBuffers) {
+  const std::string path = shared_path();
+  save({{"w", noise({600'000}, DType::int8, 1)}}, path, saving());
+  const Policy policy =
+      Policy::parse("rules: [{cast: {match: w, to: uint64, overflow: saturate}}]");
+  const auto loaded_on = [&](Device device) {
+    Dict state{{"w", Tensor::empty({600'000}, DType::uint64, device)}};
+    load(state, path, {.group = Group::world(), .policy = policy, .memory = 1 << 20});
+    return state.at("w").as<Tensor>();
+  };
+  const Tensor on_host = loaded_on({});
+  EXPECT_TRUE(same_bytes(loaded_on(test_device()), on_host));
+}
+
+TEST(DeviceTensors, AValueThatOverflowsIsRefusedOnEveryRoute) {
+  const Tensor values = Tensor::zeros({64, 64});
+  values.values<float>().back() = 1e5F;
+  const std::string path = shared_path();
+  save({{"w", values}}, path, saving());
+  const auto refusal = HasSubstr("tensor \"w\" has the value 100000, which float16 cannot hold");
+  for (const Device to : {Device(), test_device()}) {
+    Dict target{{"w", Tensor::zeros({64, 64}, DType::float16, to)}};
+    for (const ReadMode read : {ReadMode::direct, ReadMode::shared}) {
+      EXPECT_THAT(error_of<MismatchError>(
+                      [&] { load(target, path, {.group = Group::world(), .read = read}); }),
+                  refusal);
+    }
+    const Dict source{{"w", values.to(test_device())}};
+    EXPECT_THAT(
+        error_of<MismatchError>([&] { copy_state(target, source, sharing(Group::world())); }),
+        refusal);
   }
 }
 

@@ -116,7 +116,7 @@ TEST_F(OneGpu, EveryCastHasTheHostsBitsEvenForNans) {
     for (const DType to : all_dtypes()) {
       if (!can_cast(from, to)) continue;
       Conversion conversion(from);
-      conversion.cast_to(to);
+      conversion.cast_to(to, CastLoss::overflow);
       EXPECT_TRUE(converts_like_the_host(conversion, source))
           << to_string(from) << " to " << to_string(to);
     }
@@ -143,7 +143,7 @@ TEST_F(OneGpu, RandomLayoutsAndCastChainsMatchTheHost) {
       conversion.ops = {below(4) == 0, below(4) == 0, below(4) == 0};
       for (int casts = below(8); casts > 0; --casts) {
         const DType next = dtypes[below(dtypes.size())];
-        if (can_cast(conversion.result(), next)) conversion.cast_to(next);
+        if (can_cast(conversion.result(), next)) conversion.cast_to(next, CastLoss::overflow);
       }
     }
     const int grain = 1 << below(5);

@@ -80,6 +80,8 @@ struct SaveReport {
   /// Buffers that differed between ranks; the lowest rank's were saved.
   std::vector<std::string> differing_buffers;
   std::vector<std::string> warnings;  ///< Sentences for a person.
+  /// The tensors whose dtype a conversion changed.
+  std::vector<LoadReport::Cast> cast;
 };
 
 }  // namespace shardwright

@@ -1,0 +1,89 @@
+#include "python/binding/unread.h"
+
+#include "formats/io/local_path.h"
+#include "formats/open.h"
+#include "runtime/load/apply_policy.h"
+#include "runtime/load/load.h"
+#include "runtime/policy/scaled_weights.h"
+#include "shard/any_tensor.h"
+#include "shard/dtype_traits.h"
+#include "shard/fail.h"
+
+namespace shardwright::python {
+namespace {
+
+// A name, the stored tensor, an offset in it, and a tensor to fill from there.
+using WantedBox = std::tuple<std::string, Handle, Shape, Handle>;
+
+// DCP copies between any two dtypes. Casts that a load makes only under a rule are therefore made
+// here too, but only as long as they change no value.
+EntryPtr cast_for_target(const std::string& name, const Value& source, DType dtype) {
+  const DType stored = dtype_of(source);
+  if (!can_cast(stored, dtype)) {
+    fail<MismatchError>("{} is {}, which cannot be cast to the target's {}", quote(name),
+                        form_of(source), to_string(dtype));
+  }
+  require_readable(*entry_of(source), name);
+  return make_cast_entry(entry_of(source), dtype,
+                         cast_is_implicit(stored, dtype) ? CastLoss::rounding : CastLoss::none);
+}
+
+class UnreadCheckpoint {
+ public:
+  UnreadCheckpoint(nb::handle path, const Policy& policy) {
+    const std::string source = absolute_path(from_text(path));
+    const Caller alone;
+    without_python(alone, [&] {
+      Communicator& group = alone.group.communicator();
+      const auto engine = start_engine(group);
+      Fetcher fetcher(group, local_file_system(), *engine, ReadMode::direct);
+      catalog_ = open_checkpoint(local_file_system(), source);
+      apply_and_check(policy, catalog_, fetcher);
+    });
+  }
+
+  nb::object tree() const { return to_wire(catalog_.root); }
+
+  // `wanted` has every name of the target, also those that other calls read.
+  void read(const std::vector<WantedBox>& boxes, nb::handle wanted) const {
+    // A planner may ask box by box, so the names are converted only where they matter.
+    std::vector<std::string> taken;
+    if (!catalog_.scaled_weights.empty()) taken = nb::cast<std::vector<std::string>>(wanted);
+    const Caller alone;
+    without_python(alone, [&] {
+      std::vector<NamedEntry> entries;
+      entries.reserve(boxes.size());
+      for (const auto& [name, source, offset, target] : boxes)
+        entries.push_back({name, cast_for_target(name, source.value, dtype_of(target.value))});
+      const std::string complaint = find_cast_without_scales(catalog_, entries, taken);
+      if (!complaint.empty()) throw MismatchError(complaint);
+
+      Communicator& group = alone.group.communicator();
+      const auto engine = start_engine(group);
+      std::vector<Piece> pieces;
+      for (std::size_t i = 0; i < boxes.size(); ++i) {
+        const auto& [name, source, offset, target] = boxes[i];
+        const auto& tensor = target.value.as<Tensor>();
+        engine->set_name(*entries[i].entry, name);
+        engine->use(tensor.device());
+        engine->collect(*entries[i].entry, {offset, tensor.shape()}, tensor, pieces);
+      }
+      group.together("reading", [&] { engine->run(engine->prepare(std::move(pieces))); });
+      join_costs(group, *engine);
+    });
+  }
+
+ private:
+  Catalog catalog_;
+};
+
+}  // namespace
+
+void bind_unread(nb::module_& module) {
+  nb::class_<UnreadCheckpoint>(module, "UnreadCheckpoint")
+      .def(nb::init<nb::handle, const Policy&>())
+      .def("tree", &UnreadCheckpoint::tree)
+      .def("read", &UnreadCheckpoint::read);
+}
+
+}  // namespace shardwright::python

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shard/catalog.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+
+// A quantised weight stores small numbers, which mean something only when multiplied by a scale
+// that is stored beside them. Cast alone to another dtype, they look like a weight and are wrong.
+
+/// The name of each quantised tensor that has a scale, with the name of that scale. No format
+/// marks them, so this goes by the names that quantisation libraries use.
+std::vector<std::pair<std::string, std::string>> find_scaled_weights(const Value& root);
+
+/// The names in the file of the leaves from which a policy made `name`.
+std::vector<std::string> names_in_file(const std::string& name, const Catalog& catalog);
+
+/// A complaint if some of `tensors` are scaled weights that change dtype while their scales are not
+/// among `taken`; else empty. Both have their names after the policy, and the tensors are cast as
+/// they will be read.
+std::string find_cast_without_scales(const Catalog& catalog, const std::vector<NamedEntry>& tensors,
+                                     const std::vector<std::string>& taken);
+
+}  // namespace shardwright
