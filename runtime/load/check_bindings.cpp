@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "runtime/load/matching.h"
+#include "runtime/load/overlaps.h"
 #include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
@@ -39,22 +40,14 @@ std::string target_key(const Value& target) {
   return key.bytes().empty() ? tie_key(target) : key.take();
 }
 
-bool casts_unasked(DType from, DType to) {
-  return cast_is_exact(from, to) || (can_cast(from, to) && is_floating_point(component_of(from)) &&
-                                     is_floating_point(component_of(to)));
-}
-
 void require_loadable(const Binding& binding, int rank) {
   const auto* sharded = binding.target.get_if<ShardedTensor>();
   if (sharded != nullptr && sharded->rank() != rank && rank >= 0) {
     fail<UsageError>("{} was made for rank {}, but this is rank {} of the group",
                      quote(binding.name), sharded->rank(), rank);
   }
-  for_each_local_shard(binding.target, [&](const Box& box, const Tensor& memory) {
-    for (std::size_t d = 0; d < box.shape.size(); ++d) {
-      if (box.empty() || box.shape[d] == 1 || memory.strides()[d] != 0) continue;
-      fail<UsageError>("cannot load into {}: its elements share memory", quote(binding.name));
-    }
+  for_each_local_shard(binding.target, [&](const Box&, const Tensor& memory) {
+    require_distinct_elements(memory, binding.name);
   });
 }
 
@@ -72,7 +65,7 @@ bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
   require_readable(*binding.entry, binding.saved_name);
   const bool resizes = binding.entry->shape != shape;
   if (resizes && !takes_saved_shape(binding, context.policy)) return misfit("");
-  if (!casts_unasked(found, wanted)) {
+  if (!cast_is_implicit(found, wanted)) {
     return misfit(can_cast(found, wanted) ? "values could change; a `cast` rule allows it" : "");
   }
   // A group of one may load any rank's slice.
@@ -112,7 +105,7 @@ void note_missing(DescribedName missing, Matching& matching, const PolicyRules& 
 
 void check_bindings(Matching& matching, const MatchContext& context) {
   struct Tie {
-    const Binding* loader = nullptr;
+    Binding* loader = nullptr;
     EntryPtr stored;
     bool is_saved = false;
     bool is_kept = false;
@@ -127,6 +120,11 @@ void check_bindings(Matching& matching, const MatchContext& context) {
   }
 
   const auto is_needed = [&](Binding& binding, Tie& tie) {
+    if (tie.is_kept && binding.is_loaded) {
+      matching.mismatch.other.push_back(fmt::format(
+          "{} is tied to a name under `keep`, but was loaded for a hook; keep both names",
+          quote(binding.name)));
+    }
     if (tie.is_kept) {
       matching.report.kept.push_back(binding.name);
       return false;
@@ -138,6 +136,8 @@ void check_bindings(Matching& matching, const MatchContext& context) {
     }
     if (!fit(binding, matching, context)) return false;
     note_match(binding, context, matching.report);
+    // As in PyTorch, a later name of a tied tensor overwrites what a hook has made of an earlier.
+    if (tie.loader != nullptr && !binding.is_loaded) tie.loader->is_loaded = false;
     // Another handle of the same memory must still be pointed at the resized tensor.
     if (tie.stored == binding.entry && binding.resized.is<None>()) return false;
     if (tie.loader == nullptr) tie.stored = binding.entry;

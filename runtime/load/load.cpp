@@ -5,8 +5,11 @@
 #include "runtime/compare/differing_slots.h"
 #include "runtime/engine/job.h"
 #include "runtime/exchange/open_together.h"
+#include "runtime/group/warnings.h"
 #include "runtime/load/agreement.h"
 #include "runtime/load/apply_policy.h"
+#include "runtime/load/overlaps.h"
+#include "runtime/save/flight.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -62,17 +65,25 @@ void install_resized(const std::list<Binding>& bindings, Allocator& allocator) {
   }
 }
 
+[[noreturn]] void rethrow_as_partly_overwritten() {
+  Outcome failure = Outcome::of_current_exception();
+  failure.text += kPartlyOverwritten;
+  failure.raise();
+}
+
 std::vector<RankCost> fill_target(Fetcher& fetcher, const ExchangePlan& plan,
+                                  const std::list<Binding>& bindings, const std::string& path,
                                   const Stopwatch& stopwatch) try {
   double seconds = 0;
   fetcher.run(plan, [&] { seconds = stopwatch.seconds(); });
   RankCost known = fetcher.traffic();
   known.seconds = seconds;
-  return join_costs(fetcher.group(), fetcher.engine(), known);
+  // Checksums come first, so that damage is not taken for a mismatch.
+  std::vector<RankCost> costs = join_costs(fetcher.group(), fetcher.engine(), known);
+  require_overlaps_agree(fetcher, bindings, path);
+  return costs;
 } catch (const Error&) {
-  Outcome failure = Outcome::of_current_exception();
-  failure.text += kPartlyOverwritten;
-  failure.raise();
+  rethrow_as_partly_overwritten();
 }
 
 }  // namespace
@@ -91,31 +102,49 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
     engine->synchronize();  // The hook may have work under way.
     fetcher.fetch_alone(std::move(pieces));
   };
+  // These stay, since the engine knows their entries by address.
+  std::list<std::list<Binding>> filled_ahead;
+  const auto fill_ahead = [&](std::list<Binding> batch) {
+    const std::list<Binding>& bindings = filled_ahead.emplace_back(std::move(batch));
+    for (const Binding& binding : bindings) engine->set_name(*binding.entry, binding.saved_name);
+    std::vector<Piece> pieces = collect_bindings(*engine, bindings);
+    engine->synchronize();
+    fetcher.fetch_alone(std::move(pieces));
+    install_resized(bindings, *target.allocator);
+  };
 
   Catalog catalog = open(fetcher);
   const MatchContext context{catalog,  options.policy.rules(), group.rank(), group.size(),
-                             fill_now, target.allocator};
+                             fill_now, target.allocator,       fill_ahead};
   Matching matching;
   apply_and_check(options.policy, catalog, fetcher);
-  group.together("matching names", [&] { matching = match_target(target, context); });
-  agree_on_matching(group, matching, context, path);
-  require_equal_ties(fetcher, matching.bindings, path);
-
-  const ExchangePlan plan =
-      fetcher.prepare([&] { return collect_bindings(*engine, matching.bindings); });
+  const ExchangePlan plan = [&] {
+    try {
+      group.together("matching names", [&] { matching = match_target(target, context); });
+      agree_on_matching(group, matching, context, path);
+      require_equal_ties(fetcher, matching.bindings, path);
+      return fetcher.prepare([&] { return collect_bindings(*engine, matching.bindings); });
+    } catch (const Error&) {
+      if (filled_ahead.empty()) throw;
+      if (before_writing) before_writing({});
+      rethrow_as_partly_overwritten();
+    }
+  }();
   if (before_writing) group.together("starting to read", [&] { before_writing(matching.report); });
-  matching.report.ranks = fill_target(fetcher, plan, stopwatch);
+  matching.report.ranks = fill_target(fetcher, plan, matching.bindings, path, stopwatch);
   group.together("finishing the load", [&] {
     install_resized(matching.bindings, *target.allocator);
     for (const auto& finisher : matching.finishers) finisher();
   });
   matching.report.format = catalog.format;
   fetcher.describe(matching.report);
+  gather_warnings(group, matching.report.warnings);
   return std::move(matching.report);
 }
 
 LoadReport load_target(FileSystem& files, const Target& target, const std::string& path,
                        const LoadOptions& options, const BeforeWriting& before_writing) {
+  Flight::finish_saves_to(options.group, path);
   const auto open = [&](Fetcher& fetcher) {
     return open_together(fetcher.group(), files, path, fetcher.versions);
   };

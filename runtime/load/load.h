@@ -13,6 +13,7 @@ class Fetcher;
 inline constexpr std::string_view kPartlyOverwritten = "\nThe target is partly overwritten.";
 
 /// Gets this rank's report once the names have matched, and may throw before a byte changes.
+/// If a load fails earlier, but has filled tensors for a hook, it gets an empty report.
 using BeforeWriting = std::function<void(const LoadReport&)>;
 
 /// Collective. Loads from the catalog that `open`, which is collective too, gives. Messages call it

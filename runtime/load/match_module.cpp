@@ -1,9 +1,11 @@
 #include "runtime/load/match_module.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "runtime/load/load_ahead.h"
 #include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
 #include "runtime/module/module_parts.h"
@@ -32,17 +34,6 @@ std::string below(std::string_view name, std::string_view prefix) {
 
 std::string join_paths(const std::string& outer, const std::string& inner) {
   return inner.empty() ? outer : join_name(outer, inner);
-}
-
-// A binding that does not fit is left for the check of all, which reports it.
-void load_ahead(Binding& binding, const MatchContext& context) {
-  Matching alone{{binding}};
-  check_bindings(alone, context);
-  for (const Binding& ready : alone.bindings) {
-    context.fill(*ready.entry, ready.destination());
-    if (!ready.resized.is<None>()) context.allocator->install(ready.target, ready.resized);
-    binding.is_loaded = true;
-  }
 }
 
 class ModuleMatcher {
@@ -191,7 +182,7 @@ class ModuleMatcher {
       Binding& binding = matching_.bindings.emplace_back(
           Binding{full(key), given != given_.end() ? given->second->name : full(key), target});
       if (is_tensor(source)) binding.entry = entry_of(source);
-      return [&binding, &context = context_] { load_ahead(binding, context); };
+      return [this, &binding] { load_ahead(std::array{&binding}, matching_, context_); };
     };
     HostedLoad load{state,
                     [&](const std::string& path) -> const Dict& { return metadata_of(path); },
@@ -202,7 +193,8 @@ class ModuleMatcher {
                         fail<FormatError>("a hook cannot read a tensor: {}", defect);
                       context.fill(*entry, target);
                     },
-                    [&](const std::string& key) { return context_.policy.keeps(full(key)); },
+                    CatchUp(matching_, context_),
+                    [&](const std::string& name) { return context_.policy.keeps(name); },
                     *keys_,
                     errors_};
     scope_.hosted->load(load);

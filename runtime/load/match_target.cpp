@@ -7,6 +7,7 @@
 #include "runtime/load/match_optimizer.h"
 #include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
+#include "runtime/policy/scaled_weights.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -291,10 +292,24 @@ class TargetMatcher {
   TargetTensors tensors_;
 };
 
+// A scale that the policy keeps is matched but not loaded, so it does not count.
+void require_scales(Matching& matching, const MatchContext& context) {
+  if (context.catalog.scaled_weights.empty()) return;
+  std::vector<NamedEntry> tensors;
+  for (const Binding& binding : matching.bindings)
+    tensors.push_back({binding.saved_name, binding.entry});
+  std::vector<std::string> taken = matching.taken;
+  std::erase_if(taken, [&](const std::string& name) { return context.policy.keeps(name); });
+  std::string complaint = find_cast_without_scales(context.catalog, tensors, taken);
+  if (!complaint.empty()) matching.mismatch.other.push_back(std::move(complaint));
+}
+
 }  // namespace
 
 Matching match_target(const Target& target, const MatchContext& context) {
-  return TargetMatcher(context).run(target);
+  Matching matching = TargetMatcher(context).run(target);
+  require_scales(matching, context);
+  return matching;
 }
 
 }  // namespace shardwright

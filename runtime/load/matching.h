@@ -59,6 +59,8 @@ struct MatchContext {
   /// Fills a tensor at once, for a hook.
   std::function<void(const Entry&, const Value& tensor)> fill;
   Allocator* allocator = &Allocator::standard();
+  /// Fills checked bindings at once, and installs those that were resized.
+  std::function<void(std::list<Binding>)> fill_bindings;
 };
 
 /// What is loaded into: one of these, which must outlive the Matching.

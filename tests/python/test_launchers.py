@@ -30,7 +30,7 @@ def test_gpt2_resumes_from_fsdp_under_fsdp_ddp_and_compile(tmp_path):
 
 
 def test_layouts_groups_and_failures_on_four_ranks(tmp_path):
-    assert run_on_gloo(HERE / "layout_ranks.py", tmp_path, ranks=4).stdout.count("passed") == 4 * 8
+    assert run_on_gloo(HERE / "layout_ranks.py", tmp_path, ranks=4).stdout.count("passed") == 4 * 12
 
 
 def test_the_torchrun_example_goes_on_as_if_never_stopped(tmp_path):
