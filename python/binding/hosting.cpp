@@ -70,8 +70,10 @@ void bind_hosting(nb::module_& module) {
       .def("state", [](const HostedLoad& self) { return to_wire(self.state); })
       .def("metadata", [](const HostedLoad& self,
                           nb::handle path) { return to_wire(self.metadata(from_text(path))); })
+      .def(
+          "catch_up", [](const HostedLoad& self) { self.catch_up(); }, released)
       .def("keeps",
-           [](const HostedLoad& self, nb::handle key) { return self.keeps(from_text(key)); })
+           [](const HostedLoad& self, nb::handle name) { return self.keeps(from_text(name)); })
       .def("request", request_tensor, nb::arg("key"), nb::arg("target"), nb::arg("given_key"),
            nb::arg("source").none())
       .def(

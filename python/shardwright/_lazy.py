@@ -73,25 +73,36 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def memory_of(tensor: Any) -> list[int]:
-    """Numbers that a tensor shares with its views."""
+def _storages_of(tensor: Any) -> list[Any]:
     if isinstance(tensor, Lazy) or torch.nn.parameter.is_lazy(tensor):
         return []
-    dense = [local for local in local_tensors(tensor) if torch._C._has_storage(local)]
-    return [local.untyped_storage()._cdata for local in dense]
+    return [t.untyped_storage() for t in local_tensors(tensor) if torch._C._has_storage(t)]
+
+
+def memory_of(tensor: Any) -> list[int]:
+    """Numbers that a tensor shares with its views."""
+    return [storage._cdata for storage in _storages_of(tensor)]
 
 
 class Watch(TorchFunctionMode):  # type: ignore[misc]
-    """While a module's loader runs, fills a tensor ahead of the rest if its code touches it."""
+    """While a module's loader runs, makes PyTorch's own copies do nothing, notes which memory is
+    written, and fills a tensor ahead of the rest if one of PyTorch's own hooks touches it."""
 
     def __init__(self) -> None:
         super().__init__()
         self._pending: defaultdict[int, list[Callable[[], None]]] = defaultdict(list)
         self.written: set[int] = set()
+        # A hook may give a tensor other memory. The engine knows tensors by their addresses, so
+        # the old one must not be used again during the load.
+        self._storages: list[Any] = []
 
     def expect(self, target: Any, fill: Callable[[], None]) -> None:
-        for memory in memory_of(target):
-            self._pending[memory].append(fill)
+        for storage in _storages_of(target):
+            self._storages.append(storage)
+            self._pending[storage._cdata].append(fill)
+
+    def expect_nothing(self) -> None:
+        self._pending.clear()
 
     def settle(self, tensor: Any) -> None:
         for memory in memory_of(tensor):

@@ -7,16 +7,18 @@ import torch
 from ._encoding import join
 from ._errors import UsageError
 from ._lazy import memory_of
-from ._torch_tensors import is_dtensor, is_sharded_tensor, replace_data
+from ._torch_tensors import empty_like, is_dtensor, is_sharded_tensor, replace_data
 
 
-def fsdp_post_hooks(module: Any) -> dict[int, Any]:
-    """FSDP's own load hooks, which only point it at its parameters' present memory."""
-    return {
-        key: hook
-        for key, hook in module._load_state_dict_post_hooks.items()
-        if (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp._fully")
-    }
+def is_fsdp_hook(hook: Any) -> bool:
+    """FSDP's own post-hooks only point it at its parameters' present memory."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp._fully")
+
+
+def run_fsdp_hooks(model: Any) -> None:
+    for module in model.modules():
+        for hook in filter(is_fsdp_hook, module._load_state_dict_post_hooks.values()):
+            hook(module, None)
 
 
 class Materialised:
@@ -43,9 +45,8 @@ class Materialised:
         for name, tensor, _ in found:
             if tensor.is_meta:  # Unless it was tied to an earlier one.
                 self._materialise(name, tensor, device)
-        for _, module in modules if found else ():
-            for hook in fsdp_post_hooks(module).values():
-                hook(module, None)
+        if found:
+            run_fsdp_hooks(model)
         # FSDP has just moved some to padded memory.
         self._needing_data = [(n, tensor, memory_of(tensor)) for n, tensor, _ in self._needing_data]
 
@@ -53,7 +54,7 @@ class Materialised:
         if device is None:
             device = tensor.device_mesh.device_type if is_dtensor(tensor) else "cpu"
         with torch.no_grad():
-            data = torch.empty_like(tensor, device=device)
+            data = empty_like(tensor, device=device)
             # PyTorch starts this at zero for a file that is too old to have it.
             if name.endswith("num_batches_tracked"):
                 data.zero_()

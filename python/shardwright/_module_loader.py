@@ -1,13 +1,14 @@
 """Loads a model through its own loader, which moves lazy tensors while the engine moves bytes.
 
-A hook of ours runs last on every submodule. It asks the engine for the submodule's tensors, from
-whatever the user's hooks have left under their keys. PyTorch's own copy then does nothing.
+After each submodule's own pre-hooks, it asks the engine for the submodule's tensors, from whatever
+those hooks have left under their keys. PyTorch's own copy then does nothing.
 """
 
 import gc
 import weakref
 from collections import OrderedDict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,9 @@ from ._encoding import join
 from ._errors import MismatchError, UsageError
 from ._foreign import Builder
 from ._lazy import Lazy, Source, Watch, memory_of
-from ._meta import Materialised, fsdp_post_hooks
+from ._meta import Materialised, run_fsdp_hooks
 from ._modules import Outcome, accepts, load_through_wrappers
+from ._pacing import Pacer
 from ._tensors import BUFFER, Tensors
 from ._torch_tensors import dtype_named
 
@@ -46,9 +48,12 @@ class ModuleLoader:
         self._absent: dict[str, Any] = {}
         # For each of PyTorch's load_state_dict() calls: its module's prefix, and its lists.
         self._calls: list[tuple[str, Outcome]] = []
-        self._paths = list(
-            dict.fromkeys(p for s in stages for p, _ in s.named_modules(remove_duplicate=False))
-        )
+        self._requested: set[str] = set()
+        modules = [pair for s in stages for pair in s.named_modules(remove_duplicate=False)]
+        self._paths = list(dict.fromkeys(path for path, _ in modules))
+        for path, module in modules:
+            for key, tensor, _ in _saved_tensors(module):
+                tensors.names_in_models[id(tensor)].append((name, join(path, key)))
 
     def handle(self) -> _core.Handle:
         keys = list(dict.fromkeys(key for keys in self._keys for key in keys))
@@ -56,7 +61,7 @@ class ModuleLoader:
 
     def __call__(self, load: _core.HostedLoad) -> None:
         # A run's resume() comes again if a step turns out to be damaged.
-        self._load, self._watch, self._absent = load, Watch(), {}
+        self._load, self._watch, self._absent, self._requested = load, Watch(), {}, set()
         try:
             outcome = self._load_stages()
             self._read_what_hooks_kept()
@@ -69,9 +74,7 @@ class ModuleLoader:
         if complaint := self.materialised.complaint(self._watch.written, self._stages):
             raise MismatchError(complaint)
         for stage in self._stages:
-            for module in stage.modules():
-                for hook in fsdp_post_hooks(module).values():
-                    hook(module, None)
+            run_fsdp_hooks(stage)
 
     def _load_stages(self) -> Outcome:
         saved = {key: self._decode(key, wire) for key, wire in self._load.state()[2]}
@@ -79,6 +82,8 @@ class ModuleLoader:
         metadata = {path: decoder.decode(self._load.metadata(path)) for path in self._paths}
         claimed = {key for keys in self._keys for key in keys}
         whole = Outcome()
+        pacer = Pacer(self._catch_up)
+        load_module = partial(self._load_module, pacer)
         # A key that no stage claims is offered to each, and unexpected if none takes it.
         refused_by_all = saved.keys() - claimed
         for stage, keys in zip(self._stages, self._keys, strict=True):
@@ -86,7 +91,7 @@ class ModuleLoader:
             state: Any = OrderedDict(item for item in saved.items() if item[0] not in others)
             state._metadata = metadata
             self._keep_extra_state(stage, state)
-            whole.add(outcome := load_through_wrappers(stage, state, "", self._load_module), "")
+            whole.add(outcome := load_through_wrappers(stage, state, "", load_module, pacer), "")
             refused_by_all.intersection_update(outcome.unexpected_keys)
         whole.unexpected_keys = [
             key
@@ -98,7 +103,7 @@ class ModuleLoader:
     def _decode(self, key: str, wire: Any) -> Any:
         if key.endswith("_extra_state"):
             value = Decoder(self._builder, partial(self._read_stored, key)).decode(wire)
-            if not self._load.keeps(key):
+            if not self._keeps(key):
                 require_no_record(value, self._full(key))
             return value
         if isinstance(wire, _core.Handle):
@@ -107,11 +112,24 @@ class ModuleLoader:
 
     def _keep_extra_state(self, stage: Any, state: Any) -> None:
         for key in list(state):
-            if key.endswith("_extra_state") and self._load.keeps(key):
+            if key.endswith("_extra_state") and self._keeps(key):
                 state[key] = stage.get_submodule(key.rpartition(".")[0]).get_extra_state()
 
     def _full(self, key: str) -> str:
         return join(self._name, key)
+
+    def _keeps(self, key: str) -> bool:
+        return bool(self._load.keeps(self._full(key)))
+
+    def _keeps_a_tie(self, tensor: Any) -> bool:
+        """Keeping one name of a tied tensor keeps them all, unless its model is left out whole."""
+        names, keeps = self._tensors.names_in_models.get(id(tensor), ()), self._load.keeps
+        return len(names) > 1 and any(keeps(join(m, key)) and not keeps(m) for m, key in names)
+
+    def _catch_up(self) -> None:
+        self._watch.expect_nothing()
+        with torch._C.DisableTorchFunction():
+            self._load.catch_up()
 
     def _lazy(self, key: str, stored: _core.Handle) -> Any:
         self._sources.append(weakref.ref(source := Source(key, stored, self)))
@@ -130,16 +148,14 @@ class ModuleLoader:
         self._load.read(stored, _core.whole_tensor(memory, stored.dtype, -1, 0))
         return tensor
 
-    def _load_module(self, model: Any, state: Any, prefix: str) -> Outcome:
+    def _load_module(self, pacer: Pacer, model: Any, state: Any, prefix: str) -> Outcome:
         self._calls = []
         given = set(state)
         result: Any = None
-        with ExitStack() as stack:
-            self._hook_into(model, prefix, stack)
-            how = {"strict": False} if accepts(model.load_state_dict, "strict") else {}
+        how = {"strict": False} if accepts(model.load_state_dict, "strict") else {}
+        with _copying_in_place(), pacer.attached(model, partial(self._visit, prefix)), self._watch:
             try:
-                with self._watch:
-                    result = model.load_state_dict(state, **how)
+                result = model.load_state_dict(state, **how)
             except RuntimeError:
                 if not any(call.errors for _, call in self._calls):
                     raise
@@ -155,24 +171,11 @@ class ModuleLoader:
             outcome.missing_keys = [key for key in model.state_dict() if key not in given]
         return outcome
 
-    def _hook_into(self, model: Any, prefix: str, stack: ExitStack) -> None:
-        future = torch.__future__
-        swaps = future.get_swap_module_params_on_conversion()
-        stack.callback(future.set_swap_module_params_on_conversion, swaps)
-        future.set_swap_module_params_on_conversion(False)
-        for path, module in model.named_modules():
-            own_prefix = f"{prefix}{path}." if path else prefix
-            module._load_state_dict_pre_hooks[id(self)] = partial(self._visit, module, own_prefix)
-            stack.callback(module._load_state_dict_pre_hooks.pop, id(self))
-            # These touch every parameter, which would have each read by itself.
-            for key, hook in fsdp_post_hooks(module).items():
-                del module._load_state_dict_post_hooks[key]
-                stack.callback(module._load_state_dict_post_hooks.__setitem__, key, hook)
-
     def _visit(
         self,
+        model_prefix: str,
+        path: str,
         module: Any,
-        own_prefix: str,
         state: Any,
         prefix: str,
         metadata: Any,
@@ -181,21 +184,24 @@ class ModuleLoader:
     ) -> None:
         start = next((s for s, call in self._calls if call.missing_keys is lists[0]), None)
         if start is None:
-            start = own_prefix.removesuffix(prefix)
+            start = (f"{model_prefix}{path}." if path else model_prefix).removesuffix(prefix)
             self._calls.append((start, Outcome(*lists)))
         metadata.pop("assign_to_params_buffers", None)
         with torch._C.DisableTorchFunction():
             _replace_lazy_members(module)
-            for members, role in ((module._parameters, None), (module._buffers, BUFFER)):
-                for name, target in members.items():
-                    is_saved = role is None or name not in module._non_persistent_buffers_set
-                    if target is None or not is_saved or torch.nn.parameter.is_lazy(target):
-                        continue
-                    key = prefix + name
-                    if key not in state:
-                        self._absent[start + key] = target
-                    elif isinstance(state[key], torch.Tensor):
-                        state[key] = self.request(start + key, target, state[key], role)
+            for name, target, role in _saved_tensors(module):
+                key = prefix + name
+                if torch.nn.parameter.is_lazy(target):
+                    continue
+                if key not in state:
+                    self._absent[start + key] = target
+                    continue
+                given = state[key]
+                # An override that loads a tensor again, from one of its own, is left to PyTorch.
+                is_first = start + key not in self._requested
+                if isinstance(given, Lazy) or (is_first and isinstance(given, torch.Tensor)):
+                    self._requested.add(start + key)
+                    state[key] = self.request(start + key, target, given, role)
 
     def request(self, key: str, target: Any, given: Any, role: int | None = None) -> Any:
         """Has `target` filled from `given`. Returns a stand-in, whose copy into it does nothing."""
@@ -205,12 +211,14 @@ class ModuleLoader:
         source.awaited_by.add(id(target))
         if source.tensor is not target:
             handle = self._tensors.describe(target, self._full(key), role)
-            if not self._load.keeps(key):
+            if self._keeps(key) or self._keeps_a_tie(target):
+                self._load.request(key, handle, source.key, None)
+            elif source.tensor is None:
                 self._watch.written.update(memory_of(target))
-            if source.tensor is None:
                 request = self._load.request(key, handle, source.key, source.stored)
                 self._watch.expect(target, request.load_now)
             else:
+                self._watch.written.update(memory_of(target))
                 # The hook that computed it may go on to change it.
                 self._watch.settle(source.tensor)
                 computed = self._tensors.describe(source.tensor, self._full(key))
@@ -233,12 +241,32 @@ class ModuleLoader:
             if key in self._absent:
                 target = self._tensors.describe(self._absent[key], self._full(key))
                 self._load.request(key, target, "", None)
-            elif not self._load.keeps(key):
+            elif not self._keeps(key):
                 missing.append(key)
         complaint = self.materialised.complaint(self._watch.written, self._stages)
         self._load.report(
             missing, outcome.unexpected_keys, [*outcome.errors, *filter(None, [complaint])]
         )
+
+
+@contextmanager
+def _copying_in_place() -> Iterator[None]:
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(False)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
+
+
+def _saved_tensors(module: Any) -> Iterator[tuple[str, Any, int | None]]:
+    """The module's own parameters and persistent buffers, each with its name and its role."""
+    for name, tensor in module._parameters.items():
+        if tensor is not None:
+            yield name, tensor, None
+    for name, tensor in module._buffers.items():
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield name, tensor, BUFFER
 
 
 def _replace_lazy_members(module: Any) -> None:

@@ -4,11 +4,15 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ._errors import UsageError
+from ._hook_lists import POST_HOOKS, PRE_HOOKS
+
+if TYPE_CHECKING:
+    from ._pacing import Pacer
 
 _WRAPPED_CHILD = {
     "DataParallel": "module",
@@ -71,7 +75,7 @@ def _wrapped_child(module: Any) -> str | None:
 
 
 def load_through_wrappers(
-    module: Any, state: Any, prefix: str, load: Callable[[Any, Any, str], Outcome]
+    module: Any, state: Any, prefix: str, load: Callable[[Any, Any, str], Outcome], pacer: "Pacer"
 ) -> Outcome:
     """PyTorch would skip the wrapped module's load_state_dict(). `load` calls that."""
     child = _wrapped_child(module)
@@ -79,8 +83,8 @@ def load_through_wrappers(
         return load(module, state, prefix)
     outcome = Outcome()
     lists = outcome.missing_keys, outcome.unexpected_keys, outcome.errors
-    for hook in list(vars(module)["_load_state_dict_pre_hooks"].values()):
-        hook(state, "", state._metadata.get("", {}), True, *lists)
+    for hook in list(vars(module)[PRE_HOOKS].values()):
+        pacer.run_pre_hook(hook, state, "", state._metadata.get("", {}), True, *lists)
 
     start = child + "."
     inner: Any = OrderedDict((k[len(start) :], v) for k, v in state.items() if k.startswith(start))
@@ -90,7 +94,8 @@ def load_through_wrappers(
         if f"{path}.".startswith(start)
     }
     outcome.unexpected_keys += [key for key in state if not key.startswith(start)]
-    outcome.add(load_through_wrappers(module._modules[child], inner, prefix + start, load), start)
-    for hook in list(vars(module)["_load_state_dict_post_hooks"].values()):
-        hook(module, torch.nn.modules.module._IncompatibleKeys(*lists[:2]))
+    loaded = load_through_wrappers(module._modules[child], inner, prefix + start, load, pacer)
+    outcome.add(loaded, start)
+    for hook in list(vars(module)[POST_HOOKS].values()):
+        pacer.run_post_hook(hook, module, torch.nn.modules.module._IncompatibleKeys(*lists[:2]))
     return outcome

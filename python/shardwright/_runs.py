@@ -10,11 +10,11 @@ class Run(NamedTuple):
     local_start: int
 
 
-def runs_of(
-    shape: Sequence[int], placements: Sequence[Any], mesh: Sequence[int], coordinate: Sequence[int]
-) -> list[list[Run]]:
+def runs_of(shape: Sequence[int], steps: Sequence[tuple[Any, int, int]]) -> list[list[Run]]:
+    """`steps` has the mesh's dimensions in the order in which they cut the tensor: of each, its
+    placement, its size, and this rank's coordinate."""
     held = [[range(size)] for size in shape]
-    for placement, parts, index in zip(placements, mesh, coordinate, strict=True):
+    for placement, parts, index in steps:
         if hasattr(placement, "dim"):
             # A strided shard takes its chunk of each of several chunks.
             pieces = int(getattr(placement, "split_factor", 1))

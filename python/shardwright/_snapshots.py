@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ._encoding import join, stages_of
+from ._layouts import lists_parts
 from ._torch_tensors import is_dtensor, is_sharded_tensor, local_tensors
 from ._types import PerRank, Sharded
 
@@ -54,6 +55,10 @@ def snapshot(state: Any, with_per_rank: bool) -> dict[str, Any]:
         elif is_sharded_tensor(leaf):
             boxes = [(s.metadata.shard_offsets, _copy(s.tensor)) for s in leaf.local_shards()]
             held[name] = list(leaf.size()), boxes
+        elif lists_parts(leaf):
+            listed = zip(leaf.global_offsets, leaf.local_offsets, leaf.local_sizes, strict=True)
+            boxes = [(at, _copy(leaf[_box(start, shape)])) for at, start, shape in listed]
+            held[name] = list(leaf.global_shape), boxes
         elif isinstance(leaf, torch.Tensor) or getattr(leaf, "ndim", 0) > 0:
             whole = _copy(leaf.full_tensor() if is_dtensor(leaf) else leaf)
             held[name] = list(whole.shape), [([0] * whole.dim(), whole)]
@@ -61,6 +66,10 @@ def snapshot(state: Any, with_per_rank: bool) -> dict[str, Any]:
             has_text = repr(leaf) != object.__repr__(leaf)
             held[name] = repr(leaf if has_text else getattr(leaf, "__dict__", None))
     return held
+
+
+def _box(offset: Any, shape: Any) -> tuple[slice, ...]:
+    return tuple(slice(at, at + n) for at, n in zip(offset, shape, strict=True))
 
 
 def _copy(tensor: Any) -> Any:
@@ -74,7 +83,7 @@ def _form(parts: list[Any]) -> Any:
     boxes = [box for _, own in parts for box in own]
     whole = torch.zeros(parts[0][0], dtype=boxes[0][1].dtype if boxes else None)
     for offset, local in reversed(boxes):
-        whole[tuple(slice(at, at + n) for at, n in zip(offset, local.shape, strict=True))] = local
+        whole[_box(offset, local.shape)] = local
     return whole.dtype, whole.shape, whole.reshape(-1).view(torch.uint8)
 
 

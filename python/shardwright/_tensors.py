@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,40 @@ class View(NamedTuple):
     gpu: int
 
 
+def has_own_layout(kind: type) -> bool:
+    return hasattr(kind, "__create_write_items__") or hasattr(kind, "__create_chunk_list__")
+
+
+def own_layout_refusal(kind: type) -> Unsupported:
+    return Unsupported(
+        f"is a {kind.__name__}, which has a layout of its own for torch.distributed.checkpoint; "
+        "pass its parts as sw.Sharded, or use dcp with sw.StorageWriter and sw.StorageReader"
+    )
+
+
+def attributes_of(tensor: Any) -> set[str]:
+    """The names of what an instance holds, in its __dict__ or its slots."""
+    state: Any = object.__getstate__(tensor)
+    return {name for part in (state if type(state) is tuple else [state]) for name in part or ()}
+
+
+def attributes_refusal(tensor: Any, names: set[str]) -> Unsupported:
+    return Unsupported(
+        f"is a {type(tensor).__name__}, which holds more than its elements "
+        f"({', '.join(sorted(names))}); give the plain elements and the rest names of their own"
+    )
+
+
+def _require_only_elements(array: Any) -> None:
+    """Of a subclass of ndarray."""
+    numpy = sys.modules["numpy"]
+    if type(array) is numpy.ma.MaskedArray:
+        if numpy.ma.is_masked(array):
+            raise Unsupported("has masked elements; give its data and its mask names of their own")
+    elif type(array) not in (numpy.memmap, numpy.matrix) and (names := attributes_of(array)):
+        raise attributes_refusal(array, names)
+
+
 class Tensors:
     def __init__(self, team: Team, is_target: bool, library: str | None = None) -> None:
         """`library` makes the tensors that have no model in the target."""
@@ -40,6 +75,8 @@ class Tensors:
         self._boxed = 0
         self._held: dict[int, tuple[_core.Handle, Any]] = {}
         self._made: set[int] = set()
+        # By the id of a tensor, each model that is loaded into and has it, with its key there.
+        self.names_in_models: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
 
     @property
     def sharded_count(self) -> int:
@@ -51,7 +88,8 @@ class Tensors:
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.ndarray):
             return value.dtype.kind not in "OSUMm" and value.dtype.names is None
-        return isinstance(value, Sharded)
+        # What lays itself out for DCP must be refused as a tensor, not pickled as an object.
+        return isinstance(value, Sharded) or has_own_layout(type(value))
 
     def describe(self, tensor: Any, name: str, role: int | None = None) -> _core.Handle:
         try:
@@ -76,8 +114,12 @@ class Tensors:
         if self.torch and isinstance(tensor, self.torch.tensor_type):
             view: View = self.torch.view(tensor)
             return view
-        if not self.is_tensor(tensor):
+        if has_own_layout(type(tensor)):
+            raise own_layout_refusal(type(tensor))
+        if not self.is_tensor(tensor) or isinstance(tensor, Sharded):
             raise Unsupported(f"holds a {type(tensor).__name__} in place of a tensor")
+        if type(tensor) is not sys.modules["numpy"].ndarray:
+            _require_only_elements(tensor)
         size = tensor.itemsize
         is_plain = tensor.dtype.isnative and all(s >= 0 and s % size == 0 for s in tensor.strides)
         if self.is_target and not (is_plain and tensor.flags.writeable):

@@ -13,8 +13,7 @@ inline constexpr const char* kOptimizedParameters = "shardwright.parameters";
 /// taken its settings from.
 inline constexpr const char* kSavedGroups = "shardwright.groups";
 
-/// What a hosted module's own loader works on. `read`, and what `request` returns, last until the
-/// load is over; the rest only for the call.
+/// What a hosted module's own loader works on. It lasts only for the call.
 struct HostedLoad {
   /// The module's share of the checkpoint, unread, under the keys that the module uses.
   const Dict& state;
@@ -28,8 +27,10 @@ struct HostedLoad {
       request;
   /// Reads a tensor of `state` now, on this rank, into one of its shape and dtype.
   std::function<void(const Value& source, const Value& target)> read;
-  /// Whether the policy leaves the value under a key as it is.
-  std::function<bool(const std::string& key)> keeps;
+  /// Fills every tensor of the load's target that has been matched so far, in any module or none.
+  std::function<void()> catch_up;
+  /// Whether the policy leaves a value as it is. `name` is its full name in the load's target.
+  std::function<bool(const std::string& name)> keeps;
   /// Without the missing tensors that have been requested.
   IncompatibleKeys& keys;
   std::vector<std::string>& errors;

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardwright as sw
 from harness import assert_bit_equal, assert_same_tensors
@@ -42,6 +45,81 @@ def check_placements():
         assert_bit_equal(target.full_tensor(), whole)
     with pytest.raises(sw.UsageError, match=r"'w' has a Partial"):
         sw.save({"w": DTensor.from_local(whole, MESH["tp"], [Partial()])}, "partial")
+
+
+def cut_right_to_left(whole):
+    """The mesh's second dimension cuts the rows first."""
+    dp, tp = MESH.get_coordinate()
+    spec = DTensorSpec(
+        MESH,
+        (Shard(0), Shard(0)),
+        TensorMeta(whole.shape, whole.stride(), whole.dtype),
+        shard_order=(ShardOrderEntry(0, (1, 0)),),
+    )
+    return DTensor(whole.chunk(2)[tp].chunk(2)[dp].clone(), spec, requires_grad=False)
+
+
+def check_own_shard_order():
+    for rows in (8, 7):
+        whole = torch.randn(rows, 2)
+        own, usual = cut_right_to_left(whole), distribute_tensor(whole, MESH, [Shard(0), Shard(0)])
+        assert_bit_equal(own.full_tensor(), whole)
+        sw.save({"usual": usual, "own": own}, path := f"order-{rows}.pt")
+        assert_same_tensors(torch.load(path), {"usual": whole, "own": whole})
+        assert sw.diff({"usual": own, "own": usual}, path) == []
+        for device in ("cpu", "meta"):
+            blank = cut_right_to_left(torch.zeros(rows, 2, device=device))
+            model = nn.ParameterDict({"own": nn.Parameter(blank)})
+            sw.load(model, path, {"unexpected": ["usual"]})
+            assert_bit_equal(model["own"].full_tensor(), whole)
+
+
+def check_layouts_that_dcp_would_misplace():
+    whole = torch.randn(8, 2)
+    sw.save({"w": whole}, "rows.pt")
+    strided = distribute_tensor(whole, MESH, [Replicate(), _StridedShard(0, split_factor=2)])
+    for tensor in (cut_right_to_left(whole), strided):
+        with pytest.raises(dcp.CheckpointException, match=r"'w' has .* wrong place"):
+            dcp.save({"w": tensor}, storage_writer=sw.StorageWriter("misplaced.pt"))
+        with pytest.raises(dcp.CheckpointException, match=r"'w' has .* wrong place"):
+            dcp.load({"w": tensor}, storage_reader=sw.StorageReader("rows.pt"))
+    assert not os.path.exists("misplaced.pt")
+    # FSDP over tensor parallelism is strided too, but leaves each rank one box.
+    boxed = distribute_tensor(whole * 0, MESH, [_StridedShard(0, split_factor=2), Shard(0)])
+    dcp.load({"w": boxed}, storage_reader=sw.StorageReader("rows.pt"))
+    dcp.save({"w": boxed}, storage_writer=sw.StorageWriter("boxed.pt"))
+    assert_bit_equal(torch.load("boxed.pt")["w"], whole)
+
+
+def check_listed_shards():
+    whole = torch.randn(8)
+    part = whole[2 * RANK : 2 * RANK + 2].clone()
+    part.global_shape, part.global_offsets = (8,), ((2 * RANK,),)
+    part.local_offsets, part.local_sizes = ((0,),), ((2,),)
+    sw.save({"w": part}, "listed.pt")
+    assert_bit_equal(torch.load("listed.pt")["w"], whole)
+    part.global_offsets = ((6 - 2 * RANK,),)
+    sw.load({"w": part}, "listed.pt")
+    assert_bit_equal(part, whole[6 - 2 * RANK : 8 - 2 * RANK])
+
+
+def check_hooks_under_fsdp():
+    def look(model, _):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: model[0].weight.to_local().clone()).result())
+        seen.append(model[1].weight.full_tensor())
+
+    sw.save(source := nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)), "hooked")
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            target, seen = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)), []
+        target.register_load_state_dict_post_hook(look)
+        for module in (target[0], target):
+            fully_shard(module, mesh=MESH["dp"])
+        sw.load(target, "hooked")
+        assert_bit_equal(seen[0], source[0].weight.chunk(2)[RANK // 2])
+        assert_bit_equal(seen[1], source[1].weight)
+        assert_bit_equal(target(torch.ones(3)), source(torch.ones(3)))
 
 
 def check_ties_in_a_state_dict():
