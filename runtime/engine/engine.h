@@ -68,6 +68,7 @@ class Engine {
   /// For a caller's thread that must not call the options' `pulse`.
   void run(const Plan& plan, const std::function<void()>& pulse);
 
+  bool verifies() const { return options_.verify; }
   std::int64_t memory() const { return options_.memory; }
   /// The size that no stripe should exceed.
   std::int64_t stripe_size() const { return limits_.read_size / 2; }

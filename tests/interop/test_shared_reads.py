@@ -1,6 +1,7 @@
 """Ranks that share their reading: on one host, and on three that each have a disk of their own."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -152,6 +153,27 @@ def test_hosts_that_hold_different_steps_under_one_path_are_refused(hosts, tmp_p
     assert "model: ranks 0 and 2 see different files" in load_error(
         hosts.local / "step/model", **how
     )
+
+
+@pytest.mark.parametrize("format", ["safetensors", "dcp"])
+def test_copies_that_differ_in_one_element_are_refused(hosts, tmp_path, format):
+    def put(disk, weight):
+        torch.save({"w": weight}, tmp_path / "w.pt")
+        shardwright("convert", tmp_path / "w.pt", disk / "one", "--to", format, "--overwrite")
+
+    weight = torch.zeros(2000, 900)
+    put(hosts.disks[0], weight)
+    copy = shutil.copytree if format == "dcp" else shutil.copy
+    for disk in hosts.disks[1:]:
+        copy(hosts.disks[0] / "one", disk / "one")
+    how = {"ranks": 4, "like": tmp_path / "w.pt", "launch": hosts.launcher((2, 1, 1))}
+    assert_slices(load_slices(hosts.local / "one", **how), {"w": weight})
+    changed = hosts.disks[1] / "one"
+    changed = next(changed.glob("*.distcp")) if format == "dcp" else changed
+    with open(changed, "r+b") as file:
+        file.seek(-3_000_001, os.SEEK_END)
+        file.write(b"\x3f")
+    assert "ranks 0 and 2 see different files" in load_error(hosts.local / "one", **how)
 
 
 def test_a_tensor_that_dcp_stored_transposed_is_read_once(tmp_path):
