@@ -41,6 +41,7 @@ nb::dict fields_of(const LoadReport& report) {
                           cost.files_opened, cost.seconds, cost.bytes_sent, cost.bytes_received);
   });
   fields["read"] = report.read == ReadMode::shared ? "shared" : "direct";
+  fields["transports"] = to_texts(report.transports);
   return fields;
 }
 

@@ -52,6 +52,7 @@ class LoadReport:
     warnings: list[str]
     ranks: list[RankCost]
     read: str
+    transports: list[str]
 
     def __repr__(self) -> str:
         counts = [f"{len(v)} {k}" for k, v in vars(self).items() if isinstance(v, list) and v]
@@ -95,7 +96,11 @@ def save_report(fields: dict[str, Any], rank: int) -> SaveReport:
     return SaveReport(**fields)
 
 
+def log_warning(warning: str) -> None:
+    logger.warning("shardwright: %s", warning)
+
+
 def _warn(fields: dict[str, Any], rank: int) -> None:
     if rank == 0:
         for warning in fields["warnings"]:
-            logger.warning("shardwright: %s", warning)
+            log_warning(warning)

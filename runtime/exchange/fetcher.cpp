@@ -284,11 +284,12 @@ void Fetcher::fetch_alone(std::vector<Piece> pieces) {
 
 void Fetcher::describe(LoadReport& report) const {
   report.read = has_shared_ ? ReadMode::shared : ReadMode::direct;
-  if (has_used_[0]) report.transports.emplace_back("mpi");
+  if (has_used_[0]) report.transports.emplace_back(group_.channel().name());
   if (has_used_[1]) report.transports.emplace_back("nccl");
   if (has_used_[0] && !nccl_obstacle_.empty()) {
-    report.warnings.push_back("device memory went through the host and MPI, not NCCL: " +
-                              nccl_obstacle_);
+    report.warnings.push_back(
+        fmt::format("device memory went through the host and {}, not NCCL: {}",
+                    group_.channel().name() == "mpi" ? "MPI" : "TCP", nccl_obstacle_));
   }
 }
 

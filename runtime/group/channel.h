@@ -20,6 +20,8 @@ class Channel : public Transport {
     std::string bytes;
   };
 
+  /// As reports call it: "mpi" or "tcp".
+  virtual std::string_view name() const = 0;
   virtual int rank() const = 0;
   virtual int size() const = 0;
 

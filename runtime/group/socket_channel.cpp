@@ -93,6 +93,7 @@ class TcpChannel final : public SocketChannel {
     }
   }
 
+  std::string_view name() const override { return "tcp"; }
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(ranks_.size()); }
 

@@ -95,6 +95,7 @@ class MpiChannel final : public Channel {
     if (!is_finalized()) MPI_Comm_free(&communicator_);
   }
 
+  std::string_view name() const override { return "mpi"; }
   int rank() const override { return rank_; }
   int size() const override { return size_; }
 
