@@ -46,7 +46,7 @@ std::uint32_t outline_of(const Value& root) {
   return crc32_of(bytes_of(names.bytes()));
 }
 
-std::string encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path) {
+ByteChain encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path) {
   BinaryWriter tensors;
   std::unordered_map<const Value*, std::size_t> numbers;
   std::unordered_map<const Entry*, std::size_t> first_numbers;
@@ -74,8 +74,12 @@ std::string encode_annex(const Catalog& catalog, std::uint32_t outline, const st
     }
     return numbers[&node];
   };
-  encode_tree(catalog.root, number_tensor, out);
-  return encode_fixed(crc32_of(bytes_of(out.bytes()))) + out.bytes() + kVersion;
+  ByteChain fields(out.take());
+  fields.append(encode_tree(catalog.root, number_tensor));
+  ByteChain annex(encode_fixed(fields.crc32()));
+  annex.append(fields);
+  annex.append(object_bytes(kVersion));
+  return annex;
 }
 
 Value tree_in_annex(std::string_view annex, const std::string& path) {

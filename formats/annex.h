@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "shard/byte_chain.h"
 #include "shard/catalog.h"
 
 namespace shardwright {
@@ -19,7 +20,7 @@ std::uint32_t outline_of(const Value& root);
 /// `outline` sums up what a reader will see of the file, whose tensors are those of `catalog` in
 /// the same order. Throws FormatError, naming `path`, for a tensor that is a dict's key or
 /// attribute.
-std::string encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path);
+ByteChain encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path);
 
 /// The annex's tree, with None for each tensor; None if the annex is of a later version.
 Value tree_in_annex(std::string_view annex, const std::string& path);

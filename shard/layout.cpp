@@ -1,5 +1,6 @@
 #include "shard/layout.h"
 
+#include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 
@@ -17,6 +18,31 @@ void FileLayout::append(std::string_view bytes) {
     literals.push_back({size, {}});
   literals.back().bytes += bytes;
   skip(std::ssize(bytes));
+}
+
+void FileLayout::append(const ByteChain& chain) {
+  for (const ByteChain::Link& link : chain.links()) {
+    if (!link.bytes.empty()) append(link.bytes);
+    literals.push_back({skip(link.produced_size), {}, link.produce});
+  }
+  if (!chain.tail().empty()) append(chain.tail());
+}
+
+void FileLayout::place(std::int64_t offset, ByteChain chain) {
+  const auto shared = std::make_shared<const ByteChain>(std::move(chain));
+  literals.push_back({offset, {}, [shared](const ByteSink& sink) { shared->stream(sink); }});
+}
+
+void FileLayout::stream_literals(
+    const std::function<void(std::int64_t, std::span<const std::byte>)>& write) const {
+  for (const Literal& literal : literals) {
+    std::int64_t at = literal.offset;
+    const auto sink = [&](std::string_view bytes) {
+      write(at, bytes_of(bytes));
+      at += std::ssize(bytes);
+    };
+    literal.produce ? literal.produce(sink) : sink(literal.bytes);
+  }
 }
 
 std::int64_t FileLayout::skip(std::int64_t bytes) {

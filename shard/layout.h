@@ -1,8 +1,10 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
+#include "shard/byte_chain.h"
 #include "shard/entry.h"
 
 namespace shardwright {
@@ -31,6 +33,8 @@ struct Region {
 struct Literal {
   std::int64_t offset = 0;
   std::string bytes;
+  /// If set, it makes the bytes instead, as they are written.
+  ByteProducer produce;
 };
 
 /// Where everything goes in one output file. What nothing covers reads as zeros.
@@ -44,8 +48,14 @@ struct FileLayout {
 
   /// Puts a literal at the end.
   void append(std::string_view bytes);
+  void append(const ByteChain& chain);
+  /// Puts a literal into room that has been left.
+  void place(std::int64_t offset, ByteChain chain);
   /// Leaves room at the end, and returns its offset.
   std::int64_t skip(std::int64_t bytes);
+  /// Calls `write(offset, bytes)` until it has had all the literals.
+  void stream_literals(
+      const std::function<void(std::int64_t, std::span<const std::byte>)>& write) const;
 };
 
 }  // namespace shardwright

@@ -1,31 +1,35 @@
 #include "shard/tree_codec.h"
 
+#include <utility>
+
 #include "shard/fail.h"
 #include "shard/limits.h"
+#include "shard/packed_value.h"
 #include "shard/tree.h"
 
 namespace shardwright {
 namespace {
 
-enum class Tag : std::uint8_t {
-  none = 0,
-  false_value = 1,
-  true_value = 2,
-  integer = 3,
-  big_integer = 4,
-  real = 5,
-  text = 6,
-  bytes = 7,
-  list = 8,
-  tuple = 9,
-  dict = 10,
-  object = 11,
-  tensor = 12,
-};
+using Tag = TreeTag;
 
 struct Encoder {
   const std::function<std::size_t(const Value&)>& number_tensor;
   BinaryWriter& out;
+  // If set, the bytes are those of this chain, followed by those of `out`.
+  ByteChain* before = nullptr;
+
+  static void require_depth(int depth) {
+    if (depth > limits::kNesting) {
+      fail<UsageError>("the state is nested over {} levels deep", limits::kNesting);
+    }
+  }
+
+  void share(const PackedPtr& packed, int depth) const {
+    require_depth(depth + packed->height);
+    before->append(std::exchange(out, {}).bytes());
+    before->append(std::ssize(packed->encoding),
+                   [packed](const ByteSink& sink) { sink(packed->encoding); });
+  }
 
   void tagged_text(Tag tag, std::string_view text) const {
     out.fixed(tag);
@@ -47,9 +51,7 @@ struct Encoder {
   }
 
   void value(const Value& node, int depth) const {
-    if (depth > limits::kNesting) {
-      fail<UsageError>("the state is nested over {} levels deep", limits::kNesting);
-    }
+    require_depth(depth);
     if (node.is<None>()) {
       out.fixed(Tag::none);
     } else if (const auto* flag = node.get_if<bool>()) {
@@ -84,6 +86,8 @@ struct Encoder {
     } else if (is_tensor(node)) {
       out.fixed(Tag::tensor);
       out.number(number_tensor(node));
+    } else if (const PackedPtr packed = packed_in(node)) {
+      before != nullptr ? share(packed, depth) : value(packed->unpacked(), depth);
     } else {
       fail<UsageError>("a {} cannot be stored in this place", node.type_name());
     }
@@ -163,6 +167,15 @@ struct Decoder {
 void encode_tree(const Value& root, const std::function<std::size_t(const Value&)>& number_tensor,
                  BinaryWriter& out) {
   Encoder{number_tensor, out}.value(root, 0);
+}
+
+ByteChain encode_tree(const Value& root,
+                      const std::function<std::size_t(const Value&)>& number_tensor) {
+  ByteChain chain;
+  BinaryWriter out;
+  Encoder{number_tensor, out, &chain}.value(root, 0);
+  chain.append(out.bytes());
+  return chain;
 }
 
 Value decode_tree(BinaryReader& in, std::span<const Value> tensors) {

@@ -15,15 +15,16 @@ namespace {
 class DcpWriter final : public DirectoryWriter {
  public:
   explicit DcpWriter(const WriteRequest& request)
-      : DirectoryWriter(request), items_(flatten(request.catalog.root, request.path)) {
+      : DirectoryWriter(request, "dcp"), items_(flatten(request.catalog.root, request.path)) {
     std::set<std::string> foreign;
     for (const FlatItem& item : items_) {
       if (is_tensor(*item.value)) continue;
       pickle::Pickler trial;
-      trial.tree(*item.value, {});
+      trial.tree(*item.value, {}, static_cast<int>(item.path.size()));
       foreign.insert(trial.foreign_names().begin(), trial.foreign_names().end());
     }
     annex_ = encode_annex(request.catalog, outline_of_keys(items_), request.path);
+    pickle::require_readable_size(annex_.size());
     warnings_ = torch_save::warnings_about(foreign);
   }
 
@@ -32,7 +33,7 @@ class DcpWriter final : public DirectoryWriter {
   std::vector<std::string> warnings() const override { return warnings_; }
 
   FileLayout file(std::size_t shard) const override {
-    FileLayout layout{.path = path_of(data_file_name(shard))};
+    FileLayout layout{.path = path_of(data_file_name(shard, preparation.generation))};
     BinaryWriter receipt;
     const auto place = [&](std::size_t item, const Box& box, torch_save::Archive& archive) {
       receipt.number(item);
@@ -72,10 +73,12 @@ class DcpWriter final : public DirectoryWriter {
   }
 
   std::string file_name(std::size_t shard, const std::string& receipt) const override {
-    return receipt.empty() ? "" : data_file_name(shard);
+    return receipt.empty() ? "" : data_file_name(shard, preparation.generation);
   }
 
-  void examine(FileSystem& /*files*/, const std::vector<std::string>& staying) override {
+  void examine(FileSystem& files, const std::vector<std::string>& staying) override {
+    if (files.kind(request.path) == PathKind::directory)
+      preparation.generation = next_generation(files.list(request.path));
     if (std::ranges::binary_search(staying, "common.pt")) refuse_beside({"common.pt"});
   }
 
@@ -87,11 +90,17 @@ class DcpWriter final : public DirectoryWriter {
         item.places.push_back({shard, begin, in.integer() - begin, {in.shape(), in.shape()}});
       }
     }
-    write_small_file(files, ".metadata", encode_metadata(items_, annex_));
+    FileLayout metadata;
+    metadata.append(encode_metadata(items_, annex_, preparation.generation));
+    const auto file = files.create(path_of(".metadata"), 0);
+    if (preparation.is_private)
+      files.set_permissions(path_of(".metadata"), Permissions::owner_only());
+    metadata.stream_literals([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
+    file->finish(request.sync);
   }
 
   std::vector<FlatItem> items_;
-  std::string annex_;
+  ByteChain annex_;
   std::vector<std::string> warnings_;
 };
 

@@ -1,13 +1,16 @@
 #include "formats/dcp/metadata_writer.h"
 
 #include <algorithm>
+#include <charconv>
 #include <unordered_set>
 
 #include "formats/annex.h"
 #include "formats/dcp/metadata.h"
 #include "formats/pickle/literals.h"
+#include "formats/ranks/rank_files.h"
 #include "formats/torch/archive_writer.h"
 #include "shard/fail.h"
+#include "shard/limits.h"
 #include "shard/tree.h"
 
 namespace shardwright::dcp {
@@ -75,7 +78,7 @@ void write_description(Pickler& out, const FlatItem& item) {
   });
 }
 
-void write_places(Pickler& out, const FlatItem& item) {
+void write_places(Pickler& out, const FlatItem& item, std::uint64_t generation) {
   for (const FlatItem::Place& place : item.places) {
     out.instance(kModule, "MetadataIndex", [&] {
       out.text("fqn");
@@ -88,7 +91,7 @@ void write_places(Pickler& out, const FlatItem& item) {
     });
     out.instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", [&] {
       out.text("relative_path");
-      out.text(data_file_name(place.shard));
+      out.text(data_file_name(place.shard, generation));
       out.text("offset");
       out.integer(place.offset);
       out.text("length");
@@ -111,6 +114,10 @@ std::vector<FlatItem> flatten(const Value& root, const std::string& path) {
           "{}: DCP cannot hold the name {:.200}: it is over {} bytes long or not UTF-8",
           printable(path), quote(item.key), kLongestKey);
     }
+    if (item.path.size() >= limits::kNesting) {
+      fail<FormatError>("{}: the state is nested over {} levels deep", printable(path),
+                        limits::kNesting - 1);
+    }
     if (keys.insert(item.key).second) continue;
     fail<FormatError>("{}: two values have the name {}, and DCP would lose one", printable(path),
                       quote(item.key));
@@ -118,9 +125,23 @@ std::vector<FlatItem> flatten(const Value& root, const std::string& path) {
   return items;
 }
 
-std::string data_file_name(std::size_t shard) { return fmt::format("__{}_0.distcp", shard); }
+std::string data_file_name(std::size_t shard, std::uint64_t generation) {
+  return fmt::format("__{}_{}.distcp", shard, generation);
+}
 
-std::string encode_metadata(const std::vector<FlatItem>& items, const std::string& annex) {
+std::uint64_t next_generation(const std::vector<std::string>& names) {
+  std::uint64_t next = 0;
+  for (const std::string& name : names) {
+    if (without_numbers(name) != "__*_*.distcp") continue;
+    std::uint64_t generation = 0;
+    std::from_chars(&name[name.rfind('_') + 1], &name[name.size()], generation);
+    next = std::max(next, generation + 1);
+  }
+  return next;
+}
+
+ByteChain encode_metadata(const std::vector<FlatItem>& items, const ByteChain& annex,
+                          std::uint64_t generation) {
   Pickler out;
   const auto write_dict = [&](std::string_view name,
                               const std::function<void(const FlatItem&)>& write_item) {
@@ -136,14 +157,14 @@ std::string encode_metadata(const std::vector<FlatItem>& items, const std::strin
       out.text(item.key);
       out.tree(item.path, {});
     });
-    write_dict("storage_data", [&](const FlatItem& item) { write_places(out, item); });
+    write_dict("storage_data", [&](const FlatItem& item) { write_places(out, item, generation); });
     out.text("storage_meta");
     out.op(Opcode::none);
     out.text("version");
     out.text("1.0.0");
     // Here and not in a file of its own, which PyTorch would leave behind when it saves over this.
     out.text(kAnnexName);
-    out.tree(Bytes{annex}, {});
+    out.bytes(annex);
   });
   return out.finish();
 }

@@ -5,6 +5,8 @@
 
 #include <shardwright/value.h>
 
+#include "shard/byte_chain.h"
+
 namespace shardwright::dcp {
 
 /// A tensor or plain value under its flattened key.
@@ -28,8 +30,12 @@ struct FlatItem {
 /// entered too. `root` must outlive them. Throws FormatError, naming `path`, if two are equal.
 std::vector<FlatItem> flatten(const Value& root, const std::string& path);
 
-std::string data_file_name(std::size_t shard);
+/// Data files of another `generation` have other names, so that they can lie beside these.
+std::string data_file_name(std::size_t shard, std::uint64_t generation);
+/// A generation above those of all data files among `names`; 0 if there is no such file.
+std::uint64_t next_generation(const std::vector<std::string>& names);
 /// The bytes of `.metadata`.
-std::string encode_metadata(const std::vector<FlatItem>& items, const std::string& annex);
+ByteChain encode_metadata(const std::vector<FlatItem>& items, const ByteChain& annex,
+                          std::uint64_t generation);
 
 }  // namespace shardwright::dcp

@@ -173,7 +173,7 @@ Catalog open_plain_hdf5(const File& file) {
         "only a placeholder stands for each of these attributes, whose types are not read: {}",
         list_briefly(unread)));
   }
-  hdf5::restore_hidden_tree(catalog, file.path());
+  hdf5::restore_hidden_tree(catalog, file);
   return catalog;
 }
 

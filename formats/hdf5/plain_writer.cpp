@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <optional>
 #include <unordered_map>
 
 #include "formats/annex.h"
@@ -5,11 +7,18 @@
 #include "formats/foreign_writers.h"
 #include "formats/hdf5/skeleton.h"
 #include "formats/hdf5/visible_tree.h"
+#include "shard/fail.h"
 #include "shard/tree.h"
 
 namespace shardwright {
 namespace hdf5 {
 namespace {
+
+// The HDF5 library copies an attribute several times, while a dataset is only a hole to it.
+constexpr std::int64_t kLargestAnnexAttribute = 2 << 20;
+// The reader's Budget is this much and the file's size, up to 15 times this much.
+constexpr std::int64_t kLeastBudget = 64 << 20;
+constexpr std::int64_t kAnnexOverhead = 4096;
 
 class GroupWriter {
  public:
@@ -33,9 +42,17 @@ class GroupWriter {
     }
   }
 
-  FileLayout finish(std::string annex) {
-    skeleton_.set_attribute("/", std::string(kAnnexName), Bytes{std::move(annex)});
+  FileLayout finish(ByteChain annex) {
+    const std::string name(kAnnexName);
+    std::optional<std::int64_t> hole;
+    if (annex.size() <= kLargestAnnexAttribute) {
+      skeleton_.set_attribute("/", name, Bytes{annex.joined()});
+    } else {
+      skeleton_.add_group(name);
+      hole = skeleton_.add_flat(name + "/" + kAnnexDataset, DType::uint8, annex.size());
+    }
     FileLayout layout = skeleton_.finish();
+    if (hole) layout.place(*hole, std::move(annex));
     layout.regions = std::move(regions_);
     return layout;
   }
@@ -58,15 +75,24 @@ class GroupWriter {
 }  // namespace hdf5
 
 std::unique_ptr<Writer> make_plain_hdf5_writer(const WriteRequest& request) {
-  const Value visible = hdf5::visible_tree(request.catalog.root, request.path);
-  std::int64_t payload = 0;
+  auto [root, cost] = hdf5::visible_tree(request.catalog.root, request.path);
+  const Value visible = std::move(root);
+  ByteChain annex =
+      encode_annex(request.catalog, hdf5::outline_with_attributes(visible), request.path);
+  cost += std::min(annex.size(), hdf5::kLargestAnnexAttribute) + hdf5::kAnnexOverhead;
+  std::int64_t payload = annex.size();
   for (const NamedEntry& tensor : stored_tensors(visible))
     payload += numel(tensor.entry->shape) * size_of(tensor.entry->dtype);
   hdf5::GroupWriter writer(request.path, payload);
   writer.add(visible.as<Dict>(), "/");
-  return std::make_unique<FileWriter>(
-      request, writer.finish(encode_annex(request.catalog, hdf5::outline_with_attributes(visible),
-                                          request.path)));
+  FileLayout layout = writer.finish(std::move(annex));
+  if (cost > hdf5::kLeastBudget + std::min(layout.size, 15 * hdf5::kLeastBudget)) {
+    fail<FormatError>(
+        "{}: the state has too many long names to be read back from plain HDF5; write the native "
+        "format",
+        printable(request.path));
+  }
+  return std::make_unique<FileWriter>(request, std::move(layout));
 }
 
 }  // namespace shardwright

@@ -130,7 +130,7 @@ Checksum checksum_of(const Extent& extent, std::uint64_t id, std::size_t shard,
           .salt = id ^ shard};
 }
 
-std::string encode_tables(const Tables& tables) {
+ByteChain encode_tables(const Tables& tables, const ByteChain& tree) {
   BinaryWriter out;
   out.fixed(kVersion);
   out.fixed(tables.id);
@@ -152,9 +152,15 @@ std::string encode_tables(const Tables& tables) {
     out.text(key);
     out.text(text);
   }
-  out.text(tables.tree);
-  out.fixed(crc32_of(bytes_of(out.bytes())));
-  return out.take();
+  out.number(tree.size());
+  ByteChain all(out.take());
+  all.append(tree);
+  all.append(encode_fixed(all.crc32()));
+  return all;
+}
+
+std::string encode_tables(const Tables& tables) {
+  return encode_tables(tables, ByteChain(tables.tree)).joined();
 }
 
 Tables decode_tables(std::string_view bytes, const std::string& path) {

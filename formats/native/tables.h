@@ -5,6 +5,7 @@
 
 #include "formats/native/arrangement.h"
 #include "shard/binary.h"
+#include "shard/byte_chain.h"
 #include "shard/piece.h"
 
 // The names and stored tables of the native format, which docs/formats/native.md specifies.
@@ -45,6 +46,8 @@ struct Tables {
   std::string tree;  ///< Encoded, with the tensors by their number.
 };
 
+/// `tree` takes the place of the tables' own, and its large values are not copied.
+ByteChain encode_tables(const Tables& tables, const ByteChain& tree);
 std::string encode_tables(const Tables& tables);
 /// Checks the version, the checksum, and that the files have as many bytes as the tensors need.
 Tables decode_tables(std::string_view bytes, const std::string& path);

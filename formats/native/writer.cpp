@@ -3,6 +3,7 @@
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
 #include "formats/native/view.h"
+#include "formats/replacement.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
 #include "shard/sharding_table.h"
@@ -24,10 +25,8 @@ struct Contents {
       fail<UsageError>("{}: a checkpoint has 1 to {} shards, not {}", printable(request.path),
                        limits::kRanks, request.shards);
     }
-    BinaryWriter out;
-    encode_tree(
-        request.catalog.root, [&](const Value& tensor) { return number(request, tensor); }, out);
-    tree = out.take();
+    tree = encode_tree(request.catalog.root,
+                       [&](const Value& tensor) { return number(request, tensor); });
   }
 
   std::size_t number(const WriteRequest& request, const Value& tensor) {
@@ -59,7 +58,7 @@ struct Contents {
   std::vector<TensorRow> rows;
   ShardingTable sharding_table;
   std::vector<Sharding> shardings;
-  std::string tree;
+  ByteChain tree;
 };
 
 class NativeWriter final : public Writer {
@@ -103,8 +102,11 @@ class NativeWriter final : public Writer {
   }
 
   void prepare(FileSystem& files) override {
-    obsolete_ = examine_destination(files, request_, publication_);
+    permissions_ = narrowest_permissions(files, request_.path,
+                                         examine_destination(files, request_, publication_));
+    preparation.is_private = permissions_ && permissions_->is_private();
     publication_.begin(files);
+    publication_.hidden().lock(files);
   }
 
   void commit(FileSystem& files, const std::vector<std::string>& receipts) override {
@@ -115,14 +117,15 @@ class NativeWriter final : public Writer {
     }
     const FileLayout index = build_index(rows);
     const auto output = files.create(publication_.temporary_path(), index.size);
-    for (const Literal& literal : index.literals) {
-      output->write(literal.offset, bytes_of(literal.bytes));
-    }
+    if (preparation.is_private)
+      files.set_permissions(publication_.temporary_path(), Permissions::owner_only());
+    index.stream_literals([&](std::int64_t at, auto bytes) { output->write(at, bytes); });
     output->finish(request_.sync);
     require_data_files(files, rows);
-    publication_.publish(files);
-    // The checkpoint stands even if these stay; the next overwrite tries again.
-    remove_quietly(files, obsolete_);
+    for (std::size_t shard = 0; permissions_ && shard < rows.size(); ++shard) {
+      if (!rows[shard].empty()) files.set_permissions(data_path(shard), *permissions_);
+    }
+    publish(files);
   }
 
   void abandon(FileSystem& files) noexcept override {
@@ -132,6 +135,20 @@ class NativeWriter final : public Writer {
   }
 
  private:
+  void publish(FileSystem& files) {
+    HiddenFiles& hidden = publication_.hidden();
+    Replacement replacement;
+    if (request_.overwrite) replacement.data_files = replaced_data_files(files, request_);
+    if (!replacement.data_files.empty()) replacement.store(files, hidden, /*sync=*/false);
+    publication_.publish(files);
+    try {
+      for (const std::string& name : replacement.data_files) files.remove(path_of(name));
+      hidden.remove_all(files);
+    } catch (const IoError&) {
+      return;  // The checkpoint stands, and the next write tries again.
+    }
+  }
+
   std::string path_of(std::string_view name) const {
     return path_inside(request_.path, name, request_.path);
   }
@@ -153,19 +170,19 @@ class NativeWriter final : public Writer {
   }
 
   FileLayout build_index(const std::vector<FileRow>& rows) const {
-    std::string tables = encode_tables({.id = request_.id,
-                                        .files = rows,
-                                        .shardings = contents_.shardings,
-                                        .tensors = contents_.rows,
-                                        .metadata = request_.catalog.metadata,
-                                        .tree = contents_.tree});
-    hdf5::Skeleton skeleton(path_of(kIndexName), std::ssize(tables));
+    ByteChain tables = encode_tables({.id = request_.id,
+                                      .files = rows,
+                                      .shardings = contents_.shardings,
+                                      .tensors = contents_.rows,
+                                      .metadata = request_.catalog.metadata},
+                                     contents_.tree);
+    hdf5::Skeleton skeleton(path_of(kIndexName), tables.size());
     skeleton.add_group(kReservedGroup);
     const std::int64_t offset =
-        skeleton.add_flat(reserved_name(kTablesName), DType::uint8, std::ssize(tables));
+        skeleton.add_flat(reserved_name(kTablesName), DType::uint8, tables.size());
     add_view(skeleton, request_.catalog.root, contents_.numbers, arrangement_, rows, request_.id);
     FileLayout layout = skeleton.finish();
-    layout.literals.push_back({offset, std::move(tables)});
+    layout.place(offset, std::move(tables));
     return layout;
   }
 
@@ -185,7 +202,8 @@ class NativeWriter final : public Writer {
   Contents contents_;
   Arrangement arrangement_;
   Publication publication_;
-  std::vector<std::string> obsolete_;
+  /// Those of the checkpoint that is replaced.
+  std::optional<Permissions> permissions_;
 };
 
 }  // namespace

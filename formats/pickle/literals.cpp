@@ -127,6 +127,32 @@ std::optional<std::string> to_latin1(std::string_view text) {
   return bytes;
 }
 
+std::size_t latin1_size(std::string_view bytes) {
+  std::size_t size = bytes.size();
+  for (const unsigned char byte : bytes) size += byte >> 7;
+  return size;
+}
+
+void append_latin1(std::string_view bytes, std::string& text) {
+  const std::size_t begin = text.size();
+  text.resize(begin + latin1_size(bytes));
+  char* next = text.data() + begin;
+  for (const unsigned char byte : bytes) {
+    if (byte >= 0x80) *next++ = static_cast<char>(0xc0 | byte >> 6);
+    *next++ = static_cast<char>(byte < 0x80 ? byte : 0x80 | (byte & 0x3f));
+  }
+}
+
+void stream_latin1(std::string_view bytes, const ByteSink& sink) {
+  constexpr std::size_t kStep = 256 << 10;
+  std::string text;
+  for (std::size_t at = 0; at < bytes.size(); at += kStep) {
+    text.clear();
+    append_latin1(bytes.substr(at, kStep), text);
+    sink(text);
+  }
+}
+
 bool is_utf8(std::string_view bytes) { return simdjson::validate_utf8(bytes.data(), bytes.size()); }
 
 }  // namespace shardwright::pickle

@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "shard/byte_chain.h"
+
 namespace shardwright::pickle {
 
 // The ways in which pickles spell numbers and strings. Each gives nothing for a faulty one.
@@ -20,6 +22,10 @@ std::optional<std::string> parse_quoted(std::string_view text);
 std::optional<std::string> parse_raw_unicode(std::string_view text);
 /// The code points of UTF-8 text as one byte each, which is how protocol 2 spells bytes.
 std::optional<std::string> to_latin1(std::string_view text);
+// The reverse of to_latin1(): the UTF-8 of one code point for each byte, and its size.
+std::size_t latin1_size(std::string_view bytes);
+void append_latin1(std::string_view bytes, std::string& text);
+void stream_latin1(std::string_view bytes, const ByteSink& sink);
 bool is_utf8(std::string_view bytes);
 
 }  // namespace shardwright::pickle

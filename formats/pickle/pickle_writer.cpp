@@ -1,18 +1,28 @@
 #include "formats/pickle/pickle_writer.h"
 
-#include <limits>
-
+#include "formats/pickle/literals.h"
+#include "formats/pickle/machine.h"
+#include "formats/pickle/tree_builder.h"
 #include "shard/fail.h"
 
 namespace shardwright::pickle {
+
+void require_readable_size(std::int64_t size) {
+  if (size <= kMaxSize) return;
+  fail<FormatError>(
+      "the state's names and plain values take at least {} bytes in PyTorch's formats, and only {} "
+      "can be read back. Keep large data in tensors, or write the native format",
+      size, kMaxSize);
+}
 
 Pickler::Pickler() {
   op(Opcode::proto);
   fixed<std::uint8_t>(2);
 }
 
-std::string Pickler::finish() {
+ByteChain Pickler::finish() {
   op(Opcode::stop);
+  require_readable_size(bytes_.size());
   return std::move(bytes_);
 }
 
@@ -48,16 +58,57 @@ void Pickler::integer(std::int64_t number) {
 void Pickler::long_integer(std::string_view bytes) {
   op(bytes.size() < 256 ? Opcode::long1 : Opcode::long4);
   bytes.size() < 256 ? fixed<std::uint8_t>(bytes.size()) : fixed<std::uint32_t>(bytes.size());
-  bytes_ += bytes;
+  bytes_.append(bytes);
+}
+
+// A reader makes a copy of the text for each use, and bounds those copies by the pickle's size. The
+// allowance that any checkpoint has beyond that is not drawn on, since DCP's pickles all share it.
+bool Pickler::may_recall(std::size_t size) {
+  const std::int64_t recalled = recalled_ + static_cast<std::int64_t>(size);
+  if (size > CopyBudget::kShortText && recalled > CopyBudget::kPerPickleByte * this->size()) {
+    return false;
+  }
+  recalled_ = recalled;
+  return true;
+}
+
+void Pickler::open_text(std::size_t size) {
+  require_readable_size(static_cast<std::int64_t>(size));
+  op(Opcode::binunicode);
+  fixed<std::uint32_t>(size);
 }
 
 void Pickler::text(std::string_view utf8) {
-  if (utf8.size() > std::numeric_limits<std::int32_t>::max())
-    fail<FormatError>("a pickle cannot hold text or bytes of over 2 GiB");
-  once("t" + std::string(utf8), [&] {
-    op(Opcode::binunicode);
-    fixed<std::uint32_t>(utf8.size());
-    bytes_ += utf8;
+  const auto [known, is_new] = memo_.try_emplace("t" + std::string(utf8));
+  if (!is_new && may_recall(utf8.size())) return recall(known->second);
+  open_text(utf8.size());
+  bytes_.append(utf8);
+  if (is_new) known->second = remember();
+}
+
+void Pickler::encode_latin1(const Write& write_text) {
+  global("_codecs", "encode");
+  write_text();
+  text("latin1");
+  op(Opcode::tuple2);
+  op(Opcode::reduce);
+}
+
+void Pickler::bytes(std::string_view content) {
+  std::string utf8;
+  append_latin1(content, utf8);
+  encode_latin1([&] { text(utf8); });
+}
+
+void Pickler::bytes(ByteChain content) {
+  std::size_t size = 0;
+  content.stream([&](std::string_view part) { size += latin1_size(part); });
+  const auto shared = std::make_shared<const ByteChain>(std::move(content));
+  encode_latin1([&] {
+    open_text(size);
+    bytes_.append(static_cast<std::int64_t>(size), [shared](const ByteSink& sink) {
+      shared->stream([&](std::string_view part) { stream_latin1(part, sink); });
+    });
   });
 }
 
@@ -65,7 +116,7 @@ void Pickler::global(std::string_view module, std::string_view name) {
   const std::string lines = fmt::format("{}\n{}\n", module, name);
   once("g" + lines, [&] {
     op(Opcode::global);
-    bytes_ += lines;
+    bytes_.append(lines);
   });
 }
 
@@ -78,10 +129,10 @@ void Pickler::integers(const Shape& numbers, Opcode tuple_or_list) {
 
 void Pickler::batch(const Write& items, Opcode closing) {
   op(Opcode::mark);
-  const std::size_t before = bytes_.size();
+  const std::int64_t before = size();
   items();
-  if (bytes_.size() > before) return op(closing);
-  bytes_.pop_back();
+  if (size() > before) return op(closing);
+  bytes_.tail().pop_back();
   if (closing == Opcode::tuple) op(Opcode::empty_tuple);
 }
 

@@ -3,6 +3,7 @@
 #include "formats/malformed.h"
 #include "formats/pickle/literals.h"
 #include "shard/limits.h"
+#include "shard/tensor_keys.h"
 #include "shard/tree.h"
 
 namespace shardwright::pickle {
@@ -12,8 +13,7 @@ static_assert(limits::kNesting < 255, "depths are kept in bytes");
 
 // With a list's links, a hash table's node and the allocator's headers.
 constexpr std::size_t kDictItemCost = sizeof(DictItem) + 80;
-// Names and keys are shared all the time, and a short one costs less than the Value around it.
-constexpr std::size_t kShortText = 64;
+constexpr std::size_t kShortText = CopyBudget::kShortText;
 
 // Protocols up to 2 write Python 2's names.
 Global modern(Global type) {
@@ -170,7 +170,7 @@ Value TreeBuilder::convert_node(Ref ref, int depth) {
     case Kind::list:
       return convert_items<List>(ref, depth);
     case Kind::dict:
-      return convert_entries(graph.items(ref), depth);
+      return without_tensor_keys(convert_entries(graph.items(ref), depth), depth);
     case Kind::global:
       return convert_global(ref);
     // These three take the form that the older protocols give them.
@@ -248,7 +248,7 @@ Value TreeBuilder::convert_call(Ref ref, int depth) {
       if (!graph.items(parts.state).empty()) {
         dict.attributes() = convert_part(parts.state, graph.items(parts.state));
       }
-      return dict;
+      return without_tensor_keys(std::move(dict), depth);
     }
   }
   return convert_object(ref, depth);

@@ -14,8 +14,13 @@ namespace shardwright::pickle {
 /// tree. This is the memory that the second and later copies may take in one checkpoint.
 class CopyBudget {
  public:
+  static constexpr std::int64_t kPerPickleByte = 8;
+  /// Names and keys are shared all the time, and one this short costs less than the Value around
+  /// it.
+  static constexpr std::size_t kShortText = 64;
+
   /// Larger pickles may share more.
-  void allow_for(const Graph& graph) { left_ += 8 * graph.size(); }
+  void allow_for(const Graph& graph) { left_ += kPerPickleByte * graph.size(); }
   /// Throws Malformed once the budget is spent.
   void spend(std::size_t bytes);
 

@@ -8,6 +8,8 @@
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
+#include "shard/packed_value.h"
+#include "shard/tensor_keys.h"
 #include "shard/tree.h"
 
 namespace shardwright::pickle {
@@ -28,12 +30,14 @@ bool has_python_class(const Object& object) {
 
 class Pickler::TreeWriter {
  public:
-  TreeWriter(Pickler& out, const WriteTensor& write_tensor)
-      : out_(out), write_tensor_(write_tensor) {}
+  TreeWriter(Pickler& out, const WriteTensor& write_tensor, int depth)
+      : out_(out), write_tensor_(write_tensor), open_(depth) {}
 
   void write(const Value& node) {
-    if (open_.size() > limits::kNesting - 2) {
-      fail<FormatError>("the state is nested over {} levels deep", limits::kNesting - 2);
+    require_depth(0);
+    if (const PackedPtr packed = packed_in(node)) {
+      require_depth(packed->height);
+      return out_.packed(packed);
     }
     open_.emplace_back();
     std::visit([this](const auto& held) { put(held); }, node.variant());
@@ -41,6 +45,12 @@ class Pickler::TreeWriter {
   }
 
  private:
+  void require_depth(int levels_below) const {
+    if (open_.size() + levels_below > limits::kNesting - 2) {
+      fail<FormatError>("the state is nested over {} levels deep", limits::kNesting - 2);
+    }
+  }
+
   void put(const None&) { out_.op(Opcode::none); }
   void put(bool flag) { out_.boolean(flag); }
   void put(std::int64_t number) { out_.integer(number); }
@@ -56,17 +66,7 @@ class Pickler::TreeWriter {
     put(Bytes{text});
   }
 
-  void put(const Bytes& bytes) {
-    std::string code_points;
-    for (const unsigned char byte : bytes.data) {
-      if (byte >= 0x80) code_points += static_cast<char>(0xc0 | byte >> 6);
-      code_points += static_cast<char>(byte < 0x80 ? byte : 0x80 | (byte & 0x3f));
-    }
-    out_.call("_codecs", "encode", [&] {
-      out_.text(code_points);
-      out_.text("latin1");
-    });
-  }
+  void put(const Bytes& bytes) { out_.bytes(bytes.data); }
 
   void put(const Tuple& items) {
     out_.tuple([&] { write_each(items); });
@@ -99,6 +99,7 @@ class Pickler::TreeWriter {
 
   void put(const Object& object) {
     if (object.kind == Object::Kind::cycle) return put_cycle(object);
+    if (const List* pairs = pairs_with_tensor_keys(object)) return put_pairs(object, *pairs);
     if (!has_python_class(object)) {
       if (contains_tensor(object))
         fail<FormatError>("a pickle cannot name the class {}, which holds tensors",
@@ -119,13 +120,43 @@ class Pickler::TreeWriter {
     // These two are no objects in Python, but take a level of the tree.
     open_.emplace_back();
     if (const Value* items = parts.find("items"))
-      out_.batch([&] { write_each(items->as<List>()); }, Opcode::appends);
+      out_.batch([&] { write_contents(*items); }, Opcode::appends);
     if (const Value* entries = parts.find("entries"))
-      out_.batch([&] { write_items(entries->as<Dict>()); }, Opcode::setitems);
+      out_.batch([&] { write_contents(*entries); }, Opcode::setitems);
     open_.pop_back();
     if (const Value* state = parts.find("state")) {
       write(*state);
       out_.op(Opcode::build);
+    }
+  }
+
+  // Python gets the dict that the record stands for.
+  void put_pairs(const Object& record, const List& pairs) {
+    record.name == "dict" ? out_.op(Opcode::empty_dict)
+                          : out_.call(record.module, record.name, [] {});
+    open_.back() = out_.remember();
+    out_.batch([&] { write_pairs(pairs); }, Opcode::setitems);
+  }
+
+  void write_pairs(const List& pairs) {
+    // The record's arguments, list and pair are no objects in Python, but take levels of the tree.
+    open_.resize(open_.size() + 3);
+    for (const Value& pair : pairs) write_each(pair.as<Tuple>());
+    open_.resize(open_.size() - 3);
+  }
+
+  // What has been appended to an object, or set in it by key.
+  void write_contents(const Value& container) {
+    const auto* record = container.get_if<Object>();
+    if (const PackedPtr packed = packed_in(container)) {
+      require_depth(packed->height - 1);
+      out_.packed(packed, false);
+    } else if (const List* pairs = record != nullptr ? pairs_with_tensor_keys(*record) : nullptr) {
+      write_pairs(*pairs);
+    } else if (const auto* dict = container.get_if<Dict>()) {
+      write_items(*dict);
+    } else {
+      write_each(container.as<List>());
     }
   }
 
@@ -182,8 +213,8 @@ class Pickler::TreeWriter {
   std::vector<std::optional<std::uint32_t>> open_;
 };
 
-void Pickler::tree(const Value& root, const WriteTensor& write_tensor) {
-  TreeWriter(*this, write_tensor).write(root);
+void Pickler::tree(const Value& root, const WriteTensor& write_tensor, int depth) {
+  TreeWriter(*this, write_tensor, depth).write(root);
 }
 
 }  // namespace shardwright::pickle

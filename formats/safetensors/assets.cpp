@@ -21,6 +21,11 @@ bool is_asset(std::string_view name) {
           std::ranges::any_of(kEnds, [&](auto end) { return name.ends_with(end); }));
 }
 
+AssetKind kind_of_asset(std::string_view name) {
+  if (name == "config.json" || name == "generation_config.json") return AssetKind::model;
+  return name.ends_with("processor_config.json") ? AssetKind::processor : AssetKind::tokenizer;
+}
+
 std::string assets_beside(FileSystem& files, const std::string& path) {
   if (files.kind(path) == PathKind::directory) return path;
   const std::string rooted = "/" + path;

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "formats/recognize.h"
+#include "formats/safetensors/tree_entry.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -221,24 +222,34 @@ std::string json_string(std::string_view text, const std::string& path) {
 
 Header read_header(const File& file) { return HeaderReader(file).read(); }
 
-std::string encode_header(const Header& header, const std::string& path) {
-  std::string json = fmt::format(R"({{"{}":{{)", kMetadataKey);
+ByteChain encode_header(const Header& header, const ByteChain& tree_entry,
+                        const std::string& path) {
+  ByteChain json(fmt::format(R"({{"{}":{{)", kMetadataKey));
+  const auto add_key = [&](std::string_view key) {
+    json.append((json.tail().ends_with('{') ? "" : ",") + json_string(key, path) + ':');
+  };
   for (const auto& [key, text] : header.metadata) {
-    if (json.back() != '{') json += ',';
-    json += json_string(key, path) + ':' + json_string(text, path);
+    add_key(key);
+    json.append(json_string(text, path));
   }
-  json += '}';
-  for (const TensorRecord& record : header.tensors) json += ',' + encode_tensor(record, path);
-  json += '}';
-  json.append((kLengthSize - json.size() % kLengthSize) % kLengthSize, ' ');
-  if (std::ssize(json) > kMaxHeaderSize) {
+  if (!tree_entry.empty()) {
+    add_key(kTreeKey);
+    json.append("\"");
+    json.append(tree_entry);  // Base64 needs no escapes.
+    json.append("\"");
+  }
+  json.append("}");
+  for (const TensorRecord& record : header.tensors) json.append(',' + encode_tensor(record, path));
+  json.append("}");
+  json.append(std::string((kLengthSize - json.size() % kLengthSize) % kLengthSize, ' '));
+  if (json.size() > kMaxHeaderSize) {
     fail<FormatError>(
         "{}: the names and plain values need a header of {} bytes, and safetensors allows {}",
         printable(path), json.size(), kMaxHeaderSize);
   }
-  BinaryWriter length;
-  length.fixed<std::uint64_t>(json.size());
-  return length.take() + json;
+  ByteChain all(encode_fixed(json.size()));
+  all.append(json);
+  return all;
 }
 
 std::map<std::string, Shape> take_saved_offsets(Header& header, const std::string& path) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/io/file_system.h"
+#include "shard/byte_chain.h"
 #include "shard/entry.h"
 
 // The JSON of safetensors files and of their indexes.
@@ -35,8 +36,9 @@ struct Header {
 /// Checks what the owner checks: every range has its tensor's size, and together they tile the
 /// data.
 Header read_header(const File& file);
-/// The bytes before the data. Throws a FormatError for what safetensors cannot hold.
-std::string encode_header(const Header& header, const std::string& path);
+/// The bytes before the data. `tree_entry`, unless it is empty, joins the metadata. Throws a
+/// FormatError for what safetensors cannot hold.
+ByteChain encode_header(const Header& header, const ByteChain& tree_entry, const std::string& path);
 
 /// In quotes. Throws a FormatError, naming `path`, if it is not UTF-8.
 std::string json_string(std::string_view text, const std::string& path);

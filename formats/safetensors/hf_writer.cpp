@@ -1,6 +1,7 @@
 // A model folder as Transformers' save_pretrained() leaves it.
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "formats/directory_writer.h"
 #include "formats/foreign_writers.h"
@@ -8,11 +9,17 @@
 #include "formats/safetensors/assets.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/layout_writer.h"
+#include "formats/safetensors/model_config.h"
 #include "shard/fail.h"
+#include "shard/option_names.h"
 
 namespace shardwright {
 namespace safetensors {
 namespace {
+
+constexpr const char* kConfig = "config.json";
+// More than an index has around its list of tensors.
+constexpr std::int64_t kIndexFrame = 256;
 
 // A name that shows the state to be more than a model's weights, or empty.
 std::string sign_of_snapshot(const Value& root) {
@@ -36,14 +43,43 @@ std::string sign_of_snapshot(const Value& root) {
   return sign;
 }
 
+std::string whole_snapshot_option() {
+  return std::string(
+      for_caller({"--whole-snapshot", "whole_snapshot=True", "SaveOptions::whole_snapshot"}));
+}
+
 // from_pretrained() would only warn of names that it does not know, and go on with random weights.
 void refuse_snapshot(const WriteRequest& request) {
   const std::string sign = request.whole_snapshot ? "" : sign_of_snapshot(request.catalog.root);
   if (sign.empty()) return;
   fail<UsageError>(
       "{}: the state is a training snapshot, which holds {}, but hf is for a model's weights. Pick "
-      "them with --select NAME, or write everything with --whole-snapshot",
-      printable(request.path), quote(sign));
+      "them {}, or write everything with {}",
+      printable(request.path), quote(sign),
+      for_caller({"with --select NAME", "by saving the model itself", "with a policy's select"}),
+      whole_snapshot_option());
+}
+
+// PEFT moves each adapted layer's weights under "base_layer", and the model under "base_model".
+void refuse_adapters(const WriteRequest& request, const std::vector<NamedEntry>& tensors,
+                     std::string_view mark) {
+  const auto find = [&](std::string_view part) {
+    return std::ranges::find_if(
+        tensors, [&](const NamedEntry& tensor) { return tensor.name.find(part) != part.npos; });
+  };
+  const auto marked = find(mark);
+  if (request.whole_snapshot || marked == tensors.end()) return;
+  if (find(".lora_") == tensors.end() && !marked->name.starts_with("base_model.model.")) return;
+  fail<UsageError>(
+      "{}: the state has PEFT's names, such as {}, under which from_pretrained() would not find "
+      "the "
+      "weights. Merge the adapters first, choose another format, or write it as it is with {}",
+      printable(request.path), quote(marked->name), whole_snapshot_option());
+}
+
+std::string text_of(FileSystem& files, const std::string& folder, const std::string& name) {
+  const auto file = files.open(path_inside(folder, name, folder));
+  return file->read_string(0, file->size());
 }
 
 std::int64_t size_in_bytes(const NamedEntry& tensor) {
@@ -53,8 +89,9 @@ std::int64_t size_in_bytes(const NamedEntry& tensor) {
 class HfWriter final : public DirectoryWriter {
  public:
   explicit HfWriter(const WriteRequest& request)
-      : DirectoryWriter(request), tensors_(distinctly_named_tensors(request)) {
+      : DirectoryWriter(request, "hf"), tensors_(distinctly_named_tensors(request)) {
     refuse_snapshot(request);
+    refuse_adapters(request, tensors_, ".base_layer.");
     if (request.max_shard_size < 1)
       fail<UsageError>("the largest size of a shard must be above zero");
     std::int64_t filled = 0;
@@ -73,12 +110,8 @@ class HfWriter final : public DirectoryWriter {
   std::size_t file_count() const override { return starts_.size() - 1; }
   std::vector<std::string> warnings() const override { return warnings_; }
 
-  // The first file has the state tree and the source's metadata.
   FileLayout file(std::size_t index) const override {
-    FileLayout layout = lay_out(
-        tensors_in(index),
-        index == 0 ? metadata_of(request) : std::map<std::string, std::string>{{"format", "pt"}},
-        request.path);
+    FileLayout layout = lay_out(tensors_in(index), request, index == 0);
     layout.path = path_of(file_name(index, {}));
     return layout;
   }
@@ -99,26 +132,59 @@ class HfWriter final : public DirectoryWriter {
                          ? request.assets
                          : assets_beside(files, request.source);
     if (!assets_folder_.empty()) assets_ = list_assets(files, assets_folder_);
+    refuse_stale_assets(files, staying);
+    made_ = request.own_assets;
+    state_dtype(files, staying);
+    std::erase_if(assets_, [&](const std::string& name) { return made_.contains(name); });
+    if (made_.contains(kConfig) || std::ranges::binary_search(assets_, kConfig) ||
+        std::ranges::binary_search(staying, kConfig)) {
+      // Adapters alone, beside a model's configuration, would be taken for that model.
+      if (std::ranges::any_of(tensors_, [](const NamedEntry& tensor) {
+            return tensor.name.find(".lora_") != std::string::npos;
+          })) {
+        refuse_adapters(request, tensors_, "base_model.model.");
+      }
+      return;
+    }
+    // from_pretrained() fails without one, so nobody who misses this gets a wrong model.
+    warnings_.push_back(fmt::format(
+        "there is no config.json to carry along, and from_pretrained() needs one; {} names a "
+        "folder that has it",
+        for_caller({"--assets", "assets=", "SaveOptions::assets"})));
+  }
+
+  // Transformers would read what is left of another model's tokenizer, or its generation settings,
+  // together with the new files. What lies beside unchanged ones has been put there for this model.
+  void refuse_stale_assets(FileSystem& files, const std::vector<std::string>& staying) const {
+    std::set<AssetKind> changed;
+    for (const std::string& name : assets_) {
+      if (!std::ranges::binary_search(staying, name) ||
+          text_of(files, assets_folder_, name) != text_of(files, request.path, name)) {
+        changed.insert(kind_of_asset(name));
+      }
+    }
     std::vector<std::string> stale;
     std::ranges::copy_if(staying, std::back_inserter(stale), [&](const std::string& name) {
-      return is_asset(name) && !std::ranges::binary_search(assets_, name);
+      return is_asset(name) && changed.contains(kind_of_asset(name)) &&
+             !std::ranges::binary_search(assets_, name) && !request.own_assets.contains(name);
     });
-    if (!assets_.empty() && !stale.empty()) {
-      warnings_.push_back(fmt::format("these files of the old model stay beside the new one's: {}",
-                                      list_briefly(stale)));
-    }
-    if (std::ranges::binary_search(assets_, "config.json") ||
-        std::ranges::binary_search(staying, "config.json"))
+    refuse_beside(stale);
+  }
+
+  // from_pretrained() casts the weights to the dtype that the configuration names.
+  void state_dtype(FileSystem& files, const std::vector<std::string>& staying) {
+    const bool is_copied = std::ranges::binary_search(assets_, kConfig);
+    if (!request.weights_dtype || (!is_copied && !std::ranges::binary_search(staying, kConfig)))
       return;
-    warnings_.emplace_back(
-        "there is no config.json to carry along, and from_pretrained() needs one; --assets names a "
-        "folder that has it");
+    const std::string config = text_of(files, is_copied ? assets_folder_ : request.path, kConfig);
+    made_[kConfig] = config_with_dtype(config, *request.weights_dtype);
   }
 
   void complete(FileSystem& files, const std::vector<std::string>& /*receipts*/) override {
     for (const std::string& name : assets_)
       copy_file(files, path_inside(assets_folder_, name, assets_folder_), path_of(name),
                 request.sync);
+    for (const auto& [name, text] : made_) write_small_file(files, name, text);
     if (file_count() == 1) return;
     std::int64_t total = 0;
     std::string places;
@@ -128,6 +194,10 @@ class HfWriter final : public DirectoryWriter {
         places += fmt::format("{}\n    {}: \"{}\"", places.empty() ? "" : ",",
                               json_string(tensor.name, request.path), file_name(index, {}));
       }
+    }
+    if (std::ssize(places) > kMaxHeaderSize - kIndexFrame) {
+      fail<FormatError>("{}: the tensors' names need an index of over {} bytes, which is not read",
+                        printable(request.path), kMaxHeaderSize);
     }
     write_small_file(
         files, "model.safetensors.index.json",
@@ -139,7 +209,9 @@ class HfWriter final : public DirectoryWriter {
   std::vector<NamedEntry> tensors_;
   std::vector<std::size_t> starts_{0};
   std::string assets_folder_;
+  // The assets that are copied from that folder, and the text of those that are made.
   std::vector<std::string> assets_;
+  std::map<std::string, std::string> made_;
   std::vector<std::string> warnings_;
 };
 

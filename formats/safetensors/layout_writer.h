@@ -8,10 +8,8 @@ namespace shardwright::safetensors {
 
 /// Throws FormatError if two have one name.
 std::vector<NamedEntry> distinctly_named_tensors(const WriteRequest& request);
-/// The catalog's, with "format" and the state tree.
-std::map<std::string, std::string> metadata_of(const WriteRequest& request);
-/// One file, without its path. Messages call it `path`.
-FileLayout lay_out(std::span<const NamedEntry> tensors, std::map<std::string, std::string> metadata,
-                   const std::string& path);
+/// One file, without its path. The first of a checkpoint's files has the catalog's metadata and the
+/// state tree.
+FileLayout lay_out(std::span<const NamedEntry> tensors, const WriteRequest& request, bool is_first);
 
 }  // namespace shardwright::safetensors

@@ -17,11 +17,27 @@ namespace {
 
 constexpr std::string_view kVersionPrefix = "1:";
 
-std::string to_base64(std::string_view bytes) {
-  std::string text(bytes.size() / 3 * 4 + 5, '\0');
-  text.resize(b64_ntop(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
-                       text.data(), text.size()));
-  return text;
+// Three bytes become four characters, so only the last part may have another size.
+void stream_base64(const ByteChain& bytes, const ByteSink& sink) {
+  constexpr std::size_t kStep = 3 << 16;
+  std::string held;
+  std::string text;
+  const auto flush = [&] {
+    text.resize(held.size() / 3 * 4 + 5);
+    text.resize(b64_ntop(reinterpret_cast<const unsigned char*>(held.data()), held.size(),
+                         text.data(), text.size()));
+    sink(text);
+    held.clear();
+  };
+  bytes.stream([&](std::string_view part) {
+    while (!part.empty()) {
+      const std::size_t taken = std::min(part.size(), kStep - held.size());
+      held += part.substr(0, taken);
+      part.remove_prefix(taken);
+      if (held.size() == kStep) flush();
+    }
+  });
+  flush();
 }
 
 // Empty if `text` is not base64.
@@ -46,8 +62,8 @@ bool is_told_by_names(const Value& root) {
 
 }  // namespace
 
-std::optional<std::string> encode_tree_entry(const Value& root, const std::string& path) {
-  if (is_told_by_names(root)) return std::nullopt;
+ByteChain encode_tree_entry(const Value& root, const std::string& path) {
+  if (is_told_by_names(root)) return {};
   std::map<std::string, const Value*> by_name;
   walk(root, [&](const std::string& name, const Value& node) {
     if (node.is<StoredTensor>()) by_name[name] = &node;
@@ -72,10 +88,14 @@ std::optional<std::string> encode_tree_entry(const Value& root, const std::strin
     }
     return numbers[&node];
   };
-  encode_tree(root, number_tensor, out);
-  BinaryWriter sum;
-  sum.fixed(crc32_of(bytes_of(out.bytes())));
-  return std::string(kVersionPrefix) + to_base64(sum.take() + out.bytes());
+  ByteChain fields(out.take());
+  fields.append(encode_tree(root, number_tensor));
+  const auto summed = std::make_shared<ByteChain>(encode_fixed(fields.crc32()));
+  summed->append(fields);
+  ByteChain text{std::string(kVersionPrefix)};
+  text.append((summed->size() + 2) / 3 * 4,
+              [summed](const ByteSink& sink) { stream_base64(*summed, sink); });
+  return text;
 }
 
 std::optional<Value> decode_tree_entry(

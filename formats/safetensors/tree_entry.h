@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "shard/byte_chain.h"
 #include "shard/catalog.h"
 #include "shard/tree.h"
 
@@ -14,7 +15,7 @@ namespace shardwright::safetensors {
 inline constexpr std::string_view kTreeKey = "shardwright.tree";
 
 /// The entry's text, or nothing where the names say it all. No two tensors have the same name.
-std::optional<std::string> encode_tree_entry(const Value& root, const std::string& path);
+ByteChain encode_tree_entry(const Value& root, const std::string& path);
 
 /// The tree that `text` describes, in which the tensor `names[i]` is `make_tensor(i, role)`. Gives
 /// nothing if the entry is of a later version or was made for other names; throws if it is damaged.

@@ -22,21 +22,13 @@ std::vector<NamedEntry> distinctly_named_tensors(const WriteRequest& request) {
   return tensors;
 }
 
-std::map<std::string, std::string> metadata_of(const WriteRequest& request) {
-  std::map<std::string, std::string> metadata = request.catalog.metadata;
-  metadata.emplace("format", "pt");
-  const std::string key(kTreeKey);
-  metadata.erase(key);
-  if (auto tree = encode_tree_entry(request.catalog.root, request.path)) {
-    metadata[key] = std::move(*tree);
-  }
-  return metadata;
-}
-
 // The header keeps the tree's order. The data has the widest elements first, which aligns them all.
-FileLayout lay_out(std::span<const NamedEntry> tensors, std::map<std::string, std::string> metadata,
-                   const std::string& path) {
-  Header header{.metadata = std::move(metadata)};
+FileLayout lay_out(std::span<const NamedEntry> tensors, const WriteRequest& request,
+                   bool is_first) {
+  Header header;
+  if (is_first) header.metadata = request.catalog.metadata;
+  header.metadata.emplace("format", "pt");
+  header.metadata.erase(std::string(kTreeKey));
   std::map<std::int64_t, std::vector<std::size_t>, std::greater<>> by_width;
   for (const NamedEntry& tensor : tensors) {
     by_width[size_of(tensor.entry->dtype)].push_back(header.tensors.size());
@@ -55,8 +47,11 @@ FileLayout lay_out(std::span<const NamedEntry> tensors, std::map<std::string, st
     }
     if (!region.slots.empty()) layout.regions.push_back(std::move(region));
   }
-  layout.literals.push_back({0, encode_header(header, path)});
-  const std::int64_t data_offset = std::ssize(layout.literals[0].bytes);
+  ByteChain encoded = encode_header(
+      header, is_first ? encode_tree_entry(request.catalog.root, request.path) : ByteChain(),
+      request.path);
+  const std::int64_t data_offset = encoded.size();
+  layout.place(0, std::move(encoded));
   for (Region& region : layout.regions) region.offset += data_offset;
   layout.skip(data_offset);
   return layout;
@@ -66,8 +61,7 @@ FileLayout lay_out(std::span<const NamedEntry> tensors, std::map<std::string, st
 
 std::unique_ptr<Writer> make_safetensors_writer(const WriteRequest& request) {
   const std::vector<NamedEntry> tensors = safetensors::distinctly_named_tensors(request);
-  return std::make_unique<FileWriter>(
-      request, safetensors::lay_out(tensors, safetensors::metadata_of(request), request.path));
+  return std::make_unique<FileWriter>(request, safetensors::lay_out(tensors, request, true));
 }
 
 }  // namespace shardwright

@@ -47,9 +47,28 @@ void write_plain_tensor(Pickler& out, DType dtype, const Shape& shape, const Ten
 
 bool can_require_grad(DType dtype) { return is_floating_point(dtype) || is_complex(dtype); }
 
-std::string pickled(const Value& value) {
+ByteChain pickled(const Value& value) {
   Pickler out;
   out.tree(value, {});
+  return out.finish();
+}
+
+constexpr int kLegacyStreamVersion = 1001;
+
+// The legacy stream's description of the writer's machine, which has room for the annex.
+ByteChain pickled_system(const ByteChain& annex) {
+  Pickler out;
+  out.dict([&] {
+    out.text("protocol_version");
+    out.integer(kLegacyStreamVersion);
+    out.text("little_endian");
+    out.boolean(true);
+    out.text("type_sizes");
+    out.tree(Dict{{"short", 2}, {"int", 4}, {"long", 4}}, {});
+    if (annex.empty()) return;
+    out.text(kAnnexName);
+    out.bytes(annex);
+  });
   return out.finish();
 }
 
@@ -98,7 +117,8 @@ std::string storage_record(std::size_t storage) {
 }
 
 // No ".format_version": it would promise PyTorch's exact offsets.
-void add_structure(ZipWriter& zip, std::string_view pickle, std::string_view annex) {
+void add_structure(ZipWriter& zip, const ByteChain& pickle, const ByteChain& annex) {
+  pickle::require_readable_size(annex.size());
   const std::string folder(kFolder);
   zip.add(folder + "data.pkl", pickle);
   zip.add(folder + "byteorder", "little");
@@ -119,29 +139,27 @@ void Archive::add_tree(const Value& root) {
   });
 }
 
-void Archive::lay_out(FileLayout& layout, std::string_view annex) {
+void Archive::lay_out(FileLayout& layout, const ByteChain& annex) {
   if (style_ == Style::zip) {
     ZipWriter zip(layout);
     add_structure(zip, pickler_.finish(), annex);
     for (std::size_t i = 0; i < storages_.size(); ++i) zip.add(storage_record(i), storages_[i]);
     return zip.finish();
   }
-  constexpr int kVersion = 1001;
-  Dict system{{"protocol_version", kVersion},
-              {"little_endian", true},
-              {"type_sizes", Dict{{"short", 2}, {"int", 4}, {"long", 4}}}};
-  if (!annex.empty()) system[std::string(kAnnexName)] = Bytes{std::string(annex)};
   List keys;
   for (std::size_t i = 0; i < storages_.size(); ++i) keys.emplace_back(std::to_string(i));
-  layout.append(pickled(BigInt{"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"}) + pickled(kVersion) +
-                pickled(system) + pickler_.finish() + pickled(keys));
+  layout.append(pickled(BigInt{"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"}));
+  layout.append(pickled(kLegacyStreamVersion));
+  layout.append(pickled_system(annex));
+  layout.append(pickler_.finish());
+  layout.append(pickled(keys));
   for (const Slot& slot : storages_) {
     layout.append(encode_fixed(counted_size(slot.entry->dtype, numel(slot.box.shape))));
     if (!slot.box.empty()) layout.regions.push_back({layout.skip(slot.nbytes()), {slot}});
   }
 }
 
-std::string annex_beside(const Pickler& pickler, const Catalog& catalog, const std::string& path) {
+ByteChain annex_beside(const Pickler& pickler, const Catalog& catalog, const std::string& path) {
   const std::vector<NamedEntry> tensors = stored_tensors(catalog.root);
   const bool loses_nothing =
       pickler.is_exact() && catalog.metadata.empty() &&
@@ -150,7 +168,7 @@ std::string annex_beside(const Pickler& pickler, const Catalog& catalog, const s
         return role != Role::buffer &&
                (role != Role::parameter || can_require_grad(tensor.entry->dtype));
       });
-  return loses_nothing ? std::string() : encode_annex(catalog, outline_of(catalog.root), path);
+  return loses_nothing ? ByteChain() : encode_annex(catalog, outline_of(catalog.root), path);
 }
 
 std::vector<std::string> warnings_about(const std::set<std::string>& foreign_names) {

@@ -28,7 +28,7 @@ void write_tensor_properties(pickle::Pickler& out, std::string_view module,
 /// The name of a storage's record in a zip.
 std::string storage_record(std::size_t storage);
 /// Adds the records other than storages. An empty `annex` is left out.
-void add_structure(ZipWriter& zip, std::string_view pickle, std::string_view annex);
+void add_structure(ZipWriter& zip, const ByteChain& pickle, const ByteChain& annex);
 
 /// What one torch.save call would write: a pickle, and a dense storage for each tensor in it.
 class Archive {
@@ -41,7 +41,7 @@ class Archive {
   /// Pickles a tree, with each tensor whole.
   void add_tree(const Value& root);
   /// Ends the pickle, and appends everything to `layout`.
-  void lay_out(FileLayout& layout, std::string_view annex = {});
+  void lay_out(FileLayout& layout, const ByteChain& annex = {});
 
  private:
   Style style_;
@@ -50,8 +50,8 @@ class Archive {
 };
 
 /// The annex that a catalog needs beside its pickle, or nothing if the pickle says it all.
-std::string annex_beside(const pickle::Pickler& pickler, const Catalog& catalog,
-                         const std::string& path);
+ByteChain annex_beside(const pickle::Pickler& pickler, const Catalog& catalog,
+                       const std::string& path);
 /// A warning if loading the pickle in Python would run foreign code.
 std::vector<std::string> warnings_about(const std::set<std::string>& foreign_names);
 

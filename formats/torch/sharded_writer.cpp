@@ -2,10 +2,14 @@
 #include <algorithm>
 
 #include "formats/annex.h"
+#include "formats/checkpoint_files.h"
+#include "formats/dcp/dcp.h"
 #include "formats/directory_writer.h"
 #include "formats/foreign_writers.h"
 #include "formats/ranks/unite.h"
 #include "formats/recognize.h"
+#include "formats/run/steps.h"
+#include "formats/safetensors/safetensors.h"
 #include "formats/torch/archive_writer.h"
 #include "formats/torch/torch_set.h"
 #include "shard/fail.h"
@@ -183,7 +187,7 @@ class ShardedTensorWriter {
 
 class ShardedWriter final : public DirectoryWriter {
  public:
-  explicit ShardedWriter(const WriteRequest& request) : DirectoryWriter(request) {
+  explicit ShardedWriter(const WriteRequest& request) : DirectoryWriter(request, "torch-sharded") {
     Pickler values;
     values.tree(request.catalog.root, [&](const EntryPtr&) { values.op(Opcode::none); });
     warnings_ = warnings_about(values.foreign_names());
@@ -221,7 +225,7 @@ class ShardedWriter final : public DirectoryWriter {
     archive.lay_out(
         layout, shard == 0
                     ? encode_annex(request.catalog, outline_of(request.catalog.root), request.path)
-                    : "in rank 0's file");
+                    : ByteChain(std::string(kAnnexOfLaterRanks)));
     return layout;
   }
 
@@ -230,11 +234,17 @@ class ShardedWriter final : public DirectoryWriter {
     return numel(entry.shape) == 0 || request.replicated.contains(&entry);
   }
   std::string file_name(std::size_t shard, const std::string& /*receipt*/) const override {
-    return fmt::format("rank_{}.pt", shard);
+    return rank_file_name(shard);
   }
+  // With no index, this is the last thing that a reader looks for.
   void examine(FileSystem& /*files*/, const std::vector<std::string>& staying) override {
     refuse_beside(checkpoint_names(staying));
-    refuse_beside(torch_rank_names(staying));
+    std::vector<std::string> others = torch_rank_names(staying);
+    std::ranges::copy_if(staying, std::back_inserter(others), [](const std::string& name) {
+      return is_dcp_rank_file(name) || is_rank_safetensors_name(name);
+    });
+    for (const SavedStep& step : steps_among(staying)) others.push_back(step.name);
+    refuse_beside(others);
   }
   void complete(FileSystem&, const std::vector<std::string>&) override {}
 

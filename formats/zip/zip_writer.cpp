@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "formats/zip/fields.h"
+#include "formats/zip/zip_reader.h"
 #include "shard/binary.h"
 #include "shard/crc.h"
+#include "shard/fail.h"
 
 namespace shardwright {
 namespace {
@@ -63,6 +65,11 @@ void ZipWriter::add(const std::string& name, std::string_view content) {
   layout_.append(content);
 }
 
+void ZipWriter::add(const std::string& name, const ByteChain& content) {
+  layout_.size = reserve(name, content.size(), content.crc32());
+  layout_.append(content);
+}
+
 void ZipWriter::add(const std::string& name, const Slot& slot) {
   const std::int64_t offset = reserve(name, slot.nbytes(), 0);
   if (slot.box.empty()) return;
@@ -72,6 +79,10 @@ void ZipWriter::add(const std::string& name, const Slot& slot) {
 }
 
 void ZipWriter::finish() {
+  if (std::ssize(records_) > kMostRecords) {
+    fail<FormatError>("the state needs a zip of {} records, and only {} can be read back",
+                      records_.size(), kMostRecords);
+  }
   const std::int64_t directory_offset = layout_.size - begin_;
   for (const Record& record : records_) {
     if (record.region)

@@ -14,6 +14,7 @@ class ZipWriter {
   explicit ZipWriter(FileLayout& layout) : layout_(layout), begin_(layout.size) {}
 
   void add(const std::string& name, std::string_view content);
+  void add(const std::string& name, const ByteChain& content);
   /// A record of payload, whose checksum the engine fills in. The slot may be empty.
   void add(const std::string& name, const Slot& slot);
   /// A record whose content the caller writes, at the offset that this returns.

@@ -80,6 +80,7 @@ void bind_tensors(nb::module_& module) {
   nb::class_<Sharding>(module, "Sharding")
       .def_static("of_mesh", mesh_sharding)
       .def_static("of_boxes", box_sharding);
+  module.def("pack", pack);
   module.def("whole_tensor", whole_tensor);
   module.def("sharded_tensor", sharded_tensor);
 }

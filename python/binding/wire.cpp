@@ -1,5 +1,10 @@
 #include "python/binding/wire.h"
 
+#include "shard/fail.h"
+#include "shard/packed_value.h"
+#include "shard/tensor_keys.h"
+#include "shard/tree.h"
+
 namespace shardwright::python {
 namespace {
 
@@ -24,15 +29,37 @@ Value integer_from(nb::handle number) {
   return BigInt{bytes_in(number.attr("to_bytes")(size, "little", nb::arg("signed") = true))};
 }
 
+// Surrogates stand for bytes that are not UTF-8, and only those can be read back as they were.
+Value text_from(nb::handle text) {
+  if (const nb::object utf8 = nb::steal(PyUnicode_AsUTF8String(text.ptr())); utf8.is_valid())
+    return bytes_in(utf8);
+  PyErr_Clear();
+  const nb::object escaped = nb::steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", kBadBytes));
+  PyErr_Clear();
+  if (!escaped.is_valid() || !to_text(bytes_in(escaped)).equal(text)) {
+    fail<UsageError>("the text {:.100} has a lone surrogate, which a checkpoint cannot hold",
+                     nb::repr(text).c_str());
+  }
+  return bytes_in(escaped);
+}
+
 Dict items_from(nb::handle pairs) {
   Dict dict;
-  for (const nb::handle pair : pairs) dict[from_wire(pair[0])] = from_wire(pair[1]);
+  for (const nb::handle pair : pairs) {
+    Value key = from_wire(pair[0]);
+    unpack_all(key);
+    const std::size_t size = dict.size();
+    dict[key] = from_wire(pair[1]);
+    if (dict.size() == size)
+      fail<UsageError>("a dict has two keys that a checkpoint would store as {:.200}", repr(key));
+  }
   return dict;
 }
 
 template <class Sequence>
 Sequence sequence_from(nb::handle items) {
   Sequence sequence;
+  sequence.reserve(nb::len(items));
   for (const nb::handle item : items) sequence.push_back(from_wire(item));
   return sequence;
 }
@@ -48,8 +75,11 @@ Value container_from(nb::handle wire) {
   }
   Dict dict = items_from(wire[2]);
   dict.set_kind(static_cast<Dict::Kind>(nb::cast<int>(wire[1])));
-  if (nb::len(nb::object(wire[3])) > 0) dict.attributes() = items_from(wire[3]);
-  return dict;
+  if (nb::len(nb::object(wire[3])) > 0) {
+    dict.attributes() = items_from(wire[3]);
+    for (DictItem& attribute : dict.attributes()) unpack_all(attribute.value);
+  }
+  return without_tensor_keys(std::move(dict));
 }
 
 nb::list pairs_of(const Dict& dict) {
@@ -92,7 +122,7 @@ nb::tuple to_tuple(const Shape& shape) { return nb::tuple(nb::cast(shape)); }
 
 Value from_wire(nb::handle wire) {
   if (nb::isinstance<Handle>(wire)) return nb::cast<const Handle&>(wire).value;
-  if (nb::isinstance<nb::str>(wire)) return from_text(wire);
+  if (nb::isinstance<nb::str>(wire)) return text_from(wire);
   if (wire.is_none()) return {};
   if (nb::isinstance<nb::bool_>(wire)) return nb::cast<bool>(wire);
   if (nb::isinstance<nb::int_>(wire)) return integer_from(wire);

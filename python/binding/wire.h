@@ -15,13 +15,16 @@ namespace shardwright::python {
 
 namespace nb = nanobind;
 
-/// A tensor of any kind, or a hosted module.
+/// A tensor of any kind, a hosted module, or a packed value.
 struct Handle {
   Value value;
 };
 
 Value from_wire(nb::handle wire);
 nb::object to_wire(const Value& value);
+
+/// A Python value as a PackedValue, if it is large and plain. A bytearray gives its bytes.
+std::optional<Handle> pack(nb::handle value, bool with_dicts);
 
 /// Bytes that are not UTF-8 stand as they do in Python's paths.
 nb::str to_text(std::string_view text);

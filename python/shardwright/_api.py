@@ -1,19 +1,19 @@
 """Loading, reading, saving and comparing. docs/python.md has the options."""
 
-import functools
 import importlib.util
-import multiprocessing.util
 import os
 from collections.abc import Iterable
 from typing import Any, Literal, TypedDict, Unpack
 
 from . import _core
 from ._decoding import Decoder
-from ._errors import UsageError
+from ._errors import FormatError, UsageError
 from ._foreign import Builder
 from ._groups import Call, Timeout, team_for
 from ._jobs import Path, Policy, encode, load_into, load_options, policy_of
+from ._pending import PendingSave as PendingSave
 from ._reports import Difference, LoadReport, SaveReport, load_report, save_report
+from ._saving import encode_for_saving
 from ._tensors import Tensors
 
 
@@ -36,7 +36,7 @@ def load(
     The target is a module, a state dict, or a dict of modules, optimizers, tensors and plain
     values. Each rank reads only its slices. Modules on the meta device get memory on `device`.
     """
-    call = Call(team_for(group), timeout)
+    call = Call(team_for(group, timeout), timeout)
     source, options = call.together(
         "reading the policy",
         lambda: (os.fsdecode(path), load_options(policy, verify, memory, threads, read)),
@@ -64,14 +64,20 @@ def read(
     """
     if library not in ("torch", "numpy", None):
         raise UsageError(f'library= is "torch" or "numpy", not {library!r}')
-    call = Call(team_for(group), timeout)
+    call = Call(team_for(group, timeout), timeout)
     options = call.together(
         "reading the policy", lambda: load_options(policy, verify, None, 0, "auto")
     )
     default = "torch" if importlib.util.find_spec("torch") else "numpy"
     tensors = Tensors(call.team, is_target=True, library=library or default)
+    builder = Builder(allow)
     wire, _ = _core.load(call.core, None, os.fsdecode(path), tensors, options)
-    return Decoder(Builder(allow), tensors.object_of).decode(wire)
+    try:
+        return Decoder(builder, tensors.object_of).decode(wire)
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise FormatError(
+            f"{os.fsdecode(path)!r} holds a value that Python cannot be given: {error!r:.200}"
+        ) from error
 
 
 class SaveOptions(TypedDict, total=False):
@@ -110,34 +116,10 @@ def save(
     **options: Unpack[SaveOptions],
 ) -> SaveReport:
     """Collective. Saves the union of what the ranks hold; it appears whole or not at all."""
-    call = Call(team_for(group), timeout)
-    wire, _tensors = encode(call, state)
-    fields = _core.save(call.core, wire, os.fsdecode(path), save_options(format, options))
-    return save_report(fields, call.rank)
-
-
-@functools.cache
-def _finish_saves_at_exit(process: int) -> None:
-    """A forked child of multiprocessing's leaves without running exit handlers."""
-    if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, _core.finish_saves, exitpriority=0)
-
-
-class PendingSave:
-    """A save that goes on behind its caller. Both methods are collective."""
-
-    def __init__(self, pending: _core.PendingSave, call: Call) -> None:
-        self._pending = pending
-        self._call = call
-        _finish_saves_at_exit(os.getpid())
-
-    def done(self) -> bool:
-        """Whether result() would return or raise at once."""
-        return self._pending.done(self._call.core)
-
-    def result(self) -> SaveReport:
-        """Waits until the checkpoint is committed, or raises why it is not."""
-        return save_report(self._pending.wait(self._call.core), self._call.rank)
+    call = Call(team_for(group, timeout), timeout)
+    how = save_options(format, options)
+    wire, _tensors = encode_for_saving(call, state, path, how)
+    return save_report(_core.save(call.core, wire, os.fsdecode(path), how), call.rank)
 
 
 def async_save(
@@ -150,9 +132,9 @@ def async_save(
     **options: Unpack[SaveOptions],
 ) -> PendingSave:
     """Collective. save(), which returns once it has copied the state."""
-    call = Call(team_for(group), timeout)
-    wire, _tensors = encode(call, state)
+    call = Call(team_for(group, timeout), timeout)
     how = save_options(format, options)
+    wire, _tensors = encode_for_saving(call, state, path, how)
     return PendingSave(_core.async_save(call.core, wire, os.fsdecode(path), how), call)
 
 
@@ -170,7 +152,7 @@ def diff(
 
     The policy applies to the first that is a path. Tolerances need two paths.
     """
-    call = Call(team_for(group), timeout)
+    call = Call(team_for(group, timeout), timeout)
     rules = call.together("reading the policy", lambda: policy_of(policy))
     paths = [os.fsdecode(side) for side in (first, second) if isinstance(side, str | os.PathLike)]
     if len(paths) == 2:
@@ -180,4 +162,9 @@ def diff(
     else:
         live = [encode(call, s) for s in (first, second) if not isinstance(s, str | os.PathLike)]
         found = _core.diff_state(call.core, live[0][0], paths[0] if paths else live[1][0], rules)
+        # A model's wrappers are not in the names that dcp and hf have for it.
+        if paths and any("module." in name or "_orig_mod." in name for name, _ in found):
+            state = second if isinstance(first, str | os.PathLike) else first
+            wire, _tensors = encode_for_saving(call, state, options={"format": "dcp"})
+            found = min(found, _core.diff_state(call.core, wire, paths[0], rules), key=len)
     return [Difference(*difference) for difference in found]

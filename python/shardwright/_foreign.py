@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ._errors import FormatError
 from ._tensors import Unsupported
 from ._types import Foreign
 
@@ -22,6 +23,8 @@ def record_of(value: Any) -> Foreign:
         return Foreign("global", *_name_of(value))
     if type(value) in (set, frozenset):  # In one order on every rank.
         return Foreign("call", *_name_of(type(value)), {"args": (sorted(value, key=repr),)})
+    if type(value) is bytearray:  # As pickle has it, and not as its __reduce_ex__(2) does.
+        return Foreign("call", "builtins", "bytearray", {"args": (bytes(value),)})
     reduce = copyreg.dispatch_table.get(type(value))
     try:
         reduced = reduce(value) if reduce else value.__reduce_ex__(2)
@@ -72,7 +75,12 @@ class Builder:
             return record
         if name in self._allowed:
             allowed = self._allowed[name]
-            return _unpickle(pkgutil.resolve_name(name) if allowed == name else allowed, record)
+            try:
+                return _unpickle(pkgutil.resolve_name(name) if allowed == name else allowed, record)
+            except Exception as error:
+                raise FormatError(
+                    f"an allowed {name} could not be built: {error!r:.200}"
+                ) from error
         if record.kind == "global":
             return _known_global(record)
         build = _KNOWN_CALLS.get(name.replace("numpy.core.", "numpy._core."))
@@ -80,7 +88,7 @@ class Builder:
             return record
         try:
             return build(*record.parts.get("args", ()), **_other_parts(record))
-        except (TypeError, ValueError, OverflowError, IndexError, RuntimeError):
+        except (TypeError, ValueError, ArithmeticError, LookupError, RuntimeError, AttributeError):
             return record
 
 
@@ -160,6 +168,9 @@ def _array(*_: Any, state: Any) -> Any:
 
 
 _KNOWN_CALLS: dict[str, Callable[..., Any]] = {
+    # The engine gives a dict this form if it has tensors as keys.
+    "builtins.dict": lambda pairs: dict(_of(list, pairs)),
+    "collections.OrderedDict": lambda pairs: collections.OrderedDict(_of(list, pairs)),
     "builtins.set": lambda items=[]: set(_of(list, items)),
     "builtins.frozenset": lambda items=[]: frozenset(_of(list, items)),
     "builtins.bytearray": lambda data=b"": bytearray(_of(bytes, data)),

@@ -5,6 +5,7 @@
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
+#include "shard/packed_value.h"
 #include "shard/sharding_table.h"
 #include "shard/tree.h"
 #include "shard/tree_codec.h"
@@ -12,9 +13,18 @@
 namespace shardwright {
 namespace {
 
-void flatten(const std::string& name, Value& node, int rank, int world_size, int depth) {
+void flatten(const std::string& name, Value& node, int rank, int world_size, bool packs,
+             int depth) {
   if (depth > limits::kNesting) {
     fail<UsageError>("the state is nested over {} levels deep", limits::kNesting);
+  }
+  if (const PackedPtr packed = packed_in(node)) {
+    if (!packs) node = packed->unpacked();
+    return;
+  }
+  if (auto packed = packs ? pack_if_large(node) : std::nullopt) {
+    node = *std::move(packed);
+    return;
   }
   if (const auto* object = node.get_if<std::shared_ptr<Stateful>>()) {
     if (!*object) fail<UsageError>("{} is a null pointer", quote(name));
@@ -33,7 +43,12 @@ void flatten(const std::string& name, Value& node, int rank, int world_size, int
                      sharded->rank(), rank);
   }
   for_each_child(node, [&](const Value& key, Value& child) {
-    flatten(child_name(name, key), child, rank, world_size, depth + 1);
+    if (!key.is<std::string>() && contains_tensor(key))
+      fail<UsageError>("a key of {} holds a tensor, which would have no name", quote(name));
+    // The union merges the groups of pipeline stages' optimizers, and so must see into them.
+    const auto* text = key.get_if<std::string>();
+    const bool is_groups = text != nullptr && *text == "param_groups";
+    flatten(child_name(name, key), child, rank, world_size, packs && !is_groups, depth + 1);
   });
 }
 
@@ -53,10 +68,9 @@ const TensorNote& note_of(const Value& tensor) {
   return static_cast<const TensorNote&>(*tensor.as<StoredTensor>().entry());
 }
 
-Value flatten_state(const Value& state, int rank, int world_size) {
-  Value flat = state;
-  flatten("", flat, rank, world_size, 0);
-  return flat;
+Value flatten_state(Value state, int rank, int world_size, bool packs) {
+  flatten("", state, rank, world_size, packs, 0);
+  return state;
 }
 
 const Value* child_of(const Value* node, const Value& key) {

@@ -27,8 +27,9 @@ class TensorNote final : public Entry {
 const TensorNote& note_of(const Value& tensor);
 
 /// The state of one rank as a plain tree of live tensors: Stateful objects are replaced by their
-/// state dicts, and PerRank values by per-rank dicts that hold this rank's alone.
-Value flatten_state(const Value& state, int rank, int world_size);
+/// state dicts, and PerRank values by per-rank dicts that hold this rank's alone. Large
+/// plain values are packed if it `packs`, and else none is.
+Value flatten_state(Value state, int rank, int world_size, bool packs);
 
 /// What `node`, which may be null, has under a key or position; or null.
 const Value* child_of(const Value* node, const Value& key);

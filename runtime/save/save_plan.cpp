@@ -1,7 +1,13 @@
 #include "runtime/save/save_plan.h"
 
+#include <utility>
+
+#include "runtime/save/owner_names.h"
 #include "runtime/save/united_state.h"
 #include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+#include "shard/twin_names.h"
 
 namespace shardwright {
 namespace {
@@ -39,6 +45,36 @@ std::unordered_set<const Entry*> find_replicated(Communicator& group, const Unit
   return replicated;
 }
 
+// A load finds the root's values, and those of a dict with tensors or PerRank values, by their
+// names. It replaces any other dict whole if it must. Returns whether `node` is found by names.
+bool require_distinct_names(const std::string& name, const Value& node, bool is_root) {
+  const auto* dict = node.get_if<Dict>();
+  if (dict != nullptr && dict->kind() == Dict::Kind::per_rank) return true;
+  bool is_by_names = is_root;
+  for_each_child(node, [&](const Value& key, const Value& child) {
+    if (is_tensor(child) || require_distinct_names(child_name(name, key), child, false))
+      is_by_names = true;
+  });
+  if (const auto twin = is_by_names && dict != nullptr ? twin_name(*dict) : std::nullopt) {
+    fail<UsageError>(
+        "cannot save: two values have the name {}, so a load could not tell them apart; give one "
+        "of them another key",
+        quote(join_name(name, *twin)));
+  }
+  return is_by_names;
+}
+
+// An attribute of a state's root, by which Python passes WriteRequest::own_assets as a dict.
+constexpr const char* kOwnAssets = "shardwright.assets";
+
+void take_own_assets(WriteRequest& request) {
+  Dict& root = request.catalog.root.as<Dict>();
+  if (!std::as_const(root).attributes().contains(kOwnAssets)) return;
+  const Value assets = root.attributes().pop(kOwnAssets);
+  for (const auto& [name, text] : assets.as<Dict>())
+    request.own_assets.emplace(name.as<std::string>(), text.as<std::string>());
+}
+
 }  // namespace
 
 SaveMemory& SaveMemory::of(const Group& group) {
@@ -64,6 +100,12 @@ SavePlan plan_save(const SaveTask& task, Engine& engine) {
   faults.require_only_buffers("save");
   plan.request.replicated = find_replicated(group, united, faults);
   plan.request.catalog.root = std::move(united.root);
+  take_own_assets(plan.request);
+  // Keys that the caller has spelled stay in DCP, as with dcp.save(), since dcp.load() is given the
+  // same ones. Python has already removed the wrappers of the modules that it was given.
+  if (chosen_format(task.options.format, task.path) == "hf" && !task.options.whole_snapshot)
+    remove_wrappers(plan.request.catalog.root);
+  require_distinct_names("", plan.request.catalog.root, true);
   plan.report.differing_buffers = faults.buffers;
   plan.report.reused_plan = united.is_reused;
   faults.warn(plan.report.warnings);

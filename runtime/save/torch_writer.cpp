@@ -46,6 +46,8 @@ class TorchWriter::State {
     try {
       writer_.prepare(files_);
       file_ = files_.create(writer_.file(0).path, 0);
+      if (writer_.preparation.is_private)
+        files_.set_permissions(writer_.file(0).path, Permissions::owner_only());
     } catch (...) {
       writer_.abandon(files_);
       throw;
@@ -84,7 +86,7 @@ class TorchWriter::State {
     pickle::Pickler pickler;
     pickler.tree(catalog_.root,
                  [&](const EntryPtr& entry) { StorageWriter::pickle(pickler, *entry); });
-    const std::string annex = torch_save::annex_beside(pickler, catalog_, request_.path);
+    const ByteChain annex = torch_save::annex_beside(pickler, catalog_, request_.path);
     torch_save::add_structure(zip_, pickler.finish(), annex);
     zip_.finish();
     flush();
@@ -100,8 +102,7 @@ class TorchWriter::State {
   }
 
   void flush() {
-    for (const Literal& literal : layout_.literals)
-      file_->write(literal.offset, bytes_of(literal.bytes));
+    layout_.stream_literals([&](std::int64_t at, auto bytes) { file_->write(at, bytes); });
     layout_.literals.clear();
   }
 

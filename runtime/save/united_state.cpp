@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/match/mismatch.h"
+#include "runtime/save/large_values.h"
 #include "runtime/save/union.h"
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
@@ -194,17 +195,24 @@ UnitedState::UnitedState(Communicator& group, Engine& engine, const std::functio
                          const MakeEntry& make_entry, UnionCache* cache) {
   constexpr std::string_view kPhase = "collecting the state";
   Value own;
+  LargeValues large;
+  const std::vector<std::string> lists = group.all_gather(kPhase, [&] {
+    own = flatten_state(state(), group.rank(), group.size(), cache != nullptr);
+    return large.list(own);
+  });
   const auto describe = [&] {
-    own = flatten_state(state(), group.rank(), group.size());
+    large.set_aside(own, lists);
     return cache != nullptr ? cache->describe(own, group.rank()) : std::string();
   };
   std::string united = group.round(kPhase, describe, UnionCache::merge);
   is_reused = !united.empty();
   if (!is_reused) united = unite_anew(group, kPhase, own);
+  large.share(group);
   group.together(kPhase, [&] {
     root = is_reused ? cache->renewed(united) : decode_notes(united);
     if (cache != nullptr && !is_reused) cache->remember(root);
     Attacher(tensors, make_entry).attach("", root, &own);
+    large.restore(root, group.size());
     for (const UnitedTensor& tensor : tensors) engine.use(device_of(tensor.own));
   });
 }

@@ -36,6 +36,7 @@ struct ReplicaFaults {
 /// `tensors`.
 struct UnitedState {
   /// Collective. Calls `state` once, and `make_entry` for each tensor, with its position.
+  /// Only a save has a `cache`, and only its tree keeps large plain values packed.
   UnitedState(Communicator& group, Engine& engine, const std::function<Dict()>& state,
               const std::function<EntryPtr(std::size_t, const UnitedTensor&)>& make_entry,
               UnionCache* cache = nullptr);

@@ -1,0 +1,65 @@
+#include "formats/safetensors/model_config.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace shardwright::safetensors {
+namespace {
+
+constexpr std::string_view kJsonSpace = " \t\r\n";
+
+// Splits the first token off some JSON: a string with its quotes, a word, or one other character.
+std::string_view take_token(std::string_view& json) {
+  std::size_t size = 1;
+  if (json[0] == '"') {
+    while (size < json.size() && json[size] != '"') size += json[size] == '\\' ? 2 : 1;
+    ++size;
+  } else if (json.starts_with("null")) {
+    size = 4;
+  }
+  const std::string_view token = json.substr(0, size);
+  json.remove_prefix(token.size());
+  return token;
+}
+
+}  // namespace
+
+// The text is edited and not parsed, since Python writes NaN and Infinity, which JSON lacks.
+std::string config_with_dtype(std::string_view config, DType dtype) {
+  constexpr std::array kModelTypes{DType::float16, DType::bfloat16, DType::float32, DType::float64};
+  const std::size_t start = config.find_first_not_of(kJsonSpace);
+  if (std::ranges::count(kModelTypes, dtype) == 0 || start == config.npos || config[start] != '{')
+    return std::string(config);
+
+  const std::string name = fmt::format("\"{}\"", to_string(dtype));
+  std::string edited;
+  std::vector<std::string_view> parents;  // The key of each open object.
+  std::string_view key;
+  std::string_view previous;
+  bool is_stated = false;
+  bool has_members = false;
+  while (!config.empty()) {
+    const std::string_view token = take_token(config);
+    const bool is_dtype = previous == ":" && (key == "\"dtype\"" || key == "\"torch_dtype\"") &&
+                          (token[0] == '"' || token == "null") &&
+                          std::ranges::count(parents, "\"quantization_config\"") == 0;
+    edited += is_dtype ? std::string_view(name) : token;
+    if (kJsonSpace.find(token[0]) != kJsonSpace.npos) continue;
+    is_stated = is_stated || (is_dtype && parents.size() == 1);
+    has_members = has_members || token == ":";
+    if (token == ":") key = previous;
+    if (token == "{") parents.push_back(key);
+    if (token == "}" && !parents.empty()) parents.pop_back();
+    previous = token;
+  }
+  // Transformers reads this spelling both before and after version 5.
+  if (!is_stated)
+    edited.insert(start + 1,
+                  fmt::format("\n  \"torch_dtype\": {}{}", name, has_members ? "," : ""));
+  return edited;
+}
+
+}  // namespace shardwright::safetensors

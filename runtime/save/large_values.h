@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "runtime/group/communicator.h"
+#include "shard/packed_value.h"
+
+namespace shardwright {
+
+/// Keeps the packed values of a save out of the messages by which ranks unite their states. A short
+/// text that tells its content stands in for each, so a value that all ranks hold is never sent.
+class LargeValues {
+ public:
+  /// Notes the packed values in this rank's flattened state. Returns a message for set_aside().
+  std::string list(const Value& own);
+  /// Given every rank's message, replaces the packed values in `own` by their stand-ins. Dicts are
+  /// united key by key, so a value that has one is unpacked instead, unless all ranks agree on it.
+  void set_aside(Value& own, const std::vector<std::string>& lists);
+  /// Collective. Gives every rank the values that only some have.
+  void share(Communicator& group);
+  /// After share(): replaces the stand-ins in the union.
+  void restore(Value& united, int ranks) const;
+
+ private:
+  struct Known {
+    int holders = 0;
+    /// The rank that sends it to those that lack it, or -1 if it is unpacked instead.
+    int sender = -1;
+    std::size_t size = 0;
+    int height = 0;
+    bool holds_dict = false;
+    /// Null until this rank has it.
+    PackedPtr value;
+  };
+
+  void replace(Value& node, bool is_per_rank, int ranks) const;
+
+  std::map<const PackedValue*, std::string> stand_ins_;
+  /// By stand-in, so in the same order on every rank.
+  std::map<std::string, Known> known_;
+};
+
+}  // namespace shardwright
