@@ -1,108 +1,118 @@
 #include "formats/directory_writer.h"
 
 #include <algorithm>
-#include <filesystem>
-#include <map>
+#include <set>
 
 #include "formats/dcp/dcp.h"
-#include "formats/native/tables.h"
-#include "formats/ranks/rank_files.h"
 #include "formats/recognize.h"
-#include "formats/safetensors/safetensors.h"
-#include "formats/torch/torch_set.h"
+#include "formats/run/steps.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 namespace {
 
-// A rename would otherwise replace a symbolic link, and could not take "." or "run/".
-std::string real_path(const std::string& path) {
-  std::error_code error;
-  const std::filesystem::path real =
-      std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
-  if (error) fail<IoError>("{}: cannot examine: {}", printable(path), error.message());
-  return real.has_filename() ? real : real.parent_path();
+// The file by which a reader finds a checkpoint that we write.
+bool is_index_name(const std::string& name) {
+  return name == ".metadata" || name == "model.safetensors" ||
+         name == "model.safetensors.index.json" || name == rank_file_name(0);
 }
 
-// The checkpoint that a file is part of, by a word of its own for each; empty for none.
-std::string checkpoint_of(const std::string& name) {
-  const std::string form = without_numbers(name);
-  if (name == ".metadata" || is_dcp_rank_file(name)) return "dcp";
-  if (name == native::kIndexName || native::is_data_file_name(name)) return "native";
-  if (form == "model.safetensors" || form == "model.safetensors.index.json" ||
-      form == "model-*-of-*.safetensors") {
-    return "safetensors";
+bool have_equal_bytes(FileSystem& files, const std::string& first, const std::string& second) {
+  constexpr std::int64_t kStep = 1 << 20;
+  if (files.kind(second) != PathKind::file) return false;
+  const auto a = files.open(first);
+  const auto b = files.open(second);
+  if (a->size() != b->size()) return false;
+  for (std::int64_t at = 0; at < a->size(); at += kStep) {
+    const std::int64_t size = std::min(kStep, a->size() - at);
+    if (a->read_string(at, size) != b->read_string(at, size)) return false;
   }
-  if (form == "pytorch_model.bin" || form == "pytorch_model.bin.index.json" ||
-      form == "pytorch_model-*-of-*.bin") {
-    return "bin";
-  }
-  return is_rank_safetensors_name(name) || !torch_rank_names({name}).empty() ? form : "";
+  return true;
 }
 
-// The files of the one checkpoint in a directory, which are all that overwriting it removes.
-std::vector<std::string> files_of_checkpoint(const std::vector<std::string>& names,
-                                             const std::string& path) {
-  std::map<std::string, std::vector<std::string>> checkpoints;
-  for (const std::string& name : names) checkpoints[checkpoint_of(name)].push_back(name);
-  checkpoints.erase("");
-  if (checkpoints.empty()) {
-    fail<UsageError>("{}: is no checkpoint, and so is never overwritten: it holds {}",
-                     printable(path), list_briefly(names));
-  }
-  if (checkpoints.size() > 1) {
-    std::vector<std::string> examples;
-    for (const auto& checkpoint : checkpoints) examples.push_back(checkpoint.second[0]);
-    fail<UsageError>(
-        "{}: holds several checkpoints ({}), and only one may be overwritten; move the others "
-        "away, or write to a new path",
-        printable(path), list_briefly(examples));
-  }
-  auto& [kind, own] = *checkpoints.begin();
-  // Megatron-LM's
-  if (kind == "dcp" && std::ranges::binary_search(names, "common.pt"))
-    own.insert(own.end(), {"common.pt", "metadata.json"});
-  std::ranges::sort(own);
-  return own;
+// Many programs keep settings of their own in a config.json.
+bool is_model_config(FileSystem& files, const std::string& path) {
+  constexpr std::int64_t kLongest = 16 << 20;
+  if (files.kind(path) != PathKind::file) return false;
+  const auto file = files.open(path);
+  return file->read_string(0, std::min(file->size(), kLongest)).find("\"model_type\"") !=
+         std::string::npos;
 }
 
 }  // namespace
 
-DirectoryWriter::DirectoryWriter(const WriteRequest& request)
-    : request(request),
-      destination_(real_path(request.path)),
-      publication_(request, parent_directory(destination_), destination_) {}
+DirectoryWriter::DirectoryWriter(const WriteRequest& request, std::string format)
+    : request(request), format_(std::move(format)), publication_(request, request.path, {}) {}
 
 std::string DirectoryWriter::path_of(std::string_view name) const {
-  return path_inside(publication_.temporary_path(), name, request.path);
+  return path_inside(publication_.hidden().path(kStagingSuffix), name, request.path);
+}
+
+std::string DirectoryWriter::final_path(std::string_view name) const {
+  return path_inside(request.path, name, request.path);
 }
 
 void DirectoryWriter::write_small_file(FileSystem& files, std::string_view name,
                                        std::string_view bytes) const {
   const auto file = files.create(path_of(name), 0);
+  if (preparation.is_private) files.set_permissions(path_of(name), Permissions::owner_only());
   file->write(0, bytes_of(bytes));
   file->finish(request.sync);
 }
 
 void DirectoryWriter::prepare(FileSystem& files) {
-  const PathKind kind = files.kind(destination_);
+  const PathKind kind = files.kind(request.path);
   if (kind != PathKind::missing && kind != PathKind::directory) {
     fail<UsageError>("{}: already exists, and is not the directory that this format needs",
                      printable(request.path));
   }
-  const std::vector<std::string> names =
-      kind == PathKind::directory ? files.list(destination_) : std::vector<std::string>();
-  swaps_ = !names.empty();
-  if (swaps_ && !request.overwrite) publication_.refuse_existing();
-  if (swaps_) replaced_ = files_of_checkpoint(names, request.path);
   std::vector<std::string> staying;
-  std::ranges::set_difference(names, replaced_, std::back_inserter(staying));
+  if (kind == PathKind::directory) {
+    clear_ended_writes(files, request.path, files.list(request.path));
+    const DirectoryLock lock(files, request.path);
+    staying = find_old(files, files.list(request.path));
+  }
+  publication_.require_empty(staying);
   examine(files, staying);
+  const auto permissions = narrowest_permissions(files, request.path, old_.names);
+  preparation.is_private = permissions && permissions->is_private();
   publication_.begin(files);
-  is_growing_ = true;
-  files.make_directories(publication_.temporary_path());
-  if (swaps_) require_swapping(files);
+  publication_.hidden().lock(files);
+  files.make_directories(publication_.hidden().path(kStagingSuffix));
+}
+
+std::vector<std::string> DirectoryWriter::find_old(FileSystem& files,
+                                                   std::vector<std::string> names) {
+  refuse_interrupted_replacement(files, request.path, names);
+  names = without_bookkeeping(std::move(names));
+  if (names != names_) old_ = replaced_checkpoint(files, request, format_, names);
+  names_ = names;
+  if (!old_.names.empty() && !request.overwrite) publication_.refuse_existing();
+  const std::set<std::string> old(old_.names.begin(), old_.names.end());
+  std::erase_if(names, [&](const std::string& name) { return old.contains(name); });
+  refuse_rivals(names);
+  return names;
+}
+
+// A reader that is given the directory must find the new checkpoint in it.
+void DirectoryWriter::refuse_rivals(const std::vector<std::string>& staying) const {
+  // PyTorch saves over a DCP checkpoint whatever lies beside it, and none of that is made worse.
+  if (format_ == "dcp" && old_.format == "dcp") return;
+  std::vector<std::string> rivals;
+  for (const std::string& name : staying) {
+    const bool is_index = name == "index.h5" || name == ".metadata" ||
+                          name == "model.safetensors" || name.ends_with(".safetensors.index.json");
+    const bool is_older_weights =
+        format_ == "hf" &&
+        (name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json") &&
+        (request.weights_dtype || !is_same_file(request.source, final_path(name)));
+    if (is_index || is_older_weights) rivals.push_back(name);
+  }
+  if (old_.format != format_) {
+    for (const SavedStep& step : steps_among(staying)) rivals.push_back(step.name);
+  }
+  refuse_beside(rivals);
 }
 
 void DirectoryWriter::refuse_beside(const std::vector<std::string>& names) const {
@@ -113,69 +123,104 @@ void DirectoryWriter::refuse_beside(const std::vector<std::string>& names) const
       printable(request.path), list_briefly(names));
 }
 
-void DirectoryWriter::require_swapping(FileSystem& files) const {
-  const std::vector<std::string> trial{path_of("a"), path_of("b")};
-  for (const std::string& path : trial) files.make_directories(path);
-  const bool can_swap = files.swap(trial[0], trial[1]);
-  remove_quietly(files, trial);
-  if (can_swap) return;
+// The index comes last. A listing may not show yet what other hosts have written.
+std::vector<std::string> DirectoryWriter::staged_names(
+    FileSystem& files, const std::vector<std::string>& data_files) const {
+  std::set<std::string> all(data_files.begin(), data_files.end());
+  for (std::string& name :
+       without_bookkeeping(files.list(publication_.hidden().path(kStagingSuffix))))
+    all.insert(std::move(name));
+  std::vector<std::string> names(all.begin(), all.end());
+  std::ranges::stable_partition(names, std::not_fn(is_index_name));
+  return names;
+}
+
+// For a file that has the name of a new one, though the old checkpoint's index does not list it.
+void DirectoryWriter::require_replaceable(FileSystem& files, const std::string& name,
+                                          bool is_data) const {
+  if (!request.overwrite) publication_.refuse_existing();
+  const bool is_model_folder = old_.format == "hf" || old_.format == "bin" ||
+                               is_model_config(files, final_path("config.json"));
+  if ((is_data || is_model_folder) && files.kind(final_path(name)) != PathKind::directory) return;
   fail<UsageError>(
-      "{}: cannot be overwritten safely: its file system cannot swap two directories in one step, "
-      "so a crash could leave neither checkpoint. Write to a new path, and then remove the old one",
-      printable(request.path));
+      "{}: holds {}, which is no part of a checkpoint, but the new one has a file of that name; "
+      "move it away, or write to a new path",
+      printable(request.path), quote(name));
+}
+
+Replacement DirectoryWriter::plan(FileSystem& files,
+                                  const std::vector<std::string>& data_files) const {
+  const std::set<std::string> old(old_.names.begin(), old_.names.end());
+  const std::set<std::string> data(data_files.begin(), data_files.end());
+  Replacement plan{.leaving = old_.names};
+  if (!old.empty()) plan.old_index = old_.names.front();
+  bool reuses_a_name = false;
+  for (std::string& name : staged_names(files, data_files)) {
+    const bool exists = std::ranges::binary_search(names_, name);
+    if (exists && !old.contains(name)) {
+      if (!data.contains(name) && have_equal_bytes(files, path_of(name), final_path(name)))
+        continue;
+      require_replaceable(files, name, data.contains(name));
+      plan.leaving.push_back(name);
+    }
+    reuses_a_name = reuses_a_name || (exists && name != plan.old_index);
+    plan.arriving.push_back(std::move(name));
+  }
+  // One rename does it if there is one file, or if the old data files can stay until afterwards.
+  const bool has_one_file = plan.leaving.size() == 1 && plan.arriving.size() == 1;
+  const bool has_own_names =
+      format_ == "dcp" && !reuses_a_name && !old.empty() &&
+      std::all_of(old_.names.begin() + 1, old_.names.end(), is_dcp_rank_file);
+  if (plan.old_index == plan.arriving.back() && (has_one_file || has_own_names)) {
+    plan.data_files.assign(old_.names.begin() + 1, old_.names.end());
+    plan.leaving.clear();
+  }
+  return plan;
+}
+
+void DirectoryWriter::pass_on_permissions(FileSystem& files,
+                                          const std::vector<std::string>& arriving) const {
+  const auto of_old = narrowest_permissions(files, request.path, old_.names);
+  for (const std::string& name : arriving) {
+    std::optional<Permissions> permissions;
+    if (std::ranges::binary_search(names_, name))
+      permissions = narrowest_permissions(files, request.path, {name});
+    if (!permissions) permissions = of_old;
+    if (permissions) files.set_permissions(path_of(name), *permissions);
+  }
 }
 
 void DirectoryWriter::commit(FileSystem& files, const std::vector<std::string>& receipts) {
+  std::vector<std::string> data_files;
   for (std::size_t index = 0; index < file_count(); ++index) {
-    if (const std::string name = file_name(index, receipts[index]);
-        !name.empty() && files.kind(path_of(name)) != PathKind::file) {
+    std::string name = file_name(index, receipts[index]);
+    if (name.empty()) continue;
+    if (files.kind(path_of(name)) != PathKind::file) {
       fail<IoError>("{}: {} was written but is not there: the ranks do not share this directory",
                     printable(request.path), quote(name));
     }
+    data_files.push_back(std::move(name));
   }
   complete(files, receipts);
-  if (files.kind(destination_) == PathKind::directory)
-    files.copy_permissions(destination_, publication_.temporary_path());
-  if (request.sync) files.sync_directory(publication_.temporary_path());
-  // From here on the temporary name may stand for the old checkpoint, which abandon() must spare.
-  is_growing_ = !swaps_;
-  publication_.publish_by(files, [&] {
-    if (!swaps_) {
-      // This takes the place of an empty directory, and of no other.
-      files.rename(publication_.temporary_path(), destination_, true);
-    } else if (!files.swap(publication_.temporary_path(), destination_)) {
-      is_growing_ = true;
-      fail<IoError>("{}: cannot be swapped with its new version", printable(request.path));
-    }
-  });
-  if (swaps_) retire_old(files);
-}
 
-// What was no part of the old checkpoint, such as a README, moves over to the new one.
-void DirectoryWriter::retire_old(FileSystem& files) const noexcept try {
-  for (const std::string& name : files.list(publication_.temporary_path())) {
-    const std::string place = path_inside(destination_, name, request.path);
-    if (std::ranges::binary_search(replaced_, name) || files.kind(place) != PathKind::missing) {
-      files.remove(path_of(name));
-    } else {
-      files.rename(path_of(name), place, false);
-    }
-  }
-  files.remove(publication_.temporary_path());
-} catch (const std::exception&) {
-  // The new checkpoint stands, and what is left of the old one stays under the temporary name.
-}
-
-void DirectoryWriter::abandon(FileSystem& files) noexcept {
-  if (!is_growing_) return;
-  std::vector<std::string> paths;
+  HiddenFiles& hidden = publication_.hidden();
+  std::optional<DirectoryLock> lock(std::in_place, files, request.path);
+  find_old(files, files.list(request.path));  // Another job may have saved here meanwhile.
+  Replacement replacement = plan(files, data_files);
+  const std::vector<std::string> obsolete = replacement.data_files;
+  replacement.data_files.insert(replacement.data_files.end(), data_files.begin(), data_files.end());
+  pass_on_permissions(files, replacement.arriving);
+  publication_.sync_made_directories(files);
+  replacement.carry_out(files, hidden, request.sync);
   try {
-    for (const std::string& name : files.list(publication_.temporary_path()))
-      paths.push_back(path_of(name));
-  } catch (const std::exception&) {
-    paths.clear();  // It was never made, or has been published.
+    for (const std::string& name : obsolete) files.remove(final_path(name));
+    lock.reset();
+    hidden.remove_all(files);
+  } catch (const IoError&) {
+    return;  // The checkpoint stands, and the next write tries again.
   }
-  publication_.abandon(files, paths);
 }
+
+void DirectoryWriter::abandon(FileSystem& files) noexcept { publication_.abandon(files); }
 
 }  // namespace shardwright

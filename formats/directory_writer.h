@@ -1,14 +1,17 @@
 #pragma once
 
+#include "formats/checkpoint_files.h"
 #include "formats/publication.h"
+#include "formats/replacement.h"
 
 namespace shardwright {
 
-/// The base of formats that are a directory with no single file to commit it. The directory grows
-/// under a temporary name, and then takes the destination's place, or swaps places with it.
+/// The base of the foreign formats that are a directory. The files grow in a hidden directory
+/// inside the destination, and are then moved out of it, the index last. The destination itself
+/// stays, and so does every file in it that the replaced checkpoint's index does not list.
 class DirectoryWriter : public Writer {
  public:
-  explicit DirectoryWriter(const WriteRequest& request);
+  explicit DirectoryWriter(const WriteRequest& request, std::string format = "hf");
 
   void prepare(FileSystem& files) final;
   void commit(FileSystem& files, const std::vector<std::string>& receipts) final;
@@ -31,14 +34,21 @@ class DirectoryWriter : public Writer {
   const WriteRequest& request;
 
  private:
-  void require_swapping(FileSystem& files) const;
-  void retire_old(FileSystem& files) const noexcept;
+  std::string final_path(std::string_view name) const;
+  /// Finds the checkpoint to replace among the destination's names, and returns those that stay.
+  std::vector<std::string> find_old(FileSystem& files, std::vector<std::string> names);
+  void refuse_rivals(const std::vector<std::string>& staying) const;
+  std::vector<std::string> staged_names(FileSystem& files,
+                                        const std::vector<std::string>& data_files) const;
+  void require_replaceable(FileSystem& files, const std::string& name, bool is_data) const;
+  Replacement plan(FileSystem& files, const std::vector<std::string>& data_files) const;
+  void pass_on_permissions(FileSystem& files, const std::vector<std::string>& arriving) const;
 
-  std::string destination_;
+  std::string format_;
   Publication publication_;
-  std::vector<std::string> replaced_;
-  bool swaps_ = false;
-  bool is_growing_ = false;
+  /// What the destination held when it was last looked at, and the checkpoint among that.
+  std::vector<std::string> names_;
+  CheckpointFiles old_;
 };
 
 }  // namespace shardwright

@@ -1,8 +1,32 @@
 #include "formats/file_writer.h"
 
+#include <atomic>
+#include <ctime>
+
+#include "formats/replacement.h"
 #include "shard/fail.h"
 
 namespace shardwright {
+namespace {
+
+// A large directory is searched once a minute, or filling one would take quadratic time.
+void clear_leftovers_beside(FileSystem& files, const std::string& directory) {
+  constexpr std::size_t kManyNames = 1000;
+  static std::atomic<std::size_t> last_large;
+  const std::size_t directory_and_minute =
+      std::hash<std::string>()(fmt::format("{} {}", directory, std::time(nullptr) / 60));
+  if (last_large == directory_and_minute) return;
+  std::vector<std::string> names;
+  try {
+    names = files.list(directory);
+  } catch (const IoError&) {
+    return;  // A user may be allowed to write to a directory, and not to list it.
+  }
+  if (names.size() > kManyNames) last_large = directory_and_minute;
+  clear_ended_writes(files, directory, names);
+}
+
+}  // namespace
 
 FileWriter::FileWriter(const WriteRequest& request, FileLayout layout,
                        std::vector<std::string> warnings)
@@ -20,7 +44,15 @@ void FileWriter::prepare(FileSystem& files) {
                      printable(request_.path));
   }
   if (kind == PathKind::file && !request_.overwrite) publication_.refuse_existing();
+  preparation.is_private = kind == PathKind::file && files.permissions(request_.path).is_private();
   publication_.begin(files);
+  clear_leftovers_beside(files, publication_.hidden().directory());
+  publication_.hidden().lock(files);
+}
+
+void FileWriter::commit(FileSystem& files, const std::vector<std::string>& /*receipts*/) {
+  publication_.publish(files);
+  publication_.hidden().unlock(files);
 }
 
 }  // namespace shardwright

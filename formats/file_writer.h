@@ -17,9 +17,7 @@ class FileWriter final : public Writer {
   std::vector<std::string> warnings() const override { return warnings_; }
 
   void prepare(FileSystem& files) override;
-  void commit(FileSystem& files, const std::vector<std::string>& /*receipts*/) override {
-    publication_.publish(files);
-  }
+  void commit(FileSystem& files, const std::vector<std::string>& receipts) override;
   void abandon(FileSystem& files) noexcept override { publication_.abandon(files); }
 
  private:

@@ -2,13 +2,17 @@
 
 #include <random>
 
+#include "formats/recognize.h"
+#include "formats/replacement.h"
 #include "shard/fail.h"
+#include "shard/option_names.h"
 
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kTemporaryPrefix = ".shardwright-";
-constexpr std::string_view kTemporarySuffix = ".tmp";
+std::string overwrite_option() {
+  return std::string(for_caller({"--overwrite", "overwrite=True", "SaveOptions::overwrite"}));
+}
 
 }  // namespace
 
@@ -23,18 +27,22 @@ Publication::Publication(const WriteRequest& request, std::string directory, std
     : request_(request),
       directory_(std::move(directory)),
       final_path_(std::move(final_path)),
-      temporary_path_(path_inside(
-          directory_,
-          fmt::format("{}{}{}", kTemporaryPrefix, id_text(request.id), kTemporarySuffix),
-          request.path)) {}
+      hidden_(directory_, request.id),
+      temporary_path_(hidden_.path("tmp")) {}
 
 bool Publication::is_temporary(std::string_view name) {
-  return name.starts_with(kTemporaryPrefix) && name.ends_with(kTemporarySuffix);
+  return HiddenFiles::owner_of(name).has_value();
 }
 
 void Publication::refuse_existing() const {
-  fail<UsageError>("{}: already exists; to replace it, ask for overwrite (--overwrite)",
-                   printable(request_.path));
+  fail<UsageError>("{}: already exists; to replace it, ask for {}", printable(request_.path),
+                   overwrite_option());
+}
+
+void Publication::require_empty(const std::vector<std::string>& names) const {
+  if (names.empty() || request_.overwrite) return;
+  fail<UsageError>("{}: is not empty: it holds {}; to write beside that, ask for {}",
+                   printable(request_.path), list_briefly(names), overwrite_option());
 }
 
 void Publication::begin(FileSystem& files) {
@@ -48,15 +56,13 @@ void Publication::begin(FileSystem& files) {
 
 void Publication::publish(FileSystem& files) {
   if (request_.overwrite && files.kind(final_path_) == PathKind::file)
-    files.copy_permissions(final_path_, temporary_path_);
+    files.set_permissions(temporary_path_, files.permissions(final_path_));
   publish_by(files, [&] { files.rename(temporary_path_, final_path_, request_.overwrite); });
 }
 
 void Publication::publish_by(FileSystem& files, const std::function<void()>& rename) {
-  if (request_.sync) {
-    files.sync_directory(directory_);
-    for (const std::string& path : made_) files.sync_directory(parent_directory(path));
-  }
+  if (request_.sync) files.sync_directory(directory_);
+  sync_made_directories(files);
   // A network file system can report a failure of a rename that took place.
   pending_ = false;
   try {
@@ -68,11 +74,31 @@ void Publication::publish_by(FileSystem& files, const std::function<void()>& ren
   if (request_.sync) files.sync_directory(directory_);
 }
 
+void Publication::sync_made_directories(FileSystem& files) const {
+  if (!request_.sync) return;
+  for (const std::string& path : made_) files.sync_directory(parent_directory(path));
+}
+
 void Publication::abandon(FileSystem& files, const std::vector<std::string>& others) noexcept {
-  if (!pending_) return;
-  remove_quietly(files, others);
-  remove_quietly(files, {temporary_path_});
-  remove_quietly(files, made_);
+  if (pending_) {
+    remove_quietly(files, others);
+    remove_quietly(files, {temporary_path_});
+  }
+  if (hidden_.is_locked()) tidy_up_after(files, hidden_);
+  if (pending_) remove_quietly(files, made_);
+}
+
+std::optional<Permissions> narrowest_permissions(FileSystem& files, const std::string& directory,
+                                                 const std::vector<std::string>& names) {
+  std::optional<Permissions> narrowest;
+  for (const std::string& name : names) {
+    const std::string path = path_inside(directory, name, directory);
+    if (files.kind(path) != PathKind::file) continue;
+    const Permissions own = files.permissions(path);
+    if (!narrowest) narrowest = own;
+    narrowest->narrow_to(own);
+  }
+  return narrowest;
 }
 
 void remove_quietly(FileSystem& files, const std::vector<std::string>& paths) noexcept {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/hidden_files.h"
 #include "formats/writer.h"
 
 namespace shardwright {
@@ -18,10 +19,14 @@ class Publication {
  public:
   Publication(const WriteRequest& request, std::string directory, std::string final_path);
 
-  /// Whether a file of this name is the temporary of some write.
+  /// Whether a file of this name is one of the HiddenFiles of some write.
   static bool is_temporary(std::string_view name);
   const std::string& temporary_path() const { return temporary_path_; }
+  HiddenFiles& hidden() { return hidden_; }
+  const HiddenFiles& hidden() const { return hidden_; }
   [[noreturn]] void refuse_existing() const;
+  /// Refuses a directory that holds these names, unless there are none or overwriting is asked for.
+  void require_empty(const std::vector<std::string>& names) const;
 
   /// Makes the directory and its parents.
   void begin(FileSystem& files);
@@ -30,17 +35,24 @@ class Publication {
   void publish(FileSystem& files);
   /// The same, with a step of the caller's own for the rename.
   void publish_by(FileSystem& files, const std::function<void()>& rename);
-  /// Between begin() and the rename, removes the temporary, `others` and the directories made.
+  /// With `sync`, makes the directories that begin() made durable.
+  void sync_made_directories(FileSystem& files) const;
+  /// Removes `others` if there was no rename, and then the hidden files and the directories made.
   void abandon(FileSystem& files, const std::vector<std::string>& others = {}) noexcept;
 
  private:
   const WriteRequest& request_;
   std::string directory_;
   std::string final_path_;
+  HiddenFiles hidden_;
   std::string temporary_path_;
   std::vector<std::string> made_;  // Innermost first.
   bool pending_ = false;
 };
+
+/// No more than each of the named files in a directory allows; nothing if there is no such file.
+std::optional<Permissions> narrowest_permissions(FileSystem& files, const std::string& directory,
+                                                 const std::vector<std::string>& names);
 
 /// Removes what it can. For tidying, where a failure must not hide the outcome of the write.
 void remove_quietly(FileSystem& files, const std::vector<std::string>& paths) noexcept;

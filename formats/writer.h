@@ -42,9 +42,18 @@ struct WriteRequest {
   std::optional<DType> weights_dtype;
 };
 
+/// What Writer::prepare() learns of the destination, which all ranks need to make their files.
+struct Preparation {
+  /// For a format that numbers its data files, a number that the destination does not have yet.
+  std::uint64_t generation = 0;
+  /// Whether files are to be their owner's alone while they grow, as what they replace is not for
+  /// everybody.
+  bool is_private = false;
+};
+
 /// A format's side of one write. It moves no payload: between prepare() and commit() the engine
-/// creates, fills and syncs the files that file() describes. Until commit() returns, the
-/// destination reads as it did before. Making one refuses what the format cannot hold.
+/// creates, fills and syncs the files that file() describes. Until commit(), the destination
+/// reads as it did before. Making one refuses what the format cannot hold.
 class Writer {
  public:
   virtual ~Writer() = default;
@@ -55,14 +64,16 @@ class Writer {
   /// Pure: any rank may ask for any file, and gets the same answer.
   virtual FileLayout file(std::size_t index) const = 0;
 
+  /// Set by prepare(), and copied to the other ranks' writers before they ask for a file().
+  Preparation preparation;
+
   // One rank calls the rest.
 
   /// Refuses a destination that may not be replaced, and makes the directories.
   virtual void prepare(FileSystem& files) = 0;
   /// After prepare(): sentences for a person.
   virtual std::vector<std::string> warnings() const { return {}; }
-  /// Publishes the checkpoint by one rename, given each file's receipt, then removes what it
-  /// replaced.
+  /// Publishes the checkpoint, given each file's receipt, then removes what it replaced.
   virtual void commit(FileSystem& files, const std::vector<std::string>& receipts) = 0;
   /// After any failure, removes what this write made, unless it has been published.
   virtual void abandon(FileSystem& files) noexcept = 0;

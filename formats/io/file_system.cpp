@@ -28,6 +28,12 @@ std::shared_ptr<const SourceFile> File::as_source() const {
   return std::make_shared<const SourceFile>(SourceFile{path(), version()});
 }
 
+void Permissions::narrow_to(const Permissions& other) {
+  mode &= other.mode;
+  // The group's bits are also the limit for everyone whom an access control list names.
+  if (group != other.group || acl != other.acl) mode &= ~0070U | (mode & 0007U) << 3;
+}
+
 std::string path_inside(const std::string& directory, std::string_view name,
                         std::string_view origin) {
   const std::filesystem::path relative(name);
@@ -43,6 +49,11 @@ std::string parent_directory(const std::string& path) {
   std::filesystem::path own(path);
   if (!own.has_filename()) own = own.parent_path();
   return own.has_parent_path() ? own.parent_path() : ".";
+}
+
+bool is_same_file(const std::string& a, const std::string& b) {
+  std::error_code missing;
+  return std::filesystem::equivalent(a, b, missing);
 }
 
 }  // namespace shardwright

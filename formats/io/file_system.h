@@ -51,6 +51,34 @@ enum class PathKind { missing, file, directory, other };
 struct PathStatus {
   bool is_link = false;
   std::int64_t modified = 0;  ///< Seconds since 1970.
+  std::int64_t size = 0;
+};
+
+/// Who may use a file.
+struct Permissions {
+  /// For an owner or a group that is to stay as it is.
+  static constexpr std::uint32_t kUnchanged = ~std::uint32_t{0};
+
+  std::uint32_t mode = 0;
+  std::uint32_t owner = kUnchanged;
+  std::uint32_t group = kUnchanged;
+  /// The POSIX access control list, as the system stores it; empty for none.
+  std::string acl;
+
+  /// Those of a file that only its owner may read and write.
+  static Permissions owner_only() { return {.mode = 0600}; }
+  bool is_private() const { return (mode & 0044) != 0044 || !acl.empty(); }
+  /// Takes away what `other` does not allow.
+  void narrow_to(const Permissions& other);
+};
+
+/// A file system as one host has mounted it.
+struct Mount {
+  /// Equal only for processes that share its cache and its locks.
+  std::string id;
+  /// Whether writes to different ranges of one file are known to add up, from whichever hosts.
+  /// Mounts of object stores upload a file whole, so that one host's writes replace another's.
+  bool is_coherent = false;
 };
 
 /// An exclusive lock, which lasts until `holder` goes or its process ends.
@@ -80,10 +108,13 @@ class FileSystem {
   virtual void make_directories(const std::string& path) = 0;
   /// Renames atomically. Without `replace`, an existing `to` is an error.
   virtual void rename(const std::string& from, const std::string& to, bool replace) = 0;
-  /// Gives each of two paths what the other had, atomically. False if that cannot be done here.
-  virtual bool swap(const std::string& a, const std::string& b) = 0;
-  /// Gives `to` the permissions of `from`, where the file system has any.
-  virtual void copy_permissions(const std::string& from, const std::string& to) = 0;
+  /// Follows symbolic links.
+  virtual Permissions permissions(const std::string& path) = 0;
+  /// Sets as much as the file system and the user's rights allow. A group that is not the one
+  /// asked for gets no more than everybody does.
+  virtual void set_permissions(const std::string& path, const Permissions& permissions) = 0;
+  /// Where `path` lies, or would lie if it were made.
+  virtual Mount mount_of(const std::string& path) = 0;
   /// Tries once to lock a file, which it makes if need be.
   virtual Lock lock(const std::string& path) = 0;
   /// Removes a file or an empty directory, if it exists.
@@ -100,5 +131,7 @@ std::string path_inside(const std::string& directory, std::string_view name,
                         std::string_view origin);
 /// The directory that holds `path`; "." if it names none.
 std::string parent_directory(const std::string& path);
+/// Whether two paths of this host lead to one file or directory that exists.
+bool is_same_file(const std::string& a, const std::string& b);
 
 }  // namespace shardwright

@@ -25,10 +25,11 @@ class ForwardingFileSystem : public FileSystem {
   void rename(const std::string& from, const std::string& to, bool replace) override {
     behind_.rename(from, to, replace);
   }
-  bool swap(const std::string& a, const std::string& b) override { return behind_.swap(a, b); }
-  void copy_permissions(const std::string& from, const std::string& to) override {
-    behind_.copy_permissions(from, to);
+  Permissions permissions(const std::string& path) override { return behind_.permissions(path); }
+  void set_permissions(const std::string& path, const Permissions& permissions) override {
+    behind_.set_permissions(path, permissions);
   }
+  Mount mount_of(const std::string& path) override { return behind_.mount_of(path); }
   Lock lock(const std::string& path) override { return behind_.lock(path); }
   void remove(const std::string& path) override { behind_.remove(path); }
   void sync_directory(const std::string& path) override { behind_.sync_directory(path); }

@@ -1,19 +1,21 @@
 #include <fcntl.h>
-#include <linux/magic.h>
+#include <linux/limits.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <filesystem>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "formats/io/activity.h"
 #include "formats/io/file_system.h"
+#include "formats/io/mounts.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -42,14 +44,10 @@ class Descriptor {
   int fd_;
 };
 
-// A list of what is known to be local: an overlay or FUSE mount may hide a network.
-bool is_on_local_disk(int fd) {
-  struct statfs disk {};
-  if (fstatfs(fd, &disk) != 0) return false;
-  const auto type = static_cast<std::uint32_t>(disk.f_type);
-  return type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC || type == BTRFS_SUPER_MAGIC ||
-         type == F2FS_SUPER_MAGIC || type == TMPFS_MAGIC;
-}
+// File systems differ in how they say that they lack an operation or one of its flags.
+bool is_unsupported(int code) { return code == EINVAL || code == ENOSYS || code == ENOTSUP; }
+
+constexpr const char* kAclAttribute = "system.posix_acl_access";
 
 class LocalFile final : public File {
  public:
@@ -174,7 +172,7 @@ class LocalFileSystem final : public FileSystem {
     ActivityListener::notify();
     struct stat status {};
     if (lstat(path.c_str(), &status) != 0) fail_io(path, "examine");
-    return {S_ISLNK(status.st_mode), status.st_mtim.tv_sec};
+    return {S_ISLNK(status.st_mode), status.st_mtim.tv_sec, status.st_size};
   }
 
   std::vector<std::string> list(const std::string& directory) override {
@@ -220,26 +218,50 @@ class LocalFileSystem final : public FileSystem {
     if (!replace) {
       if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0) return;
       // NFS and Lustre reject the flag, which leaves only a check before the rename.
-      if (errno != EINVAL && errno != ENOSYS) fail_io(to, "create");
+      if (!is_unsupported(errno)) fail_io(to, "create");
       if (kind(to) != PathKind::missing) fail_io(to, "create", EEXIST);
     }
     if (std::rename(from.c_str(), to.c_str()) != 0) fail_io(to, "replace");
   }
 
-  bool swap(const std::string& a, const std::string& b) override {
-    if (renameat2(AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), RENAME_EXCHANGE) == 0) return true;
-    // With the last two, one of them is a mount point or lies in a lower layer of an overlay.
-    if (errno == EINVAL || errno == ENOSYS || errno == EBUSY || errno == EXDEV) return false;
-    fail_io(b, "replace");
-  }
-
-  void copy_permissions(const std::string& from, const std::string& to) override {
+  Permissions permissions(const std::string& path) override {
     ActivityListener::notify();
     struct stat status {};
-    if (stat(from.c_str(), &status) != 0) fail_io(from, "examine");
-    // Object stores and FAT refuse, having one mode for all files.
-    if (chmod(to.c_str(), status.st_mode & ALLPERMS) != 0 && errno != EPERM && errno != ENOTSUP)
-      fail_io(to, "set the permissions");
+    if (stat(path.c_str(), &status) != 0) fail_io(path, "examine");
+    std::string acl(XATTR_SIZE_MAX, '\0');
+    const ssize_t size = getxattr(path.c_str(), kAclAttribute, acl.data(), acl.size());
+    if (size < 0 && errno != ENODATA && !is_unsupported(errno)) fail_io(path, "examine");
+    return {status.st_mode & ACCESSPERMS, status.st_uid, status.st_gid,
+            acl.substr(0, std::max<ssize_t>(size, 0))};
+  }
+
+  // Only what differs is set, since a mount of an object store copies the file for each change.
+  void set_permissions(const std::string& path, const Permissions& wanted) override {
+    const Permissions present = permissions(path);
+    const auto differs = [](std::uint32_t id, std::uint32_t present_id) {
+      return id != Permissions::kUnchanged && id != present_id;
+    };
+    const char* name = path.c_str();
+    const bool has_group = !differs(wanted.group, present.group) ||
+                           chown(name, Permissions::kUnchanged, wanted.group) == 0;
+    const bool has_acl = wanted.acl == present.acl ||
+                         (wanted.acl.empty() ? removexattr(name, kAclAttribute)
+                                             : setxattr(name, kAclAttribute, wanted.acl.data(),
+                                                        wanted.acl.size(), 0)) == 0;
+    Permissions allowed = wanted;
+    if (!has_group || !has_acl) allowed.narrow_to({.mode = wanted.mode});
+    // FAT and some object stores refuse, having one mode for all files.
+    if ((allowed.mode != present.mode || wanted.acl != present.acl) &&
+        chmod(name, allowed.mode) != 0 && errno != EPERM && !is_unsupported(errno))
+      fail_io(path, "set the permissions");
+    // Only root may give a file away.
+    if (differs(wanted.owner, present.owner))
+      std::ignore = chown(name, wanted.owner, Permissions::kUnchanged);
+  }
+
+  Mount mount_of(const std::string& path) override {
+    ActivityListener::notify();
+    return find_mount(path);
   }
 
   Lock lock(const std::string& path) override {
@@ -263,8 +285,7 @@ class LocalFileSystem final : public FileSystem {
   void sync_directory(const std::string& path) override {
     ActivityListener::notify();
     const Descriptor directory(path, O_RDONLY | O_DIRECTORY, "open");
-    // EINVAL: this file system has no such operation.
-    if (fsync(directory.get()) != 0 && errno != EINVAL) fail_io(path, "sync");
+    if (fsync(directory.get()) != 0 && !is_unsupported(errno)) fail_io(path, "sync");
   }
 };
 

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "formats/checkpoint_files.h"
 #include "formats/dcp/dcp.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/tables.h"
 #include "formats/recognize.h"
+#include "formats/replacement.h"
+#include "formats/run/steps.h"
 #include "shard/fail.h"
 
 namespace shardwright::native {
@@ -31,15 +34,16 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
     fail<UsageError>("{}: already exists, and is not the directory that a native checkpoint needs",
                      printable(directory));
   }
-  std::vector<std::string> obsolete;
+  clear_ended_writes(files, directory, files.list(directory));
+  const std::vector<std::string> names = files.list(directory);
+  refuse_interrupted_replacement(files, directory, names);
   std::vector<std::string> foreign;
   bool has_data = false;
-  for (std::string& name : files.list(directory)) {
-    has_data = has_data || is_data_file_name(name);
-    if (!is_data_file_name(name) && !Publication::is_temporary(name)) {
+  for (std::string& name : without_bookkeeping(names)) {
+    if (!is_data_file_name(name)) {
       foreign.push_back(std::move(name));
     } else if (name.find(id_text(request.id)) == std::string::npos) {
-      obsolete.push_back(path_inside(directory, name, directory));
+      has_data = true;
     } else {
       fail<UsageError>("{}: already has {}, with the id of this write", printable(directory),
                        quote(name));
@@ -51,19 +55,37 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
       (has_data || is_native_index(files, path_inside(directory, kIndexName, directory)));
   if (has_checkpoint) {
     if (!request.overwrite) publication.refuse_existing();
-    return obsolete;
+    std::vector<std::string> replaced = replaced_data_files(files, request);
+    replaced.emplace_back(kIndexName);
+    return replaced;
   }
   if (const auto others = checkpoint_names(foreign);
       !others.empty() || is_dcp_directory(files, directory)) {
     fail<UsageError>("{}: holds a checkpoint of another format ({}), which is never overwritten",
                      printable(directory), list_briefly(others.empty() ? foreign : others));
   }
-  if (!foreign.empty() && !request.overwrite) {
-    fail<UsageError>(
-        "{}: is not empty: it holds {}; to write beside that, ask for overwrite (--overwrite)",
-        printable(directory), list_briefly(foreign));
+  publication.require_empty(foreign);
+  if (const std::vector<SavedStep> steps = steps_among(foreign); !steps.empty()) {
+    fail<UsageError>("{}: is a run folder, with {}; write to a new path", printable(directory),
+                     quote(steps.back().name));
   }
-  return obsolete;
+  return {};
+}
+
+std::vector<std::string> replaced_data_files(FileSystem& files, const WriteRequest& request) {
+  const std::vector<std::string> names = files.list(request.path);
+  if (!std::ranges::binary_search(names, kIndexName)) return {};
+  std::vector<std::string> data;
+  std::ranges::copy_if(names, std::back_inserter(data), [&](const std::string& name) {
+    return is_data_file_name(name) && name.find(id_text(request.id)) == std::string::npos;
+  });
+  // The files of a single write can only be those of the index, which then need not be read.
+  const auto id_in = [](std::string_view name) { return name.substr(name.rfind('-')); };
+  if (std::ranges::all_of(data, [&](const auto& name) { return id_in(name) == id_in(data[0]); }))
+    return data;
+  data = native_checkpoint(files, request.path, names).names;
+  std::erase(data, kIndexName);
+  return data;
 }
 
 }  // namespace shardwright::native

@@ -1,5 +1,6 @@
 #include "runtime/save/save.h"
 
+#include "formats/io/local_path.h"
 #include "runtime/save/flight.h"
 #include "runtime/save/save_plan.h"
 
@@ -8,7 +9,7 @@ namespace {
 
 std::unique_ptr<Engine> start_saving(const SaveTask& task) {
   const SaveOptions& options = task.options;
-  finish_pending_save(options.group);
+  Flight::finish_pending(options.group, task.path);
   return start_engine(options.group.communicator(), task.files, options.memory, options.threads,
                       true);
 }
@@ -19,10 +20,6 @@ SaveTask task_for(std::function<Dict()> state, const std::string& path,
 }
 
 }  // namespace
-
-void finish_pending_save(const Group& group) {
-  if (const auto flight = SaveMemory::of(group).flight.lock()) flight->finish_unasked();
-}
 
 SaveReport save_now(const SaveTask& task) {
   const Stopwatch stopwatch;
@@ -42,13 +39,12 @@ PendingSave save_behind(const SaveTask& task) {
   SavePlan plan = plan_save(task, *engine);
   SaveMemory& memory = SaveMemory::of(task.options.group);
   group.together("copying the state", [&] {
+    local_path(task.path);  // A URL is refused by this call, and not behind it.
     const bool whole_replicas = chosen_format(task.options.format, task.path) == "torch-sharded";
     stage(plan.request, group.rank(), whole_replicas, *engine, memory.staging);
   });
   if (!memory.background) memory.background = group.duplicate_for_thread();
-  const auto flight = Flight::start(task, std::move(plan), *memory.background, stopwatch);
-  memory.flight = flight;
-  return PendingSave(flight);
+  return PendingSave(Flight::start(task, std::move(plan), *memory.background, stopwatch));
 }
 
 SaveReport save(const Dict& state, const std::string& path, const SaveOptions& options) {

@@ -24,9 +24,6 @@ struct SaveTask {
 SaveReport save_now(const SaveTask& task);
 PendingSave save_behind(const SaveTask& task);
 
-/// Collective. Waits for the group's pending save, and throws its error unless that has been done.
-void finish_pending_save(const Group& group);
-
 /// Collective. convert() through a given door.
 SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
                               const std::string& destination, const ConvertOptions& options);

@@ -1,132 +1,30 @@
 #include "runtime/save/write_job.h"
 
 #include <algorithm>
-#include <map>
-#include <numeric>
+#include <thread>
 
+#include "formats/io/local_path.h"
 #include "formats/publication.h"
-#include "runtime/engine/output.h"
+#include "runtime/group/deferred_signals.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
-#include "shard/geometry.h"
 #include "shard/tree.h"
 
 namespace shardwright {
 namespace {
 
-// Returns the id of the write.
-std::uint64_t agree_on_destination(Communicator& group, const std::string& path,
-                                   std::string_view format) {
-  return std::stoull(group.round(
-      "starting to write",
-      [&] { return fmt::format("{} as {}", printable(path), printable(format)); },
-      [](std::vector<std::string>& destinations) {
-        if (const std::size_t rank = first_unlike(destinations); rank > 0) {
-          fail<UsageError>(
-              "all ranks write one checkpoint, but rank 0 names {} and rank {} names {}",
-              destinations[0], rank, destinations[rank]);
-        }
-        return std::to_string(random_id());
-      }));
-}
-
-// One rank's part in filling the files of a writer.
-class RankWriter {
- public:
-  RankWriter(FileSystem& files, Engine& engine, const WriteRequest& request, const Writer& writer,
-             int rank, int ranks, Holders holders)
-      : files_(files),
-        engine_(engine),
-        request_(request),
-        writer_(writer),
-        rank_(rank),
-        ranks_(ranks),
-        holders_(holders) {}
-
-  /// Returns the payload size and receipt of each file made.
-  std::string create_files() {
-    BinaryWriter made;
-    for (std::size_t index = rank_; index < writer_.file_count(); index += ranks_) {
-      const FileLayout layout = writer_.file(index);
-      made.integer(payload_size(layout));
-      made.text(layout.receipt);
-      if (layout.size == 0) continue;
-      files_.make_directories(parent_directory(layout.path));  // The disk may be this host's own.
-      const auto file = files_.create(layout.path, layout.size);
-      for (const Literal& literal : layout.literals)
-        file->write(literal.offset, bytes_of(literal.bytes));
-      file->finish(false);  // fill_files() syncs it.
-    }
-    return made.take();
-  }
-
-  /// Returns the sums that this rank has only parts of, encoded.
-  std::string fill_files(const std::vector<std::int64_t>& sizes) {
-    const std::int64_t total = std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
-    std::int64_t begin = share_start(total, ranks_, rank_);
-    std::int64_t end = share_start(total, ranks_, rank_ + 1);
-    for (std::size_t index = 0; index < sizes.size(); ++index) {
-      if (holders_ == Holders::any_rank) {
-        if (static_cast<int>(index % ranks_) == rank_ || (begin < sizes[index] && end > 0))
-          fill(index, begin, end);
-        begin -= sizes[index];
-        end -= sizes[index];
-      } else if (!writer_.is_sharded() || static_cast<int>(index) == rank_) {
-        fill(index, 0, sizes[index]);
-      }
-    }
-    return partial_sums_.take();
-  }
-
- private:
-  void fill(std::size_t index, std::int64_t begin, std::int64_t end) {
-    const FileLayout layout = writer_.file(index);
-    if (layout.size == 0) return;
-    const auto file = files_.reopen(layout.path);
-    FileFiller filler(engine_, layout, *file, request_.sync);
-    if (holders_ == Holders::any_rank || writer_.is_sharded() || ranks_ == 1) {
-      filler.write_share(begin, end);
-    } else {
-      const auto own_boxes = [&](const Entry& entry) {
-        return request_.shardings.at(&entry).boxes(entry.shape, rank_);
-      };
-      filler.write_boxes(own_boxes);
-    }
-    for (const FileFiller::PartialSum& sum : filler.partial_sums()) {
-      for (const std::int64_t offset : sum.offsets) {
-        partial_sums_.text(layout.path);
-        partial_sums_.integer(offset);
-        partial_sums_.fixed(sum.crc);
-      }
-    }
-    file->finish(request_.sync);
-  }
-
-  FileSystem& files_;
-  Engine& engine_;
-  const WriteRequest& request_;
-  const Writer& writer_;
-  int rank_;
-  int ranks_;
-  Holders holders_;
-  BinaryWriter partial_sums_;
-};
-
-void write_shared_sums(FileSystem& files, const std::vector<std::string_view>& of_ranks,
-                       bool sync) {
-  std::map<std::string_view, std::map<std::int64_t, std::uint32_t>> sums;
-  for (const std::string_view encoded : of_ranks) {
-    for (BinaryReader in(encoded); !in.done();) {
-      auto& of_file = sums[in.text()];
-      std::uint32_t& sum = of_file[in.integer()];
-      sum ^= in.fixed<std::uint32_t>();
-    }
-  }
-  for (const auto& [path, of_file] : sums) {
-    const auto file = files.reopen(std::string(path));
-    for (const auto& [offset, sum] : of_file) file->write(offset, bytes_of(encode_fixed(sum)));
-    file->finish(sync);
-  }
+// Collective. Whether what the ranks write to one file in this directory is known to add up.
+bool can_share_files(Communicator& group, FileSystem& files, const std::string& directory) {
+  if (group.size() == 1) return true;
+  const auto describe = [&] {
+    const Mount mount = files.mount_of(directory);
+    return (mount.is_coherent ? "+" : "-") + mount.id;
+  };
+  const auto judge = [](std::vector<std::string>& mounts) {
+    const auto is_coherent = [](const std::string& mount) { return mount.starts_with('+'); };
+    return encode_fixed(all_alike(mounts) || std::ranges::all_of(mounts, is_coherent));
+  };
+  return BinaryReader(group.round("examining the destination", describe, judge)).fixed<bool>();
 }
 
 }  // namespace
@@ -139,9 +37,9 @@ WriteJob::WriteJob(FileSystem& files, Engine& engine, WriteRequest& request, Sav
       options_(std::move(options)),
       holders_(holders),
       make_writer_(std::move(make_writer)),
-      report_(std::move(head)),
-      rank_(options_.group.rank()),
-      ranks_(options_.group.size()) {
+      report_(std::move(head)) {
+  std::error_code gone;
+  working_directory_ = std::filesystem::current_path(gone);
   request.overwrite = options_.overwrite;
   request.sync = options_.sync;
   request.max_shard_size = options_.max_shard_size;
@@ -151,39 +49,76 @@ WriteJob::WriteJob(FileSystem& files, Engine& engine, WriteRequest& request, Sav
 }
 
 SaveReport WriteJob::run(Communicator& group) {
-  begin(group);
-  return commit(group, [&] { return fill(); });
+  const DeferredSignals deferred;
+  try {
+    write(group);
+  } catch (...) {
+    if (group.rank() == 0) {
+      if (writer_) writer_->abandon(files_);
+    } else if (DeferredSignals::has_arrived()) {
+      // A launcher kills all ranks as soon as one has gone, and rank 0 is still tidying up.
+      std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    }
+    throw;
+  }
+  return report_;
 }
 
-void WriteJob::begin(Communicator& group) try {
-  request_.id = agree_on_destination(
-      group, request_.path,
-      report_.format == "hf" ? fmt::format("hf in files of {} bytes", options_.max_shard_size)
-                             : report_.format);
-  group.round(
+// The ranks compare the path as it was given, since their working directories may be spelt
+// differently. This also draws the id of the write.
+void WriteJob::resolve_paths(Communicator& group) {
+  const auto resolve = [&] {
+    const std::string destination = fmt::format(
+        "{} as {}", printable(request_.path),
+        report_.format == "hf" ? fmt::format("hf in files of {} bytes", options_.max_shard_size)
+                               : printable(report_.format));
+    for (std::string* path : {&request_.path, &request_.assets, &request_.source}) {
+      if (!path->empty()) *path = absolute_path(working_directory_ / local_path(*path));
+    }
+    return destination;
+  };
+  request_.id =
+      std::stoull(group.round("starting to write", resolve, [](std::vector<std::string>& named) {
+        if (const std::size_t rank = first_unlike(named); rank > 0) {
+          fail<UsageError>(
+              "all ranks write one checkpoint, but rank 0 names {} and rank {} names {}", named[0],
+              rank, named[rank]);
+        }
+        return std::to_string(random_id());
+      }));
+}
+
+// Returns the directory in which the files grow. Only rank 0 looks at the destination before it is
+// made, since a network file system may remember for a while that a name is missing.
+std::string WriteJob::prepare(Communicator& group) {
+  const std::string prepared = group.round(
       "preparing the destination",
       [&] {
         for (const NamedEntry& tensor : stored_tensors(request_.catalog.root)) {
           engine_.set_name(*tensor.entry, tensor.name);
           ++report_.tensors;
         }
-        writer_ = make_writer_ ? make_writer_(request_) : make_writer(options_.format, request_);
+        writer_ = make_writer_ ? make_writer_(request_) : make_writer(report_.format, request_);
         return std::string();
       },
       [&](std::vector<std::string>&) {
         writer_->prepare(files_);
-        return std::string();
+        BinaryWriter out;
+        out.number(writer_->preparation.generation);
+        out.fixed(writer_->preparation.is_private);
+        out.fixed(files_.kind(request_.path) == PathKind::directory);
+        return out.take();
       });
-  create_files(group);
-} catch (...) {
-  abandon();
-  throw;
+  BinaryReader in(prepared);
+  writer_->preparation = {in.number(), in.fixed<bool>()};
+  return in.fixed<bool>() ? request_.path : parent_directory(request_.path);
 }
 
-void WriteJob::create_files(Communicator& group) {
-  RankWriter own(files_, engine_, request_, *writer_, rank_, ranks_, holders_);
+// Returns the size of each file's payload.
+std::vector<std::int64_t> WriteJob::lay_out_files(Communicator& group, RankWriter& own,
+                                                  bool creates_them) {
   const std::string encoded_sizes = group.round(
-      "creating the files", [&] { return own.create_files(); },
+      "creating the files", [&] { return own.describe_files(creates_them); },
       [&](std::vector<std::string>& messages) {
         std::vector<BinaryReader> made(messages.begin(), messages.end());
         BinaryWriter sizes;
@@ -193,27 +128,51 @@ void WriteJob::create_files(Communicator& group) {
         }
         return sizes.take();
       });
+  std::vector<std::int64_t> sizes;
   for (BinaryReader in(encoded_sizes); !in.done();) {
-    report_.bytes_written += sizes_.emplace_back(in.integer());
-    report_.files += sizes_.back() > 0 ? 1 : 0;
+    report_.bytes_written += sizes.emplace_back(in.integer());
+    report_.files += sizes.back() > 0 ? 1 : 0;
   }
+  return sizes;
 }
 
-std::string WriteJob::fill() {
-  BinaryWriter out;
-  out.text(
-      RankWriter(files_, engine_, request_, *writer_, rank_, ranks_, holders_).fill_files(sizes_));
-  out.text(finish_reading(engine_, {}, /*shares_all_sums=*/true));
-  return out.take();
+void WriteJob::write(Communicator& group) {
+  resolve_paths(group);
+  const HiddenFiles hidden(prepare(group), request_.id);
+  const bool shares_files = can_share_files(group, files_, hidden.directory());
+  RankWriter own(files_, engine_, group, request_, *writer_, holders_);
+  const std::vector<std::int64_t> sizes = lay_out_files(group, own, shares_files);
+
+  const ProgressBoard::Meter meter(group.progress(), "writing", report_.bytes_written,
+                                   [&] { return engine_.bytes_streamed(); });
+  if (!shares_files) group.together("passing shards on", [&] { own.write_spools(hidden); });
+  const auto fill = [&] {
+    if (shares_files) {
+      own.fill_shared_files(sizes);
+    } else {
+      own.write_own_files(hidden);
+    }
+    BinaryWriter out;
+    out.text(own.take_account());
+    out.text(finish_reading(engine_, {}, /*shares_all_sums=*/true));
+    return out.take();
+  };
+  const std::string published = group.round(
+      "writing", fill, [&](std::vector<std::string>& filled) { return publish(own, filled); });
+  BinaryReader in(published);
+  const auto total = in.fixed<RankCost>();
+  report_.bytes_read = total.bytes_read;
+  report_.bytes_unverified = total.bytes_unverified;
+  while (!in.done()) report_.warnings.emplace_back(in.text());
 }
 
 // Returns the total cost, and then the writer's warnings.
-std::string WriteJob::publish(const std::vector<std::string>& filled) {
-  std::vector<std::string_view> sums;
+std::string WriteJob::publish(RankWriter& own, const std::vector<std::string>& filled) {
+  std::vector<std::string_view> accounts;
   std::vector<std::string> finished;
   for (const std::string& message : filled) {
     BinaryReader in(message);
-    sums.push_back(in.text());
+    accounts.push_back(in.text());
     finished.emplace_back(in.text());
   }
   RankCost total;
@@ -221,32 +180,12 @@ std::string WriteJob::publish(const std::vector<std::string>& filled) {
     total.bytes_read += cost.bytes_read;
     total.bytes_unverified += cost.bytes_unverified;
   }
-  write_shared_sums(files_, sums, request_.sync);
+  own.complete_files(accounts);
   writer_->commit(files_, receipts_);
   BinaryWriter out;
   out.fixed(total);
   for (const std::string& warning : writer_->warnings()) out.text(warning);
   return out.take();
-}
-
-SaveReport WriteJob::commit(Communicator& group, const Communicator::Work& filled) try {
-  const ProgressBoard::Meter meter(group.progress(), "writing", report_.bytes_written,
-                                   [&] { return engine_.bytes_streamed(); });
-  const std::string published = group.round(
-      "writing", filled, [&](std::vector<std::string>& messages) { return publish(messages); });
-  BinaryReader in(published);
-  const auto total = in.fixed<RankCost>();
-  report_.bytes_read = total.bytes_read;
-  report_.bytes_unverified = total.bytes_unverified;
-  while (!in.done()) report_.warnings.emplace_back(in.text());
-  return report_;
-} catch (...) {
-  abandon();
-  throw;
-}
-
-void WriteJob::abandon() noexcept {
-  if (writer_ && rank_ == 0) writer_->abandon(files_);
 }
 
 int Balancer::pick(std::span<const int> candidates, std::int64_t bytes) {

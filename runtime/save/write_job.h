@@ -1,17 +1,12 @@
 #pragma once
 
+#include <filesystem>
+
 #include <shardwright/checkpoint.h>
 
-#include "formats/writer.h"
-#include "runtime/engine/job.h"
+#include "runtime/save/rank_writer.h"
 
 namespace shardwright {
-
-/// Which rank can produce which bytes.
-enum class Holders {
-  any_rank,       ///< The entries are in files: ranks take equal shares of the bytes.
-  rank_of_shard,  ///< They are in memory: rank i has the boxes of shard i.
-};
 
 using MakeWriter = std::function<std::unique_ptr<Writer>(const WriteRequest&)>;
 
@@ -20,23 +15,19 @@ using MakeWriter = std::function<std::unique_ptr<Writer>(const WriteRequest&)>;
 class WriteJob {
  public:
   /// Without `make_writer`, the options' format decides. `head` is what the report starts from.
+  /// Relative paths start from the working directory of this moment.
   WriteJob(FileSystem& files, Engine& engine, WriteRequest& request, SaveOptions options,
            Holders holders, MakeWriter make_writer, SaveReport head);
 
-  /// Collective. The three steps below.
+  /// Collective, on any thread. SIGINT and SIGTERM end the process only once it has tidied up.
   SaveReport run(Communicator& group);
 
-  /// Collective. Makes the files.
-  void begin(Communicator& group);
-  /// Writes and syncs this rank's bytes, on any thread. The result is for commit().
-  std::string fill();
-  /// Collective. `filled` gives what fill() does.
-  SaveReport commit(Communicator& group, const Communicator::Work& filled);
-
  private:
-  void create_files(Communicator& group);
-  std::string publish(const std::vector<std::string>& filled);
-  void abandon() noexcept;
+  void resolve_paths(Communicator& group);
+  std::string prepare(Communicator& group);
+  std::vector<std::int64_t> lay_out_files(Communicator& group, RankWriter& own, bool creates_them);
+  void write(Communicator& group);
+  std::string publish(RankWriter& own, const std::vector<std::string>& filled);
 
   FileSystem& files_;
   Engine& engine_;
@@ -45,10 +36,8 @@ class WriteJob {
   Holders holders_;
   MakeWriter make_writer_;
   SaveReport report_;
-  int rank_;
-  int ranks_;
+  std::filesystem::path working_directory_;
   std::unique_ptr<Writer> writer_;
-  std::vector<std::int64_t> sizes_;
   /// On rank 0.
   std::vector<std::string> receipts_;
 };

@@ -35,8 +35,6 @@ class WatchedFiles final : public ForwardingFileSystem {
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override;
   std::unique_ptr<OutputFile> reopen(const std::string& path) override;
   void rename(const std::string& from, const std::string& to, bool replace) override;
-  /// As on NFS.
-  bool swap(const std::string& /*a*/, const std::string& /*b*/) override { return false; }
 };
 
 }  // namespace shardwright::test

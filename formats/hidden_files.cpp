@@ -1,0 +1,135 @@
+#include "formats/hidden_files.h"
+
+#include <algorithm>
+#include <charconv>
+#include <ctime>
+#include <thread>
+
+#include "formats/publication.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kHiddenPrefix = ".shardwright-";
+// Locks may not reach across hosts. This is well past any write's deadline, and past clock skew.
+constexpr std::int64_t kLongestIdleSeconds = 3600;
+
+// The lock that `attempt` gets, once nobody else has it.
+Lock wait_for_lock(const std::string& path, const std::function<Lock()>& attempt) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 5min;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (Lock lock = attempt(); lock.state != Lock::State::busy) return lock;
+    std::this_thread::sleep_for(5ms);
+  }
+  fail<IoError>("{}: another process keeps it locked", printable(path));
+}
+
+// None unless it is a directory itself, since a link could lead to anybody's files.
+std::vector<std::string> paths_below(FileSystem& files, const std::string& path) {
+  if (files.kind(path) != PathKind::directory || files.examine(path).is_link) return {};
+  std::vector<std::string> paths = files.list(path);
+  for (std::string& name : paths) name = path_inside(path, name, path);
+  return paths;
+}
+
+}  // namespace
+
+std::optional<std::uint64_t> HiddenFiles::owner_of(std::string_view name) {
+  if (!name.starts_with(kHiddenPrefix)) return std::nullopt;
+  name.remove_prefix(kHiddenPrefix.size());
+  std::uint64_t id = 0;
+  std::from_chars(name.data(), name.data() + name.size(), id, 16);
+  return name.starts_with(id_text(id) + '.') ? std::optional(id) : std::nullopt;
+}
+
+std::string HiddenFiles::path(std::string_view suffix) const {
+  return path_inside(directory_, fmt::format("{}{}.{}", kHiddenPrefix, id_text(id_), suffix),
+                     directory_);
+}
+
+std::vector<std::string> HiddenFiles::paths(FileSystem& files) const {
+  std::vector<std::string> own;
+  for (const std::string& name : files.list(directory_)) {
+    if (owner_of(name) == id_) own.push_back(path_inside(directory_, name, directory_));
+  }
+  return own;
+}
+
+// The file names the mount, and is written first because SMB lets nobody write a locked file.
+void HiddenFiles::lock(FileSystem& files) {
+  const std::string lock_path = path("lock");
+  lock_.emplace();
+  lock_ = wait_for_lock(lock_path, [&] {
+    const auto file = files.create(lock_path, 0);
+    file->write(0, bytes_of(files.mount_of(directory_).id));
+    file->finish(false);
+    Lock lock = files.lock(lock_path);
+    if (lock.state != Lock::State::busy && files.examine(lock_path).size > 0) return lock;
+    // Another write has taken the new file for a leftover.
+    files.remove(lock_path);
+    return Lock{Lock::State::busy};
+  });
+}
+
+void HiddenFiles::unlock(FileSystem& files) noexcept {
+  lock_.reset();
+  remove_quietly(files, {path("lock")});
+}
+
+void HiddenFiles::remove_all(FileSystem& files) {
+  for (const std::string& own : paths(files)) {
+    // Version 0.1 could leave a user's files in a directory of this name.
+    if (own == path("lock") || (own == path("tmp") && files.kind(own) == PathKind::directory))
+      continue;
+    for (const std::string& inner : paths_below(files, own)) files.remove(inner);
+    files.remove(own);
+  }
+  unlock(files);
+}
+
+bool HiddenFiles::has_ended(FileSystem& files) const {
+  const std::string lock_path = path("lock");
+  if (files.kind(lock_path) == PathKind::missing) return true;
+  const std::string here = files.mount_of(directory_).id;
+  bool lock_reaches = false;
+  {
+    const auto file = files.open(lock_path);
+    lock_reaches = file->is_local() || file->size() == 0 ||
+                   file->read_string(0, std::min(file->size(), std::ssize(here) + 1)) == here;
+  }
+  const Lock::State state = files.lock(lock_path).state;
+  if (state == Lock::State::busy) return false;
+  if (state == Lock::State::taken && lock_reaches) return true;
+
+  std::int64_t latest = 0;
+  for (const std::string& name : files.list(directory_)) {
+    // A native checkpoint's data files have the id in their names too.
+    if (name.find(id_text(id_)) == std::string::npos) continue;
+    const std::string own = path_inside(directory_, name, directory_);
+    latest = std::max(latest, files.examine(own).modified);
+    for (const std::string& inner : paths_below(files, own))
+      latest = std::max(latest, files.examine(inner).modified);
+  }
+  return std::time(nullptr) - latest > kLongestIdleSeconds;
+}
+
+DirectoryLock::DirectoryLock(FileSystem& files, const std::string& directory)
+    : files_(files),
+      path_(HiddenFiles(directory, kId).path("lock")),
+      lock_(wait_for_lock(path_, [&] { return files.lock(path_); })) {}
+
+DirectoryLock::~DirectoryLock() { remove_quietly(files_, {path_}); }
+
+std::vector<std::string> without_bookkeeping(std::vector<std::string> names) {
+  std::erase_if(names, [](const std::string& name) {
+    // NFS and FUSE keep a removed file under the last two names while it is open.
+    return HiddenFiles::owner_of(name) || name == "lost+found" || name.starts_with(".nfs") ||
+           name.starts_with(".fuse_hidden");
+  });
+  return names;
+}
+
+}  // namespace shardwright

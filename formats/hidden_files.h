@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/io/file_system.h"
+
+namespace shardwright {
+
+/// The files that one write keeps in a directory until it ends, all named `.shardwright-<id>.*`.
+/// One of them is a lock, by which other writes tell that this one is still running.
+class HiddenFiles {
+ public:
+  HiddenFiles(std::string directory, std::uint64_t id)
+      : directory_(std::move(directory)), id_(id) {}
+
+  /// The id of the write to which a file of this name belongs, if it is such a file.
+  static std::optional<std::uint64_t> owner_of(std::string_view name);
+
+  const std::string& directory() const { return directory_; }
+  std::uint64_t id() const { return id_; }
+  /// The path of the one that ends in `.suffix`.
+  std::string path(std::string_view suffix) const;
+
+  /// Takes the lock. It comes before every other file of the write.
+  void lock(FileSystem& files);
+  bool is_locked() const { return lock_.has_value(); }
+  /// Gives the lock up and removes its file, if it can.
+  void unlock(FileSystem& files) noexcept;
+  /// Removes them all, the lock last.
+  void remove_all(FileSystem& files);
+
+  /// For another write: whether this one is known to have ended, without removing its files.
+  bool has_ended(FileSystem& files) const;
+
+ private:
+  std::vector<std::string> paths(FileSystem& files) const;
+
+  std::string directory_;
+  std::uint64_t id_;
+  std::optional<Lock> lock_;
+};
+
+/// Keeps other writes from moving a directory's files, for as long as it lives. It waits for them.
+class DirectoryLock {
+ public:
+  DirectoryLock(FileSystem& files, const std::string& directory);
+  DirectoryLock(const DirectoryLock&) = delete;
+  DirectoryLock& operator=(const DirectoryLock&) = delete;
+  ~DirectoryLock();
+
+  /// Its file is named as that of a write with this id.
+  static constexpr std::uint64_t kId = 0;
+
+ private:
+  FileSystem& files_;
+  std::string path_;
+  Lock lock_;
+};
+
+/// `names` without what no user put there: the hidden files of writes, and the file system's own.
+std::vector<std::string> without_bookkeeping(std::vector<std::string> names);
+
+}  // namespace shardwright
