@@ -38,10 +38,47 @@ bool portable_loop(const std::byte* source, std::byte* target, std::int64_t coun
   return convert_each<From, To>(source, target, count);
 }
 
+#if defined(__x86_64__)
+// Eight floats rounded to bfloat16, each in the low half of its lane. A NaN comes out wrong.
+SHARDWRIGHT_AVX2 inline __m256i round_to_bfloat16(__m256i floats) {
+  const __m256i is_odd = _mm256_and_si256(_mm256_srli_epi32(floats, 16), _mm256_set1_epi32(1));
+  const __m256i half = _mm256_add_epi32(is_odd, _mm256_set1_epi32(0x7fff));
+  return _mm256_srli_epi32(_mm256_add_epi32(floats, half), 16);
+}
+
+// The commonest cast of all, for a multiple of 16 floats. It returns false if one is a NaN or above
+// the largest bfloat16, and the results are then of no use. Leaving those to the general loop lets
+// one running maximum stand for both tests.
+SHARDWRIGHT_AVX2 bool ordinary_to_bfloat16(const std::byte* source, std::byte* target,
+                                           std::int64_t count) {
+  const __m256i size_bits = _mm256_set1_epi32(0x7fffffff);
+  const __m256i limit = _mm256_castps_si256(_mm256_set1_ps(FloatRange<BFloat16>::largest()));
+  __m256i largest = limit;
+  for (; count > 0; count -= 16, source += 16 * sizeof(float), target += 16 * sizeof(BFloat16)) {
+    prefetch_next_step(source);
+    const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
+    const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source) + 1);
+    largest = _mm256_max_epi32(largest, _mm256_max_epi32(_mm256_and_si256(low, size_bits),
+                                                         _mm256_and_si256(high, size_bits)));
+    // Packing interleaves the two inputs by quarters, which the permutation undoes.
+    const __m256i packed = _mm256_packus_epi32(round_to_bfloat16(low), round_to_bfloat16(high));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), _mm256_permute4x64_epi64(packed, 0xd8));
+  }
+  return _mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, limit)) == 0;
+}
+#endif
+
 template <class From, class To>
 SHARDWRIGHT_AVX2 bool avx2_loop(const std::byte* source, std::byte* target, std::int64_t count) {
   bool is_suspect = false;
 #if defined(__x86_64__)
+  if constexpr (std::is_same_v<To, BFloat16>) {
+    if (const std::int64_t most = count / 16 * 16; ordinary_to_bfloat16(source, target, most)) {
+      source += most * sizeof(From);
+      target += most * sizeof(To);
+      count -= most;
+    }
+  }
   if constexpr (std::is_same_v<From, Float16> || std::is_same_v<To, Float16>) {
     __m256 largest = _mm256_setzero_ps();
     for (; count >= 8; count -= 8, source += 8 * sizeof(From), target += 8 * sizeof(To)) {
