@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import _core
+from ._deadline import arrival_deadline
 from ._errors import UsageError
 
 T = TypeVar("T")
@@ -29,10 +30,9 @@ class Call:
     """One collective call on a team."""
 
     def __init__(self, team: Team, timeout: Timeout = None) -> None:
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         self.team = team
         self.rank = team.group.rank
-        self.core = _core.Caller(team.group, seconds)
+        self.core = _core.Caller(team.group, _seconds(timeout))
 
     def together(self, phase: str, work: Callable[[], T]) -> T:
         """Runs `work` on every rank. If it fails on one, it fails on all."""
@@ -51,23 +51,29 @@ def torch_distributed() -> Any:
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
-def team_for(group: Any) -> Team:
-    """Collective the first time that a group is used."""
-    team = _find_team(group)
+def _seconds(timeout: Timeout) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+
+def team_for(group: Any, timeout: Timeout = None) -> Team:
+    """Collective the first time that a group is used. The ranks must then come within `timeout`."""
+    seconds = _seconds(timeout)
+    # The call itself refuses a timeout that makes no sense.
+    team = _find_team(group, seconds if seconds and 0 < seconds < 1e9 else _core.DEFAULT_TIMEOUT)
     # A group serves one thread at a time, and a process that is alone need not share one.
     return team if team.group.size > 1 else Team(_core.Group(), team.rank_of)
 
 
-def _find_team(group: Any) -> Team:
+def _find_team(group: Any, timeout: float) -> Team:
     dist = torch_distributed()
     if group == "alone":
         return Team(_core.Group(), {})
     if hasattr(group, "py2f"):
-        return _mpi_team(group)
+        return _mpi_team(group, timeout)
     if dist and (group is None or isinstance(group, dist.ProcessGroup)):
         group = group or dist.group.WORLD
         if group not in _torch_teams:
-            _torch_teams[group] = _connect(dist, group)
+            _torch_teams[group] = _connect(dist, group, timeout)
         return _torch_teams[group]
     if group is not None:
         raise UsageError(
@@ -79,19 +85,19 @@ def _find_team(group: Any) -> Team:
             "under torchrun, call torch.distributed.init_process_group() first, or pass "
             'group="alone" for this process to act by itself'
         )
-    return Team(_core.Group.world(), {})
+    return Team(_core.Group.world(timeout), {})
 
 
-def _mpi_team(communicator: Any) -> Team:
+def _mpi_team(communicator: Any, timeout: float) -> Team:
     # By the object, since MPI gives a freed communicator's number to the next one.
     for known, team in _mpi_teams:
         if known is communicator:
             return team
-    _mpi_teams.append((communicator, Team(_core.Group.of_mpi(communicator.py2f()), {})))
+    _mpi_teams.append((communicator, Team(_core.Group.of_mpi(communicator.py2f(), timeout), {})))
     return _mpi_teams[-1][1]
 
 
-def _connect(dist: Any, group: Any) -> Team:
+def _connect(dist: Any, group: Any, timeout: float) -> Team:
     """The ranks meet through the group, and then talk over sockets of their own.
 
     A collective of PyTorch's could not name a silent rank, or run beside training.
@@ -106,8 +112,12 @@ def _connect(dist: Any, group: Any) -> Team:
         return everyone
 
     network = Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")
-    meeting, address = open_doors(is_local=len(set(gather(network))) == 1)
-    return Team(meeting.join(dist.get_rank(group), gather(address)), rank_of)
+    store = dist.distributed_c10d._get_process_group_store(group)
+    rank = dist.get_rank(group)
+    with arrival_deadline(store, rank, len(rank_of), timeout):
+        meeting, address = open_doors(is_local=len(set(gather(network))) == 1)
+        addresses = gather(address)
+    return Team(meeting.join(rank, addresses), rank_of)
 
 
 def open_doors(is_local: bool) -> tuple[_core.Meeting, Any]:

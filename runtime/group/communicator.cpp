@@ -6,7 +6,9 @@
 #include <thread>
 #include <utility>
 
+#include "formats/io/activity.h"
 #include "runtime/group/backoff.h"
+#include "runtime/group/deferred_signals.h"
 #include "runtime/profile/labels.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
@@ -71,7 +73,9 @@ Communicator::Communicator(std::unique_ptr<Channel> channel)
       last_heard_(outcomes_.size()) {}
 
 std::string Communicator::round(std::string_view phase, const Work& work, const Decide& decide) {
-  const StallWatch::Phase watched(watch_, phase, timeout_);
+  // Later than the other ranks' deadlines, since they can end the whole job.
+  const StallWatch::Phase watched(watch_, phase, 2 * timeout_);
+  const ActivityListener listener([this] { keep_alive(); });
   const profile::Labelled labelled({.phase = phase});
   if (size() == 1) {
     std::vector<std::string> results{work()};
@@ -91,7 +95,7 @@ std::string Communicator::round(std::string_view phase, const Work& work, const 
   own.depth = --depth_;
   if (outer_failure_) fail_round(*outer_failure_);
   own.aborts_nccl = std::exchange(has_aborted_nccl_, false);
-  std::fill(last_heard_.begin(), last_heard_.end(), Clock::now());
+  std::fill(last_heard_.begin(), last_heard_.end(), clock_.now());
   Outcome answer = rank() == 0 ? lead(phase, std::move(own), decide) : follow(phase, own);
   std::fill(outcomes_.begin(), outcomes_.end(), std::nullopt);
   cancelled_ = false;
@@ -159,17 +163,17 @@ Outcome Communicator::follow(std::string_view phase, const Outcome& own) {
 
 void Communicator::require_live_peers(std::string_view phase) {
   watch_.beat();
-  if (is_interrupted() && Clock::now() - *interrupted_at_ > kGraceAfterFailure) {
+  if (is_interrupted() && clock_.now() - *interrupted_at_ > kGraceAfterFailure) {
     is_abandoned_ = true;
     fail<Error>("interrupted while {}", phase);
   }
   if (rank() != 0) {
     // Later than rank 0's deadline, since only it can name another rank.
-    if (Clock::now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
+    if (clock_.now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
     return;
   }
   std::vector<int> silent;
-  const Clock::time_point limit = Clock::now() - timeout_;
+  const Clock::time_point limit = clock_.now() - timeout_;
   for (int other = 1; other < size(); ++other) {
     if (!outcomes_[other] && last_heard_[other] < limit) silent.push_back(other);
   }
@@ -180,7 +184,7 @@ void Communicator::require_live_peers(std::string_view phase) {
 bool Communicator::take_message() {
   std::optional<Channel::Message> message = channel_->receive();
   if (!message) return false;
-  last_heard_[message->sender] = Clock::now();
+  last_heard_[message->sender] = clock_.now();
   Outcome outcome = Outcome::decode(std::move(message->bytes));
   if (outcome.kind == Outcome::Kind::heartbeat) {
     progress_.note(message->sender, BinaryReader(outcome.text).fixed<std::int64_t>());
@@ -218,15 +222,17 @@ void Communicator::send_to_others(const Outcome& outcome) {
 }
 
 void Communicator::flush(std::string_view phase) {
-  const Clock::time_point deadline = Clock::now() + timeout_ * 2;
+  const Clock::time_point deadline = clock_.now() + timeout_ * 2;
   for (Backoff backoff; !channel_->all_sent(); backoff.pause()) {
     watch_.beat();
-    if (Clock::now() > deadline) give_up(fmt::format("a peer of rank {}", rank()), phase);
+    if (clock_.now() > deadline) give_up(fmt::format("a peer of rank {}", rank()), phase);
   }
 }
 
 bool Communicator::is_interrupted() {
-  if (!interrupted_at_ && is_interrupted_ && is_interrupted_()) interrupted_at_ = Clock::now();
+  if (!interrupted_at_ &&
+      (DeferredSignals::stops_this_thread() || (is_interrupted_ && is_interrupted_())))
+    interrupted_at_ = clock_.now();
   return interrupted_at_.has_value();
 }
 
@@ -240,11 +246,19 @@ void Communicator::pulse() {
   send_heartbeat_if_due();
 }
 
+// Unlike pulse() this never throws, since a commit that has begun must run to its end.
+void Communicator::keep_alive() try {
+  watch_.beat();
+  if (size() > 1) send_heartbeat_if_due();
+} catch (const Error&) {
+  // The round will find the channel broken when it next uses it.
+}
+
 void Communicator::transfer(std::string_view phase, Transport& transport,
                             const std::function<std::unique_ptr<Pending>()>& start) {
-  std::fill(last_heard_.begin(), last_heard_.end(), Clock::now());
-  const Clock::time_point deadline = Clock::now() + timeout_ * 2;
-  Clock::time_point last_in_good_health = Clock::now();
+  std::fill(last_heard_.begin(), last_heard_.end(), clock_.now());
+  const Clock::time_point deadline = clock_.now() + timeout_ * 2;
+  Clock::time_point last_in_good_health = clock_.now();
   std::optional<Outcome> failure;
   try {
     const std::unique_ptr<Pending> pending = start();
@@ -252,7 +266,7 @@ void Communicator::transfer(std::string_view phase, Transport& transport,
       if (size() == 1 || take_message()) continue;
       send_heartbeat_if_due();
       require_live_peers(phase);
-      const Clock::time_point now = Clock::now();
+      const Clock::time_point now = clock_.now();
       if (now > deadline) give_up(fmt::format("a transfer of rank {}", rank()), phase);
       if (!cancelled_) last_in_good_health = now;
       if (&transport == nccl_.get() && now - last_in_good_health > kGraceAfterFailure)
@@ -369,16 +383,6 @@ bool Communicator::any(std::string_view phase, bool own) {
                 return *std::max_element(votes.begin(), votes.end());
               })
               .empty();
-}
-
-std::shared_ptr<Communicator> Communicator::duplicate_for_thread() {
-  constexpr std::string_view kPhase = "opening a second communicator";
-  std::unique_ptr<Channel> copy;
-  if (size() > 1) {
-    if (any(kPhase, !channel_->allows_threads())) return nullptr;
-    transfer(kPhase, *channel_, [&] { return channel_->duplicate(copy); });
-  }
-  return std::make_shared<Communicator>(std::move(copy));
 }
 
 const Topology& Communicator::topology() {

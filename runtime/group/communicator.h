@@ -7,6 +7,7 @@
 
 #include <shardwright/device.h>
 
+#include "runtime/group/awake_clock.h"
 #include "runtime/group/channel.h"
 #include "runtime/group/outcome.h"
 #include "runtime/group/progress.h"
@@ -16,6 +17,8 @@
 namespace shardwright {
 
 struct SaveMemory;
+
+inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(10);
 
 /// Keeps ranks in step by rounds: each rank sends the outcome of its work to rank 0, which answers
 /// all alike. So an error reaches every rank with its cause, and a silent rank is known by name.
@@ -56,14 +59,14 @@ class Communicator {
   std::vector<std::string> all_gather(std::string_view phase, const Work& work);
   /// Collective. Whether any rank passes true.
   bool any(std::string_view phase, bool own);
-  /// Collective. The same ranks again, for another thread; or null, on every rank, if the channel
-  /// takes calls from one thread only.
+  /// Collective. The same ranks again, for another thread. If the channel takes calls from one
+  /// thread only, they talk over TCP; where that fails too, this gives null on every rank.
   std::shared_ptr<Communicator> duplicate_for_thread();
   /// Collective the first time.
   const Topology& topology();
 
   /// For long work to call as it makes progress: extends this rank's deadline, and throws if the
-  /// round has already failed elsewhere.
+  /// round has already failed elsewhere. An operation on a file extends the deadline by itself.
   void pulse();
 
   // Unlike a round, these cannot survive a rank that stays away. So they come first in a round's
@@ -94,6 +97,7 @@ class Communicator {
   [[noreturn]] void fail_round(Outcome failure);
   bool is_interrupted();
   bool take_message();
+  void keep_alive();
   void send_heartbeat_if_due();
   void require_live_peers(std::string_view phase);
   [[noreturn]] void abort_transfer(Transport& transport, const Outcome& cause);
@@ -106,14 +110,15 @@ class Communicator {
 
   std::unique_ptr<Channel> channel_;
   ProgressBoard progress_{rank(), size()};
-  StallWatch watch_{rank()};
+  StallWatch watch_{"rank " + std::to_string(rank())};
   std::shared_ptr<SaveMemory> save_memory_;
   std::unique_ptr<DeviceTransport> nccl_;
   bool is_adopted_ = false;
   bool has_aborted_nccl_ = false;
   std::string nccl_obstacle_;
   std::optional<Topology> topology_;
-  std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
+  std::chrono::milliseconds timeout_ = kDefaultTimeout;
+  AwakeClock clock_;
   Clock::time_point last_heartbeat_ = Clock::now();
   std::uint8_t depth_ = 0;
   // Set from when a failure ends an outer round until this rank has left that round.

@@ -6,16 +6,20 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <ctime>
 #include <mutex>
 
 namespace shardwright {
 namespace {
 
-constexpr std::array kEndingSignals{SIGINT, SIGTERM};
+constexpr std::array kEndingSignals{SIGINT, SIGTERM, SIGHUP};
 
 std::mutex deferral_mutex;
 std::atomic<int> deferrals = 0;
 std::atomic<int> deferred_signal = 0;
+std::atomic<std::int64_t> deferred_since_ms = 0;
+thread_local int stoppable_deferrals = 0;
+thread_local bool is_unstoppable = false;
 
 void end_by_signal(int number) {
   std::signal(number, SIG_DFL);
@@ -23,8 +27,16 @@ void end_by_signal(int number) {
 }
 
 void defer_signal(int number) {
+  // Launchers repeat their signal, but a SIGINT that comes later than this is a person's wish.
+  constexpr std::int64_t kRepeatedWithinMs = 500;
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  const std::int64_t now_ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+  if (deferred_signal == 0) deferred_since_ms = now_ms;
+  deferred_signal = number;
+  const bool insists = number == SIGINT && now_ms - deferred_since_ms > kRepeatedWithinMs;
   // There may be no deferral left if the program has saved this handler and put it back later.
-  if (deferred_signal.exchange(number) != 0 || deferrals == 0) end_by_signal(number);
+  if (insists || deferrals == 0) end_by_signal(number);
 }
 
 void replace_handlers(void (*expected)(int), void (*replacement)(int)) {
@@ -49,7 +61,8 @@ void forget_deferrals() {
 
 }  // namespace
 
-DeferredSignals::DeferredSignals() {
+DeferredSignals::DeferredSignals(Work work) : work_(work) {
+  if (work_ == Work::stops) ++stoppable_deferrals;
   [[maybe_unused]] static const int watched = pthread_atfork(
       [] { deferral_mutex.lock(); }, [] { deferral_mutex.unlock(); }, forget_deferrals);
   const std::lock_guard lock(deferral_mutex);
@@ -58,12 +71,19 @@ DeferredSignals::DeferredSignals() {
 }
 
 DeferredSignals::~DeferredSignals() {
+  if (work_ == Work::stops) --stoppable_deferrals;
   const std::lock_guard lock(deferral_mutex);
   if (deferrals == 0 || --deferrals > 0) return;
   replace_handlers(defer_signal, SIG_DFL);
-  if (const int number = deferred_signal; number != 0) end_by_signal(number);
+  if (const int number = deferred_signal.exchange(0); number != 0) end_by_signal(number);
 }
 
 bool DeferredSignals::has_arrived() { return deferred_signal != 0; }
+
+bool DeferredSignals::stops_this_thread() {
+  return has_arrived() && stoppable_deferrals > 0 && !is_unstoppable;
+}
+
+void DeferredSignals::never_stop_this_thread() { is_unstoppable = true; }
 
 }  // namespace shardwright

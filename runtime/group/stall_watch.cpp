@@ -28,8 +28,8 @@ struct StallWatch::Watcher {
       idle = watch.has_beaten_.exchange(false) || phases.empty() ? idle.zero() : idle + kTick;
     }
     const std::string message = fmt::format(
-        "shardwright: error: rank {} showed no progress for {:g} s while {}; ending the job\n",
-        watch.rank_, std::chrono::duration<double>(limit).count(), phases.back());
+        "shardwright: error: {} showed no progress for {:g} s while {}; ending the job\n",
+        watch.who_, std::chrono::duration<double>(limit).count(), phases.back());
     std::fputs(message.c_str(), stderr);
     std::_Exit(kFatalStatus);
   }
@@ -42,7 +42,7 @@ struct StallWatch::Watcher {
   std::jthread thread;
 };
 
-StallWatch::StallWatch(int rank) : rank_(rank) {}
+StallWatch::StallWatch(std::string who) : who_(std::move(who)) {}
 
 StallWatch::~StallWatch() { forget_inherited(); }
 
@@ -57,13 +57,11 @@ StallWatch::Watcher& StallWatch::watcher() {
   return *watcher_;
 }
 
-StallWatch::Phase::Phase(StallWatch& watch, std::string_view name,
-                         std::chrono::milliseconds timeout)
+StallWatch::Phase::Phase(StallWatch& watch, std::string_view name, std::chrono::milliseconds limit)
     : watch_(watch), watcher_(watch.watcher()) {
   const std::lock_guard lock(watcher_.mutex);
   watcher_.phases.push_back(name);
-  // Later than the other ranks' deadlines, since they can end the whole job.
-  watcher_.limit = 2 * timeout;
+  watcher_.limit = limit;
   watch.beat();
 }
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
+#include <string>
 #include <string_view>
 
 namespace shardwright {
@@ -15,7 +16,8 @@ class StallWatch {
  public:
   class Phase {
    public:
-    Phase(StallWatch& watch, std::string_view name, std::chrono::milliseconds timeout);
+    /// The process ends if `limit` passes without a beat.
+    Phase(StallWatch& watch, std::string_view name, std::chrono::milliseconds limit);
     Phase(const Phase&) = delete;
     Phase& operator=(const Phase&) = delete;
     ~Phase();
@@ -25,7 +27,8 @@ class StallWatch {
     Watcher& watcher_;
   };
 
-  explicit StallWatch(int rank);
+  /// `who` is blamed in the message, such as "rank 3".
+  explicit StallWatch(std::string who);
   ~StallWatch();
   void beat() { has_beaten_.store(true, std::memory_order_relaxed); }
 
@@ -33,7 +36,7 @@ class StallWatch {
   void forget_inherited();
   Watcher& watcher();
 
-  int rank_;
+  std::string who_;
   std::atomic<bool> has_beaten_ = false;
   std::unique_ptr<Watcher> watcher_;
 };

@@ -1,0 +1,102 @@
+// The part of Communicator that gives another thread a communicator of its own.
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+
+#include "runtime/group/backoff.h"
+#include "runtime/group/communicator.h"
+#include "runtime/group/socket_channel.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kDuplicating = "opening a second communicator";
+// A firewall may drop packets without an answer.
+constexpr std::chrono::seconds kLongestGreeting(5);
+
+// Equal for the ranks that share a loopback interface.
+std::string network_of_this_rank() {
+  std::string boot;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  std::error_code unknown;
+  return boot + host_name() + std::filesystem::read_symlink("/proc/self/ns/net", unknown).string();
+}
+
+// Returns this rank's address, or nothing if it cannot listen.
+std::string start_listening(bool is_local, std::unique_ptr<SocketChannel>& channel) try {
+  channel = SocketChannel::listen(is_local);
+  const char* given = std::getenv("SHARDWRIGHT_HOST");
+  BinaryWriter out;
+  out.text(is_local ? "127.0.0.1" : given != nullptr ? given : host_name());
+  out.fixed(channel->port());
+  out.text(channel->secret());
+  return out.take();
+} catch (const Error&) {
+  return {};
+}
+
+// Whether a message gets through in both directions between rank 0 and every other rank.
+bool exchange_greetings(Channel& channel, Communicator& group) {
+  const auto greeting = std::make_shared<const std::string>("hello");
+  int awaited = channel.rank() == 0 ? channel.size() - 1 : 1;
+  AwakeClock clock;
+  const auto deadline = clock.now() + kLongestGreeting;
+  bool has_greeted = channel.rank() == 0;
+  for (Backoff backoff; clock.now() < deadline; backoff.pause()) {
+    group.pulse();
+    try {
+      if (!std::exchange(has_greeted, true)) channel.send(0, greeting);
+      while (const auto message = channel.receive()) {
+        if (channel.rank() == 0) channel.send(message->sender, greeting);
+        --awaited;
+      }
+      if (awaited == 0 && channel.all_sent()) return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+  return false;
+}
+
+// Collective. A channel over TCP between the group's ranks, or null on every rank.
+std::unique_ptr<Channel> connect_by_sockets(Communicator& group) {
+  const auto compare = [](std::vector<std::string>& networks) {
+    return encode_fixed(all_alike(networks));
+  };
+  const bool is_local =
+      BinaryReader(group.round(kDuplicating, network_of_this_rank, compare)).fixed<bool>();
+  std::unique_ptr<SocketChannel> channel;
+  std::vector<SocketAddress> addresses;
+  for (const std::string& encoded :
+       group.all_gather(kDuplicating, [&] { return start_listening(is_local, channel); })) {
+    if (encoded.empty()) return nullptr;
+    BinaryReader in(encoded);
+    SocketAddress& address = addresses.emplace_back();
+    address.host = in.text();
+    address.port = in.fixed<int>();
+    address.secret = in.text();
+  }
+  channel->join(group.rank(), std::move(addresses), nullptr);
+  bool is_connected = false;
+  group.together(kDuplicating, [&] { is_connected = exchange_greetings(*channel, group); });
+  if (group.any(kDuplicating, !is_connected)) return nullptr;
+  return channel;
+}
+
+}  // namespace
+
+std::shared_ptr<Communicator> Communicator::duplicate_for_thread() {
+  std::unique_ptr<Channel> copy;
+  if (size() == 1) return std::make_shared<Communicator>();
+  if (any(kDuplicating, !channel_->allows_threads())) {
+    copy = connect_by_sockets(*this);
+    if (!copy) return nullptr;
+  } else {
+    transfer(kDuplicating, *channel_, [&] { return channel_->duplicate(copy); });
+  }
+  return std::make_shared<Communicator>(std::move(copy));
+}
+
+}  // namespace shardwright
