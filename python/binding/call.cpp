@@ -3,8 +3,12 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <cstdio>
+#include <deque>
+#include <mutex>
 
 #include "runtime/group/communicator.h"
+#include "runtime/save/flight.h"
 #include "shard/fail.h"
 
 namespace shardwright::python {
@@ -24,6 +28,48 @@ constexpr std::array<std::pair<Kind, const char*>, 6> kErrorClasses{
 nb::object error_class(const char* name) {
   return nb::module_::import_("shardwright._errors").attr(name);
 }
+
+// Warnings arrive without the GIL, and wait here for the end of the call.
+class WarningQueue {
+ public:
+  // Never destroyed, since saves are also waited for at exit.
+  static WarningQueue& instance() {
+    static auto* const queue = new WarningQueue;
+    return *queue;
+  }
+
+  void add(const std::string& warning) {
+    const std::lock_guard lock(mutex_);
+    warnings_.push_back(warning);
+    is_empty_ = false;
+  }
+
+  void log_all() {
+    while (const std::optional<std::string> warning = take()) {
+      try {
+        nb::module_::import_("shardwright._reports").attr("log_warning")(to_text(*warning));
+      } catch (const nb::python_error&) {
+        add(*warning);  // A Ctrl-C during the wait comes out here.
+        throw;
+      }
+    }
+  }
+
+ private:
+  std::optional<std::string> take() {
+    if (is_empty_) return std::nullopt;
+    const std::lock_guard lock(mutex_);
+    if (warnings_.empty()) return std::nullopt;
+    std::string warning = std::move(warnings_.front());
+    warnings_.pop_front();
+    is_empty_ = warnings_.empty();
+    return warning;
+  }
+
+  std::mutex mutex_;
+  std::deque<std::string> warnings_;
+  std::atomic<bool> is_empty_ = true;
+};
 
 // One call of this thread. A hook may make another inside it.
 class Call {
@@ -76,10 +122,19 @@ void without_python(const Caller& caller, const std::function<void()>& work) {
     const nb::gil_scoped_release released;
     work();
   } catch (const Error&) {
+    WarningQueue::instance().log_all();
     if (!call.raised) throw;
     std::rethrow_exception(call.raised);
   }
+  WarningQueue::instance().log_all();
   if (call.is_interrupted) std::rethrow_exception(call.raised);
+}
+
+void log_warnings_of_saves() {
+  Flight::log_warnings_with([](const std::string& warning) {
+    if (Py_IsInitialized() != 0) return WarningQueue::instance().add(warning);
+    std::fprintf(stderr, "shardwright: warning: %s\n", warning.c_str());
+  });
 }
 
 void with_python(const std::function<void()>& callback) {

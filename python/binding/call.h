@@ -22,6 +22,9 @@ void without_python(const Caller& caller, const std::function<void()>& work);
 /// other ranks can be told of.
 void with_python(const std::function<void()>& callback);
 
+/// Has the warnings of asynchronous saves logged, at the end of the call that waits for them.
+void log_warnings_of_saves();
+
 /// Makes the library's errors come out as the classes in _errors.py.
 void translate_errors();
 

@@ -13,9 +13,8 @@ struct SaveMemory {
 
   UnionCache union_cache;
   Tensor staging;
-  /// For saves that go on behind the caller. Null where MPI takes calls from one thread only.
+  /// For saves that go on behind the caller. Null if no second thread can reach the ranks.
   std::optional<std::shared_ptr<Communicator>> background;
-  std::weak_ptr<Flight> flight;
 };
 
 /// Who writes what, with entries over the caller's own memory.

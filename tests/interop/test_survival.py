@@ -172,7 +172,7 @@ def on_small_disk(folder, size, script):
 def test_a_save_that_fails_after_main_fails_the_job(tmp_path, threads):
     script = f"! mpirun -n 2 save_behind run {threads} finalize; ls -A run"
     result = on_small_disk(tmp_path, "1100k", script)
-    assert re.search("asynchronous save of run/step_3 failed: .*No space left", result.stderr)
+    assert re.search("asynchronous save of .*run/step_3 failed: .*No space left", result.stderr)
     assert [line for line in result.stdout.split() if "step" in line or "saving" in line] == [
         "step_1",
         "step_2",

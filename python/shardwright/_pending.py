@@ -1,0 +1,47 @@
+"""Saves that go on behind their caller."""
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+
+from . import _core
+from ._groups import Call
+from ._reports import SaveReport
+
+# After Ctrl-C, Python ends by the signal, and so never reaches the library's own exit handler.
+atexit.register(_core.await_saves)
+
+
+@functools.cache
+def _finish_saves_at_exit(process: int) -> None:
+    """A forked child of multiprocessing's leaves without running exit handlers."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _core.await_saves, exitpriority=1)
+        multiprocessing.util.Finalize(None, _core.finish_saves, exitpriority=0)
+
+
+def waiting_caller() -> _core.Caller:
+    """Waiting takes no other rank, so it leaves the group free for another thread's calls."""
+    return _core.Caller(_core.Group(), None)
+
+
+class PendingSave:
+    """A save that goes on behind its caller, and commits with no further call."""
+
+    def __init__(self, pending: _core.PendingSave, call: Call) -> None:
+        self._pending = pending
+        self._call = call
+        _finish_saves_at_exit(os.getpid())
+
+    def done(self) -> bool:
+        """Collective. Whether result() would return or raise at once."""
+        return self._pending.done(self._call.core)
+
+    def result(self) -> SaveReport:
+        """Waits until the checkpoint is committed, or raises why it is not.
+
+        Every rank calls it, on any thread.
+        """
+        # The binding logs the warnings, since other calls wait for the save too.
+        return SaveReport(**self._pending.wait(waiting_caller()))
