@@ -3,8 +3,11 @@
 #include <shardwright/preemption.h>
 
 #include "python/binding/call.h"
+#include "runtime/checkpointer/worker_signals.h"
 #include "runtime/group/communicator.h"
+#include "runtime/group/launcher.h"
 #include "runtime/group/socket_channel.h"
+#include "runtime/save/flight.h"
 
 namespace shardwright::python {
 namespace {
@@ -55,14 +58,31 @@ bool is_preempted(const Preemption& preemption, const Caller& caller) {
   return is_requested;
 }
 
+std::chrono::milliseconds in_milliseconds(double seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+// `flag` is a buffer with one int.
+void leave_signals(int rank_process, nb::handle flag) {
+  Py_buffer view{};  // Never released, since a signal may come until the process is gone.
+  if (PyObject_GetBuffer(flag.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  leave_signals_to(rank_process, static_cast<const int*>(view.buf));
+}
+
 }  // namespace
 
 void bind_groups(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
   nb::class_<Group>(module, "Group")
       .def(nb::init<>())
-      .def_static("world", Group::world, released)
-      .def_static("of_mpi", detail::group_from_mpi_handle, released)
+      .def_static(
+          "world", [](double timeout) { return world_within(in_milliseconds(timeout)); }, released)
+      .def_static(
+          "of_mpi",
+          [](int handle, double timeout) {
+            return mpi_group_within(handle, in_milliseconds(timeout));
+          },
+          released)
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size);
   nb::class_<Meeting>(module, "Meeting")
@@ -73,6 +93,10 @@ void bind_groups(nb::module_& module) {
       .def(nb::init<Group, std::optional<double>>(), nb::arg("group"), nb::arg("timeout").none())
       .def("together", run_together);
   nb::class_<Preemption>(module, "Preemption").def(nb::init<>()).def("requested", is_preempted);
+  module.attr("DEFAULT_TIMEOUT") = std::chrono::duration<double>(kDefaultTimeout).count();
+  module.def("leave_signals_to", leave_signals);
+  module.def("await_saves", [] { without_python({}, Flight::await_all); });
+  log_warnings_of_saves();
 }
 
 }  // namespace shardwright::python

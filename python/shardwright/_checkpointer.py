@@ -1,14 +1,16 @@
 """Training runs. docs/training.md tells what they promise."""
 
 import os
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from . import _core
-from ._api import PendingSave
+from . import _core, _workers
 from ._groups import Call, Timeout, team_for
-from ._jobs import Path, Policy, encode, load_into, policy_of
+from ._jobs import Path, Policy, load_into, policy_of
+from ._pending import PendingSave, waiting_caller
 from ._reports import LoadReport, SaveReport, load_report, save_report
+from ._saving import encode_for_saving
 from ._tensors import Tensors
 
 
@@ -27,10 +29,8 @@ class Checkpointer:
         group: Any = None,
         timeout: Timeout = None,
     ) -> None:
-        self._call = Call(team_for(group), timeout)
-        self._run = _core.Run(
-            os.fsdecode(folder) and os.path.abspath(folder), self._call.team.group, keep, keep_every
-        )
+        self._call = Call(team_for(group, timeout), timeout)
+        self._run = _core.Run(os.fsdecode(folder), self._call.team.group, keep, keep_every)
         self.report: LoadReport | None = None
         """Of what the last resume() loaded."""
 
@@ -46,7 +46,7 @@ class Checkpointer:
         device: Any = None,
         allow: Iterable[Any] = (),
     ) -> int | None:
-        """Loads the newest step that can be read, and returns its number.
+        """Loads the newest step that is not damaged, and returns its number.
 
         A first start returns None, after loading `init_from` into `state[init_into]` if given.
         """
@@ -71,17 +71,17 @@ class Checkpointer:
         return None if resumed is None else int(resumed)
 
     def save(self, step: int, state: Any) -> SaveReport:
-        wire, _tensors = encode(self._call, state)
+        wire, _tensors = encode_for_saving(self._call, state)
         return save_report(self._run.save(self._call.core, step, wire), self._call.rank)
 
     def async_save(self, step: int, state: Any) -> PendingSave:
         """save(), which returns once it has copied the state."""
-        wire, _tensors = encode(self._call, state)
+        wire, _tensors = encode_for_saving(self._call, state)
         return PendingSave(self._run.async_save(self._call.core, step, wire), self._call)
 
     def wait(self) -> None:
-        """Waits for a pending save, and raises its error."""
-        self._run.wait(self._call.core)
+        """Waits for a pending save, and raises its error. Any thread may call it."""
+        self._run.wait(waiting_caller())
 
     def steps(self) -> list[int]:
         """Oldest first."""
@@ -89,11 +89,16 @@ class Checkpointer:
 
 
 class Preemption:
-    """While this lives, SIGUSR1 and SIGTERM only set a flag. There may be one at a time."""
+    """While this lives, SIGUSR1 and SIGTERM only set a flag. There may be one at a time.
+
+    The workers of a DataLoader, which launchers signal too, go on working.
+    """
 
     def __init__(self) -> None:
         self._signals = _core.Preemption()
+        _workers.set_catching(True)
+        weakref.finalize(self, _workers.set_catching, False).atexit = False
 
-    def requested(self, group: Any = None) -> bool:
+    def requested(self, group: Any = None, *, timeout: Timeout = None) -> bool:
         """Collective. Whether any rank has had a signal, so that all stop at one step."""
-        return self._signals.requested(Call(team_for(group)).core)
+        return self._signals.requested(Call(team_for(group, timeout), timeout).core)

@@ -6,7 +6,7 @@ namespace shardwright {
 
 /// Catches SIGUSR1 and SIGTERM for as long as it lives, and then puts the old handlers back. Make
 /// it first in main(), since either signal ends a process that has none. There may be one at a
-/// time.
+/// time. A process that is forked meanwhile survives them too, except a SIGTERM from its parent.
 class Preemption {
  public:
   Preemption();
