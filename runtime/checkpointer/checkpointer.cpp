@@ -4,8 +4,8 @@
 
 namespace shardwright {
 
-Checkpointer::Checkpointer(std::string folder, const CheckpointerOptions& options)
-    : run_(std::make_shared<Run>(local_file_system(), std::move(folder), options)) {}
+Checkpointer::Checkpointer(const std::string& folder, const CheckpointerOptions& options)
+    : run_(std::make_shared<Run>(local_file_system(), folder, options)) {}
 
 Resumption Checkpointer::resume(Dict& state, const ResumeOptions& options) {
   return run_->resume(state, options);

@@ -3,10 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <thread>
 
+#include "formats/io/local_path.h"
 #include "formats/recognize.h"
+#include "runtime/checkpointer/damage.h"
+#include "runtime/checkpointer/first_start.h"
 #include "runtime/group/communicator.h"
 #include "runtime/load/load.h"
+#include "runtime/save/flight.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
@@ -14,6 +19,32 @@ namespace shardwright {
 namespace {
 
 using Names = std::vector<std::string>;
+
+// An error of the operating system may pass, as ESTALE or EMFILE does. All ranks get the same
+// errors, and so retry together.
+class Retries {
+ public:
+  /// Waits before another try, unless there have been enough.
+  bool pause() {
+    if (used_ == kPausesInMs.size()) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(kPausesInMs[used_++]));
+    return true;
+  }
+
+ private:
+  static constexpr std::array kPausesInMs{100, 500, 2000};
+  std::size_t used_ = 0;
+};
+
+std::string with_retries(const std::function<std::string()>& attempt) {
+  for (Retries retries;;) {
+    try {
+      return attempt();
+    } catch (const IoError&) {
+      if (!retries.pause()) throw;
+    }
+  }
+}
 
 // Tells what a load that failed may have left in the target.
 class Overwriting {
@@ -24,6 +55,8 @@ class Overwriting {
       return std::ranges::find(report.missing, name) == report.missing.end();
     });
   }
+
+  bool has_begun() const { return spared_.has_value(); }
 
   // What an older step lacks, with the policy's leave, it cannot put right.
   void require_covered_by(const LoadReport& report, const std::string& path) const {
@@ -49,6 +82,17 @@ std::string reason_of(const Error& error) {
   return reason;
 }
 
+// Within the catch block of `error`.
+[[noreturn]] void fail_unreadable(const Error& error, std::int64_t step,
+                                  const Overwriting& overwriting) {
+  Outcome failure = Outcome::of_current_exception();
+  failure.text = fmt::format(
+      "step {} cannot be read, and is not known to be damaged, so no older step is taken in its "
+      "place. Put this right, or name the step to resume from: {}{}",
+      step, reason_of(error), overwriting.has_begun() ? kPartlyOverwritten : "");
+  failure.raise();
+}
+
 [[noreturn]] void fail_all_damaged(const std::string& folder, const Resumption& resumption) {
   std::string reasons;
   for (const auto& [step, reason] : resumption.passed_over)
@@ -66,10 +110,10 @@ std::string reason_of(const Error& error) {
 
 }  // namespace
 
-Run::Run(FileSystem& files, std::string folder, CheckpointerOptions options)
+Run::Run(FileSystem& files, const std::string& folder, CheckpointerOptions options)
     : files_(files),
       options_(std::move(options)),
-      folder_(std::move(folder)),
+      folder_(absolute_path(folder)),
       history_(
           std::make_shared<RunHistory>(RunHistory{folder_, options_.keep, options_.keep_every})) {
   if (folder_.empty()) fail<UsageError>("the run folder's path is empty");
@@ -86,12 +130,20 @@ Names Run::list(std::string_view arguments) const {
                        calls[0], rank, calls[rank]);
     }
     BinaryWriter out;
-    if (files_.kind(folder_) == PathKind::missing) return out.take();
+    const PathKind kind = files_.kind(folder_);
+    if (kind == PathKind::missing) return out.take();
+    if (kind != PathKind::directory) {
+      fail<UsageError>(
+          "{}: is a file, and no run folder. To start from a checkpoint, give it as init_from",
+          printable(folder_));
+    }
     for (const std::string& name : files_.list(folder_)) out.text(name);
     return out.take();
   };
-  const std::string encoded = options_.group.communicator().round(
-      "listing the steps", [&] { return printable(folder_) + std::string(arguments); }, look);
+  const std::string encoded = with_retries([&] {
+    return options_.group.communicator().round(
+        "listing the steps", [&] { return printable(folder_) + std::string(arguments); }, look);
+  });
   Names names;
   for (BinaryReader in(encoded); !in.done();) names.emplace_back(in.text());
   return names;
@@ -102,6 +154,15 @@ std::uint64_t Run::version_of(const std::string& path) const {
       "listing the steps", [] { return std::string(); },
       [&](Names&) { return std::to_string(step_version(files_, path)); }));
 }
+
+bool Run::is_damaged(const std::string& path, const Error& error) const {
+  const std::string verdict = options_.group.communicator().round(
+      "examining a step", [] { return std::string(); },
+      [&](Names&) { return encode_fixed(is_proven_damage(files_, path, error)); });
+  return BinaryReader(verdict).fixed<bool>();
+}
+
+void Run::wait() const { Flight::finish_pending(options_.group, folder_); }
 
 std::vector<std::int64_t> Run::steps() const {
   std::vector<std::int64_t> numbers;
@@ -124,17 +185,14 @@ void Run::remember(const std::vector<SavedStep>& steps) {
 }
 
 Resumption Run::start_afresh(Target target, const ResumeOptions& options, const Names& names) {
-  if (const auto aside = std::ranges::find_if(names, is_set_aside); aside != names.end()) {
-    fail<FormatError>(
-        "{}: has no step, but {} was set aside. Give that its old name, or start in a new folder",
-        printable(folder_), quote(*aside));
-  }
-  if (const Names found = checkpoint_names(names); !found.empty()) {
-    fail<UsageError>(
-        "{}: is a checkpoint, with {}, and no run folder. Start from it with init_from, in a new "
-        "folder",
-        printable(folder_), list_briefly(found));
-  }
+  const auto check = [&](Names&) {
+    require_first_start(files_, folder_, names, local_path(options.init_from));
+    return std::string();
+  };
+  with_retries([&] {
+    return options_.group.communicator().round(
+        "looking for checkpoints", [] { return std::string(); }, check);
+  });
   remember({});
   if (options.init_from.empty()) return {};
   options_.group.communicator().together("finding what init_from fills", [&] {
@@ -160,6 +218,9 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
   Resumption resumption;
   Overwriting overwriting;
   std::set<std::string> damaged;
+  Retries retries;
+  Target whole_state = target;
+  whole_state.warns_of_unused = true;
   // Each try looks again, since a job that is still ending may have replaced what was there.
   for (bool is_first_try = true;; is_first_try = false) {
     const Names names = list(arguments);
@@ -179,7 +240,7 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
     const std::string path = path_inside(folder_, step->name, folder_);
     const std::uint64_t version = version_of(path);
     try {
-      resumption.report = load_target(files_, target, path, loading(options.policy),
+      resumption.report = load_target(files_, whole_state, path, loading(options.policy),
                                       [&](const LoadReport& matched) {
                                         overwriting.require_covered_by(matched, path);
                                         overwriting.note(matched);
@@ -191,20 +252,23 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       history_->base_version = version;
       break;
     } catch (const Error& error) {
-      const bool is_damage = dynamic_cast<const FormatError*>(&error) != nullptr ||
-                             dynamic_cast<const IoError*>(&error) != nullptr;
-      if (!is_damage || options.step) throw;
+      const bool is_io_error = dynamic_cast<const IoError*>(&error) != nullptr;
+      if (!is_io_error && dynamic_cast<const FormatError*>(&error) == nullptr) throw;
+      if (options.step) {
+        if (is_io_error && retries.pause()) continue;
+        throw;
+      }
       // A step that the other job has removed or saved again is not damaged.
       if (std::ranges::count(list(arguments), step->name) == 0 || version_of(path) != version)
         continue;
+      if (is_io_error && retries.pause()) continue;
+      if (!is_damaged(path, error)) fail_unreadable(error, step->number, overwriting);
+      retries = {};
       damaged.insert(step->name);
       resumption.passed_over.push_back({step->number, reason_of(error)});
     }
   }
   Names& warnings = resumption.report.warnings;
-  if (const Names& unused = resumption.report.unused; !unused.empty())
-    warnings.push_back(
-        fmt::format("saved, but not resumed: {}", fmt::join(summarise_names(unused, 3), "; ")));
   auto place = warnings.begin();
   for (const auto& [step, reason] : resumption.passed_over)
     place = warnings.insert(place, fmt::format("step {} was passed over: {}", step, reason)) + 1;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <shardwright/checkpointer.h>
+#include <shardwright/error.h>
 
 #include "formats/run/steps.h"
 #include "runtime/checkpointer/step_writer.h"
@@ -12,7 +13,7 @@ namespace shardwright {
 /// A Checkpointer, through a given door.
 class Run {
  public:
-  Run(FileSystem& files, std::string folder, CheckpointerOptions options);
+  Run(FileSystem& files, const std::string& folder, CheckpointerOptions options);
 
   Resumption resume(const Target& target, const ResumeOptions& options);
   Resumption resume(Dict& state, const ResumeOptions& options) {
@@ -20,7 +21,7 @@ class Run {
   }
   SaveReport save(std::int64_t step, const Dict& state);
   PendingSave async_save(std::int64_t step, const Dict& state);
-  void wait() const { finish_pending_save(options_.group); }
+  void wait() const;
   std::vector<std::int64_t> steps() const;
 
  private:
@@ -28,6 +29,8 @@ class Run {
   std::vector<std::string> list(std::string_view arguments) const;
   /// Collective. The step_version() that rank 0 sees.
   std::uint64_t version_of(const std::string& path) const;
+  /// Collective. What rank 0 finds by is_proven_damage().
+  bool is_damaged(const std::string& path, const Error& error) const;
   SaveTask task_for(std::int64_t step, const Dict& state) const;
   LoadOptions loading(const Policy& policy) const;
   Resumption start_afresh(Target target, const ResumeOptions& options,

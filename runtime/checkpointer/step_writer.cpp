@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
 #include "formats/publication.h"
@@ -13,10 +14,18 @@ namespace shardwright {
 namespace {
 
 // 0 unless the directory is a native checkpoint, and no link to one: only those are ever removed.
+// Another tool may have a file of the index's name too, but not the data files or tables.
 std::uint64_t index_version(FileSystem& files, const std::string& path) {
   const std::string index = path_inside(path, native::kIndexName, path);
   if (files.kind(index) != PathKind::file || files.examine(path).is_link) return 0;
-  return files.open(index)->version();
+  const auto file = files.open(index);
+  try {
+    const bool is_native = std::ranges::any_of(files.list(path), native::is_data_file_name) ||
+                           (is_hdf5_file(*file) && read_native_tables(*file));
+    return is_native ? file->version() : 0;
+  } catch (const FormatError&) {
+    return 0;
+  }
 }
 
 class StepWriter final : public Writer {

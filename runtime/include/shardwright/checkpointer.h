@@ -43,7 +43,7 @@ struct Resumption {
   std::optional<std::int64_t> step;
   /// What was loaded: a step, `init_from`, or empty for nothing.
   std::string path;
-  /// Steps that could not be read, newest first. The report's warnings tell of them too.
+  /// Steps that were damaged, newest first. The report's warnings tell of them too.
   std::vector<PassedOver> passed_over;
   LoadReport report;
 };
@@ -52,11 +52,12 @@ struct Resumption {
 /// call but the constructor is collective. Destroying it does not wait for a save or stop one.
 class Checkpointer {
  public:
-  /// Touches no file. The first save makes the folder.
-  explicit Checkpointer(std::string folder, const CheckpointerOptions& options = {});
+  /// Touches no file. The first save makes the folder. A relative path is resolved now.
+  explicit Checkpointer(const std::string& folder, const CheckpointerOptions& options = {});
 
-  /// Loads the newest step that can be read, and changes no file. A step that does not fit `state`
-  /// is a MismatchError, and steps of which none can be read are a FormatError.
+  /// Loads the newest step that is not damaged, and changes no file. A step that does not fit
+  /// `state` is a MismatchError, one that cannot be reached an IoError, and steps that are all
+  /// damaged a FormatError. A folder with other checkpoints but no step is a UsageError.
   Resumption resume(Dict& state, const ResumeOptions& options = {});
 
   /// Publishes a step. Once that is on the disk, it sets aside the steps that this job has gone
@@ -64,7 +65,8 @@ class Checkpointer {
   SaveReport save(std::int64_t step, const Dict& state);
   /// The same behind the caller's back; see async_save() in <shardwright/checkpoint.h>.
   PendingSave async_save(std::int64_t step, const Dict& state);
-  /// Waits for the group's pending save, if there is one, and throws its error.
+  /// Waits for the pending saves of the group and of the folder, and throws their error. Any
+  /// thread may call it, at any time.
   void wait();
 
   /// The published steps, oldest first.

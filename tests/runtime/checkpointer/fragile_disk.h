@@ -52,13 +52,7 @@ class FragileDisk final : public ForwardingFileSystem {
   void rename(const std::string& from, const std::string& to, bool replace) override {
     const auto lock = enter("rename");
     ForwardingFileSystem::rename(from, to, replace);
-    move(from, to, nullptr);
-  }
-  bool swap(const std::string& a, const std::string& b) override {
-    const auto lock = enter("swap");
-    if (!ForwardingFileSystem::swap(a, b)) return false;
-    move(a, b, find(b));
-    return true;
+    move(from, to);
   }
   void remove(const std::string& path) override {
     const auto lock = enter("remove");
@@ -135,12 +129,11 @@ class FragileDisk final : public ForwardingFileSystem {
     change(path.parent_path(), {{path.filename(), node}});
   }
   // Within one directory, that is one change.
-  void move(const std::filesystem::path& from, const std::filesystem::path& to,
-            const NodePtr& left) {
+  void move(const std::filesystem::path& from, const std::filesystem::path& to) {
     const NodePtr moved = find(from);
     if (from.parent_path() == to.parent_path())
-      return change(to.parent_path(), {{from.filename(), left}, {to.filename(), moved}});
-    link(from, left);
+      return change(to.parent_path(), {{from.filename(), nullptr}, {to.filename(), moved}});
+    link(from, nullptr);
     link(to, moved);
   }
 

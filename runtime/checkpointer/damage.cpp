@@ -1,0 +1,62 @@
+#include "runtime/checkpointer/damage.h"
+
+#include <algorithm>
+
+#include "formats/dcp/dcp.h"
+#include "formats/native/native.h"
+#include "formats/native/tables.h"
+#include "formats/run/other_checkpoints.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+// The proof is a listing that succeeds: a failure to open a file may pass.
+bool lacks_a_data_file(const native::Tables& tables, const std::vector<std::string>& names) {
+  for (std::size_t shard = 0; shard < tables.files.size(); ++shard) {
+    if (!tables.files[shard].empty() &&
+        !std::ranges::binary_search(names, native::data_file_name(tables.id, shard)))
+      return true;
+  }
+  return false;
+}
+
+// A FormatError may also be about something that is whole but not supported, such as the work of a
+// newer release. Only its words tell.
+bool tells_of_damage(const Error& error, const std::string& path) {
+  std::string message = error.what();
+  const std::string shown = printable(path);
+  for (std::size_t at = 0; (at = message.find(shown, at)) != message.npos;)
+    message.erase(at, shown.size());
+  return std::ranges::any_of(std::array{"truncated", "corrupt", "checksum"},
+                             [&](const char* word) { return message.find(word) != message.npos; });
+}
+
+}  // namespace
+
+bool is_proven_damage(FileSystem& files, const std::string& path, const Error& error) try {
+  const bool is_malformed = dynamic_cast<const FormatError*>(&error) != nullptr;
+  if (files.kind(path) != PathKind::directory) return is_malformed;
+  const std::vector<std::string> names = files.list(path);
+  if (std::ranges::binary_search(names, native::kIndexName)) {
+    const std::string index = path_inside(path, native::kIndexName, path);
+    if (const auto tables = read_native_tables(*files.open(index))) {
+      try {
+        return lacks_a_data_file(native::decode_tables(*tables, index), names) || is_malformed;
+      } catch (const FormatError& refusal) {
+        return tells_of_damage(refusal, path);
+      }
+    }
+  }
+  if (!is_malformed) return false;
+  const bool is_unfinished_dcp =
+      !std::ranges::binary_search(names, ".metadata") && is_dcp_directory(files, path);
+  return std::ranges::any_of(names, native::is_data_file_name) || is_unfinished_dcp ||
+         tells_of_damage(error, path) || !holds_saved_state(files, path);
+} catch (const FormatError&) {
+  return true;
+} catch (const IoError&) {
+  return false;
+}
+
+}  // namespace shardwright
