@@ -11,12 +11,14 @@ from torch.distributed.checkpoint.planner import WriteItemType
 
 from . import _core
 from ._api import SaveOptions, save_options
-from ._encoding import Encoder
-from ._errors import UsageError
+from ._buffers import LiveBuffers
+from ._dcp_layouts import require_planned_right
+from ._errors import MismatchError, UsageError
 from ._groups import Call, Team, Timeout, open_doors, torch_distributed
 from ._jobs import Path
 from ._reports import save_report
-from ._tensors import BUFFER, Tensors, describe_boxes
+from ._saving import SavingEncoder
+from ._tensors import BUFFER, PLAIN, Tensors, describe_boxes
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
@@ -33,14 +35,14 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         timeout: Timeout = None,
         **options: Unpack[SaveOptions],
     ) -> None:
-        self._path = os.fsdecode(path)
+        self._path = _core.absolute_path(os.fsdecode(path))
         self._options = save_options(format, {"overwrite": True, **options})
         self._timeout = timeout
         self._own_plan: Any = None
         self._meeting: Any = None
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
-        self._path = os.fsdecode(checkpoint_id or self._path)
+        self._path = _core.absolute_path(os.fsdecode(checkpoint_id or self._path))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
@@ -66,9 +68,12 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     def write_data(self, plan: Any, planner: Any) -> Any:
         meeting, self._meeting = self._meeting, None
         call = Call(Team(meeting.join(*plan.storage_data), {}), self._timeout)
-        tensors = Tensors(call.team, is_target=False)
-        wire = call.together("reading the state", lambda: self._encode(planner, tensors))
-        save_report(_core.save(call.core, wire, self._path, self._options), call.rank)
+        try:
+            self._save(call, planner, finds_buffers=False)
+        except MismatchError:
+            # Nothing has been written, and every rank is here. Buffers may differ between ranks,
+            # but finding out which tensors those are takes time, and most models have none that do.
+            self._save(call, planner, finds_buffers=True)
         done = torch.futures.Future()
         done.set_result([])
         return done
@@ -76,7 +81,16 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     def finish(self, metadata: Any, results: Any) -> None:
         pass
 
-    def _encode(self, planner: Any, tensors: Tensors) -> Any:
+    def _save(self, call: Call, planner: Any, finds_buffers: bool) -> None:
+        tensors = Tensors(call.team, is_target=False)
+        wire = call.together(
+            "reading the state",
+            lambda: self._encode(planner, tensors, LiveBuffers() if finds_buffers else None),
+        )
+        save_report(_core.save(call.core, wire, self._path, self._options), call.rank)
+
+    def _encode(self, planner: Any, tensors: Tensors, buffers: LiveBuffers | None) -> Any:
+        require_planned_right(planner)
         by_name = defaultdict(list)
         for item in self._own_plan.items:
             by_name[item.index.fqn].append(item)
@@ -87,22 +101,35 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             node = tree
             for key in parents:
                 node = node.setdefault(key, {})
-            node[last] = _encode_leaf(name, items, planner, tensors)
+            if items[0].type == WriteItemType.BYTE_IO:
+                encoder = SavingEncoder(tensors, self._options["format"])
+                node[last] = encoder.encode(_plain_value(items[0], planner), name)
+            else:
+                node[last] = _encode_tensor(name, items, planner, tensors, buffers)
         return _to_wire(tree)
 
 
-def _encode_leaf(name: str, items: list[Any], planner: Any, tensors: Tensors) -> Any:
+def _plain_value(item: Any, planner: Any) -> Any:
+    kind = type(planner)
+    steps = ("resolve_data", "transform_object")
+    if all(getattr(kind, step, None) is getattr(dcp.DefaultSavePlanner, step) for step in steps):
+        return planner.lookup_object(item.index)  # It would only pickle this.
+    data = planner.resolve_data(item)
+    data.seek(0)  # The planner has just pickled it from the caller's own value.
+    return torch.load(data, weights_only=False)
+
+
+def _encode_tensor(
+    name: str, items: list[Any], planner: Any, tensors: Tensors, buffers: LiveBuffers | None
+) -> Any:
     data = [planner.resolve_data(item) for item in items]
-    if items[0].type == WriteItemType.BYTE_IO:
-        data[0].seek(0)  # The planner has just pickled it from the caller's own value.
-        return Encoder(tensors).encode(torch.load(data[0], weights_only=False), name)
     shape = items[0].tensor_data.size
+    role = BUFFER if buffers and buffers.has(name, data[0]) else PLAIN
     if len(items) == 1 and data[0].shape == shape:
-        # DCP does not say which are buffers, and those may differ between ranks.
-        return tensors.describe(data[0], name, BUFFER)
+        return tensors.describe(data[0], name, role)
     offsets = [item.tensor_data.chunk.offsets for item in items]
     return describe_boxes(
-        shape, [*zip(offsets, map(tensors.torch.view, data), strict=True)], tensors.rank
+        shape, [*zip(offsets, map(tensors.torch.view, data), strict=True)], tensors.rank, role
     )
 
 

@@ -1,0 +1,109 @@
+"""Saves whose ranks hold replicas, and large plain values. It runs on 2 ranks."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import shardwright as sw
+
+dist.init_process_group("gloo")
+RANK = dist.get_rank()
+os.chdir(sys.argv[1])
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(3))
+
+    def forward(self, batch):
+        self.seen += RANK + 1
+        return batch
+
+
+def trained():
+    """Each rank has had batches of its own, so the buffers differ."""
+    layers = [*(nn.Linear(64, 64) for _ in range(6)), nn.BatchNorm1d(64), Counting()]
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(RANK)
+    model(torch.randn(4, 64)).pow(3).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def as_dcp_has_it(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def check_the_writer_spreads_replicas_and_takes_the_first_ranks_buffers():
+    state = as_dcp_has_it(*(held := trained()))
+    dcp.save(state, storage_writer=sw.StorageWriter("now", "dcp"))
+    dcp.async_save(state, storage_writer=sw.StorageWriter("later", "dcp")).result()
+    for folder in ("now", "later"):
+        small, large = sorted(path.stat().st_size for path in Path(folder).glob("*.distcp"))
+        assert small > large / 2
+        found = sw.read(folder)["model"]
+        assert found["7.seen"].tolist() == [1, 1, 1]
+        assert torch.equal(found["6.running_mean"], held[0].module[6].running_mean) == (RANK == 0)
+
+
+def check_the_writer_refuses_other_tensors_that_differ():
+    model, optimizer = trained()
+    with torch.no_grad():
+        model.module[2].bias += RANK
+    cases = {
+        r"model\.2\.bias": as_dcp_has_it(model, optimizer),
+        "position": {"position": torch.tensor([RANK])},
+    }
+    for name, state in cases.items():
+        for save in (dcp.save, lambda *given, **how: dcp.async_save(*given, **how).result()):
+            with pytest.raises(dcp.CheckpointException, match=rf"differ between(.|\n)*{name}"):
+                save(state, storage_writer=sw.StorageWriter("differing"))
+    assert not os.path.exists("differing")
+
+
+def check_dcp_loads_what_ddp_saved():
+    model, optimizer = trained()
+    sw.save({"model": model, "optimizer": optimizer}, "ddp", "dcp")
+    dcp.load(target := as_dcp_has_it(*trained()), checkpoint_id="ddp")
+    first = model.module[0].weight
+    assert torch.equal(target["model"]["0.weight"], first)
+    moment = target["optimizer"]["state"]["0.weight"]["exp_avg"]
+    assert torch.equal(moment, optimizer.state[first]["exp_avg"])
+
+
+def check_large_values_that_ranks_share_or_have_alone():
+    def own(rank):
+        return {"blob": bytes([rank]) * (1_500_000 + rank), "rows": [{"n": rank}] * 200}
+
+    shared = {"text": "é" * 50_000, "order": list(range(5000))}
+    state = {
+        **shared,
+        "own": sw.PerRank(own(RANK)),
+        f"only{RANK}": [RANK] * 300,
+        "merged": dict.fromkeys(range(RANK * 1100, RANK * 1100 + 1100), RANK),
+    }
+    for format in ("hdf5", "torch", "torch-sharded", "safetensors"):
+        sw.save(state, format, format, sync=False)
+        target = dict.fromkeys([*shared, "only0", "only1", "merged"]) | {"own": sw.PerRank(None)}
+        sw.load(target, format)
+        assert target.pop("own").value == own(RANK)
+        assert target.pop("merged") == {key: key // 1100 for key in range(2200)}
+        assert target == shared | {"only0": [0] * 300, "only1": [1] * 300}
+    with pytest.raises(sw.MismatchError, match=r'"order": it is "<list.* on rank 0 but "<list'):
+        sw.save({"order": [*range(5000), RANK]}, "unequal")
+
+
+for name, check in list(globals().items()):
+    if name.startswith("check_"):
+        check()
+        print(name, "passed", flush=True)
+dist.destroy_process_group()
