@@ -88,8 +88,8 @@ def _finds_weights(model: Any, keys: set[str]) -> bool:
 
 
 def _refuse_adapters(stages: list[Any], path: str) -> None:
-    for module in (module for stage in stages for module in stage.modules()):
-        if any(kind.__module__.startswith("peft.") for kind in type(module).__mro__):
+    for kind in {type(module) for stage in stages for module in stage.modules()}:
+        if any(base.__module__.startswith("peft.") for base in kind.__mro__):
             raise UsageError(
                 f"{path}: the model has PEFT adapters, under whose names from_pretrained() would "
                 "not find the weights. Save what merge_and_unload() gives, or the adapters alone "

@@ -13,7 +13,14 @@ from ._tensors import Tensors
 # The attribute of a state's root under which the engine finds files to write beside the weights.
 _OWN_ASSETS = "shardwright.assets"
 # Smaller ones are not worth asking the engine to pack. A dict is worth it only for its own items.
-_LEAST_PACKED = {str: 1024, bytes: 4096, bytearray: 4096, dict: 1024, list: 1, tuple: 1}
+_LEAST_PACKED: dict[type, int] = {
+    str: 1024,
+    bytes: 4096,
+    bytearray: 4096,
+    dict: 1024,
+    list: 1,
+    tuple: 1,
+}
 
 
 class SavingEncoder(Encoder):
@@ -27,7 +34,9 @@ class SavingEncoder(Encoder):
 
     def encode(self, value: Any, name: str) -> Any:
         least = _LEAST_PACKED.get(type(value))
-        if least and name and len(value) >= least:
+        if least is None:
+            return Encoder.encode(self, value, name)  # Quicker than super(), for each tensor.
+        if name and len(value) >= least:
             # DCP stores each value of a dict as an item of its own, and so must see them.
             packed = _core.pack(value, self._format != "dcp")
             if packed is not None and type(value) is bytearray:
@@ -35,7 +44,7 @@ class SavingEncoder(Encoder):
                 return "object", KINDS.index("call"), "builtins", "bytearray", [("args", args)]
             if packed is not None:
                 return packed
-        return super().encode(value, name)
+        return value if type(value) is str else super().encode(value, name)
 
     def _encode_model(self, value: Any, stages: list[Any], name: str) -> Any:
         wire = super()._encode_model(value, stages, name)

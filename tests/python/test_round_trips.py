@@ -267,7 +267,7 @@ def test_odd_files_raise_only_our_errors(tmp_path):
 
 
 MEASURE = """
-    import os, sys, shardwright as sw
+    import numpy, os, sys, shardwright as sw
 
     def kib(key):
         return int(next(l for l in open("/proc/self/status") if l.startswith(key)).split()[1])
@@ -279,13 +279,13 @@ MEASURE = """
             "list": lambda: list(range(1000, 201_000)),
         }[kind]()
         size = sys.getsizeof(value) + (kind == "list" and sum(map(sys.getsizeof, value)))
-        path = f"{sys.argv[1]}/{kind}-{format}"
-        sw.save({"n": 1}, path + "-first", format or None, sync=False)  # This loads the code.
+        path, w = f"{sys.argv[1]}/{kind}-{format}", numpy.ones(1)
+        sw.save({"w": w}, path + "-first", format or None, sync=False)  # This loads the code.
         before = kib("VmRSS")
         if format:
-            sw.save({"value": value}, path, format, sync=False)
+            sw.save({"w": w, "value": value}, path, format, sync=False)
         else:
-            sw.Checkpointer(path).async_save(1, {"value": sw.PerRank(value)}).result()
+            sw.Checkpointer(path).async_save(1, {"w": w, "own": sw.PerRank(value)}).result()
         print(kind, format or "run", (kib("VmHWM") - before) * 1024 / size, flush=True)
 
     for kind in ("bytes", "text", "list"):
