@@ -19,10 +19,13 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from nested_aggregates import custom_check
+
 ROOT = Path(__file__).resolve().parents[1]
 # It leaves out the system headers, on which Debian 12's default spends half of its time.
 TIDY = "clang-tidy-22"
 UNIT_SIZE = 16
+CONFIG = (ROOT / ".clang-tidy").read_text() + f"CustomChecks: {json.dumps([custom_check()])}\n"
 INCLUDE = re.compile(r'^#include [<"](.+?)[>"]', re.MULTILINE)
 
 Flags = tuple[str, ...]
@@ -51,7 +54,8 @@ def findings(sources: list[Path], flags: Flags) -> list[str]:
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
         unit.writelines(f'#include "{source}"  // NOLINT\n' for source in sources)
         unit.flush()
-        options = [f"--config-file={ROOT}/.clang-tidy", f"--header-filter=^{re.escape(str(ROOT))}/"]
+        options = [f"--config={CONFIG}", f"--header-filter=^{re.escape(str(ROOT))}/"]
+        options += ["--experimental-custom-checks", "--checks=custom-*"]
         result = subprocess.run(
             [TIDY, "--quiet", *options, unit.name, "--", "-w", *flags],
             capture_output=True,
