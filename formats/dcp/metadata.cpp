@@ -65,6 +65,7 @@ class MetadataParser {
       first = last;
     }
     restore_flattened_shapes();
+    if (result_.annex.empty()) restore_order();
     return std::move(result_);
   }
 
@@ -120,10 +121,15 @@ class MetadataParser {
       const auto found = item_numbers_.find(graph_.text(items[i]).substr(0, kLongestKey + 1));
       if (found == item_numbers_.end()) continue;
       Item& item = result_.items[found->second];
+      item.place = i;
       std::vector<PathStep> path = parse_path(graph_.items(items[i + 1]), item.key);
       if (!path.empty()) item.path = std::move(path);
     }
   }
+
+  // Items are listed by the rank that wrote them, but `planner_data` has the state's own order. An
+  // optimizer that goes by position depends on that.
+  void restore_order() { std::ranges::stable_sort(result_.items, {}, &Item::place); }
 
   std::vector<PathStep> parse_path(std::span<const Ref> steps, std::string_view key) const {
     if (steps.size() >= limits::kNesting) {

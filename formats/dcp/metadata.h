@@ -34,6 +34,8 @@ struct Item {
   /// Null for any other value, which is a torch.save file at `value`.
   EntryPtr tensor;
   ItemRange value;
+  /// Rises with the order of the saved state, where that is known.
+  std::size_t place = 0;
 };
 
 struct Metadata {

@@ -3,6 +3,7 @@
 
 #include "python/binding/call.h"
 #include "runtime/load/hosted.h"
+#include "runtime/load/target_attributes.h"
 
 namespace shardwright::python {
 namespace {
@@ -55,14 +56,25 @@ void PythonAllocator::install(const Value& target, const Value& resized) {
   Allocator::install(target, resized);
 }
 
+void PythonAllocator::check(const std::vector<std::pair<std::string, Value>>& records,
+                            const std::vector<std::string>& kept) {
+  with_python([&] {
+    nb::list pairs;
+    for (const auto& [name, record] : records)
+      pairs.append(nb::make_tuple(to_text(name), to_wire(record)));
+    maker_.attr("check")(pairs, to_texts(kept));
+  });
+}
+
 void bind_hosting(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
   module.def("hosted_module", [](nb::handle keys, nb::handle paths, nb::handle loader) {
     return Handle{std::make_shared<PythonModule>(keys, paths, loader)};
   });
-  module.attr("REPLACED_WHOLE") = kReplacedWhole;
-  module.attr("OPTIMIZED_PARAMETERS") = kOptimizedParameters;
-  module.attr("SAVED_GROUPS") = kSavedGroups;
+  module.attr("MAY_GROW") = attribute::kMayGrow;
+  module.attr("PARAMETERS") = attribute::kParameters;
+  module.attr("PARAMETER_NAMES") = attribute::kParameterNames;
+  module.attr("SCHEDULED_OPTIMIZERS") = attribute::kScheduledOptimizers;
   nb::class_<Request>(module, "Request")
       .def(
           "load_now", [](const Request& self) { self.load_now(); }, released);

@@ -1,17 +1,22 @@
 """Turns what the engine gives back into Python values, and puts them in their places."""
 
 import copy
-from collections import Counter, OrderedDict
+import enum
+import itertools
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from . import _core
 from ._encoding import PLAIN_TYPES, Encoder, join
-from ._errors import FormatError, UsageError
+from ._errors import FormatError
 from ._foreign import KINDS, Builder
-from ._optimizers import in_group_order, innermost, is_optimizer
+from ._records import holds_tensor, is_same_wire, require_no_record
 from ._reports import logger
+from ._schedules import is_under
 from ._types import Foreign, PerRank
+
+_PLAIN_DICTS = (dict, OrderedDict, defaultdict)
 
 
 class Decoder:
@@ -58,24 +63,38 @@ class Merger:
     def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
         self._encoder = encoder
         self._decoder = decoder
-        self._installs: list[tuple[Any, Any, Any]] = []
-        self._saved_groups: dict[int, Any] = {}
+        self._installs: list[tuple[Any, Any]] = []
+
+    def check(self, records: list[tuple[str, Any]], builder: Builder) -> None:
+        """Before the target changes, raises if run() would have to refuse one of these records."""
+        trial = Decoder(builder, lambda _: None)
+        for name, wire in records:
+            old = self._encoder.foreign.get(name)
+            is_borrowed = any(is_under(name, top) for top, _ in self._encoder.objects)
+            if (is_borrowed or self._has_tensors(old)) and self._member_for(old, wire) is None:
+                require_no_record(trial.decode(wire), name)
 
     def run(self, target: Any, wire: Any) -> None:
         self.merge(target, wire)
-        for owner, install, state in self._installs:
-            optimizer = None if is_optimizer(owner) else getattr(owner, "optimizer", None)
-            groups = self._saved_groups.get(id(innermost(optimizer)))
-            install(in_group_order(state, *groups) if groups else state)
+        for install, state in self._installs:
+            install(state)
+
+    def _has_tensors(self, old: Any) -> bool:
+        """An object whose tensors are filled must not keep the rest of its old state."""
+        _, wire = self._encoder.records.get(id(old), (None, None))
+        return type(old) is not Foreign and holds_tensor(wire)
+
+    def _member_for(self, old: Any, wire: Any) -> Any:
+        """The member of the target's own enum that a record stands for, or None."""
+        members = type(old) if isinstance(old, enum.Enum) else ()
+        return next((m for m in members if self._encoder.encode(m, "") == wire), None)
 
     def merge(self, old: Any, wire: Any, name: str = "", is_borrowed: bool = False) -> Any:
         """Returns the new value. The caller's dicts change in place, but not an object's own."""
         if id(old) in self._encoder.borrowed:
             _, state, install = self._encoder.borrowed[id(old)]
             if install:
-                self._installs.append((old, install, self.merge(state, wire, name, True)))
-            if is_optimizer(old) and (groups := dict(wire[3]).get(_core.SAVED_GROUPS)):
-                self._saved_groups[id(innermost(old))] = self._decoder.decode(groups)
+                self._installs.append((install, self.merge(state, wire, name, True)))
             return old
         tag = wire[0] if isinstance(wire, tuple) else None
         if tag == "per_rank" and isinstance(old, PerRank):
@@ -83,13 +102,19 @@ class Merger:
             return old
         if tag == "dict" and isinstance(old, MutableMapping):
             return self._merge_dict(old, wire, name, is_borrowed)
-        if tag in ("list", "tuple") and isinstance(old, list | tuple) and len(old) == len(wire[1]):
-            pairs = enumerate(zip(old, wire[1], strict=True))
+        if tag in ("list", "tuple") and isinstance(old, list | tuple):
+            # The saved list may be longer or shorter than the target's.
+            pairs = enumerate(
+                zip(itertools.chain(old, itertools.repeat(None)), wire[1], strict=False)
+            )
             items = [self.merge(was, now, join(name, i), is_borrowed) for i, (was, now) in pairs]
-            return items if tag == "list" else getattr(old, "_make", tuple)(items)
-        # Equal records hold no tensor, since handles are never equal.
-        if tag == "object" and wire == self._encoder.records.get(id(old), (None, None))[1]:
-            return old
+            make = getattr(old, "_make", tuple) if len(old) == len(items) else tuple
+            return items if tag == "list" else make(items)
+        if tag == "object":
+            if is_same_wire(wire, self._encoder.records.get(id(old), (None, None))[1]):
+                return old
+            if (member := self._member_for(old, wire)) is not None:
+                return member
         new = self._decoder.decode(wire)
         if is_borrowed:
             require_no_record(new, name)
@@ -108,24 +133,16 @@ class Merger:
         # DCP turns keys into text, and a schedule's milestones would never be reached.
         has_numbers = isinstance(old, Counter) or (old and all(type(key) is int for key in old))
         items = {}
-        for encoded_key, value in wire[2]:
-            key = self._decoder.decode_key(encoded_key)
-            if has_numbers and isinstance(key, str) and key.isdecimal() and key not in old:
+        saved = {self._decoder.decode_key(key): value for key, value in wire[2]}
+        for key, value in saved.items():
+            is_number = isinstance(key, str) and key.isdecimal()
+            if has_numbers and is_number and key not in old and int(key) not in saved:
                 key = int(key)
             items[key] = self.merge(old.get(key), value, join(name, key), is_borrowed)
         new = copy.copy(old) if is_borrowed or not old else old
-        for key in new.keys() - items.keys():
+        # An object gets the saved order too, on which a cache or a queue depends.
+        for key in list(new) if is_borrowed and type(new) in _PLAIN_DICTS else new.keys() - items:
             del new[key]
         for key, item in items.items():
             new[key] = item
         return new
-
-
-def require_no_record(value: Any, name: str) -> None:
-    """For a value on its way into an object, which would take a record for the real thing."""
-    if isinstance(value, Foreign):
-        kind = f"{value.module}.{value.name}"
-        raise UsageError(f"{name!r} holds a {kind}; if you trust it, pass allow=[{kind!r}]")
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            require_no_record(item, name)

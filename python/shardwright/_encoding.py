@@ -11,7 +11,8 @@ from typing import Any
 from . import _core
 from ._errors import UsageError
 from ._foreign import KINDS, record_of
-from ._optimizers import NamedOptimizer, Owners, is_optimizer
+from ._optimizers import NamedOptimizer, Owners, innermost, is_optimizer
+from ._schedules import optimizers_of
 from ._tensors import BUFFER, Tensors, Unsupported
 from ._types import Foreign, PerRank
 
@@ -62,12 +63,18 @@ class Encoder:
         # By the id of an object: it, what it gave for its state, and how it takes one back.
         self.borrowed: dict[int, tuple[Any, Any, Any]] = {}
         self.records: dict[int, tuple[Any, Any]] = {}
+        # The optimizers and stateful objects, and the foreign objects, with their names.
+        self.objects: list[tuple[str, Any]] = []
+        self.foreign: dict[str, Any] = {}
+        # The attributes of the objects' state dicts, for a target.
+        self._attributes: list[tuple[Any, list[Any]]] = []
 
     def encode_state(self, state: Any) -> Any:
         wire = self.encode(state, "")
         # An optimizer's parameters are named by models, which may come after it.
         while self._waiting:
             self._encode_optimizer(*self._waiting.pop())
+        self._link_schedulers()
         if not (stages_of(state) or (isinstance(wire, tuple) and wire[0] == "dict")):
             raise UsageError(
                 "a state is a dict, a module, a list of modules, or has state_dict() and "
@@ -81,6 +88,12 @@ class Encoder:
                 "say how its state is sharded; pass the optimizer and its model themselves"
             )
         return wire
+
+    def _link_schedulers(self) -> None:
+        names = {id(innermost(value)): name for name, value in self.objects if is_optimizer(value)}
+        for holder, attributes in self._attributes:
+            if optimizers := [names.get(id(optimizer)) for optimizer in optimizers_of(holder)]:
+                attributes.append((_core.SCHEDULED_OPTIMIZERS, ("list", optimizers)))
 
     def encode(self, value: Any, name: str) -> Any:
         if type(value) in PLAIN_TYPES:
@@ -101,9 +114,7 @@ class Encoder:
 
     def _encode_branch(self, value: Any, name: str) -> Any:
         if isinstance(value, PerRank):
-            host, self._host = self._host, None
             wire = self.encode(value.value, name)
-            self._host = host
             self._named += 1
             return "per_rank", wire
         if stages := stages_of(value):
@@ -132,9 +143,9 @@ class Encoder:
             groups = [group for group in value["param_groups"] if isinstance(group, dict)]
             if any(isinstance(key, int) for group in groups for key in group.get("params", ())):
                 self._nameless_optimizer = name
-        # An object judges for itself which keys it needs, and may have gained some in training.
+        # An object may have gained keys in training. Its modules and sharded tensors cannot have.
         if self._in_object and named == self._named + self._tensors.sharded_count:
-            attributes.append((_core.REPLACED_WHOLE, True))
+            attributes.append((_core.MAY_GROW, True))
         return "dict", int(isinstance(value, OrderedDict)), pairs, attributes
 
     def _pairs(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[Any, Any]]:
@@ -150,14 +161,18 @@ class Encoder:
         wire = "object", kind, record.module, record.name, self._pairs(record.parts, name)
         self._in_object = outer
         self.records[id(value)] = value, wire
+        self.foreign[name] = value
         return wire
 
     def _encode_stateful(self, value: Any, name: str, get: Any, put: Any) -> Any:
         state = get()
         self.borrowed[id(value)] = value, state, put
+        self.objects.append((name, value))
         outer, self._in_object = self._in_object, self._tensors.is_target
         wire = self.encode(state, name)
         self._in_object = outer
+        if self._tensors.is_target and isinstance(wire, tuple) and wire[0] == "dict":
+            self._attributes.append((value, wire[3]))
         return wire
 
     def _encode_model(self, value: Any, stages: list[Any], name: str) -> Any:
@@ -172,16 +187,17 @@ class Encoder:
         if self._host:
             self.borrowed[id(value)] = value, None, None
             return self._host(stages, keys_by_stage, name)
-        if self._tensors.is_target:
-            if len(stages) > 1:
-                raise UsageError(f"{name!r}: a list of modules cannot be PerRank; mark each")
-            self.borrowed[id(value)] = value, state, stages[0].load_state_dict
         return self.encode(state, name)
 
     def _encode_optimizer(self, optimizer: Any, name: str, wire: Any) -> None:
         named = NamedOptimizer(optimizer, name, self._owners)
         self.borrowed[id(optimizer)] = optimizer, named.state, named.install
+        self.objects.append((name, optimizer))
         wire[2].extend(self._pairs(named.state, name))
         if self._tensors.is_target and named.parameters:
             handles = [self._tensors.describe(parameter, name) for parameter in named.parameters]
-            wire[3].append((_core.OPTIMIZED_PARAMETERS, ("list", handles)))
+            wire[3].append((_core.PARAMETERS, ("list", handles)))
+            namings = [
+                ("list", [("list", names) for names in naming]) for naming in named.other_namings()
+            ]
+            wire[3].append((_core.PARAMETER_NAMES, ("list", namings)))

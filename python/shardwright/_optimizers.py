@@ -1,5 +1,6 @@
 """An optimizer's state by parameter name, where PyTorch has it by position."""
 
+import gc
 import sys
 from typing import Any
 
@@ -8,15 +9,6 @@ from ._reports import logger
 
 # By the id of a parameter, its name in each model that has it.
 Owners = dict[int, dict[str, str]]
-_SETTINGS_BY_GROUP = (
-    "base_lrs",
-    "_last_lr",
-    "lr_lambdas",
-    "min_lrs",
-    "max_lrs",
-    "base_momentums",
-    "max_momentums",
-)
 
 
 def is_optimizer(value: Any) -> bool:
@@ -47,6 +39,13 @@ class NamedOptimizer:
             self.parameters, self._keys = [], []  # It has a form of its own.
         self._names = _names_of(self.parameters, owners) or self._keys
         self.state = _with_keys(self.state, self._keys, self._names)
+
+    def other_namings(self) -> list[tuple[list[str], list[str]]]:
+        """For parameters that neither the state's modules nor the optimizer itself name."""
+        has_names = self._names is not self._keys or all(
+            "param_names" in group for group in self._optimizer.param_groups
+        )
+        return [] if has_names else _namings_by_live_models(self.parameters)
 
     def install(self, state: dict[str, Any]) -> None:
         state = _with_keys(state, self._names, self._keys)
@@ -112,19 +111,36 @@ def _names_of(parameters: list[Any], owners: Owners) -> list[str] | None:
     return [f"{model}.{names[model]}" if model else names[model] for model, names in chosen]
 
 
-def in_group_order(schedule: Any, saved_count: int, sources: list[int | None]) -> Any:
-    """A scheduler's state, for an optimizer whose groups have been matched in another order."""
-    if not isinstance(schedule, dict) or None in sources:
-        return schedule
-    ordered = dict(schedule)
-    for key in _SETTINGS_BY_GROUP:
-        if isinstance(schedule.get(key), list) and len(schedule[key]) == saved_count:
-            ordered[key] = [schedule[key][source] for source in sources]
-    if "_schedulers" in schedule:
-        ordered["_schedulers"] = [
-            in_group_order(s, saved_count, sources) for s in schedule["_schedulers"]
-        ]
-    return ordered
+def _namings_by_live_models(parameters: list[Any]) -> list[tuple[list[str], list[str]]]:
+    """For an optimizer that is loaded without its model: how this process's modules name them.
+
+    Each naming is in the optimizer's order, and then in the module's. A parameter does not know its
+    module, so only the garbage collector's list can tell.
+    """
+    module_type = sys.modules["torch"].nn.Module
+    wanted = [id(parameter) for parameter in parameters]
+    namings: list[dict[int, str]] = []
+    longest: dict[int, str] = {}
+    for module in gc.get_objects():
+        if not issubclass(type(module), module_type) or "_modules" not in vars(module):
+            continue
+        try:
+            names = {id(p): name for name, p in module_type.named_parameters(module)}
+        except (AttributeError, ValueError):  # It is half built, or lives in another process.
+            continue
+        if len(names) >= len(wanted) and all(key in names for key in wanted):
+            namings.append(names)
+        longest.update(
+            (k, name) for k, name in names.items() if len(name) > len(longest.get(k, ""))
+        )
+    if not namings:  # They may belong to several models.
+        names_in_order = [longest[key] for key in wanted if key in longest]
+        return [(names_in_order, names_in_order)] if len(names_in_order) == len(wanted) else []
+    own = set(wanted)
+    return [
+        ([names[key] for key in wanted], [name for key, name in names.items() if key in own])
+        for names in namings
+    ]
 
 
 def _with_keys(state: dict[str, Any], old: list[Any], new: list[Any]) -> dict[str, Any]:

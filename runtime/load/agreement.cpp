@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <map>
 #include <unordered_set>
 
 #include "shard/binary.h"
@@ -20,7 +21,18 @@ const std::string& name_in_file(const std::string& name, const Catalog& catalog)
                                                                    : origin->second.stored_name;
 }
 
-enum class Kind : char { missing, misfit, other, unused, ignored, warned, unexpected };
+// The leftovers begin at `unused`, and those that the policy judges at `ignored`.
+enum class Kind : char {
+  missing,
+  misfit,
+  other,
+  unused,
+  handed_over,
+  handed_over_with_warning,
+  ignored,
+  warned,
+  unexpected
+};
 
 // One thing that a rank has to say. Ranks mostly say the same, so rank 0 keeps each once.
 struct Finding {
@@ -51,7 +63,10 @@ std::vector<Finding> distinct_findings(const std::vector<std::string>& messages)
 }
 
 Kind kind_of(const Leftover& leftover, const PolicyRules& policy) {
-  if (leftover.is_harmless) return Kind::unused;
+  if (leftover.standing == Leftover::unused) return Kind::unused;
+  if (leftover.standing == Leftover::handed_over) return Kind::handed_over;
+  if (leftover.standing == Leftover::handed_over_with_warning)
+    return Kind::handed_over_with_warning;
   const Severity severity = policy.if_unexpected(leftover.described.name);
   if (severity == Severity::error) return Kind::unexpected;
   return severity == Severity::warn ? Kind::warned : Kind::ignored;
@@ -122,7 +137,7 @@ void warn(LoadReport& report, std::string_view what, const std::vector<std::stri
 }  // namespace
 
 void agree_on_matching(Communicator& group, Matching& matching, const MatchContext& context,
-                       const std::string& path) {
+                       const std::string& path, bool warns_of_unused) {
   std::vector<Finding> findings;
   const std::string leftover_names = group.round(
       kPhase, [&] { return encode_findings(matching, context); },
@@ -141,21 +156,27 @@ void agree_on_matching(Communicator& group, Matching& matching, const MatchConte
       });
 
   LoadReport& report = matching.report;
-  std::vector<std::string> names;
+  std::map<Kind, std::vector<std::string>> by_kind;
   std::unordered_set<std::string_view> seen;
   for (BinaryReader in(allowed); !in.done();) {
     const auto kind = in.fixed<Kind>();
     const std::string_view name = in.text();
     if (!seen.insert(name).second) continue;
-    (kind == Kind::unused ? report.unused : report.unexpected).emplace_back(name);
-    if (kind == Kind::warned) names.emplace_back(name);
+    (kind < Kind::ignored ? report.unused : report.unexpected).emplace_back(name);
+    by_kind[kind].emplace_back(name);
   }
-  warn(report, "in the checkpoint but not in the target", names);
-  names = report.missing;
-  std::erase_if(
-      names, [&](const auto& name) { return context.policy.if_missing(name) != Severity::warn; });
-  warn(report, "not in the checkpoint, and left as they were", names);
-  names.clear();
+  warn(report, "in the checkpoint but not in the target", by_kind[Kind::warned]);
+  warn(report, "declared by no rank, and left to their objects' load_state_dict()",
+       by_kind[Kind::handed_over_with_warning]);
+  if (warns_of_unused) warn(report, "saved, but not resumed", by_kind[Kind::unused]);
+  // Only an object's plain values can be missing without the policy's leave.
+  std::map<Severity, std::vector<std::string>> missing;
+  for (const std::string& name : report.missing)
+    missing[context.policy.if_missing(name)].push_back(name);
+  warn(report, "not in the checkpoint, and left as they were", missing[Severity::warn]);
+  warn(report, "not in the checkpoint, and left to their objects' load_state_dict()",
+       missing[Severity::error]);
+  std::vector<std::string> names;
   for (const LoadReport::Cast& cast : report.cast) {
     if (cast.narrows) names.push_back(cast.name);
   }

@@ -5,14 +5,6 @@
 // What a binding to another language puts into a load's target.
 namespace shardwright {
 
-/// An attribute that makes a dict of plain values be replaced as a whole, not matched by its keys.
-inline constexpr const char* kReplacedWhole = "shardwright.whole";
-/// An attribute of an optimizer's dict: a list of its parameters, in its own order.
-inline constexpr const char* kOptimizedParameters = "shardwright.parameters";
-/// One that a load then adds: how many groups were saved, and which of them each of its own has
-/// taken its settings from.
-inline constexpr const char* kSavedGroups = "shardwright.groups";
-
 /// What a hosted module's own loader works on. It lasts only for the call.
 struct HostedLoad {
   /// The module's share of the checkpoint, unread, under the keys that the module uses.

@@ -9,6 +9,7 @@
 #include "runtime/load/agreement.h"
 #include "runtime/load/apply_policy.h"
 #include "runtime/load/overlaps.h"
+#include "runtime/load/probe_frames.h"
 #include "runtime/save/flight.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -121,9 +122,13 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
   const ExchangePlan plan = [&] {
     try {
       group.together("matching names", [&] { matching = match_target(target, context); });
-      agree_on_matching(group, matching, context, path);
+      agree_on_matching(group, matching, context, path, target.warns_of_unused);
       require_equal_ties(fetcher, matching.bindings, path);
-      return fetcher.prepare([&] { return collect_bindings(*engine, matching.bindings); });
+      return fetcher.prepare([&] {
+        std::vector<Piece> pieces = collect_bindings(*engine, matching.bindings);
+        probe_small_frames(*engine, files, pieces);
+        return pieces;
+      });
     } catch (const Error&) {
       if (filled_ahead.empty()) throw;
       if (before_writing) before_writing({});

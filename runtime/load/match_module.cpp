@@ -50,7 +50,7 @@ class ModuleMatcher {
     find_metadata();
   }
 
-  void run() {
+  std::vector<Renamed> run() {
     Dict state = gather();
     scope_.hosted != nullptr ? hand_over(state) : visit(*scope_.module, "", state);
 
@@ -69,10 +69,11 @@ class ModuleMatcher {
           node->is_taken = false;
         }
       } else {
-        matching_.leftovers.push_back({{full(key), "a hook's"}, false});
+        matching_.leftovers.push_back({{full(key), "a hook's"}, Leftover::unexpected});
       }
     }
     for (const std::string& error : errors_) matching_.mismatch.other.push_back(error);
+    return std::move(renamed_);
   }
 
  private:
@@ -150,6 +151,21 @@ class ModuleMatcher {
     return state;
   }
 
+  // A hook may have moved the tensor that lies under `key` there from another.
+  void note_source(const std::string& key, const Value& tensor) {
+    const auto own = given_.find(key);
+    if (!tensor.is<StoredTensor>() || (own != given_.end() && *own->second->value == tensor))
+      return;
+    if (given_by_entry_.empty()) {
+      for (const auto& item : given_) {
+        if (const auto* stored = item.second->value->get_if<StoredTensor>())
+          given_by_entry_.emplace(stored->entry(), item.second);
+      }
+    }
+    if (const auto source = given_by_entry_.find(entry_of(tensor)); source != given_by_entry_.end())
+      renamed_.push_back({full(key), source->second});
+  }
+
   void bind(const std::string& key, const Value& target, const Dict& state) {
     if (!target.is<Tensor>() && !target.is<ShardedTensor>()) {
       fail<UsageError>("a hook asked to load {} into a {}", quote(key), target.type_name());
@@ -166,6 +182,7 @@ class ModuleMatcher {
     }
     if (is_tensor(*found)) {
       binding.entry = entry_of(*found);
+      note_source(key, *found);
       matching_.bindings.push_back(std::move(binding));
     } else if (context_.policy.keeps(binding.name)) {
       matching_.bindings.push_back(std::move(binding));
@@ -182,7 +199,10 @@ class ModuleMatcher {
       Binding& binding = matching_.bindings.emplace_back(
           Binding{full(key), given != given_.end() ? given->second->name : full(key), target});
       if (is_tensor(source)) binding.entry = entry_of(source);
-      return [this, &binding] { load_ahead(std::array{&binding}, matching_, context_); };
+      if (given != given_.end() && given_key != key) renamed_.push_back({full(key), given->second});
+      return [&binding, &matching = matching_, &context = context_] {
+        load_ahead(std::array{&binding}, matching, context);
+      };
     };
     HostedLoad load{state,
                     [&](const std::string& path) -> const Dict& { return metadata_of(path); },
@@ -260,6 +280,8 @@ class ModuleMatcher {
   // In the checkpoint, the paths of the modules that have a name there exactly as they spell it.
   std::unordered_set<std::string_view> exact_owners_;
   std::unordered_map<std::string, Node*> given_;
+  std::unordered_map<EntryPtr, const Node*> given_by_entry_;
+  std::vector<Renamed> renamed_;
   std::vector<std::pair<std::string, Binding>> unmet_;
   std::shared_ptr<IncompatibleKeys> keys_ = std::make_shared<IncompatibleKeys>();
   std::vector<std::string> errors_;
@@ -267,9 +289,9 @@ class ModuleMatcher {
 
 }  // namespace
 
-void match_module(const ModuleScope& scope, SavedIndex& saved, const MatchContext& context,
-                  Matching& matching) {
-  ModuleMatcher(scope, saved, context, matching).run();
+std::vector<Renamed> match_module(const ModuleScope& scope, SavedIndex& saved,
+                                  const MatchContext& context, Matching& matching) {
+  return ModuleMatcher(scope, saved, context, matching).run();
 }
 
 }  // namespace shardwright

@@ -17,9 +17,15 @@ struct ModuleScope {
   std::vector<std::pair<std::string, SavedIndex::Node*>> keys;
 };
 
+/// A tensor that a hook has had loaded from another key than its own.
+struct Renamed {
+  std::string name;
+  const SavedIndex::Node* saved = nullptr;
+};
+
 /// Hands the module's share of the checkpoint to its pre-hooks, under the names that the module
 /// uses, then binds what they and the module ask for. All scopes' keys must already be taken.
-void match_module(const ModuleScope& scope, SavedIndex& saved, const MatchContext& context,
-                  Matching& matching);
+std::vector<Renamed> match_module(const ModuleScope& scope, SavedIndex& saved,
+                                  const MatchContext& context, Matching& matching);
 
 }  // namespace shardwright

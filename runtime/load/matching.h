@@ -33,9 +33,14 @@ struct Binding {
 
 /// A leaf of the checkpoint that this rank does not want.
 struct Leftover {
+  enum Standing : char {
+    unexpected,   ///< An error, unless the policy allows it.
+    unused,       ///< It lies beside what the target names, or is no tensor.
+    handed_over,  ///< An object gets it without having declared it.
+    handed_over_with_warning,
+  };
   DescribedName described;
-  /// Whether it lies beside what the target names, or is no tensor; then it is never an error.
-  bool is_harmless = false;
+  Standing standing = unexpected;
 };
 
 /// How one rank's target meets a catalog. Making one changes nothing in the target, hooks aside.
@@ -47,6 +52,8 @@ struct Matching {
   /// Without `unexpected`, which takes all ranks to tell.
   Mismatch mismatch;
   LoadReport report;
+  /// Saved foreign objects that are to take the place of other values, by name.
+  std::vector<std::pair<std::string, Value>> new_records;
   /// To run in order once the bytes have landed: they replace plain values and call post-hooks.
   std::vector<std::function<void()>> finishers;
 };
@@ -70,6 +77,8 @@ struct Target {
   /// Becomes the whole checkpoint, in new memory.
   Value* whole = nullptr;
   Allocator* allocator = &Allocator::standard();
+  /// Whether it should want all that was saved, as in a resume.
+  bool warns_of_unused = false;
 };
 
 /// Pairs names and runs the pre-hooks, then checks shapes, dtypes and ties.

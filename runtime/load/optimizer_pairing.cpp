@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/match/wrappers.h"
 #include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -11,29 +10,6 @@
 
 namespace shardwright {
 namespace {
-
-using Parameters = std::vector<GroupedParameter>;
-using Positions = std::vector<std::optional<std::size_t>>;
-
-Positions pair_by_name(const Parameters& wanted, const Parameters& saved, bool through_wrappers) {
-  const auto names_of = [](const Parameters& parameters) {
-    std::vector<std::string> names;
-    for (const GroupedParameter& parameter : parameters) names.push_back(parameter.name);
-    return names;
-  };
-  Positions positions = match_through_wrappers(names_of(wanted), names_of(saved));
-  for (std::size_t i = 0; i < positions.size() && !through_wrappers; ++i) {
-    if (positions[i] && saved[*positions[i]].name != wanted[i].name) positions[i].reset();
-  }
-  return positions;
-}
-
-std::vector<std::size_t> group_sizes(const Value& groups) {
-  std::vector<std::size_t> sizes;
-  for (const Value& group : groups.as<List>())
-    sizes.push_back(group.as<Dict>().at("params").as<List>().size());
-  return sizes;
-}
 
 // The first setting in which two saved groups differ, and which the target does not keep.
 std::optional<std::string> find_conflict(const std::string& group_name, const Dict& a,
@@ -100,37 +76,21 @@ std::size_t size_of_state(const Value* state) {
 
 }  // namespace
 
-std::optional<OptimizerPairing> pair_optimizers(const std::string& name, const Value& groups,
-                                                const Value& saved_groups, const Value* saved_state,
-                                                const PolicyRules& policy) {
-  const auto wanted = parameters_of(groups);
-  const auto saved = parameters_of(saved_groups);
-  if (!wanted || !saved || (saved_state != nullptr && !saved_state->is<Dict>()))
-    return std::nullopt;
-  OptimizerPairing pairing{.groups = groups,
-                           .is_by_position = !all_have_names(*wanted) || !all_have_names(*saved)};
-  Positions positions;
-  if (!pairing.is_by_position) {
-    positions = pair_by_name(*wanted, *saved, policy.matches_wrappers());
-  } else if (group_sizes(groups) == group_sizes(saved_groups)) {
-    for (std::size_t i = 0; i < wanted->size(); ++i) positions.emplace_back(i);
-  } else {
-    pairing.faults.push_back(fmt::format(
-        "{} can only be matched by position, but its groups have [{}] parameters in the target and "
-        "[{}] in the checkpoint",
-        quote(name), fmt::join(group_sizes(groups), ", "),
-        fmt::join(group_sizes(saved_groups), ", ")));
-  }
+OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
+                                 const OptimizerInFile& in_file, const ParameterPairs& parameters,
+                                 const PolicyRules& policy) {
+  const Parameters wanted = parameters_of(groups).value_or(Parameters());
+  const Parameters saved = parameters_of(in_file.groups).value_or(Parameters());
+  const Value& saved_groups = in_file.groups;
+  const Positions& positions = parameters.positions;
+  OptimizerPairing pairing{.groups = groups};
 
   // Some formats turn a number that is a key into text.
   std::map<std::string, const Value*> unlisted;
-  if (saved_state != nullptr) {
-    for (const DictItem& item : saved_state->as<Dict>())
-      unlisted.emplace(key_name(item.key), &item.value);
-  }
+  for (const DictItem& item : in_file.state) unlisted.emplace(key_name(item.key), &item.value);
   std::vector<const Value*> states;
   std::vector<const Value*> fullest(saved_groups.as<List>().size());
-  for (const GroupedParameter& parameter : *saved) {
+  for (const GroupedParameter& parameter : saved) {
     auto item = unlisted.extract(key_name(parameter.key));
     states.push_back(item && size_of_state(item.mapped()) > 0 ? item.mapped() : nullptr);
     if (size_of_state(states.back()) > size_of_state(fullest[parameter.group]))
@@ -144,15 +104,15 @@ std::optional<OptimizerPairing> pair_optimizers(const std::string& name, const V
   if (!pairing.faults.empty()) return pairing;
 
   for (std::size_t i = 0; i < positions.size(); ++i) {
-    auto& pair = pairing.pairs.emplace_back(OptimizerPairing::Pair{(*wanted)[i]});
+    auto& pair = pairing.pairs.emplace_back(OptimizerPairing::Pair{wanted[i]});
     if (!positions[i]) continue;
-    const GroupedParameter& counterpart = (*saved)[*positions[i]];
+    const GroupedParameter& counterpart = saved[*positions[i]];
     pair.saved_key = key_name(counterpart.key);
     pair.saved_state = states[*positions[i]];
     if (pair.saved_state != nullptr)
       pair.lacks = find_lacking(*pair.saved_state, *fullest[counterpart.group]);
   }
-  lay_over_groups(name, *wanted, *saved, positions, saved_groups.as<List>(), policy, pairing);
+  lay_over_groups(name, wanted, saved, positions, saved_groups.as<List>(), policy, pairing);
   return pairing;
 }
 

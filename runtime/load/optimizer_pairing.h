@@ -1,12 +1,10 @@
 #pragma once
 
-#include "runtime/load/matching.h"
-#include "runtime/optimizer/param_groups.h"
+#include "runtime/load/pair_parameters.h"
 
 namespace shardwright {
 
-/// How a target optimizer's parameters meet a saved one's: by name where both have names, and else
-/// by each optimizer's own order.
+/// What a target optimizer gets from a saved one, once their parameters have been paired.
 struct OptimizerPairing {
   struct Pair {
     GroupedParameter parameter;
@@ -22,17 +20,15 @@ struct OptimizerPairing {
   std::vector<Pair> pairs;
   /// The target's groups, with the hyperparameters that their parameters were saved with.
   Value groups;
-  /// For each, the number of the saved group that those come from, or None.
-  List sources;
-  bool is_by_position = false;
+  /// For each, the number of the saved group that those come from, if there is one.
+  std::vector<std::optional<std::size_t>> sources;
   std::vector<std::string> faults;
 };
 
-/// `name` is the target optimizer's. `saved_state` may be null. Nothing unless both list their
-/// parameters.
-std::optional<OptimizerPairing> pair_optimizers(const std::string& name, const Value& groups,
-                                                const Value& saved_groups, const Value* saved_state,
-                                                const PolicyRules& policy);
+/// `name` and `groups` are the target optimizer's. `parameters` must have no fault.
+OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
+                                 const OptimizerInFile& in_file, const ParameterPairs& parameters,
+                                 const PolicyRules& policy);
 
 /// Memory for a parameter's saved state, in the saved dtypes. Tensors of the shape of `parameter`,
 /// which may be null, are laid out as it is. Notes moments of another shape as misfits.

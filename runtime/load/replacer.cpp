@@ -1,14 +1,26 @@
 #include "runtime/load/replacer.h"
 
+#include <set>
 #include <utility>
 
-#include "runtime/load/optimizer_state.h"
+#include "runtime/load/hyperparameters.h"
 #include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
 namespace shardwright {
+namespace {
+
+Value without_tensors(Value value) {
+  walk(value, [](const std::string&, Value& node) {
+    if (is_tensor(node)) node = "a tensor";
+    return true;
+  });
+  return value;
+}
+
+}  // namespace
 
 Value& Replacer::borrow_state(Stateful& object) {
   const auto state = std::make_shared<Value>(object.state_dict());
@@ -30,39 +42,63 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
     return replace(name, borrow_state(**object), saved_name, saved);
   }
   std::unordered_map<std::string, const Value*> old_nodes;
+  std::set<std::string> unmet_tensors;
   walk(std::as_const(target), [&](const std::string& path, const Value& node) {
     if (node.is<StatefulPtr>() || node.is<PerRank>()) {
       fail<UsageError>("{}: a PerRank value cannot hold a {}", quote(name), node.type_name());
     }
     old_nodes.emplace(is_tensor(target) ? "" : path, &node);
+    if (is_tensor(node) && !is_tensor(target)) unmet_tensors.insert(path);
     return true;
   });
 
   const auto fresh = std::make_shared<Value>(saved);
+  // Records inside another are built with it.
+  std::optional<std::string> record_path;
   walk(*fresh, [&](const std::string& walked, Value& node) {
     const std::string path = is_tensor(saved) ? "" : walked;
     const auto under = [&](const std::string& top) {
       return path.empty() ? top : join_name(top, path);
     };
     const auto old = old_nodes.find(path);
-    if (old != old_nodes.end() && context_.policy.keeps(under(name))) {
+    const Value* own = old != old_nodes.end() ? old->second : nullptr;
+    if (own != nullptr) unmet_tensors.erase(path);
+    if (own != nullptr && context_.policy.keeps(under(name))) {
       matching_.report.kept.push_back(under(name));
-      node = *old->second;
+      node = *own;
+      std::erase_if(unmet_tensors, [&](const std::string& one) { return is_under(one, path); });
       return false;
     }
-    if (old != old_nodes.end()) restore_kept_keys(under(name), *old->second, node);
+    if (node.is<List>() || node.is<Tuple>() || node.is<Dict>())
+      schedules_.follow(under(name), own, node);
+    if (own != nullptr) restore_kept_keys(under(name), *own, node);
+    if (node.is<Object>() && !name.empty() && !(record_path && is_under(path, *record_path))) {
+      record_path = path;
+      note_record(under(name), own, node);
+    }
     if (!is_tensor(node)) return true;
     const EntryPtr entry = entry_of(node);
     const std::string tensor_name = under(name);
     const profile::Labelled labelled({.tensor = tensor_name});
-    node = old != old_nodes.end() && is_tensor(*old->second) ? *old->second : allocate(entry);
+    node = own != nullptr && is_tensor(*own) ? *own : allocate(entry);
     matching_.bindings.push_back({tensor_name, under(saved_name), node, entry});
     return false;
   });
-  for (std::string& change : describe_changed_hyperparameters(name, target, *fresh)) {
+  for (const std::string& path : unmet_tensors) {
+    if (!context_.policy.may_resize(name))
+      note_missing({join_name(name, path), form_of(*old_nodes.at(path))}, matching_,
+                   context_.policy);
+  }
+  for (std::string& change :
+       describe_changed_hyperparameters(name, target, *fresh, schedules_, context_.policy)) {
     matching_.report.warnings.push_back(std::move(change));
   }
   matching_.finishers.emplace_back([&target, fresh] { target = std::move(*fresh); });
+}
+
+void Replacer::note_record(const std::string& name, const Value* own, const Value& saved) {
+  if (own == nullptr || without_tensors(*own) != without_tensors(saved))
+    matching_.new_records.emplace_back(name, saved);
 }
 
 // `keep` also holds for a key that the checkpoint lacks.

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "runtime/load/matching.h"
+#include "runtime/load/schedules.h"
 
 namespace shardwright {
 
@@ -11,15 +11,19 @@ using StatefulPtr = std::shared_ptr<Stateful>;
 /// Adds to a matching what it takes to put saved structures in the place of a target's values.
 class Replacer {
  public:
-  Replacer(const MatchContext& context, Matching& matching)
-      : context_(context), matching_(matching) {}
+  Replacer(const MatchContext& context, Matching& matching, const Schedules& schedules)
+      : context_(context), matching_(matching), schedules_(schedules) {}
 
   /// The state of an object, which gets it back at the end, inner objects before outer ones.
   Value& borrow_state(Stateful& object);
-  /// Kept values stay, tensors that the target has are filled, and the others get new memory.
+  /// Kept values stay, tensors that the target has are filled, and the others get new memory. A
+  /// tensor of the target that `saved` lacks is missing.
   /// `target` must last until the finishers have run.
   void replace(const std::string& name, Value& target, const std::string& saved_name,
                const Value& saved);
+  /// Notes that a foreign object is to replace `own`, which may be null, unless the two differ only
+  /// in their tensors.
+  void note_record(const std::string& name, const Value* own, const Value& saved);
   /// Comes after all other finishers have been added.
   void finish();
 
@@ -29,6 +33,7 @@ class Replacer {
 
   const MatchContext& context_;
   Matching& matching_;
+  const Schedules& schedules_;
   std::list<std::function<void()>> object_finishers_;
   std::unordered_map<EntryPtr, Value> allocated_;
 };

@@ -9,10 +9,10 @@
 namespace shardwright {
 
 SavedIndex::SavedIndex(const Value& root) {
-  add(std::string(is_tensor(root) ? kBareTensorName : ""), root);
+  add(std::string(is_tensor(root) ? kBareTensorName : ""), root, 0);
 }
 
-void SavedIndex::add(std::string name, const Value& value) {
+void SavedIndex::add(std::string name, const Value& value, std::size_t parent) {
   const auto* dict = value.get_if<Dict>();
   // The root has no name to be asked for by, so its children stand for it.
   const bool is_leaf =
@@ -20,9 +20,10 @@ void SavedIndex::add(std::string name, const Value& value) {
       (!nodes_.empty() && (dict != nullptr ? dict->empty() : !contains_tensor(value)));
   const std::size_t position = nodes_.size();
   nodes_.push_back({std::move(name), &value, is_leaf});
+  nodes_.back().parent = parent;
   if (!is_leaf) {
     for_each_child(value, [&](const Value& key, const Value& child) {
-      add(child_name(nodes_[position].name, key), child);
+      add(child_name(nodes_[position].name, key), child, position);
     });
   }
   nodes_[position].end = nodes_.size();
@@ -57,6 +58,17 @@ std::vector<SavedIndex::Node*> SavedIndex::match(std::span<const std::string> wa
   for (const auto& position : match_through_wrappers(wanted, names)) {
     found.push_back(position ? distinct[*position] : nullptr);
   }
+  return found;
+}
+
+std::vector<SavedIndex::Child> SavedIndex::children(Node& node) {
+  std::vector<Child> found;
+  if (node.is_leaf) return found;
+  Node* next = &node + 1;
+  for_each_child(*node.value, [&](const Value& key, const Value&) {
+    found.push_back({key, next});
+    next = nodes_.data() + next->end;
+  });
   return found;
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include <shardwright/value.h>
+#include "runtime/load/matching.h"
 
 namespace shardwright {
 
@@ -23,6 +24,13 @@ class SavedIndex {
     bool is_spare = false;
     /// The position after its last descendant.
     std::size_t end = 0;
+    std::size_t parent = 0;
+    /// Set if it is taken for an object that has not declared it.
+    std::optional<Leftover::Standing> undeclared;
+  };
+  struct Child {
+    Value key;
+    Node* node = nullptr;
   };
 
   /// `root` must outlive the index.
@@ -33,11 +41,13 @@ class SavedIndex {
   std::vector<Node*> match(std::span<const std::string> wanted, bool through_wrappers);
   /// A node and all below it.
   std::span<Node> subtree(Node& node) { return {&node, nodes_.data() + node.end}; }
+  /// In the saved order. A leaf has none.
+  std::vector<Child> children(Node& node);
   /// Marks a node and all below it.
   void take(Node& node);
 
  private:
-  void add(std::string name, const Value& value);
+  void add(std::string name, const Value& value, std::size_t parent);
 
   std::vector<Node> nodes_;
 };

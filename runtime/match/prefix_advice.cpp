@@ -7,6 +7,7 @@
 #include "runtime/match/show.h"
 #include "runtime/match/wrappers.h"
 #include "shard/fail.h"
+#include "shard/option_names.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -129,10 +130,11 @@ std::vector<std::string> advise_to_strip(const std::vector<Place>& places, const
   const std::string select = stored_prefix(place, catalog);
   std::vector<std::string> lines{finding(places)};
   if (!select.empty()) {
-    lines.push_back(
-        fmt::format("To load only that, pass `--select {0}` or put `select: {0}` in a "
-                    "policy.",
-                    show_name(select)));
+    const std::string_view advice =
+        for_caller({"To load only that, pass `--select {0}` or put `select: {0}` in a policy.",
+                    R"(To load only that, pass policy={{"select": "{0}"}}.)",
+                    "To load only that, put `select: {0}` in a policy."});
+    lines.push_back(fmt::format(fmt::runtime(advice), show_name(select)));
   }
   if (select.empty() || !is_container(catalog.root, place.prefix)) {
     lines.push_back(

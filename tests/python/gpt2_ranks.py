@@ -1,4 +1,4 @@
-"""One rank of test_gpt2_resumes(). Usage: gpt2_ranks.py train|fsdp|ddp|compiled FOLDER"""
+"""One rank of the GPT-2 test. Usage: gpt2_ranks.py train|fsdp|ddp|compiled FOLDER"""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, get_cosine_schedule_with_warmup
 
 import shardwright as sw
 from harness import assert_same_tensors
@@ -31,6 +31,10 @@ def build(how, device="cpu"):
     else:
         model = torch.compile(model, backend="eager")
     return bare, {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def scheduled(state):
+    return state | {"scheduler": get_cosine_schedule_with_warmup(state["optimizer"], 4, 20)}
 
 
 def train(state):
@@ -64,6 +68,10 @@ def save(folder):
     expected = gathered(bare, state)
     if dist.get_rank() == 0:
         torch.save(expected, folder / "expected.pt")
+    state = scheduled(state)
+    state["optimizer"].step()  # With no gradients, this changes nothing.
+    state["scheduler"].step()
+    sw.Checkpointer(folder / "run").save(2, state)
 
 
 def resume(how, folder):
@@ -72,7 +80,7 @@ def resume(how, folder):
         bare, state = build(how, "meta" if (how, name) == ("fsdp", "native") else "cpu")
         if (how, name) == ("fsdp", "by-dcp"):
             state["model"](TOKENS)  # This leaves the root unsharded.
-        sw.load(state, folder / name)
+        assert sw.load(state, folder / name).warnings == []
         assert_same_tensors(gathered(bare, state), expected)
         assert bare.lm_head.weight is bare.transformer.wte.weight
         if how == "fsdp":
@@ -80,6 +88,12 @@ def resume(how, folder):
         if how != "compiled":
             check_next_step(bare, state, expected)
     if how == "fsdp":
+        bare, state = build(how)
+        checkpoints = sw.Checkpointer(folder / "run")
+        assert checkpoints.resume(scheduled(state)) == 2
+        assert checkpoints.report.warnings == []
+        assert state["optimizer"].param_groups[0]["lr"] == 1e-3 / 4
+        assert_same_tensors(gathered(bare, state), expected)
         for reader in (
             dcp.FileSystemReader(folder / "ours-as-dcp"),
             sw.StorageReader(folder / "native"),

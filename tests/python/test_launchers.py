@@ -23,12 +23,6 @@ def importable_harness(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/interop"), prepend=":")
 
 
-def test_gpt2_resumes_from_fsdp_under_fsdp_ddp_and_compile(tmp_path):
-    for how, ranks in (("train", 4), ("fsdp", 2), ("ddp", 3)):
-        run_on_gloo(HERE / "gpt2_ranks.py", how, tmp_path, ranks=ranks)
-    run(sys.executable, HERE / "gpt2_ranks.py", "compiled", tmp_path)
-
-
 def test_layouts_groups_and_failures_on_four_ranks(tmp_path):
     assert run_on_gloo(HERE / "layout_ranks.py", tmp_path, ranks=4).stdout.count("passed") == 4 * 12
 

@@ -14,11 +14,20 @@ from torch import nn
 
 import shardwright as sw
 from harness import assert_bit_equal, assert_same_tensors
-from programs import run
+from programs import ROOT, run, run_on_gloo
 
 # Only CompressAI's point clouds use this package, which does not import under this PyTorch.
 for part in ("", ".data", ".data.datapipes", ".transforms"):
     sys.modules["torch_geometric" + part] = mock.MagicMock(BaseTransform=object)
+
+
+def test_gpt2_resumes_from_fsdp_under_fsdp_ddp_and_compile_without_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/interop"), prepend=":")
+    script = ROOT / "tests/python/gpt2_ranks.py"
+    launches = (("train", 4), ("fsdp", 3), ("ddp", 2))
+    results = [run_on_gloo(script, how, tmp_path, ranks=ranks) for how, ranks in launches]
+    for result in (*results, run(sys.executable, script, "compiled", tmp_path)):
+        assert "shardwright:" not in result.stdout + result.stderr
 
 
 def codec(is_wrapped):

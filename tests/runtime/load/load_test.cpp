@@ -354,6 +354,13 @@ TEST_F(LoadValues, PerRankStateReturnsOnlyToAPerRankTargetOfTheSameWorldSize) {
   EXPECT_EQ(load(target, from_two, with_policy("keep: [rng]")).kept, Names{"rng"});
 }
 
+TEST_F(LoadValues, ThePerRankTensorsOfTheTargetMustBeInTheCheckpoint) {
+  const std::string path = saved({{"own", PerRank(Dict{{"a", floats({1})}})}});
+  Dict target{{"own", PerRank(Dict{{"a", floats({0})}, {"b", floats({0})}})}};
+  EXPECT_THAT(error_of<MismatchError>([&] { load(target, path); }), HasSubstr("own.b"));
+  EXPECT_EQ(load(target, path, with_policy("missing: [own.b]")).missing, Names{"own.b"});
+}
+
 struct Optimizer : Stateful {
   explicit Optimizer(Dict moments, Dict group = {{"lr", 0.1}})
       : state{{"state", std::move(moments)}, {"param_groups", List{std::move(group)}}} {}

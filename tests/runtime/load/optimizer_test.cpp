@@ -203,5 +203,45 @@ TEST_F(ListedOptimizer, SeveralOptimizersEachGetTheirOwn) {
   EXPECT_EQ(mark_in(target, "b"), 2);
 }
 
+TEST_F(ListedOptimizer, PositionsAreRefusedWhereTheSavedModelHasAnotherOrder) {
+  const std::string path = saved(by_position(snapshot({{"a.w", 1}, {"b.w", 2}}), false), ".pt");
+  Dict swapped = fresh({"b.w", "a.w"});
+  EXPECT_THAT(error_of<MismatchError>([&] { load(swapped, path); }), HasSubstr("another order"));
+  Dict target = fresh({"a.w", "b.w"});
+  EXPECT_THAT(load(target, path).warnings, IsEmpty());
+  EXPECT_EQ(mark_in(target, "b.w"), 2);
+}
+
+TEST_F(ListedOptimizer, StateFollowsAHookThatRenamesItsParameter) {
+  Dict target = fresh({"a", "new"});
+  const auto model = module_of({{"a", 0}, {"new", 0}});
+  model->register_load_pre_hook(
+      [](LoadContext& context) { context.state_dict["new"] = context.state_dict.pop("old"); });
+  target["model"] = model;
+  EXPECT_THAT(load(target, saved(snapshot({{"a", 1}, {"old", 2}}))).unused, IsEmpty());
+  EXPECT_EQ(mark_in(target, "new"), 2);
+}
+
+TEST_F(ListedOptimizer, AFlattenedOneLoads) {
+  Dict source = snapshot({{"a.w", 1}});
+  source["optimizer"] = Dict{{"state.a.w.exp_avg", floats({7})}, {"param_groups.a.w.lr", 0.5}};
+  Dict target = fresh({"a.w"});
+  load(target, saved(source));
+  EXPECT_EQ(mark_in(target, "a.w"), 7);
+  EXPECT_EQ(optimizer_in(target).at("param_groups"), Value(List{group_of({"a.w"}, 0.5)}));
+}
+
+TEST_F(ListedOptimizer, ASchedulersRatesFollowTheirGroups) {
+  Dict source = snapshot({{"a", 1}, {"b", 2}});
+  optimizer_in(source)["param_groups"] = List{group_of({"a"}, 0.5), group_of({"b"}, 0.25)};
+  source["scheduler"] = Dict{{"base_lrs", List{1.0, 2.0}}, {"milestones", List{3, 4}}};
+  Dict target = fresh({"a", "b"});
+  optimizer_in(target)["param_groups"] = List{group_of({"b"}), group_of({"a"})};
+  target["scheduler"] = Dict{{"base_lrs", List{}}, {"milestones", List{}}};
+  EXPECT_THAT(load(target, saved(source)).warnings, IsEmpty());
+  EXPECT_EQ(target.at("scheduler"),
+            Value(Dict{{"base_lrs", List{2.0, 1.0}}, {"milestones", List{3, 4}}}));
+}
+
 }  // namespace
 }  // namespace shardwright::test

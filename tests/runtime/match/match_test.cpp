@@ -210,7 +210,7 @@ TEST(MismatchReport, SuggestsTheMissingStep) {
                       {"ema", flat({"fc.w"})}};
   for (const Names& unexpected : {nested + Names{"ema.fc.w"}, Names{}}) {
     EXPECT_THAT(report(model, unexpected, {snapshot}),
-                AllOf(HasSubstr("`--select state_dict`"), HasSubstr("`select: state_dict`"),
+                AllOf(Not(HasSubstr("--select")), HasSubstr("`select: state_dict`"),
                       Not(HasSubstr("strip_prefix"))));
     EXPECT_THAT(report({"model.fc.w", "model.head.w"}, unexpected, {snapshot}),
                 HasSubstr(R"(`rename: {from: "state_dict.*", to: "model.*"}`)"));
@@ -219,7 +219,7 @@ TEST(MismatchReport, SuggestsTheMissingStep) {
   EXPECT_THAT(report(model, prefixed, {flat(prefixed)}), HasSubstr("`strip_prefix: module.net`"));
   EXPECT_THAT(report(prefixed, model, {flat(model)}), HasSubstr("`add_prefix: net`"));
   EXPECT_THAT(report(model, prefixed, apply_policy("select: m", Dict{{"m", flat(prefixed)}})),
-              HasSubstr("`--select m.module.net`"));
+              HasSubstr("`select: m.module.net`"));
   EXPECT_THAT(report({"w"}, {"module.w"}, {flat({"module.w"})}), HasSubstr("`wrappers: auto`"));
   EXPECT_THAT(report(model + Names{"x"}, nested, {snapshot}), Not(HasSubstr("every missing")));
 }

@@ -1,0 +1,22 @@
+#pragma once
+
+// Attributes by which a binding to another language describes the dicts of a load's target.
+namespace shardwright::attribute {
+
+/// The dict belongs to an object, which is also given the saved keys that it has not declared.
+inline constexpr const char* kMayGrow = "shardwright.may_grow";
+
+/// On an optimizer's dict: a list of its parameters, in its own order.
+inline constexpr const char* kParameters = "shardwright.parameters";
+
+/// On the dict of an optimizer whose model is not in the target: a list with an item for each model
+/// that has its parameters. An item is a pair of lists: the names that the model gives them, in the
+/// optimizer's order, and the same names in the model's order.
+inline constexpr const char* kParameterNames = "shardwright.parameter_names";
+
+/// On the state of an object that holds optimizers, as a scheduler does: a list of their names in
+/// the target. None stands for an optimizer that the target has only as a state dict, or not at
+/// all.
+inline constexpr const char* kScheduledOptimizers = "shardwright.optimizers";
+
+}  // namespace shardwright::attribute

@@ -1,0 +1,109 @@
+"""What an object declares in its state_dict() is checked, and its state may still grow."""
+
+import collections
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from harness import assert_same_tensors
+
+
+class Keeper:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Lenient:
+    """As training frameworks write them."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def state_dict(self):
+        return dict(self.model.state_dict())
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state, strict=False)
+
+
+def layers(count=2):
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)))
+
+
+HOLDERS = {
+    "an object": Lenient,
+    "an object in an object": lambda model: Keeper({"inner": Lenient(model), "step": 0}),
+    "an object's own dict": lambda model: Keeper({"weights": dict(model.state_dict())}),
+    "a PerRank object": lambda model: sw.PerRank(Lenient(model)),
+    "a PerRank dict": lambda model: sw.PerRank(dict(model.state_dict())),
+    "a PerRank module": sw.PerRank,
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_tensors_are_matched_and_checked_whatever_holds_them(tmp_path, hold):
+    source, target = layers(), layers()
+    sw.save({"m": hold(nn.DataParallel(source))}, tmp_path / "a")
+    for other, complaint in ((layers(3), "(?i)missing"), (layers(1), "(?i)unexpected")):
+        before = copy.deepcopy(other.state_dict())
+        with pytest.raises(sw.MismatchError, match=complaint):
+            sw.load({"m": hold(other)}, tmp_path / "a")
+        assert_same_tensors(other.state_dict(), before)
+    assert sw.load({"m": hold(target)}, tmp_path / "a").warnings == []
+    assert_same_tensors(target.state_dict(), source.state_dict())
+
+
+def test_the_policy_can_excuse_an_objects_tensor(tmp_path):
+    sw.save({"k": Keeper({"a": torch.ones(2)})}, tmp_path / "a")
+    target = Keeper({"a": torch.zeros(2), "b": torch.full([2], 5.0)})
+    assert sw.load({"k": target}, tmp_path / "a", {"missing": ["k.b"]}).missing == ["k.b"]
+    assert_same_tensors(target.state, {"a": torch.ones(2), "b": torch.full([2], 5.0)})
+
+
+@pytest.mark.parametrize("kind", [list, tuple, collections.deque])
+def test_a_buffer_grows_by_itself_and_shrinks_when_asked(tmp_path, kind):
+    def buffer(values):
+        return Keeper({"items": kind(torch.full([2], float(value)) for value in values)})
+
+    sw.save({"b": buffer([1, 2, 3])}, tmp_path / "a")
+    with pytest.raises(sw.MismatchError, match=r"b\.items\.(items\.)?3"):
+        sw.load({"b": buffer([0] * 4)}, tmp_path / "a")
+    for length, policy in ((0, None), (2, None), (3, None), (5, {"resize": ["b.items"]})):
+        target = buffer([0] * length)
+        assert sw.load({"b": target}, tmp_path / "a", policy).warnings == []
+        assert repr(target.state) == repr(buffer([1, 2, 3]).state)
+
+
+@pytest.mark.parametrize("tensors", [{}, {"rng": torch.ones(2)}])
+def test_an_object_gets_the_saved_keys_in_the_saved_order(tmp_path, tensors):
+    saved = {"cache": {"z": 1, "a": 2}, "best": 0.5, **tensors, "epoch": 3, "worker": {"at": 7}}
+    checkpoints = sw.Checkpointer(tmp_path)
+    checkpoints.save(1, {"k": Keeper(saved)})
+    fresh = {key: torch.zeros(2) for key in tensors}
+    target = Keeper({"epoch": 0, "worker": None, "cache": {"a": 0}, **fresh})
+    checkpoints.resume({"k": target})
+    assert repr(target.state) == repr(saved)
+    assert sorted(checkpoints.report.unused) == ["k.best", "k.cache.z"]
+    assert checkpoints.report.warnings == []
+
+
+@pytest.mark.parametrize("tensors", [{}, {"rng": torch.ones(2)}])
+def test_keys_that_only_one_side_has_are_reported(tmp_path, tensors):
+    sw.save({"k": Keeper({"dp_rank_0": 5, "dp_rank_1": 6, **tensors})}, tmp_path / "a")
+    report = sw.load({"k": Keeper({"dp_rank_0": 0, "new": 0, **tensors})}, tmp_path / "a")
+    assert (report.unused, report.missing) == (["k.dp_rank_1"], ["k.new"])
+    assert [warning.rpartition(": ")[2] for warning in report.warnings] == ["k.dp_rank_1", "k.new"]
+
+    target = Keeper({"dp_rank_2": 9, **tensors})
+    with pytest.raises(sw.MismatchError, match=r"k\.dp_rank_2.*other ranks"):
+        sw.load({"k": target}, tmp_path / "a")
+    assert sw.load({"k": target}, tmp_path / "a", {"per_rank": "keep"}).missing == ["k.dp_rank_2"]
