@@ -265,6 +265,24 @@ assert worker.exitcode == -signal.SIGTERM
     python(script, tmp_path)
 
 
+def test_a_plain_fork_survives_the_launchers_signals_but_not_its_parents(tmp_path):
+    script = """
+import socket, subprocess
+preemption = sw.Preemption()
+ours, theirs = socket.socketpair()
+if (child := os.fork()) == 0:
+    while True:
+        theirs.send(theirs.recv(1))
+theirs.close()
+subprocess.run(["sh", "-c", f"kill -USR1 {child}; kill {child}"], check=True)
+ours.send(b"a")
+assert ours.recv(1) == b"a"
+os.kill(child, signal.SIGTERM)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+"""
+    python(script, tmp_path)
+
+
 def test_a_run_folder_may_start_with_a_tilde_but_not_with_an_unknown_scheme(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     with contextlib.chdir(tmp_path):
