@@ -108,7 +108,7 @@ class ChunkGrid final : public Entry {
       check(place, box, file);
       --written;
     } while (step_index(index, origin, grid_));
-    // HDF5 fails alike for a chunk that is absent and for a damaged index.
+    // A damaged key hides a chunk from a lookup, though a walk over the index still counts it.
     if (written != 0) fail<Malformed>("is corrupt: its index of chunks is damaged");
   }
 

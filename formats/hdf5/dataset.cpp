@@ -60,8 +60,8 @@ Value DatasetReader::defective(const std::string& name, std::string_view cause, 
 std::optional<DatasetReader::Element> DatasetReader::match(hid_t type,
                                                            const Dict& attributes) const {
   std::optional<DType> tagged = tagged_dtype(attributes);
-  if (tagged && size_of(*tagged) != static_cast<std::int64_t>(H5Tget_size(type))) tagged.reset();
-  const H5T_class_t type_class = H5Tget_class(type);
+  if (tagged && size_of(*tagged) != session_.check_size(H5Tget_size(type))) tagged.reset();
+  const H5T_class_t type_class = session_.check(H5Tget_class(type));
   if (tagged && type_class == H5T_OPAQUE) return Element{*tagged, false};
   for (const auto& [known, element] : known_types_) {
     if (session_.check(H5Tequal(type, known)) == 0) continue;
@@ -90,8 +90,8 @@ Value DatasetReader::read(hid_t dataset, const std::string& name, const Dict& at
   if (!defect.empty() && *size > 0) return defective(name, defect, dtype, *shape);
   if (element) return read_tensor(dataset, name, creation, type, *element, *shape);
 
-  const auto element_size = static_cast<std::int64_t>(H5Tget_size(type));
-  if (H5Tget_class(type) != H5T_STRING) {
+  const auto element_size = session_.check_size(H5Tget_size(type));
+  if (session_.check(H5Tget_class(type)) != H5T_STRING) {
     return defective(name,
                      fmt::format("has a {}-byte {} type that is no tensor dtype", element_size,
                                  class_name(type)),
@@ -131,13 +131,14 @@ Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t c
                   .ops = {.byte_swap = element.byte_swap}};
   if (size == 0) return StoredTensor(make_entry(element.dtype, shape, std::move(view)));
 
-  const auto stored = static_cast<std::int64_t>(H5Dget_storage_size(dataset));
+  const H5D_layout_t layout = session_.check(H5Pget_layout(creation));
+  const std::int64_t stored = session_.check_size(H5Dget_storage_size(dataset));
   if (stored == 0) {
     auto fill = fill_of(creation, type, element, shape);
     if (!fill)
       return defective(name, "was never written and has no fill value", element.dtype, shape);
     view = *std::move(fill);
-  } else if (H5Pget_layout(creation) == H5D_CHUNKED) {
+  } else if (layout == H5D_CHUNKED) {
     view.source.file = source_;
     const ChunkedDataset chunked{dataset, creation, element.dtype,
                                  shape,   view,     fill_of(creation, type, element, shape)};
@@ -150,14 +151,14 @@ Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t c
     fail<FormatError>("{}: corrupt: {} needs {} bytes as {} {}, but has {}",
                       printable(file_.path()), quote(name), size, to_string(element.dtype),
                       to_string(shape), stored);
-  } else if (H5Pget_layout(creation) == H5D_COMPACT) {
+  } else if (layout == H5D_COMPACT) {
     values_.budget.spend(1, size);
     std::string bytes(size, '\0');
     session_.check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, bytes.data()));
     view.source.memory = share(std::move(bytes));
   } else {
     view.source.file = source_;
-    view.offset = static_cast<std::int64_t>(H5Dget_offset(dataset));
+    view.offset = session_.check_size(H5Dget_offset(dataset));
     file_.require_range(view.offset, size);
   }
   return StoredTensor(make_entry(element.dtype, shape, std::move(view)));

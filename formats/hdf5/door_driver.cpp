@@ -54,9 +54,9 @@ H5FD_class_t DoorDriver::describe() {
   type.get_eof = [](const H5FD_t* file, H5FD_mem_t) -> haddr_t {
     return Handle::of(file).driver->file_.size();
   };
-  type.read = [](H5FD_t* file, H5FD_mem_t, hid_t, haddr_t at, std::size_t size,
+  type.read = [](H5FD_t* file, H5FD_mem_t kind, hid_t, haddr_t at, std::size_t size,
                  void* buffer) -> herr_t {
-    return Handle::of(file).driver->read(at, size, buffer) ? 0 : -1;
+    return Handle::of(file).driver->serve(kind, at, size, buffer) ? 0 : -1;
   };
   type.write = [](H5FD_t*, H5FD_mem_t, hid_t, haddr_t, std::size_t, const void*) -> herr_t {
     return -1;
@@ -64,7 +64,8 @@ H5FD_class_t DoorDriver::describe() {
   return type;
 }
 
-DoorDriver::DoorDriver(const Session& session, const File& file) : session_(session), file_(file) {
+DoorDriver::DoorDriver(const Session& session, const File& file)
+    : session_(session), file_(file), guard_(*this, file.size()) {
   if (file.size() <= kMaxImageSize) image_ = file.read_string(0, file.size());
   const H5FD_class_t type = describe();
   driver_ = session.own(H5FDregister(&type));
@@ -77,7 +78,21 @@ Id DoorDriver::open() {
   return session_.own(H5Fopen(file_.path().c_str(), H5F_ACC_RDONLY, access));
 }
 
-bool DoorDriver::read(haddr_t address, std::size_t size, void* buffer) noexcept try {
+void DoorDriver::read(std::int64_t offset, std::span<std::byte> out) const {
+  if (image_.empty()) return file_.read(offset, out);
+  std::copy_n(bytes_of(image_).begin() + offset, out.size(), out.begin());
+}
+
+void DoorDriver::check(H5FD_mem_t kind, haddr_t address, std::string_view bytes) try {
+  if (kind == H5FD_MEM_SUPER) guard_.check_superblock(address, bytes);
+  if (kind == H5FD_MEM_OHDR) guard_.check_object_header(address, bytes);
+  if (kind == H5FD_MEM_BTREE) guard_.check_tree_node(address, bytes);
+} catch (const Malformed& fault) {
+  fault.blame(file_.path());
+}
+
+bool DoorDriver::serve(H5FD_mem_t kind, haddr_t address, std::size_t size, void* buffer) noexcept
+    try {
   if (buffer == &probed_) {
     probed_ = {static_cast<std::int64_t>(address), static_cast<std::int64_t>(size)};
     return true;
@@ -87,11 +102,8 @@ bool DoorDriver::read(haddr_t address, std::size_t size, void* buffer) noexcept 
   const std::span all(static_cast<std::byte*>(buffer), size);
   const std::span inside = all.first(std::min<std::size_t>(size, file_.size() - offset));
   std::ranges::fill(all.subspan(inside.size()), std::byte{0});
-  if (image_.empty()) {
-    file_.read(offset, inside);
-  } else {
-    std::copy_n(bytes_of(image_).begin() + offset, inside.size(), inside.begin());
-  }
+  read(offset, inside);
+  check(kind, address, {static_cast<const char*>(buffer), size});
   return true;
 } catch (...) {
   session_.blame(std::current_exception());
@@ -103,7 +115,10 @@ bool DoorDriver::read(haddr_t address, std::size_t size, void* buffer) noexcept 
 std::optional<DoorDriver::ChunkPlace> DoorDriver::find_chunk(hid_t dataset, const hsize_t* corner) {
   probed_ = {};
   std::uint32_t skipped = 0;
-  if (H5Dread_chunk(dataset, H5P_DEFAULT, corner, &skipped, &probed_) < 0) return std::nullopt;
+  if (H5Dread_chunk(dataset, H5P_DEFAULT, corner, &skipped, &probed_) < 0) {
+    session_.require_mere_absence();
+    return std::nullopt;
+  }
   return ChunkPlace{probed_.offset, probed_.size, skipped};
 }
 

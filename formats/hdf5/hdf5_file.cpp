@@ -27,8 +27,9 @@ Hdf5Lookup look_up_in_hdf5(const File& file, const std::string& group, const std
   const std::string name = group + "/" + dataset;
   if (!exists(name)) return {.has_group = true};
   const hdf5::Id found = session.own(H5Dopen2(opened.file, name.c_str(), opened.link_access));
-  return {true, file.read_string(static_cast<std::int64_t>(H5Dget_offset(found)),
-                                 static_cast<std::int64_t>(H5Dget_storage_size(found)))};
+  const std::int64_t offset = session.check_size(H5Dget_offset(found));
+  const std::int64_t size = session.check_size(H5Dget_storage_size(found));
+  return {true, file.read_string(offset, size)};
 }
 
 }  // namespace shardwright

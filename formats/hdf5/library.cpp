@@ -48,6 +48,12 @@ void silence_at_exit() {
       std::atexit([] { H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr); });
 }
 
+// HDF5 has no code for this, only wording. These are the parts that later releases have revised.
+bool is_unknown_version(std::string_view cause) {
+  return cause.starts_with("bad version number for") &&
+         (cause.find("layout") != cause.npos || cause.find("datatype") != cause.npos);
+}
+
 Id make_half(const Session& session, std::size_t exponent_bits) {
   Id type = session.own(H5Tcopy(H5T_IEEE_F32LE));
   const std::size_t mantissa_bits = 15 - exponent_bits;
@@ -107,6 +113,16 @@ Id Session::file_access() const {
   return access;
 }
 
+void Session::require_mere_absence() const {
+  const auto note_other_layer = [](unsigned, const H5E_error2_t* error, void* found) -> herr_t {
+    if (error->maj_num != H5E_DATASET) *static_cast<bool*>(found) = true;
+    return 0;
+  };
+  bool is_damaged = false;
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, note_other_layer, &is_damaged);
+  if (is_damaged || cause_) throw_last_error();
+}
+
 void Session::throw_last_error() const {
   std::string cause;
   const auto keep_innermost = [](unsigned depth, const H5E_error2_t* error, void* text) -> herr_t {
@@ -119,6 +135,13 @@ void Session::throw_last_error() const {
   if (purpose_ == Purpose::write) {
     fail<IoError>("{}: HDF5 cannot build the file: {}", printable(path_), printable(cause));
   }
+  if (has_checksums_ && is_unknown_version(cause)) {
+    fail<FormatError>(
+        "{}: this HDF5 file has a newer format than HDF5 {}.{} can read ({}), as HDF5 2.0 writes "
+        "with libver=\"latest\". Rewrite it with that version's `h5repack --low=0 --high=2`, or "
+        "with h5py's libver=(\"earliest\", \"v110\")",
+        printable(path_), H5_VERS_MAJOR, H5_VERS_MINOR, printable(cause));
+  }
   fail<FormatError>("{}: truncated or corrupt HDF5 file: {}", printable(path_), printable(cause));
 }
 
@@ -130,6 +153,9 @@ OpenFile::OpenFile(const File& source)
                          void*) -> herr_t { return -1; };
   session.check(H5Pset_elink_cb(link_access, refuse, nullptr));
   file = driver->open();
+  H5F_info2_t info;
+  session.check(H5Fget_info2(file, &info));
+  if (info.super.version >= 2) session.note_checksums();
 }
 
 OpenFile::~OpenFile() = default;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include <shardwright/dtype.h>
@@ -49,14 +50,26 @@ class Session {
   /// Throws, with HDF5's own cause, if `result` is negative.
   template <class T>
   T check(T result) const {
+    static_assert(!std::is_unsigned_v<T>, "a size is never negative; use check_size()");
     if (result < 0) throw_last_error();
     return result;
   }
+  /// For a size or an address. HDF5 reports a failure there as 0 or HADDR_UNDEF, which are also
+  /// valid results, so this looks at the errors that the call has left.
+  std::int64_t check_size(std::uint64_t result) const {
+    if (H5Eget_num(H5E_DEFAULT) != 0) throw_last_error();
+    return static_cast<std::int64_t>(result);
+  }
+  /// After a failed lookup in a dataset: throws, unless all that HDF5 says is that the dataset
+  /// lacks the thing. Damage is reported by the layers below, such as a B-tree or the cache.
+  void require_mere_absence() const;
   Id own(hid_t id) const { return Id(check(id)); }
   /// Properties for opening a file without locking it.
   Id file_access() const;
   /// From a callback that is about to fail: check() will throw this, rather than HDF5's error.
   void blame(std::exception_ptr cause) const { cause_ = std::move(cause); }
+  /// The file's headers have checksums, so an unknown version in one is new, and not damage.
+  void note_checksums() { has_checksums_ = true; }
 
  private:
   [[noreturn]] void throw_last_error() const;
@@ -67,6 +80,7 @@ class Session {
   H5E_auto2_t host_printer_ = nullptr;
   void* host_printer_data_ = nullptr;
   bool silenced_ = false;
+  bool has_checksums_ = false;
   mutable std::exception_ptr cause_;
 };
 

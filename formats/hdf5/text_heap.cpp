@@ -76,7 +76,11 @@ const TextHeap::Collection& TextHeap::collection_at(std::uint64_t address) {
   for (std::size_t at = kHeaderSize; at + kHeaderSize <= size;) {
     const std::uint64_t number = number_at(bytes, at, 2);
     const std::uint64_t length = number_at(bytes, at + kLengthAt, length_size_);
-    if (number == 0) break;  // The free space at the end.
+    if (number == 0) {
+      // The free space, which takes all that is left.
+      if (length != size - at) corrupt();
+      break;
+    }
     at += kHeaderSize;
     if (length > size - at) corrupt();
     collection.objects[number] = bytes.substr(at, length);

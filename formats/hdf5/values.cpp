@@ -48,7 +48,7 @@ struct ElementReader {
   }
 
   List fixed_texts(hid_t type) const {
-    const std::size_t size = H5Tget_size(type);
+    const std::size_t size = session.check_size(H5Tget_size(type));
     budget.spend(count, static_cast<std::int64_t>(size));
     std::string stored(count * size, '\0');
     session.check(read(type, stored.data()));
@@ -67,12 +67,13 @@ struct ElementReader {
   bool is_one_of(hid_t type, std::initializer_list<DType> dtypes) const {
     const H5T_order_t order = H5Tget_order(type) == H5T_ORDER_BE ? H5T_ORDER_BE : H5T_ORDER_LE;
     return std::any_of(dtypes.begin(), dtypes.end(), [&](DType dtype) {
-      return H5Tequal(type, make_type(session, dtype, order)) > 0;
+      const Id known = make_type(session, dtype, order);
+      return session.check(H5Tequal(type, known)) > 0;
     });
   }
 
   std::optional<List> elements(hid_t type) const {
-    if (H5Tget_class(type) == H5T_STRING) {
+    if (session.check(H5Tget_class(type)) == H5T_STRING) {
       return session.check(H5Tis_variable_str(type)) > 0 ? variable_texts() : fixed_texts(type);
     }
     if (is_one_of(type, {DType::float64, DType::float32, DType::float16, DType::bfloat16})) {

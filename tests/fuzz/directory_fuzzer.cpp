@@ -4,7 +4,7 @@
 #include "tests/fuzz/memory_files.h"
 
 void shardwright::test::fuzz(std::string_view input) {
-  // The HDF5 library's own parser is not the subject.
+  // HDF5 has a campaign of its own.
   if (input.find("\x89HDF") != input.npos) return;
   MemoryFiles files(input);
   exercise(files, MemoryFiles::kDirectory);

@@ -24,6 +24,7 @@ import zstandard
 from safetensors import safe_open
 from safetensors.torch import save as safetensors_bytes
 
+import hdf5_samples
 import write_ranks
 from programs import ROOT, program, run, run_on_gloo
 from torch_tar import save_as_tar
@@ -137,6 +138,10 @@ def frameworks_seeds(scratch: Path) -> Seeds:
             files[f"{stem}_model_states.pt"] = model
             files[f"{stem}_optim_states.pt"] = {"optimizer_state_dict": zero}
         yield legacy_bundle(files)
+    for masters in ({"fp32_groups": [[w]]}, {"fp32_groups_flat": [w.flatten()]}):
+        wrapper = {"optimizer_state_dict": adam_of(w), **masters}
+        stage_0 = {"module": {"w": w.bfloat16()}, "optimizer": wrapper}
+        yield legacy_bundle({"mp_rank_00_model_states.pt": stage_0})
     yield legacy_bundle({f"consolidated.0{rank}.pth": {"w": w, "n": flat} for rank in range(2)})
     stage = {
         "checkpoint_version": 3.0,
@@ -165,10 +170,18 @@ def safetensors_seeds(scratch: Path) -> Seeds:
     b = safetensors_bytes({"b": torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)})
     yield bundle({"model.safetensors": a})
     yield bundle({"model.safetensors": b})
+    copy = {"m.a": torch.ones(3, 2).half().t()}
+    yield bundle({"model.safetensors": a}) + legacy_bundle({"pytorch_model.bin": copy})
     yield bundle({"model.safetensors": convert_nested(scratch, "1.safetensors").read_bytes()})
     index = b'\xef\xbb\xbf{/* a */ "weight_map": {"a": "1", "e": "1", "b": "2"} // b\r\n}'
     yield bundle({"model.safetensors.index.json": index, "1": a, "2": b})
     yield bundle_of(scratch / "dcp_safetensors")
+
+
+def hdf5_seeds(scratch: Path) -> Seeds:
+    for _, content in hdf5_samples.samples():
+        yield content
+    yield convert_nested(scratch, "nested.h5").read_bytes()
 
 
 def tables_seeds(scratch: Path) -> Seeds:
@@ -236,7 +249,7 @@ def main(out: Path) -> None:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         run_on_gloo(Path(__file__), scratch, "--on-ranks", ranks=4)
-        formats = (torch_seeds, dcp_seeds, safetensors_seeds, frameworks_seeds)
+        formats = (torch_seeds, dcp_seeds, safetensors_seeds, frameworks_seeds, hdf5_seeds)
         for make in (*formats, tables_seeds, policy_seeds):
             folder = out / make.__name__.removesuffix("_seeds")
             folder.mkdir(parents=True, exist_ok=True)
