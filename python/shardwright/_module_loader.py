@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from . import _core
-from ._decoding import Decoder, require_no_record
+from ._decoding import Decoder
 from ._encoding import join
 from ._errors import MismatchError, UsageError
 from ._foreign import Builder
@@ -23,6 +23,7 @@ from ._lazy import Lazy, Source, Watch, memory_of
 from ._meta import Materialised, run_fsdp_hooks
 from ._modules import Outcome, accepts, load_through_wrappers
 from ._pacing import Pacer
+from ._records import require_no_record
 from ._tensors import BUFFER, Tensors
 from ._torch_tensors import dtype_named
 

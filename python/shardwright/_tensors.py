@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _core
-from ._errors import UsageError
+from ._errors import FormatError, UsageError
 from ._groups import Team
 from ._types import Sharded
 
@@ -131,6 +131,11 @@ class Tensors:
         return View((tensor.ctypes.data, tensor.shape, strides), tensor.dtype.name, -1)
 
     def object_of(self, handle: _core.Handle) -> Any:
+        if handle.identity not in self._held:
+            raise FormatError(
+                "the checkpoint has a tensor in a dict's attribute, where it has no name and "
+                "cannot be read"
+            )
         tensor = self._held[handle.identity][1]
         is_parameter = handle.identity in self._made and handle.role in (
             PARAMETER,

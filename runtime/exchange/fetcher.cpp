@@ -174,7 +174,13 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
       },
       Needs::combine));
 
-  if (hosts > 1) require_equal_copies(group_, files_, engine_, pieces);
+  if (hosts > 1) {
+    // What hooks have read must be the same on every host too.
+    const std::size_t planned = pieces.size();
+    for (const auto& [path, piece] : read_alone_) pieces.push_back(piece);
+    require_equal_copies(group_, files_, engine_, pieces);
+    pieces.resize(planned);
+  }
 
   bool shares_all = group_.size() > 1 && (mode_ == ReadMode::shared || all.facts.has_network_file);
   const auto is_shared = [&](const std::string& path) {
@@ -274,6 +280,7 @@ void Fetcher::run(const ExchangePlan& plan, const std::function<void()>& landed)
 void Fetcher::fetch_alone(std::vector<Piece> pieces) {
   resolve_own(pieces);
   for (const Piece& piece : pieces) {
+    if (piece.source.file) read_alone_.try_emplace(piece.source.file->path, piece);
     if (!piece.source.held) continue;
     fail<UsageError>("a hook cannot read a tensor that rank {} holds part of",
                      piece.source.held->rank);

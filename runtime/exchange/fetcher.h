@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include <shardwright/report.h>
 
 #include "runtime/exchange/exchange.h"
@@ -49,6 +51,8 @@ class Fetcher {
   std::array<bool, 2> has_used_{};  // MPI and NCCL, on any rank.
   std::string nccl_obstacle_;
   RankCost traffic_;
+  // A piece of each file that fetch_alone() has read, by its path.
+  std::map<std::string, Piece> read_alone_;
 };
 
 }  // namespace shardwright

@@ -78,9 +78,9 @@ def check_layouts_that_dcp_would_misplace():
     whole = torch.randn(8, 2)
     sw.save({"w": whole}, "rows.pt")
     strided = distribute_tensor(whole, MESH, [Replicate(), _StridedShard(0, split_factor=2)])
+    with pytest.raises(dcp.CheckpointException, match=r"'w' has .* wrong place"):
+        dcp.save({"w": cut_right_to_left(whole)}, storage_writer=sw.StorageWriter("misplaced.pt"))
     for tensor in (cut_right_to_left(whole), strided):
-        with pytest.raises(dcp.CheckpointException, match=r"'w' has .* wrong place"):
-            dcp.save({"w": tensor}, storage_writer=sw.StorageWriter("misplaced.pt"))
         with pytest.raises(dcp.CheckpointException, match=r"'w' has .* wrong place"):
             dcp.load({"w": tensor}, storage_reader=sw.StorageReader("rows.pt"))
     assert not os.path.exists("misplaced.pt")

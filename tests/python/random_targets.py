@@ -117,7 +117,7 @@ class Builder:
             self.children(name, depth, lambda *_: torch.randn(2))
         )
         for key in holder.tensors:
-            self.built.tensors[f"{name}.{key}"] = lambda key=key: holder.tensors[key]
+            self.built.tensors[f"{name}.{key}"] = lambda key=key: holder.tensors.get(key)
         return holder
 
     def delegator(self, name, depth):

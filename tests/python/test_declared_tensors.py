@@ -71,7 +71,7 @@ def declared(built):
         for key, parameter in parameters.items():
             for part, tensor in optimizer.state.get(parameter, {}).items():
                 found[f"{name}.state.{key}.{part}"] = tensor
-    return {name: tensor.detach().clone() for name, tensor in found.items()}
+    return {name: tensor.detach().clone() for name, tensor in found.items() if tensor is not None}
 
 
 def stored(tree, source):
@@ -83,6 +83,10 @@ def stored(tree, source):
             for old in [old for old in found if old.startswith(start)]:
                 found[f"{name}.state.{key}.{old.removeprefix(start)}"] = found.pop(old)
     return found
+
+
+def parameter_orders(built):
+    return {name: list(parameters) for name, (_, parameters) in built.optimizers.items()}
 
 
 def same(tensor, other):
@@ -100,9 +104,13 @@ def faults_of_success(names, before, after, saved, policy, report):
         elif was_kept or was_missing:
             if not is_as_before and ".optimizer." not in name:
                 yield f"{name} is listed as left alone, but has changed"
+        elif name.endswith(".num_batches_tracked") and name not in saved:
+            # BatchNorm's own loader keeps its counter if a file without versions lacks it.
+            if not is_as_before:
+                yield f"{name} is not in the file, but has changed"
         elif name not in after:
-            if name in saved:
-                yield f"{name} is in the file, but not in the target"
+            if name in saved or name in before:
+                yield f"{name} is not in the target any more, and is not listed"
         elif not same(after[name], saved.get(name)):
             yield f"{name} does not hold the file's value, and is not listed"
 
@@ -131,7 +139,10 @@ def try_load(seed, folder):
     """Returns how the load ended, and what was wrong with that."""
     rng = random.Random(seed)
     source, target = Builder(seed, 0, True).built, Builder(seed, 1, False).built
-    tree = plain_tree(source.state, by_name=rng.random() < 0.5)
+    by_name = rng.random() < 0.5
+    tree = plain_tree(source.state, by_name)
+    # Positions may not tell apart parameters of one shape whose order has changed.
+    can_pair = by_name or parameter_orders(source) == parameter_orders(target)
     names = list(declared(source))
     faults = [(f, spoil(tree, f, rng)) for f in rng.sample(FAULTS, rng.choice([0, 1, 1, 2]))]
     policy, format = random_policy(names, rng), rng.choice(FORMATS)
@@ -146,7 +157,7 @@ def try_load(seed, folder):
         report = sw.load(target.state, path, policy)
     except sw.MismatchError as error:
         ending, after = "refused", declared(target)
-        wrong = [f"refused: {error}"] if must_succeed(faults, policy) else []
+        wrong = [f"refused: {error}"] if can_pair and must_succeed(faults, policy) else []
         is_untouched = after.keys() == before.keys() and all(
             same(after[n], before[n]) for n in after
         )
