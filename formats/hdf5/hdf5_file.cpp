@@ -17,7 +17,8 @@ bool is_hdf5_file(const File& file) {
   return false;
 }
 
-Hdf5Lookup look_up_in_hdf5(const File& file, const std::string& group, const std::string& dataset) {
+Hdf5Location locate_in_hdf5(const File& file, const std::string& group,
+                            const std::string& dataset) {
   const hdf5::OpenFile opened(file);
   const hdf5::Session& session = opened.session;
   const auto exists = [&](const std::string& name) {
@@ -29,7 +30,13 @@ Hdf5Lookup look_up_in_hdf5(const File& file, const std::string& group, const std
   const hdf5::Id found = session.own(H5Dopen2(opened.file, name.c_str(), opened.link_access));
   const std::int64_t offset = session.check_size(H5Dget_offset(found));
   const std::int64_t size = session.check_size(H5Dget_storage_size(found));
-  return {true, file.read_string(offset, size)};
+  return {true, Hdf5Location::Range{offset, size}};
+}
+
+Hdf5Lookup look_up_in_hdf5(const File& file, const std::string& group, const std::string& dataset) {
+  const auto [has_group, range] = locate_in_hdf5(file, group, dataset);
+  if (!range) return {.has_group = has_group};
+  return {true, file.read_string(range->offset, range->size)};
 }
 
 }  // namespace shardwright

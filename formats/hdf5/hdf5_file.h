@@ -23,4 +23,15 @@ struct Hdf5Lookup {
 };
 Hdf5Lookup look_up_in_hdf5(const File& file, const std::string& group, const std::string& dataset);
 
+/// The same, with the place of the dataset's bytes in the file instead of the bytes.
+struct Hdf5Location {
+  struct Range {
+    std::int64_t offset = 0;
+    std::int64_t size = 0;
+  };
+  bool has_group = false;
+  std::optional<Range> range;
+};
+Hdf5Location locate_in_hdf5(const File& file, const std::string& group, const std::string& dataset);
+
 }  // namespace shardwright

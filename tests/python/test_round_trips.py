@@ -282,8 +282,10 @@ MEASURE = """
         path, w = f"{sys.argv[1]}/{kind}-{format}", numpy.ones(1)
         sw.save({"w": w}, path + "-first", format or None, sync=False)  # This loads the code.
         before = kib("VmRSS")
+        if format == "hdf5":  # The values of the checkpoint that is replaced take no memory.
+            sw.save({"w": w, "value": value}, path, sync=False)
         if format:
-            sw.save({"w": w, "value": value}, path, format, sync=False)
+            sw.save({"w": w, "value": value}, path, format, sync=False, overwrite=True)
         else:
             sw.Checkpointer(path).async_save(1, {"w": w, "own": sw.PerRank(value)}).result()
         print(kind, format or "run", (kib("VmHWM") - before) * 1024 / size, flush=True)
