@@ -20,8 +20,10 @@ std::uint64_t index_version(FileSystem& files, const std::string& path) {
   if (files.kind(index) != PathKind::file || files.examine(path).is_link) return 0;
   const auto file = files.open(index);
   try {
-    const bool is_native = std::ranges::any_of(files.list(path), native::is_data_file_name) ||
-                           (is_hdf5_file(*file) && read_native_tables(*file));
+    const bool is_native =
+        std::ranges::any_of(files.list(path), native::is_data_file_name) ||
+        (is_hdf5_file(*file) &&
+         locate_in_hdf5(*file, native::kReservedGroup, native::kTablesName).range);
     return is_native ? file->version() : 0;
   } catch (const FormatError&) {
     return 0;
