@@ -73,6 +73,8 @@ void bind_hosting(nb::module_& module) {
   });
   module.attr("MAY_GROW") = attribute::kMayGrow;
   module.attr("PARAMETERS") = attribute::kParameters;
+  module.attr("MODEL") = attribute::kModel;
+  module.attr("REQUIRED_STATE") = attribute::kRequiredState;
   module.attr("PARAMETER_NAMES") = attribute::kParameterNames;
   module.attr("SCHEDULED_OPTIMIZERS") = attribute::kScheduledOptimizers;
   nb::class_<Request>(module, "Request")

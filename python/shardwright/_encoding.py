@@ -197,6 +197,9 @@ class Encoder:
         if self._tensors.is_target and named.parameters:
             handles = [self._tensors.describe(parameter, name) for parameter in named.parameters]
             wire[3].append((_core.PARAMETERS, ("list", handles)))
+            wire[3].append((_core.REQUIRED_STATE, ("list", named.required_state())))
+            if named.model is not None:
+                wire[3].append((_core.MODEL, named.model))
             namings = [
                 ("list", [("list", names) for names in naming]) for naming in named.other_namings()
             ]

@@ -9,6 +9,15 @@ from ._reports import logger
 
 # By the id of a parameter, its name in each model that has it.
 Owners = dict[int, dict[str, str]]
+_ADAM_STATE = ["step", "exp_avg", "exp_avg_sq"]
+# What PyTorch's optimizers read from a parameter's state, whatever their options.
+_REQUIRED_STATE = {
+    **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "SparseAdam"), _ADAM_STATE),
+    "Adadelta": ["step", "square_avg", "acc_delta"],
+    "Adagrad": ["step", "sum"],
+    "Adamax": ["step", "exp_avg", "exp_inf"],
+    "RMSprop": ["step", "square_avg"],
+}
 
 
 def is_optimizer(value: Any) -> bool:
@@ -37,12 +46,18 @@ class NamedOptimizer:
         self._keys = [key for group in groups for key in group.get("params", ())]
         if len(set(self._keys)) != len(self.parameters):
             self.parameters, self._keys = [], []  # It has a form of its own.
-        self._names = _names_of(self.parameters, owners) or self._keys
+        # The names are relative to `model`, which is None if they are only positions.
+        self.model, self._names = _names_of(self.parameters, owners) or (None, self._keys)
         self.state = _with_keys(self.state, self._keys, self._names)
+
+    def required_state(self) -> list[str]:
+        kind = type(innermost(self._optimizer))
+        is_known = kind.__module__.startswith("torch.optim.")
+        return _REQUIRED_STATE.get(kind.__name__, []) if is_known else []
 
     def other_namings(self) -> list[tuple[list[str], list[str]]]:
         """For parameters that neither the state's modules nor the optimizer itself name."""
-        has_names = self._names is not self._keys or all(
+        has_names = self.model is not None or all(
             "param_names" in group for group in self._optimizer.param_groups
         )
         return [] if has_names else _namings_by_live_models(self.parameters)
@@ -95,7 +110,7 @@ def _place(state: Any, parameter: Any, counts_on_device: bool) -> Any:
     return placed
 
 
-def _names_of(parameters: list[Any], owners: Owners) -> list[str] | None:
+def _names_of(parameters: list[Any], owners: Owners) -> tuple[str, list[str]] | None:
     """Whatever the order of the state's keys. The model "" stands for loose tensors too."""
     if not parameters or not all(id(parameter) in owners for parameter in parameters):
         return None
@@ -106,9 +121,9 @@ def _names_of(parameters: list[Any], owners: Owners) -> list[str] | None:
 
     if common := set(found[0]).intersection(*found):
         model = outermost(found[0], common)
-        return [names[model] for names in found]
+        return model, [names[model] for names in found]
     chosen = [(outermost(names, names), names) for names in found]
-    return [f"{model}.{names[model]}" if model else names[model] for model, names in chosen]
+    return "", [f"{model}.{names[model]}" if model else names[model] for model, names in chosen]
 
 
 def _namings_by_live_models(parameters: list[Any]) -> list[tuple[list[str], list[str]]]:

@@ -39,14 +39,21 @@ struct StateMatcher {
     for (const DictItem& item : held) {
       if (!unheld.as<Dict>().erase(item.key)) unsaved[item.key] = item.value;
     }
-    std::vector<std::string> lacking = pair.lacks;
+    std::vector<std::string> needed = pair.lacks;
+    for (const Value& part : required_parts) {
+      if (saved.is<Dict>() && !saved.as<Dict>().contains(part) &&
+          std::ranges::count(needed, key_name(part)) == 0) {
+        needed.push_back(key_name(part));
+      }
+    }
+    std::vector<std::string> lacking = needed;
     for (const DictItem& item : unsaved) {
       if (std::ranges::count(lacking, key_name(item.key)) == 0)
         lacking.push_back(key_name(item.key));
     }
     for (const std::string& part : lacking) {
       // No policy can allow half a state, which the optimizer could not step with.
-      if (!unsaved.contains(part) && std::ranges::count(pair.lacks, part) > 0) {
+      if (!unsaved.contains(part) && std::ranges::count(needed, part) > 0) {
         matching.mismatch.missing.push_back({join_name(name, part), "optimizer state"});
       } else if (context.policy.keeps(join_name(name, part))) {
         matching.report.kept.push_back(join_name(name, part));
@@ -75,6 +82,7 @@ struct StateMatcher {
   Replacer& replacer;
   const MatchContext& context;
   Matching& matching;
+  List required_parts;
   std::vector<std::string> never_stepped;
 };
 
@@ -126,6 +134,8 @@ void match_optimizer(const std::string& name, Dict& optimizer, const OptimizerIn
                        how.replacer,
                        context,
                        how.matching};
+  if (const Value* parts = std::as_const(optimizer).attributes().find(attribute::kRequiredState))
+    matcher.required_parts = parts->as<List>();
   for (std::size_t i = 0; i < pairing.pairs.size(); ++i) {
     const OptimizerPairing::Pair& pair = pairing.pairs[i];
     if (pair.saved_key && pair.saved_state != nullptr) {

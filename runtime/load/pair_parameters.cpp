@@ -34,15 +34,40 @@ bool differ_only_by_prefix(const GroupedParameter& a, const GroupedParameter& b)
   return first == second || ends_in(first, second) || ends_in(second, first);
 }
 
-// The first model among `tensors` that has the parameters. It has no tensors if there is none.
-OwningModel owner_among(const Parameters& parameters, const std::vector<ModelTensor>& tensors) {
+// A state dict may lack wrappers that a parameter's name has, and the other way round.
+OwningModel model_at(const std::string& prefix, const Parameters& parameters,
+                     const std::vector<ModelTensor>& tensors) {
+  std::vector<std::string> wanted;
+  for (const GroupedParameter& parameter : parameters)
+    wanted.push_back(join_name(prefix, parameter.name));
+  std::vector<std::string> names;
+  for (const ModelTensor& tensor : tensors) names.emplace_back(tensor.name);
+  return {prefix, match_through_wrappers(wanted, names)};
+}
+
+// The model among `tensors` that has the parameters; of several, the nearest to the optimizer. It
+// has no tensors if there is none.
+OwningModel owner_among(const std::string& optimizer, const Parameters& parameters,
+                        const std::vector<ModelTensor>& tensors) {
   std::vector<OwningModel> models;
   if (all_have_names(parameters)) {
-    std::vector<std::string_view> names;
-    for (const ModelTensor& tensor : tensors) names.push_back(tensor.name);
-    models = find_owners(parameters, names);
+    std::vector<std::string> bare;
+    for (const ModelTensor& tensor : tensors) bare.push_back(without_wrappers(tensor.name));
+    models = find_owners(parameters, std::vector<std::string_view>(bare.begin(), bare.end()));
   }
-  return models.empty() ? OwningModel{"", Positions(parameters.size())} : std::move(models[0]);
+  if (models.empty()) return {"", Positions(parameters.size())};
+  const auto nearness = [&](const OwningModel& model) {
+    const auto own = components_of(optimizer);
+    return std::ranges::mismatch(own, components_of(model.prefix)).in1 - own.begin();
+  };
+  return model_at(std::ranges::max_element(models, {}, nearness)->prefix, parameters, tensors);
+}
+
+OwningModel owner_of(const std::string& name, const Dict& optimizer, const Parameters& parameters,
+                     const std::vector<ModelTensor>& tensors) {
+  const Value* model = optimizer.attributes().find(attribute::kModel);
+  return model != nullptr ? model_at(model->as<std::string>(), parameters, tensors)
+                          : owner_among(name, parameters, tensors);
 }
 
 // Some tools sort a state dict's keys, which puts a layer's "bias" before its "weight". The order
@@ -50,11 +75,11 @@ OwningModel owner_among(const Parameters& parameters, const std::vector<ModelTen
 bool was_sorted(const Value& state) {
   std::vector<std::string> keys;
   for_each_child(state, [&](const Value& key, const Value&) { keys.push_back(key_name(key)); });
-  const auto are_swapped = [](const std::string& a, const std::string& b) {
-    return last_component(a) == "bias" && b == join_name(parent_name(a), "weight");
+  const auto is_bias_of_a_weight = [&](const std::string& key) {
+    return last_component(key) == "bias" &&
+           std::ranges::binary_search(keys, join_name(parent_name(key), "weight"));
   };
-  return std::ranges::is_sorted(keys) &&
-         std::ranges::adjacent_find(keys, are_swapped) != keys.end();
+  return std::ranges::is_sorted(keys) && std::ranges::any_of(keys, is_bias_of_a_weight);
 }
 
 // Only the order within one state dict is a model's, so the dicts themselves are taken to come in
@@ -92,7 +117,7 @@ class ParameterPairer {
         models_(models),
         wanted_(parameters_of(optimizer.at("param_groups")).value_or(Parameters())),
         saved_(parameters_of(in_file.groups).value_or(Parameters())),
-        owner_(owner_among(wanted_, models.tensors)) {
+        owner_(owner_of(name, optimizer, wanted_, models.tensors)) {
     if (const Value* namings = optimizer.attributes().find(attribute::kParameterNames))
       namings_ = namings->as<List>();
   }
@@ -203,6 +228,18 @@ class ParameterPairer {
     }
   }
 
+  // A rule that reorders the parameters has marked the state with a better account of why it is
+  // refused.
+  bool is_state_unreadable() const {
+    bool found = false;
+    for (const DictItem& item : in_file_.state) {
+      for_each_child(item.value, [&](const Value&, const Value& part) {
+        found = found || (is_tensor(part) && !entry_of(part)->defect().empty());
+      });
+    }
+    return found;
+  }
+
   void pair_with_nameless() {
     const std::vector<OrderedParameter> parameters = places_of_parameters();
     if (!is_reordered(parameters)) {
@@ -212,7 +249,7 @@ class ParameterPairer {
       return pair_in_order_unless_reordered();
     }
     const auto positions = find_saved_positions(parameters, saved_positions());
-    if (!positions) return refuse_reordered();
+    if (!positions) return is_state_unreadable() ? pair_in_order(false) : refuse_reordered();
     if (std::ranges::is_sorted(*positions)) return pair_in_order(false);
     pairs_.positions.assign(positions->begin(), positions->end());
   }
@@ -233,7 +270,7 @@ class ParameterPairer {
     }
     if (complete.empty() && is_in_saved_order) return pair_in_order(true);
     // The target has a state dict of the optimizer, and perhaps the model beside it.
-    const Positions in_model = owner_among(saved_, models_.tensors).tensors;
+    const Positions in_model = owner_among(name_, saved_, models_.tensors).tensors;
     const bool has_model = std::ranges::count(in_model, std::optional<std::size_t>()) == 0;
     if (has_model && is_reordered(in_both_orders(in_model, models_.tensors, models_.saved)))
       return refuse_reordered();
@@ -301,12 +338,12 @@ class ParameterPairer {
       if (is_tensor(*node.value)) in_file.push_back({node.name, nullptr, &node});
     }
     const Parameters in_model_order = with_names(wanted_, naming.at(1));
-    const Positions found = owner_among(in_model_order, in_file).tensors;
+    const Positions found = owner_among(name_, in_model_order, in_file).tensors;
     std::vector<ModelTensor> tensors;
     for (std::size_t i = 0; i < found.size(); ++i)
       tensors.push_back(
           {in_model_order[i].name, nullptr, found[i] ? in_file[*found[i]].saved : nullptr});
-    const Positions in_target = owner_among(with_names(wanted_, naming.at(0)), tensors).tensors;
+    const Positions in_target = model_at("", with_names(wanted_, naming.at(0)), tensors).tensors;
     return in_both_orders(in_target, tensors, models_.saved);
   }
 

@@ -9,6 +9,13 @@ inline constexpr const char* kMayGrow = "shardwright.may_grow";
 /// On an optimizer's dict: a list of its parameters, in its own order.
 inline constexpr const char* kParameters = "shardwright.parameters";
 
+/// On an optimizer's dict: the name of the model in the target to which its parameters' names are
+/// relative. Empty if they are full names.
+inline constexpr const char* kModel = "shardwright.model";
+
+/// On an optimizer's dict: a list of the keys without which it cannot use a parameter's state.
+inline constexpr const char* kRequiredState = "shardwright.required_state";
+
 /// On the dict of an optimizer whose model is not in the target: a list with an item for each model
 /// that has its parameters. An item is a pair of lists: the names that the model gives them, in the
 /// optimizer's order, and the same names in the model's order.

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import shardwright as sw
@@ -78,6 +79,16 @@ def test_positions_that_the_user_has_put_right(tmp_path):
     assert_same_tensors(moments(target), moments(source))
 
 
+def test_the_order_is_that_of_the_optimizers_own_model(tmp_path):
+    source, target = trained(build("q k")), build("k q")
+    torch.save(state_dicts({"ema": source["model"], **source}), tmp_path / "a")
+    target["model"]["q"] = checkpoint_wrapper(target["model"].q)
+    other = build("q k")["model"]
+    target = {"ema": other, **target, "model": nn.DataParallel(target["model"])}
+    with pytest.raises(sw.MismatchError, match="another order"):
+        sw.load(target, tmp_path / "a")
+
+
 def test_sorted_keys_are_not_taken_for_another_order(tmp_path):
     saved = state_dicts(source := trained(build("q k")))
     torch.save(saved | {"model": dict(sorted(saved["model"].items()))}, tmp_path / "a")
@@ -146,9 +157,11 @@ def test_no_policy_leaves_an_optimizer_empty_beside_its_state(tmp_path):
         sw.load(target, tmp_path / "a", {"missing": "ignore", "unexpected": "ignore"})
 
 
-def test_no_policy_allows_half_a_state(tmp_path):
+@pytest.mark.parametrize("positions", [[1], [0, 1, 2, 3]])
+def test_no_policy_allows_half_a_state(tmp_path, positions):
     saved = state_dicts(trained(build("q k")))
-    del saved["optimizer"]["state"][1]["step"]
+    for position in positions:
+        del saved["optimizer"]["state"][position]["step"]
     torch.save(saved, tmp_path / "a")
     with pytest.raises(sw.MismatchError, match=r"q\.bias\.step"):
         sw.load(build("q k"), tmp_path / "a", {"missing": "ignore"})
