@@ -1,7 +1,8 @@
-// ZeRO's flat partitions, as views that give each parameter and its moments their own shape.
+// DeepSpeed's directories, and the partitions of ZeRO's stages 1 to 3.
 #include <algorithm>
 
-#include "formats/frameworks/fields.h"
+#include "formats/frameworks/deepspeed_stage_0.h"
+#include "formats/frameworks/flat_buffer.h"
 #include "formats/frameworks/frameworks.h"
 #include "formats/ranks/rank_files.h"
 #include "shard/fail.h"
@@ -12,8 +13,6 @@
 namespace shardwright {
 namespace frameworks {
 namespace {
-
-using Fields = std::vector<Field>;
 
 class SavedFiles {
  public:
@@ -32,84 +31,6 @@ class SavedFiles {
 
  private:
   std::vector<Value> roots_;
-};
-
-Fields each(const Fields& ranks, const Value& key) {
-  Fields children;
-  for (const Field& rank : ranks) children.push_back(rank[key]);
-  return children;
-}
-
-std::vector<EntryPtr> vectors_of(const Fields& ranks) {
-  std::vector<EntryPtr> vectors;
-  for (const Field& rank : ranks) vectors.push_back(views::reshape(rank.tensor(), {-1}));
-  return vectors;
-}
-
-EntryPtr take_shape(const EntryPtr& vector, std::int64_t start, const Shape& shape) {
-  return views::reshape(views::narrow(vector, 0, start, numel(shape)), shape);
-}
-
-// One flat buffer of weights across the ranks, with the optimizer's state for it. In stages 1 and
-// 2 the ranks' vectors lie end to end. In stage 3 they are rows, and a parameter is some columns.
-class FlatBuffer {
- public:
-  FlatBuffer(const Fields& weights, const Fields& states, bool is_by_columns)
-      : ranks_(std::ssize(weights)), is_by_columns_(is_by_columns), weights_(unite(weights)) {
-    for (const auto& [key, value] : states[0].dict()) {
-      const bool is_vector =
-          is_tensor(value) && !states[0][key].tensor()->shape.empty() && key != Value("step");
-      state_[key] = is_vector ? Value(StoredTensor(unite(each(states, key)))) : value;
-      if (is_vector) vector_keys_.push_back(key);
-    }
-  }
-
-  std::int64_t left() const { return weights_->shape.back() - used_; }
-  std::int64_t size_of_part(const Shape& shape) const {
-    return is_by_columns_ ? (numel(shape) + ranks_ - 1) / ranks_ : numel(shape);
-  }
-  void skip(std::int64_t padding) { used_ += std::clamp<std::int64_t>(padding, 0, left()); }
-
-  /// The next parameter, and its state.
-  std::pair<EntryPtr, Dict> take(const Shape& shape) {
-    std::pair taken(cut(weights_, shape), state_);
-    for (auto& [key, value] : taken.second) {
-      if (!is_tensor(value)) continue;
-      const EntryPtr entry = value.as<StoredTensor>().entry();
-      value =
-          StoredTensor(std::ranges::count(vector_keys_, key) == 0 ? make_untied_entry(entry)
-                       : is_like_weights(*entry)
-                           ? cut(entry, shape)
-                           : make_defective_entry(entry->dtype, shape,
-                                                  "this optimizer's state is not one number "
-                                                  "for each weight, as a quantised one's is not"));
-    }
-    used_ += size_of_part(shape);
-    return taken;
-  }
-
- private:
-  EntryPtr unite(const Fields& ranks) const {
-    return is_by_columns_ ? views::stack(vectors_of(ranks), 0)
-                          : views::concat(vectors_of(ranks), 0);
-  }
-  // Moments keep the padding that the weights lose.
-  bool is_like_weights(const Entry& state) const {
-    const std::int64_t extra = state.shape.back() - weights_->shape.back();
-    return extra >= 0 && extra < 2 * ranks_;
-  }
-  EntryPtr cut(const EntryPtr& buffer, const Shape& shape) const {
-    if (!is_by_columns_) return take_shape(buffer, used_, shape);
-    return take_shape(views::reshape(views::narrow(buffer, 1, used_, size_of_part(shape)), {-1}), 0,
-                      shape);
-  }
-
-  std::int64_t ranks_;
-  bool is_by_columns_;
-  EntryPtr weights_;
-  Dict state_;
-  std::vector<Value> vector_keys_;
-  std::int64_t used_ = 0;
 };
 
 class ZeroReader {
@@ -139,6 +60,7 @@ class ZeroReader {
     read_frozen();
     root["model"] = ordered_model();
     root["optimizer"] = Dict{{"state", std::move(state_)}, {"param_groups", std::move(groups_)}};
+    if (zero_[0]["loss_scaler"]) root["loss_scaler"] = numbers_among(zero_[0]["loss_scaler"]);
   }
 
  private:
@@ -189,13 +111,8 @@ class ZeroReader {
           shapes[item.key].refuse("needs more elements than the optimizer files have left");
         auto [weight, state] = buffer->take(shape);
         if (padding != paddings.end()) buffer->skip((padding++)->integer());
-        Dict& group = *group_of[opened - 1];
-        // Some fused optimizers count steps by group.
-        if (!state.empty() && !state.contains("step") && group.contains("step"))
-          state["step"] = group.at("step");
         found_[item.key] = StoredTensor(make_role_entry(weight, Role::plain));
-        if (!state.empty()) state_[item.key] = std::move(state);
-        group.at("params").as<List>().push_back(item.key);
+        add_to_group(item.key, std::move(state), *group_of[opened - 1], state_);
       }
     }
     do open_next();
@@ -285,6 +202,8 @@ std::optional<Catalog> open_deepspeed(FileSystem& files, const std::string& dire
     ZeroReader(models.ranks, optimizers.ranks, directory).read(root);
   } else if (first["param_shapes"]) {
     fail_missing_rank(directory, 0, "ZeRO keeps the weights in its *_optim_states.pt");
+  } else {
+    read_stage_0_masters(files, first, directory, root);
   }
   for (DictItem& item : rest) {
     if (!root.contains(item.key)) root[item.key] = std::move(item.value);

@@ -211,11 +211,6 @@ std::optional<Catalog> open_megatron_ranks(FileSystem& files, const std::string&
   for (DictItem& item : rest.as<Dict>()) {
     if (!root.contains(item.key)) root[item.key] = std::move(item.value);
   }
-  const std::string distributed =
-      path_inside(directory, folders[0][0] + "/distrib_optim.pt", directory);
-  if (files.kind(distributed) == PathKind::file)
-    catalog.losses.push_back(printable(distributed) +
-                             ": the distributed optimizer's state is not read");
   return catalog;
 }
 

@@ -2,70 +2,59 @@
 
 #include <algorithm>
 
-#include "formats/codec/decoder.h"
-#include "formats/malformed.h"
-#include "shard/binary.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
 namespace {
 
-constexpr std::int64_t kComparedAtOnce = 1 << 20;
-
-class PieceBytes {
- public:
-  PieceBytes(FileSystem& files, const Piece& piece)
-      : piece_(piece), file_(files.open(piece.source.file->path)) {}
-
-  std::string read(std::int64_t at, std::int64_t size) try {
-    const std::optional<Encoding>& encoding = piece_.source.file->encoding;
-    if (!encoding) return file_->read_string(piece_.offset + at, size);
-    if (!decoder_) decoder_ = make_decoder(*encoding);
-    std::string bytes(size, '\0');
-    decoder_->read(*file_, piece_.offset + at, writable_bytes_of(bytes));
-    return bytes;
-  } catch (const Malformed& fault) {
-    fault.blame(file_->path());
-  }
-
- private:
-  const Piece& piece_;
-  std::unique_ptr<File> file_;
-  std::unique_ptr<Decoder> decoder_;
-};
+// A few stored bytes can be viewed as any number of elements. Beyond those that are really stored,
+// only this many are compared one by one.
+constexpr std::int64_t kMostRepeatedElements = 1 << 22;
 
 bool have_one_layout(const Piece& a, const Piece& b) {
-  return a.conversion.stored() == b.conversion.stored() && a.conversion.ops == b.conversion.ops &&
-         std::equal(a.axes.begin(), a.axes.end(), b.axes.begin(), b.axes.end(),
-                    [](const Axis& x, const Axis& y) {
-                      return x.extent == y.extent && x.source_stride == y.source_stride;
-                    });
+  return a.conversion.ops == b.conversion.ops &&
+         std::ranges::equal(a.axes, b.axes, {}, &Axis::source_stride, &Axis::source_stride);
 }
 
-}  // namespace
-
-bool are_replicas(FileSystem& files, Piece a, Piece b) {
-  for (Piece* piece : {&a, &b}) {
-    const Source& source = piece->source;
-    if (!source.frame) continue;
-    apply_frame(*piece, source.frame->resolve(*files.open(source.file->path), *source.file));
+// An axis along which both pieces repeat themselves cannot tell them apart.
+void drop_broadcast_axes(Piece& a, Piece& b) {
+  for (auto i = std::ssize(a.axes); i-- > 0;) {
+    if (a.axes[i].source_stride != 0 || b.axes[i].source_stride != 0) continue;
+    a.axes.erase(a.axes.begin() + i);
+    b.axes.erase(b.axes.begin() + i);
   }
-  if (!have_one_layout(a, b)) return false;
-  const std::int64_t size = source_span(a.axes, size_of(a.conversion.stored()));
+}
+
+// Whether the `span` bytes from the first element to the last are equal, gaps and all.
+bool have_equal_spans(PieceReader& reader, const Piece& a, const Piece& b, std::int64_t span) {
   const Checksum& x = a.source.checksum;
   const Checksum& y = b.source.checksum;
   if (x.kind == Checksum::Kind::whole && y.kind == x.kind && x.end - x.begin == y.end - y.begin &&
       a.offset - x.begin == b.offset - y.begin) {
     // The sums of a larger storage may differ outside the piece.
-    if (x.expected == y.expected || size == x.end - x.begin) return x.expected == y.expected;
+    if (x.expected == y.expected || span == x.end - x.begin) return x.expected == y.expected;
   }
-  PieceBytes first(files, a);
-  PieceBytes second(files, b);
-  for (std::int64_t at = 0; at < size; at += kComparedAtOnce) {
-    const std::int64_t count = std::min(kComparedAtOnce, size - at);
-    if (first.read(at, count) != second.read(at, count)) return false;
+  return reader.have_equal_bytes(a, b, span);
+}
+
+}  // namespace
+
+bool are_replicas(PieceReader& reader, Piece a, Piece b) {
+  reader.resolve_frame(a);
+  reader.resolve_frame(b);
+  if (a.conversion.stored() != b.conversion.stored() ||
+      !std::ranges::equal(a.axes, b.axes, {}, &Axis::extent, &Axis::extent))
+    return false;
+  drop_broadcast_axes(a, b);
+  const std::int64_t element = size_of(a.conversion.stored());
+  const std::int64_t count = element_count(a.axes);
+  const std::int64_t span = std::max(source_span(a.axes, element), source_span(b.axes, element));
+  if (have_one_layout(a, b)) {
+    if (have_equal_spans(reader, a, b, span)) return true;
+    // Where the elements leave gaps, the difference may lie in those.
+    if (span == count * element) return false;
   }
-  return true;
+  return count - span / element <= kMostRepeatedElements && reader.digest(a) == reader.digest(b);
 }
 
 }  // namespace shardwright

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "formats/io/file_system.h"
-#include "shard/entry.h"
+#include "formats/ranks/piece_reader.h"
 
 namespace shardwright {
 
-/// Whether two pieces of files give the same bytes. Equal checksums settle that; failing those, the
-/// payload is read. Pieces with different strides count as different.
-bool are_replicas(FileSystem& files, Piece a, Piece b);
+/// Whether two pieces of one shape give the same elements, bit for bit, whatever their strides.
+/// Checksums settle that where they can; otherwise the payload is read.
+bool are_replicas(PieceReader& reader, Piece a, Piece b);
 
 }  // namespace shardwright

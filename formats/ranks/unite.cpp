@@ -56,7 +56,7 @@ class RankUniter {
  public:
   RankUniter(FileSystem& files, std::size_t ranks, const std::string& origin,
              const std::set<std::string>& apart)
-      : files_(files), ranks_(ranks), origin_(origin), apart_(apart) {}
+      : reader_(files), ranks_(ranks), origin_(origin), apart_(apart) {}
 
   Value unite(const std::string& name, const Holders& holders) {
     const Value& first = *holders[0].value;
@@ -158,7 +158,7 @@ class RankUniter {
     });
   }
 
-  bool are_same(const Value& a, const Value& b) const {
+  bool are_same(const Value& a, const Value& b) {
     if (&a == &b) return true;
     if (is_tensor(a) && is_tensor(b)) {
       return are_same(*a.as<StoredTensor>().entry(), *b.as<StoredTensor>().entry());
@@ -170,21 +170,21 @@ class RankUniter {
            std::ranges::equal(of_a, of_b, [&](auto* x, auto* y) { return are_same(*x, *y); });
   }
 
-  bool are_same(const Entry& a, const Entry& b) const {
+  bool are_same(const Entry& a, const Entry& b) {
     if (a.dtype != b.dtype || a.shape != b.shape) return false;
     if (!a.defect().empty() || !b.defect().empty()) return a.defect().empty() == b.defect().empty();
     if (numel(a.shape) == 0) return true;
     std::vector<Piece> pieces;
     for (const Entry* entry : {&a, &b})
       entry->append_pieces(Box::whole(a.shape), nowhere(a.shape), pieces);
-    return pieces.size() == 2 && are_replicas(files_, pieces[0], pieces[1]);
+    return pieces.size() == 2 && are_replicas(reader_, pieces[0], pieces[1]);
   }
 
-  bool are_same(const Chunk& a, const Chunk& b, DType dtype) const {
+  bool are_same(const Chunk& a, const Chunk& b, DType dtype) {
     std::vector<Piece> pieces;
     for (const Chunk* chunk : {&a, &b})
       append_overlap(*chunk, dtype, a.box, nowhere(a.box.shape), pieces);
-    return are_replicas(files_, pieces[0], pieces[1]);
+    return are_replicas(reader_, pieces[0], pieces[1]);
   }
 
   Value unite_parts(const std::string& name, const Holders& holders) {
@@ -246,7 +246,7 @@ class RankUniter {
     return entry;
   }
 
-  FileSystem& files_;
+  PieceReader reader_;
   std::size_t ranks_;
   const std::string& origin_;
   const std::set<std::string>& apart_;
