@@ -6,9 +6,14 @@
 #include "formats/dcp/dcp.h"
 #include "formats/frameworks/frameworks.h"
 #include "formats/hdf5/hdf5_file.h"
+#include "formats/io/local_path.h"
+#include "formats/model_folder.h"
 #include "formats/native/native.h"
+#include "formats/other_formats.h"
+#include "formats/pickled_modules.h"
 #include "formats/ranks/rank_files.h"
 #include "formats/recognize.h"
+#include "formats/replacement.h"
 #include "formats/run/steps.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/torch/torch_file.h"
@@ -64,23 +69,20 @@ Catalog open_file(FileSystem& files, const std::string& path) {
 Catalog open_directory(FileSystem& files, const std::string& directory,
                        bool follows_latest = true) {
   const std::vector<std::string> names = files.list(directory);
+  refuse_interrupted_replacement(files, directory, names);
   if (const std::string step = newest_step_among(names, directory); !step.empty())
     return open_checkpoint(files, step);
-  const std::vector<std::string> found = checkpoint_names(names);
-  if (found.empty()) {
-    // One level only, since a link could lead back here.
-    if (const std::string latest = follows_latest ? latest_in(files, directory, names) : "";
-        !latest.empty())
-      return open_directory(files, latest, false);
-    for (const auto open : {open_deepspeed, open_megatron_ranks, open_consolidated}) {
-      if (auto catalog = open(files, directory, names)) return *std::move(catalog);
-    }
+  if (!checkpoint_names(names).empty()) {
+    return open_model_folder(files, directory, names,
+                             [&](const std::string& path) { return open_file(files, path); });
   }
-  if (found.size() > 1) {
-    fail<FormatError>("{}: holds several checkpoints: {}; give the path of the one you mean",
-                      printable(directory), list_briefly(found));
+  // One level only, since a link could lead back here.
+  if (const std::string latest = follows_latest ? latest_in(files, directory, names) : "";
+      !latest.empty())
+    return open_directory(files, latest, false);
+  for (const auto open : {open_deepspeed, open_megatron_ranks, open_consolidated}) {
+    if (auto catalog = open(files, directory, names)) return *std::move(catalog);
   }
-  if (found.size() == 1) return open_file(files, path_inside(directory, found[0], directory));
   if (is_dcp_directory(files, directory)) return open_dcp(files, directory);
   const auto paths_of = [&](std::vector<std::string> some) {
     for (std::string& name : some) name = path_inside(directory, name, directory);
@@ -95,6 +97,8 @@ Catalog open_directory(FileSystem& files, const std::string& directory,
   if (names.empty()) {
     fail<FormatError>("{}: not a checkpoint: the directory is empty", printable(directory));
   }
+  if (const std::string what = describe_other_directory(files, directory, names); !what.empty())
+    fail<FormatError>("{}: not a checkpoint in a known format: {}", printable(directory), what);
   fail<FormatError>(
       "{}: not a checkpoint, or one that was never finished: it has no index.h5, .metadata, "
       "safetensors index, model weights file or per-rank files. It holds {}",
@@ -115,12 +119,14 @@ Catalog open_matches(FileSystem& files, const std::string& pattern) {
 
 }  // namespace
 
-Catalog open_checkpoint(FileSystem& files, const std::string& path) {
+Catalog open_checkpoint(FileSystem& files, const std::string& given_path) {
+  const std::string path = local_path(given_path);
   const PathKind kind = files.kind(path);
   Catalog catalog = kind == PathKind::directory                       ? open_directory(files, path)
                     : kind == PathKind::missing && has_wildcard(path) ? open_matches(files, path)
                                                                       : open_file(files, path);
   catalog.surroundings.folder = kind == PathKind::directory ? path : parent_directory(path);
+  list_pickled_modules(catalog);
   return catalog;
 }
 

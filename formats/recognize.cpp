@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "formats/other_formats.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -62,9 +63,10 @@ bool is_no_checkpoint(std::string_view head) { return !describe(head).empty(); }
 
 void refuse_unknown_file(const File& file, std::string_view expected) {
   const std::string head = read_head(file);
-  fail<FormatError>(
-      "{}: not {}: {}", printable(file.path()), expected,
-      is_no_checkpoint(head) ? describe(head) : "it starts with " + quote(head.substr(0, 16)));
+  std::string what = describe(head);
+  if (what.empty()) what = describe_other_file(file);
+  if (what.empty()) what = "it starts with " + quote(head.substr(0, 16));
+  fail<FormatError>("{}: not {}: {}", printable(file.path()), expected, what);
 }
 
 std::vector<std::string> checkpoint_names(const std::vector<std::string>& names) {
@@ -78,7 +80,7 @@ std::vector<std::string> checkpoint_names(const std::vector<std::string>& names)
            name.ends_with(".safetensors.index.json");
   });
   if (!found.empty()) return found;
-  // A model folder often has these beside its safetensors, with the same weights.
+  // Beside safetensors these are copies, which open_model_folder() compares.
   found = where([](std::string_view name) {
     return name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json";
   });

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "formats/annex.h"
+#include "formats/other_formats.h"
 #include "formats/pickle/machine.h"
 #include "formats/pickle/tree_builder.h"
 #include "shard/binary.h"
@@ -127,6 +128,10 @@ const ZipRecord& ZipContainer::find_pickle() const {
     found = &record;
   }
   if (found == nullptr) {
+    std::vector<std::string_view> members;
+    for (const ZipRecord& record : zip_.records()) members.push_back(record.name);
+    if (const std::string what = describe_other_zip(members); !what.empty())
+      fail<Malformed>("is a zip archive that torch.save did not write: {}", what);
     fail<Malformed>(
         "is a zip archive that torch.save did not write: it has no {}{}", kPickleRecord,
         zip_.records().empty() ? "" : ", and starts with " + quote(zip_.records()[0].name));

@@ -7,6 +7,7 @@
 
 #include "formats/codec/decoder.h"
 #include "formats/malformed.h"
+#include "formats/pickled_modules.h"
 #include "formats/ranks/rank_part.h"
 #include "formats/torch/shard_record.h"
 #include "shard/dtype_traits.h"
@@ -24,6 +25,8 @@ using pickle::Ref;
 
 // Every member of a module repeats the names of the modules around it.
 constexpr std::size_t kLongestName = 1024;
+// A tensor's attributes may lead anywhere in the graph, also in circles.
+constexpr int kMostAttributeSteps = 256;
 
 class StateTreeBuilder final : public pickle::TreeBuilder {
  public:
@@ -52,6 +55,7 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
       Dict state;
       state.set_kind(Dict::Kind::ordered);
       add_module(*fields, "", state, depth);
+      mark_as_pickled_module(state);
       return state;
     }
     if (graph.type_of(ref) == Global{"collections", "defaultdict"}) return default_dict(ref, depth);
@@ -76,7 +80,31 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
     if (!tensor) return nullptr;
     if (role != Role::plain) tensor->role = role;
     auto shards = parse_shards(graph, ref, tensor->shape, shard_budget_);
-    return by_node_[ref] = shards ? make_part(*tensor, *std::move(shards)) : make(*tensor);
+    if (shards) return by_node_[ref] = make_part(*tensor, *std::move(shards));
+    const bool is_marked = tensor->unreadable.empty() && has_tensor_attributes(ref);
+    return by_node_[ref] = is_marked ? mark_as_attributed(make(*tensor)) : make(*tensor);
+  }
+
+  // Both of PyTorch's constructors for a tensor with attributes take those as the fourth argument.
+  bool has_tensor_attributes(Ref tensor) const {
+    const std::string_view function = graph.type_of(tensor).name;
+    if (function != "_rebuild_parameter_with_state" && !function.starts_with("_rebuild_from_type"))
+      return false;
+    int steps_left = kMostAttributeSteps;
+    return leads_to_tensor(graph.item(graph.parts(tensor).args, 3), steps_left);
+  }
+
+  bool leads_to_tensor(Ref ref, int& steps_left) const {
+    if (--steps_left < 0) return false;
+    if (graph.is_object(ref)) {
+      return graph.type_of(ref).name.starts_with("_rebuild_") ||
+             leads_to_tensor(graph.parts(ref).state, steps_left);
+    }
+    for (const Ref item : graph.items(ref)) {
+      if (leads_to_tensor(item, steps_left)) return true;
+      if (steps_left < 0) break;
+    }
+    return false;
   }
 
   StoredView view_of(const TensorRecord& tensor) {

@@ -6,6 +6,7 @@
 #include "runtime/exchange/open_together.h"
 #include "runtime/live/live_state.h"
 #include "runtime/load/apply_policy.h"
+#include "runtime/save/flight.h"
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
@@ -78,6 +79,7 @@ std::vector<StateDifference> compare_states(const Dict& first, const Dict& secon
 
 std::vector<StateDifference> compare_with_checkpoint(const Dict& state, const std::string& path,
                                                      const LoadOptions& options) try {
+  Flight::finish_saves_to(options.group, path);
   Communicator& group = options.group.communicator();
   const auto engine =
       start_engine(group, local_file_system(), options.memory, options.threads, options.verify);

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <map>
 
+#include "runtime/compare/companion_pairs.h"
 #include "runtime/compare/element_diff.h"
 #include "runtime/compare/leaf_pairs.h"
 #include "runtime/compare/slot_share.h"
 #include "runtime/engine/job.h"
-#include "runtime/exchange/open_together.h"
 #include "runtime/load/apply_policy.h"
+#include "runtime/policy/policy_rules.h"
+#include "runtime/save/flight.h"
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
 #include "shard/dtype_traits.h"
@@ -28,9 +30,9 @@ struct Pairs {
   std::vector<Slot> second;
 };
 
-Pairs compare_forms(const Value& first, const Value& second, std::vector<Difference>& differences) {
-  Pairs pairs;
-  for (const auto& [name, a, b] : pair_leaves(first, second)) {
+void compare_forms(const TreePair& trees, Pairs& pairs, std::vector<Difference>& differences) {
+  for (const auto& [leaf, a, b] : pair_leaves(trees.first, trees.second)) {
+    const std::string name = trees.prefix + leaf;
     Difference difference{name, Kind::value, a != nullptr ? describe_leaf(*a, b) : "",
                           b != nullptr ? describe_leaf(*b, a) : ""};
     if (a == nullptr || b == nullptr) {
@@ -50,7 +52,6 @@ Pairs compare_forms(const Value& first, const Value& second, std::vector<Differe
     }
     differences.push_back(std::move(difference));
   }
-  return pairs;
 }
 
 using Findings = std::map<std::size_t, ElementDiff>;
@@ -110,23 +111,29 @@ std::string require_one_list(std::vector<std::string>& lists) {
 }  // namespace
 
 DiffReport diff(const std::string& first, const std::string& second, const DiffOptions& options) {
+  for (const std::string& path : {first, second}) Flight::finish_saves_to(options.group, path);
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
   FileSystem& files = local_file_system();
   const auto engine = start_engine(group, files, options.memory, options.threads, options.verify);
   Fetcher fetcher(group, files, *engine, ReadMode::direct);
-  Catalog a = open_together(group, files, first, fetcher.versions);
-  Catalog b = open_together(group, files, second, fetcher.versions);
-  apply_and_check(options.policy, a, fetcher);
-  apply_and_check({}, b, fetcher);
+  OpenedFolder a = open_folder_together(group, files, first, second, fetcher.versions);
+  OpenedFolder b = open_folder_together(group, files, second, first, fetcher.versions);
+  apply_and_check(options.policy, a.catalog, fetcher);
+  apply_and_check({}, b.catalog, fetcher);
 
   DiffReport report;
+  std::vector<TreePair> trees;
+  // A selection asks about one part of the checkpoint, and about nothing beside it.
+  if (!group.any("comparing names", !options.policy.rules().select_label().empty()))
+    trees = pair_companions(fetcher, files, a.companions, b.companions, report.differences);
+  trees.push_back({"", std::move(a.catalog.root), std::move(b.catalog.root)});
   Pairs pairs;
   std::optional<SlotShare> share;
   const auto pair_names = [&] {
     if (!(options.atol >= 0 && options.rtol >= 0))
       fail<UsageError>("a tolerance cannot be negative or NaN");
-    pairs = compare_forms(a.root, b.root, report.differences);
+    for (const TreePair& both : trees) compare_forms(both, pairs, report.differences);
     share.emplace(pairs.first, group);
     BinaryWriter list;
     for (std::size_t i = 0; i < pairs.names.size(); ++i) {

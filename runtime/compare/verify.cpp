@@ -3,9 +3,11 @@
 #include <set>
 #include <unordered_set>
 
+#include "formats/io/local_path.h"
 #include "runtime/compare/slot_share.h"
 #include "runtime/engine/job.h"
-#include "runtime/exchange/open_together.h"
+#include "runtime/exchange/open_folder.h"
+#include "runtime/save/flight.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -122,14 +124,17 @@ std::string join_findings(std::vector<std::string>& of_ranks) {
   return out.take();
 }
 
-void check_payload(Communicator& group, Engine& engine, const Catalog& catalog,
+void check_payload(Communicator& group, Engine& engine, const std::vector<Catalog>& catalogs,
                    VerifyReport& report) {
   Inventory inventory(engine, report.problems);
   std::optional<SlotShare> share;
   group.together("checking the structure", [&] {
-    for (const NamedEntry& tensor : stored_tensors(catalog.root)) {
-      inventory.add(tensor);
-      ++report.tensors;
+    for (const Catalog& catalog : catalogs) {
+      for (const NamedEntry& tensor : stored_tensors(catalog.root)) {
+        inventory.add(tensor);
+        // A file in a format that is not read is listed as one tensor of its bytes.
+        if (!catalog.format.empty()) ++report.tensors;
+      }
     }
     share.emplace(inventory.slots, group);
   });
@@ -147,6 +152,7 @@ void check_payload(Communicator& group, Engine& engine, const Catalog& catalog,
 }  // namespace
 
 VerifyReport verify(const std::string& path, const VerifyOptions& options) {
+  Flight::finish_saves_to(options.group, path);
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
   FileSystem& files = local_file_system();
@@ -159,19 +165,27 @@ VerifyReport verify(const std::string& path, const VerifyOptions& options) {
       });
 
   VerifyReport report;
-  Catalog catalog;
+  OrderReader::Versions versions;
+  OpenedFolder folder;
   try {
-    OrderReader::Versions versions;
-    catalog = open_together(group, files, path, versions);
-    report.format = catalog.format;
+    folder = open_folder_together(group, files, path, "", versions);
+    report.format = folder.catalog.format;
   } catch (const FormatError& error) {
     report.problems.emplace_back(error.what());
   } catch (const IoError& error) {
-    if (!group.any("opening the checkpoint", files.kind(path) == PathKind::directory)) throw;
+    if (!group.any("opening the checkpoint", files.kind(local_path(path)) == PathKind::directory))
+      throw;
     report.problems.emplace_back(error.what());
   }
-  if (report.problems.empty())
-    passes([&] { check_payload(group, *engine, catalog, report); }, report.problems);
+  if (report.problems.empty()) {
+    std::vector<Catalog> catalogs;
+    catalogs.push_back(std::move(folder.catalog));
+    for (const Companion& one : folder.companions) {
+      passes([&] { catalogs.push_back(open_companion_together(group, files, one, versions)); },
+             report.problems);
+    }
+    passes([&] { check_payload(group, *engine, catalogs, report); }, report.problems);
+  }
   report.seconds = stopwatch.seconds();
   return report;
 }

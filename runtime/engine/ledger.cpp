@@ -4,6 +4,7 @@
 #include <set>
 
 #include "shard/binary.h"
+#include "shard/borrowed_checksum.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 
@@ -37,17 +38,25 @@ void Ledger::settle_range(const std::string& path, Range& range) {
     }
     const std::uint32_t sum = crc32_join(before->second, segment.crc, segment.end - segment.begin);
     const std::uint32_t known = sum_up_to.emplace(segment.end, sum).first->second;
-    if (known != sum) report(path, name, {checksum.begin, segment.end, sum}, known);
+    if (known != sum)
+      report(path, name, {checksum.begin, segment.end, sum}, known, is_borrowed(checksum));
   }
   segments = std::move(left);
 }
 
 void Ledger::report(const std::string& path, std::string_view name, const Segment& found,
-                    std::uint32_t expected) {
+                    std::uint32_t expected, bool is_of_copy) {
   std::string fault = fmt::format(
       "{}: corrupt: the checksum of bytes {} to {}, read for tensor {}, is {:08x} but should be "
       "{:08x}",
       printable(path), found.begin, found.end, quote(name), found.crc, expected);
+  if (is_of_copy) {
+    fault = fmt::format(
+        "{}: its folder is ambiguous: tensor {} has other values in the second copy of the weights "
+        "there, such as pytorch_model.bin. One is damaged, or left over from an older save; remove "
+        "it, or give the path of the one you mean",
+        printable(path), quote(name));
+  }
   if (!lists_faults_) throw FormatError(fault);
   const std::lock_guard lock(mutex_);
   faults_.try_emplace({path, std::string(name)}, std::move(fault));
@@ -63,7 +72,8 @@ std::vector<std::string> Ledger::faults() const {
 void Ledger::add(const std::string& path, std::string_view name, const Checksum& checksum,
                  const Segment& segment) {
   if (segment.begin == checksum.begin && segment.end == checksum.end) {
-    if (segment.crc != checksum.expected) report(path, name, segment, checksum.expected);
+    if (segment.crc != checksum.expected)
+      report(path, name, segment, checksum.expected, is_borrowed(checksum));
     return;
   }
   const std::lock_guard lock(mutex_);
@@ -98,6 +108,7 @@ std::string Ledger::encode() const {
     out.integer(range.checksum.begin);
     out.integer(range.checksum.end);
     out.fixed(range.checksum.expected);
+    out.number(range.checksum.salt);
     out.number(range.segments.size());
     for (const Segment& segment : range.segments) out.fixed(segment);
   }
@@ -112,6 +123,7 @@ void Ledger::merge(std::string_view encoded, int rank) {
     checksum.begin = in.integer();
     checksum.end = in.integer();
     checksum.expected = in.fixed<std::uint32_t>();
+    checksum.salt = in.number();
     for (std::size_t left = in.count(); left > 0; --left) {
       auto segment = in.fixed<Segment>();
       segment.rank = rank;

@@ -33,9 +33,10 @@ class Ledger {
   /// From now on wrong sums are listed, the first for each tensor of a file, and not thrown.
   void list_faults() { lists_faults_ = true; }
   std::vector<std::string> faults() const;
-  /// Thread-safe. Throws FormatError, or lists the fault.
+  /// Thread-safe. Throws FormatError, or lists the fault. With `is_of_copy` the
+  /// expected sum was borrowed from another file.
   void report(const std::string& path, std::string_view name, const Segment& found,
-              std::uint32_t expected);
+              std::uint32_t expected, bool is_of_copy = false);
 
   std::string encode() const;
   /// Adds what encode() gave on `rank`.

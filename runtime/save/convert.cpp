@@ -2,11 +2,15 @@
 
 #include <set>
 
-#include "runtime/exchange/open_together.h"
+#include "runtime/exchange/open_folder.h"
 #include "runtime/load/apply_policy.h"
 #include "runtime/load/shape_like.h"
 #include "runtime/save/cast_weights.h"
+#include "runtime/save/conversion_casts.h"
+#include "runtime/save/flight.h"
 #include "runtime/save/former_ties.h"
+#include "runtime/save/left_behind.h"
+#include "runtime/save/owner_names.h"
 #include "runtime/save/save.h"
 #include "runtime/save/write_job.h"
 #include "shard/any_tensor.h"
@@ -59,6 +63,13 @@ void choose_shardings(WriteRequest& request, const PolicyRules& policy) {
   }
 }
 
+// Names that a policy or `like` has asked for stay, as do those that are DCP's already.
+bool should_unwrap(const Catalog& source, std::string_view format, const ConvertOptions& options) {
+  return expects_bare_names(format) && options.like.empty() && !options.output.whole_snapshot &&
+         options.policy.rules().matches_wrappers() && (format != "dcp" || source.format != "dcp") &&
+         has_wrappers(source.root);
+}
+
 // A digest of all that decides where an element lands, and of where it comes from.
 std::string outline_of(const WriteRequest& request, const std::string& source) {
   BinaryWriter out;
@@ -103,6 +114,7 @@ std::string require_one_outline(std::vector<std::string>& outlines) {
 
 SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
                               const std::string& destination, const ConvertOptions& options) {
+  Flight::finish_saves_to(options.output.group, source);
   const Stopwatch stopwatch;
   const SaveOptions& output = options.output;
   Communicator& group = output.group.communicator();
@@ -111,15 +123,25 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
 
   WriteRequest request{destination, {}, options.shards != 0 ? options.shards : group.size()};
   request.source = source;
+  request.weights_dtype = options.dtype;
   Fetcher fetcher(group, files, *engine, ReadMode::direct);
-  request.catalog = open_together(group, files, source, fetcher.versions);
-  std::vector<std::string> warnings = request.catalog.losses;
+  OpenedFolder folder = open_folder_together(group, files, source, destination, fetcher.versions);
+  std::vector<std::string> warnings;
+  group.together("looking for what would be lost", [&] {
+    // A selection, or a model to go by, says which part of the source is wanted.
+    if (options.policy.rules().select_label().empty() && options.like.empty())
+      warnings = require_nothing_left_behind(folder, source, destination);
+  });
+  request.catalog = std::move(folder.catalog);
+  warnings.insert(warnings.end(), request.catalog.losses.begin(), request.catalog.losses.end());
   renew_ties(fetcher, request.catalog);
   group.together("starting", [&] {
     if (request.shards < 1 || request.shards > limits::kRanks) {
       fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
     }
   });
+  const std::string_view format = chosen_format(output.format, destination);
+  const bool unwraps = should_unwrap(request.catalog, format, options);
   apply_and_check(options.policy, request.catalog, fetcher);
   if (!options.like.empty()) {
     request.catalog.root = shape_like(group, files, request.catalog, source, options.like,
@@ -127,8 +149,16 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
                                .root;
   }
   const auto plan_output = [&] {
+    if (options.like.empty()) require_scales_follow(request.catalog);
     if (options.dtype) cast_weights(request.catalog.root, *options.dtype);
     choose_shardings(request, options.policy.rules());
+    // Only now, since the policy's `shard` goes by the old names.
+    if (unwraps && remove_wrappers(request.catalog.root)) {
+      warnings.push_back(fmt::format(
+          "wrappers such as 'module.' and '_orig_mod.' are left out of the names, as readers of {} "
+          "expect; a policy with `wrappers: exact` keeps them",
+          format));
+    }
     return group.size() > 1 ? outline_of(request, source) : std::string();
   };
   group.round("planning the output", plan_output, require_one_outline);
@@ -136,12 +166,7 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
   SaveReport report = WriteJob(files, *engine, request, output, Holders::any_rank, {},
                                {.warnings = std::move(warnings)})
                           .run(group);
-  if (options.dtype && report.format == "hf") {
-    report.warnings.push_back(
-        fmt::format("config.json is carried along as it is; set its dtype to {} for "
-                    "from_pretrained() to keep that one",
-                    to_string(*options.dtype)));
-  }
+  report_casts(request.catalog.root, report);
   report.seconds = stopwatch.seconds();
   return report;
 }
