@@ -5,7 +5,7 @@
 
 #include "formats/dcp/dcp.h"
 #include "formats/dcp/metadata.h"
-#include "formats/native/native.h"
+#include "formats/native/listing.h"
 #include "formats/native/tables.h"
 #include "formats/pickle/machine.h"
 #include "formats/ranks/rank_files.h"
@@ -158,11 +158,7 @@ CheckpointFiles native_checkpoint(FileSystem& files, const std::string& director
                                   const std::vector<std::string>& names) {
   FileCollector found(files, directory, names);
   found.add_index(native::kIndexName, [&](const File& index) {
-    const std::optional<std::string> bytes = read_native_tables(index);
-    if (!bytes) fail<FormatError>("{}: not a native index", printable(index.path()));
-    const native::Tables tables = native::decode_tables(*bytes, index.path());
-    for (std::size_t shard = 0; shard < tables.files.size(); ++shard)
-      found.add(native::data_file_name(tables.id, shard));
+    for (const std::string& name : native::listed_data_files(index)) found.add(name);
   });
   return found.take("hdf5");
 }

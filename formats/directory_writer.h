@@ -11,7 +11,7 @@ namespace shardwright {
 /// stays, and so does every file in it that the replaced checkpoint's index does not list.
 class DirectoryWriter : public Writer {
  public:
-  explicit DirectoryWriter(const WriteRequest& request, std::string format = "hf");
+  DirectoryWriter(const WriteRequest& request, std::string format);
 
   void prepare(FileSystem& files) final;
   void commit(FileSystem& files, const std::vector<std::string>& receipts) final;

@@ -54,9 +54,12 @@ class LocalFile final : public File {
   // O_NONBLOCK, or opening a named pipe would wait for a writer.
   explicit LocalFile(const std::string& path)
       : path_(path), fd_(path, O_RDONLY | O_NONBLOCK, "open") {
+    local_ = is_on_local_disk(fd_.get());
+    // The kernel may still have the size and time of a file that another host has since replaced.
+    if (struct statx fresh{}; !local_)
+      statx(fd_.get(), "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh);
     if (fstat(fd_.get(), &status_) != 0) fail_io(path, "examine");
     if (!S_ISREG(status_.st_mode)) fail<IoError>("{}: not a regular file", printable(path));
-    local_ = is_on_local_disk(fd_.get());
   }
 
   const std::string& path() const override { return path_; }

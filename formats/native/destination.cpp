@@ -73,19 +73,10 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
 }
 
 std::vector<std::string> replaced_data_files(FileSystem& files, const WriteRequest& request) {
-  const std::vector<std::string> names = files.list(request.path);
-  if (!std::ranges::binary_search(names, kIndexName)) return {};
-  std::vector<std::string> data;
-  std::ranges::copy_if(names, std::back_inserter(data), [&](const std::string& name) {
-    return is_data_file_name(name) && name.find(id_text(request.id)) == std::string::npos;
-  });
-  // The files of a single write can only be those of the index, which then need not be read.
-  const auto id_in = [](std::string_view name) { return name.substr(name.rfind('-')); };
-  if (std::ranges::all_of(data, [&](const auto& name) { return id_in(name) == id_in(data[0]); }))
-    return data;
-  data = native_checkpoint(files, request.path, names).names;
-  std::erase(data, kIndexName);
-  return data;
+  std::vector<std::string> names =
+      native_checkpoint(files, request.path, files.list(request.path)).names;
+  std::erase(names, kIndexName);
+  return names;
 }
 
 }  // namespace shardwright::native
