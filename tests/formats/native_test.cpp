@@ -190,14 +190,17 @@ TEST(Native, CommitsByOneRenameBetweenSyncs) {
   naive_write(replacing(scratch.path()));
   FaultyFiles files;
   naive_write(replacing(scratch.path()), "", files);
-  EXPECT_THAT(files.changes, ElementsAre("mkdir", "create", "create", "create", "sync", "rename",
-                                         "sync", "remove", "remove"));
+  // It makes the lock, two data files, the index and the plan. Two old data files go, then the
+  // plan and the lock.
+  EXPECT_THAT(files.changes,
+              ElementsAre("mkdir", "create", "create", "create", "create", "create", "sync",
+                          "rename", "sync", "remove", "remove", "remove", "remove"));
 }
 
 TEST(Native, FailureAtAnyStepLeavesTheOldCheckpointOrTheNew) {
-  constexpr std::size_t kRename = 5;
+  constexpr std::size_t kRename = 7;
   for (const bool crash : {false, true}) {
-    for (std::size_t step = 0; step < 9; ++step) {
+    for (std::size_t step = 0; step < 13; ++step) {
       const Scratch scratch;
       const WriteRequest before = replacing(scratch.path());
       const WriteRequest after = replacing(scratch.path());

@@ -219,7 +219,9 @@ def test_overwriting_a_directory_keeps_what_is_no_checkpoint(source, tmp_path):
     convert(source, tmp_path / "out", "--to", "torch-sharded", "--overwrite")
     assert sorted(os.listdir(tmp_path / "out")) == ["notes.txt", "rank_0.pt"]
     (tmp_path / "out/rank_0.pt").unlink()
-    assert "notes.txt" in refusal("convert", source, tmp_path / "out", "--to", "dcp", "--overwrite")
+    assert "notes.txt" in refusal("convert", source, tmp_path / "out", "--to", "dcp")
+    convert(source, tmp_path / "out", "--to", "dcp", "--overwrite")
+    assert sorted(os.listdir(tmp_path / "out")) == [".metadata", "__0_0.distcp", "notes.txt"]
 
 
 @pytest.mark.parametrize(
@@ -236,13 +238,14 @@ def test_overwriting_never_removes_or_mixes_in_a_second_checkpoint(source, tmp_p
 
 def test_overwriting_removes_all_of_the_old_checkpoint(source, tmp_path):
     out = tmp_path / "out"
-    out.mkdir()
-    for rank in range(2):
-        torch.save({}, out / f"model_rank_{rank}.pt")
-    convert(source, out, "--to", "dcp", "--overwrite")
+    convert(source, out, "--to", "torch-sharded", "--shards", 3)
+    convert(source, out, "--to", "dcp", "--shards", 2, "--overwrite")
     torch.save({"iteration": 1}, out / "common.pt")
+    assert "common.pt" in refusal("convert", source, out, "--to", "dcp", "--overwrite")
+    # With this, it is part of a checkpoint of Megatron's.
+    (out / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
     convert(source, out, "--to", "dcp", "--overwrite")
-    assert sorted(os.listdir(out)) == [".metadata", "__0_0.distcp"]
+    assert sorted(os.listdir(out)) == [".metadata", "__0_1.distcp"]
 
 
 @pytest.mark.parametrize(("kind", "mode"), [("torch", 0o600), ("dcp", 0o700), ("hdf5", 0o700)])

@@ -91,16 +91,16 @@ TEST_F(Convert, SixElementsGoThroughFourShardsOneOfThemEmpty) {
   EXPECT_EQ(floats_of(converted({{"w", floats(elements)}}, {.shards = 4}).at("w")), elements);
 }
 
-TEST_F(Convert, ADirectoryThatCannotBeSwappedIsNotOverwritten) {
+TEST_F(Convert, OverwritesADirectoryWithoutRenamingOne) {
   const std::string path = new_path();
   convert(saved({{"w", floats({1})}}), path, {.output = {.format = "dcp"}});
-  WatchedFiles without_swap;
+  WatchedFiles files;
+  files.on_access = [&](const WatchedFiles::Access& access) {
+    if (access.action == "rename" && !access.path.starts_with(path + "/")) throw IoError("busy");
+  };
   const ConvertOptions options{.output = {.format = "dcp", .overwrite = true}};
-  EXPECT_THAT(error_of([&] {
-                convert_checkpoint(without_swap, saved({{"w", floats({2})}}), path, options);
-              }),
-              HasSubstr("cannot swap two directories"));
-  EXPECT_EQ(floats_of(read(path).as<Dict>().at("w")), Floats{1});
+  convert_checkpoint(files, saved({{"w", floats({2})}}), path, options);
+  EXPECT_EQ(floats_of(read(path).as<Dict>().at("w")), Floats{2});
 }
 
 TEST_F(Convert, DtypeCastsWeightsAndNothingElse) {
