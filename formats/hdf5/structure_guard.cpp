@@ -11,15 +11,8 @@ constexpr std::string_view kAnObjectHeader = "an object header";
 constexpr std::uint64_t kHeaderPrefixSize = 16;
 constexpr std::uint64_t kContinuationMessage = 16;
 
-// The bytes of the first block of a header with a checksum.
-std::uint64_t size_of_new_header(RawFields in) {
-  const std::size_t all = in.left();
-  in.take(5);  // The signature and the version.
-  const std::uint64_t flags = in.number(1);
-  in.take(((flags & 0x20) != 0 ? 16 : 0) + ((flags & 0x10) != 0 ? 4 : 0));  // Times and limits.
-  const std::uint64_t messages = in.number(std::size_t{1} << (flags & 3));
-  return all - in.left() + messages + sizeof(std::uint32_t);
-}
+constexpr std::uint64_t kLayoutMessageType = 8;
+constexpr std::uint64_t kChecksumSize = 4;
 
 }  // namespace
 
@@ -78,10 +71,47 @@ std::uint64_t StructureGuard::check_messages(std::string_view bytes, HeaderMessa
 void StructureGuard::check_object_header(std::uint64_t address, std::string_view bytes) {
   // The library comes back for the rest of a long header, and for its further blocks.
   if (!is_on_ || is_checked(address)) return;
+  if (bytes.starts_with("OHDR")) follow_new_header(address, bytes);
+  // Whatever else the library reads as a header starts with a signature, and has a checksum.
+  if (bytes.starts_with('\1')) check_old_header(address, bytes);
+}
+
+// The library verifies this header's checksum, but it may point to a B-tree that has none.
+void StructureGuard::follow_new_header(std::uint64_t address, std::string_view bytes) {
   RawFields prefix(bytes, sizes_, kAnObjectHeader);
-  if (bytes.starts_with("OHDR")) checked_[address] = address + size_of_new_header(prefix);
-  // All that have a checksum start with a signature instead.
-  if (!bytes.starts_with('\1')) return;
+  prefix.take(5);  // The signature and the version.
+  const std::uint64_t flags = prefix.number(1);
+  prefix.take(((flags & 0x20) != 0 ? 16 : 0) + ((flags & 0x10) != 0 ? 4 : 0));  // Times and limits.
+  const std::uint64_t first_size = prefix.number(std::size_t{1} << (flags & 3));
+  // After a message's type and size come its flags, and perhaps its order of creation.
+  const std::size_t skipped = (flags & 4) != 0 ? 3 : 1;
+  std::vector<Block> blocks{{address + bytes.size() - prefix.left(), first_size}};
+  checked_[address] = blocks[0].address + first_size + kChecksumSize;
+
+  HeaderMessages messages;
+  std::uint64_t total = 0;
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    const bool is_at_hand = i == 0 && first_size <= prefix.left();
+    const std::string block = is_at_hand ? std::string(prefix.take(first_size)) : read(blocks[i]);
+    total += block.size();
+    prefix.require(total <= size_, "goes on in a circle");
+    for (RawFields in(block, sizes_, kAnObjectHeader); in.left() >= 3 + skipped;) {
+      const std::uint64_t type = in.number(1);
+      const std::uint64_t size = in.number(2);
+      in.take(skipped);
+      RawFields body = in.part(size, "a message in an object header");
+      if (type == kLayoutMessageType) messages.add(type, 0, body);
+      if (type != kContinuationMessage) continue;
+      // A further block has its messages between a signature of four bytes and a checksum.
+      const std::uint64_t start = base_ + body.address() + 4;
+      blocks.push_back({start, body.length() - 4 - kChecksumSize});
+    }
+  }
+  expect_tree(messages);
+}
+
+void StructureGuard::check_old_header(std::uint64_t address, std::string_view bytes) {
+  RawFields prefix(bytes, sizes_, kAnObjectHeader);
   prefix.take(2);
   const std::uint64_t stated_count = prefix.number(2);
   prefix.take(4);  // The number of links to the object.
@@ -106,10 +136,13 @@ void StructureGuard::check_object_header(std::uint64_t address, std::string_view
   }
   messages.require_agreement(prefix, end_);
   checked_.merge(ends);
-  if (messages.b_tree != RawFields::kUndefined) {
-    nodes_[base_ + messages.b_tree] = {
-        std::make_shared<const std::vector<std::uint64_t>>(std::move(messages.chunk)), {}};
-  }
+  expect_tree(messages);
+}
+
+void StructureGuard::expect_tree(const HeaderMessages& messages) {
+  if (messages.b_tree == RawFields::kUndefined) return;
+  Node& root = nodes_[base_ + messages.b_tree];
+  root.chunk = std::make_shared<const std::vector<std::uint64_t>>(messages.chunk);
 }
 
 void StructureGuard::check_tree_node(std::uint64_t address, std::string_view bytes) {

@@ -37,6 +37,9 @@ class StructureGuard {
 
   std::string read(Block block) const;
   bool is_checked(std::uint64_t address) const;
+  void follow_new_header(std::uint64_t address, std::string_view bytes);
+  void check_old_header(std::uint64_t address, std::string_view bytes);
+  void expect_tree(const HeaderMessages& messages);
   /// Returns their number, and appends the blocks in which the header goes on.
   std::uint64_t check_messages(std::string_view bytes, HeaderMessages& messages,
                                std::vector<Block>& blocks) const;

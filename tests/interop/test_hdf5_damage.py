@@ -51,6 +51,27 @@ def test_a_damaged_index_of_chunks_is_not_taken_for_unwritten(
     assert "corrupt" in shardwright("verify", path, status=1).stdout
 
 
+@pytest.mark.parametrize("libver", ["earliest", "v108", "v110"])
+@pytest.mark.parametrize("track_order", [False, True])
+def test_long_headers_and_deep_trees_are_not_taken_for_damage(tmp_path, libver, track_order):
+    path, rows = tmp_path / "m.h5", np.arange(5000, dtype="i2")
+    options = {"libver": (libver, "v110"), "track_order": track_order, "userblock_size": 1024}
+    with h5py.File(path, "w", **options) as file:
+        file["point"] = np.dtype([("x", "f4", (2, 3)), ("name", "S5"), ("on", "?")])
+        dataset = file.create_dataset("w", data=rows, chunks=(1,), track_order=track_order)
+        for number in range(300):
+            file[f"many/{number}"] = number
+            dataset.attrs[f"note {number % 7}"] = np.ones(number)
+        dataset.attrs.create("shared type", np.zeros(2, file["point"].dtype), dtype=file["point"])
+        dataset.attrs["own type"] = np.zeros(2, file["point"].dtype)
+        dataset.attrs["nothing"] = h5py.Empty("f4")
+        dataset.attrs["reference"] = file["many"].ref
+        file["w"].dims[0].label = "row"
+    found = sw.read(path, library="numpy")
+    assert (found["w"] == rows).all()
+    assert {int(name): int(n) for name, n in found["many"].items()} == {n: n for n in range(300)}
+
+
 def test_the_format_of_hdf5_2_is_called_newer_and_the_advice_works(tmp_path):
     for name, libver in (("new.h5", "latest"), ("old.h5", ("earliest", "v110"))):
         with h5py.File(tmp_path / name, "w", libver=libver) as file:
