@@ -47,7 +47,9 @@ class NamedOptimizer:
         if len(set(self._keys)) != len(self.parameters):
             self.parameters, self._keys = [], []  # It has a form of its own.
         # The names are relative to `model`, which is None if they are only positions.
-        self.model, self._names = _names_of(self.parameters, owners) or (None, self._keys)
+        found = _names_of(self.parameters, owners)
+        self.model = found[0] if found else None
+        self._names: list[Any] = found[1] if found else self._keys
         self.state = _with_keys(self.state, self._keys, self._names)
 
     def required_state(self) -> list[str]:

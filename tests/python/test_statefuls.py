@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import shardwright as sw
 from harness import assert_same_tensors
+from programs import run
 
 
 class Keeper:
@@ -107,3 +109,27 @@ def test_keys_that_only_one_side_has_are_reported(tmp_path, tensors):
     with pytest.raises(sw.MismatchError, match=r"k\.dp_rank_2.*other ranks"):
         sw.load({"k": target}, tmp_path / "a")
     assert sw.load({"k": target}, tmp_path / "a", {"per_rank": "keep"}).missing == ["k.dp_rank_2"]
+
+
+LOADERS = """
+import os, sys, shardwright as sw
+rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+class Loader:
+    position = 0
+    def state_dict(self): return {f"dp_rank_{rank}": self.position}
+    def load_state_dict(self, state): self.position = state[f"dp_rank_{rank}"]
+report = sw.load({"loader": (loader := Loader())}, "three")
+assert (loader.position, report.unused) == (10 + rank, ["loader.dp_rank_2"]), report.unused
+assert sw.load({"loader": loader}, "two").warnings == []
+try:
+    sw.load({"loader": loader}, "one")
+except sw.MismatchError as error:
+    sys.exit("loader.dp_rank_1" not in str(error))
+sys.exit("a rank's position was not missed")
+"""
+
+
+def test_a_loaders_positions_on_another_number_of_ranks(tmp_path):
+    for count, name in enumerate(("one", "two", "three"), 1):
+        sw.save({"loader": {f"dp_rank_{r}": 10 + r for r in range(count)}}, tmp_path / name)
+    run(sys.executable, "-c", LOADERS, ranks=2, cwd=tmp_path)
