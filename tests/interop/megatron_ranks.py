@@ -1,6 +1,6 @@
 """Megatron Core's own GPTModel on 2 tensor-parallel CPU ranks. Usage: megatron_ranks.py FOLDER...
 
-In each folder, it takes its shards from `fused`, compares its logits with `logits.pt`, and saves
+In each folder, it takes its shards from `fused`, compares its logits with `FOLDER.logits.pt`, and saves
 its state in the legacy layout under `legacy`.
 """
 
@@ -70,7 +70,7 @@ def check(folder):
         state[name] = own_part(tensor)
     assert state.keys() == dict(model.named_parameters()).keys()
     model.load_state_dict(state, strict=False)
-    tokens, expected = torch.load(folder / "logits.pt")
+    tokens, expected = torch.load(folder.with_suffix(".logits.pt"))
     count = tokens.shape[1]
     mask = torch.ones(1, 1, count, count).triu(1).bool()
     logits = model(tokens, torch.arange(count)[None], mask)[..., : expected.shape[-1]]

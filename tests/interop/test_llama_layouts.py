@@ -21,7 +21,7 @@ def published(model, folder):
     with torch.no_grad():
         for parameter in model.eval().parameters():
             parameter.normal_(std=0.3)
-        torch.save((TOKENS, model(TOKENS).logits), folder / "logits.pt")
+        torch.save((TOKENS, model(TOKENS).logits), folder.with_suffix(".logits.pt"))
     model.save_pretrained(folder)
     return folder
 
@@ -99,9 +99,9 @@ def metas_logits(weights, heads=8, kv_heads=2):
 
 @pytest.mark.parametrize(("policy", "embedding_dim"), [("meta-llama", 0), ("meta-llama-2", 1)])
 def test_through_metas_layout_and_back(llama, tmp_path, policy, embedding_dim):
-    shardwright("convert", llama, tmp_path / "whole.pt", "--policy", policy, "--reverse")
-    weights = torch.load(tmp_path / "whole.pt")
-    expected = torch.load(llama / "logits.pt")[1][0]
+    shardwright("convert", llama, tmp_path.with_suffix(".pt"), "--policy", policy, "--reverse")
+    weights = torch.load(tmp_path.with_suffix(".pt"))
+    expected = torch.load(llama.with_suffix(".logits.pt"))[1][0]
     torch.testing.assert_close(metas_logits(weights), expected, atol=1e-4, rtol=1e-4)
 
     def part(name, tensor, rank):
