@@ -1,7 +1,7 @@
 """Megatron Core's own GPTModel on 2 tensor-parallel CPU ranks. Usage: megatron_ranks.py FOLDER...
 
-In each folder, it takes its shards from `fused`, compares its logits with `FOLDER.logits.pt`, and saves
-its state in the legacy layout under `legacy`.
+In each folder, it takes its shards from `fused`, compares its logits with `FOLDER.logits.pt`,
+and saves its state in the legacy layout under `legacy`.
 """
 
 import argparse
