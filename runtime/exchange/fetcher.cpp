@@ -159,6 +159,11 @@ void Fetcher::resolve_own(std::vector<Piece>& pieces) const {
 }
 
 ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect) {
+  return plan_reads(collect, /*compares_copies=*/true);
+}
+
+ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& collect,
+                                 bool compares_copies) {
   const int hosts = group_.topology().hosts;
   std::vector<Piece> pieces;
   std::optional<Snapshots> snapshots;
@@ -174,10 +179,10 @@ ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect
       },
       Needs::combine));
 
-  if (hosts > 1) {
+  if (hosts > 1 && compares_copies) {
     // What hooks have read must be the same on every host too.
     const std::size_t planned = pieces.size();
-    for (const auto& [path, piece] : read_alone_) pieces.push_back(piece);
+    for (const auto& [path, piece] : read_early_) pieces.push_back(piece);
     require_equal_copies(group_, files_, engine_, pieces);
     pieces.resize(planned);
   }
@@ -277,10 +282,21 @@ void Fetcher::run(const ExchangePlan& plan, const std::function<void()>& landed)
   }
 }
 
+void Fetcher::note_files(const std::vector<Piece>& pieces) {
+  for (const Piece& piece : pieces) {
+    if (piece.source.file) read_early_.try_emplace(piece.source.file->path, piece);
+  }
+}
+
+void Fetcher::fetch_early(std::vector<Piece> pieces) {
+  note_files(pieces);
+  run(plan_reads([&] { return std::move(pieces); }, /*compares_copies=*/false));
+}
+
 void Fetcher::fetch_alone(std::vector<Piece> pieces) {
+  note_files(pieces);
   resolve_own(pieces);
   for (const Piece& piece : pieces) {
-    if (piece.source.file) read_alone_.try_emplace(piece.source.file->path, piece);
     if (!piece.source.held) continue;
     fail<UsageError>("a hook cannot read a tensor that rank {} holds part of",
                      piece.source.held->rank);

@@ -31,6 +31,9 @@ class Fetcher {
   /// Collective. Calls `landed` whenever this rank has finished a step.
   void run(
       const ExchangePlan& plan, const std::function<void()>& landed = [] {});
+  /// Collective. Fills pieces at once. The job's prepare() compares the hosts' copies of their
+  /// files.
+  void fetch_early(std::vector<Piece> pieces);
   /// Not collective, and so limited to what this rank can reach itself.
   void fetch_alone(std::vector<Piece> pieces);
 
@@ -40,6 +43,8 @@ class Fetcher {
   RankCost traffic() const { return traffic_; }
 
  private:
+  ExchangePlan plan_reads(const std::function<std::vector<Piece>()>& collect, bool compares_copies);
+  void note_files(const std::vector<Piece>& pieces);
   void resolve_own(std::vector<Piece>& pieces) const;
 
   Communicator& group_;
@@ -51,8 +56,8 @@ class Fetcher {
   std::array<bool, 2> has_used_{};  // MPI and NCCL, on any rank.
   std::string nccl_obstacle_;
   RankCost traffic_;
-  // A piece of each file that fetch_alone() has read, by its path.
-  std::map<std::string, Piece> read_alone_;
+  // A piece of each file that has been read ahead of the plan, by its path.
+  std::map<std::string, Piece> read_early_;
 };
 
 }  // namespace shardwright

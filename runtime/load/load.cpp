@@ -8,6 +8,7 @@
 #include "runtime/group/warnings.h"
 #include "runtime/load/agreement.h"
 #include "runtime/load/apply_policy.h"
+#include "runtime/load/load_ahead.h"
 #include "runtime/load/overlaps.h"
 #include "runtime/load/probe_frames.h"
 #include "runtime/save/flight.h"
@@ -49,23 +50,6 @@ void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
   });
 }
 
-std::vector<Piece> collect_bindings(Engine& engine, const std::list<Binding>& bindings) {
-  std::vector<Piece> pieces;
-  pieces.reserve(bindings.size());
-  for (const Binding& binding : bindings) {
-    if (binding.tied_to != nullptr || binding.is_loaded) continue;
-    engine.collect(*binding.entry, binding.destination(), pieces);
-  }
-  return pieces;
-}
-
-void install_resized(const std::list<Binding>& bindings, Allocator& allocator) {
-  for (const Binding& binding : bindings) {
-    const Value& resized = (binding.tied_to != nullptr ? *binding.tied_to : binding).resized;
-    if (!resized.is<None>()) allocator.install(binding.target, resized);
-  }
-}
-
 [[noreturn]] void rethrow_as_partly_overwritten() {
   Outcome failure = Outcome::of_current_exception();
   failure.text += kPartlyOverwritten;
@@ -103,25 +87,24 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
     engine->synchronize();  // The hook may have work under way.
     fetcher.fetch_alone(std::move(pieces));
   };
-  // These stay, since the engine knows their entries by address.
-  std::list<std::list<Binding>> filled_ahead;
-  const auto fill_ahead = [&](std::list<Binding> batch) {
-    const std::list<Binding>& bindings = filled_ahead.emplace_back(std::move(batch));
-    for (const Binding& binding : bindings) engine->set_name(*binding.entry, binding.saved_name);
-    std::vector<Piece> pieces = collect_bindings(*engine, bindings);
-    engine->synchronize();
-    fetcher.fetch_alone(std::move(pieces));
-    install_resized(bindings, *target.allocator);
-  };
+  EarlyFiller early(fetcher, *target.allocator);
 
   Catalog catalog = open(fetcher);
-  const MatchContext context{catalog,  options.policy.rules(), group.rank(), group.size(),
-                             fill_now, target.allocator,       fill_ahead};
+  const MatchContext context{catalog,
+                             options.policy.rules(),
+                             group.rank(),
+                             group.size(),
+                             fill_now,
+                             target.allocator,
+                             std::bind_front(&EarlyFiller::fill, &early)};
   Matching matching;
   apply_and_check(options.policy, catalog, fetcher);
   const ExchangePlan plan = [&] {
     try {
-      group.together("matching names", [&] { matching = match_target(target, context); });
+      group.together("matching names", [&] {
+        matching = match_target(target, context);
+        early.serve_others();
+      });
       agree_on_matching(group, matching, context, path, target.warns_of_unused);
       require_equal_ties(fetcher, matching.bindings, path);
       return fetcher.prepare([&] {
@@ -130,7 +113,7 @@ LoadReport load_catalog(FileSystem& files, const std::function<Catalog(Fetcher&)
         return pieces;
       });
     } catch (const Error&) {
-      if (filled_ahead.empty()) throw;
+      if (!early.has_filled()) throw;
       if (before_writing) before_writing({});
       rethrow_as_partly_overwritten();
     }

@@ -201,7 +201,7 @@ class ModuleMatcher {
       if (is_tensor(source)) binding.entry = entry_of(source);
       if (given != given_.end() && given_key != key) renamed_.push_back({full(key), given->second});
       return [&binding, &matching = matching_, &context = context_] {
-        load_ahead(std::array{&binding}, matching, context);
+        load_ahead(std::array{&binding}, matching, context, EarlyRead::alone);
       };
     };
     HostedLoad load{state,

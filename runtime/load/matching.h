@@ -58,6 +58,12 @@ struct Matching {
   std::vector<std::function<void()>> finishers;
 };
 
+/// How tensors are read while names are still being matched.
+enum class EarlyRead {
+  alone,        ///< By this rank, which must see their files.
+  with_others,  ///< Other ranks may take part, and be waited for.
+};
+
 struct MatchContext {
   const Catalog& catalog;
   const PolicyRules& policy;
@@ -67,7 +73,7 @@ struct MatchContext {
   std::function<void(const Entry&, const Value& tensor)> fill;
   Allocator* allocator = &Allocator::standard();
   /// Fills checked bindings at once, and installs those that were resized.
-  std::function<void(std::list<Binding>)> fill_bindings;
+  std::function<void(std::list<Binding>, EarlyRead)> fill_bindings;
 };
 
 /// What is loaded into: one of these, which must outlive the Matching.

@@ -159,21 +159,23 @@ def test_hosts_that_hold_different_steps_under_one_path_are_refused(hosts, tmp_p
 def test_copies_that_differ_in_one_element_are_refused(hosts, tmp_path, format):
     def put(disk, weight):
         torch.save({"w": weight}, tmp_path / "w.pt")
-        shardwright("convert", tmp_path / "w.pt", disk / "one", "--to", format, "--overwrite")
+        shardwright("convert", tmp_path / "w.pt", disk / "step/one", "--to", format, "--overwrite")
 
     weight = torch.zeros(2000, 900)
+    for disk in hosts.disks:
+        (disk / "step").mkdir()
     put(hosts.disks[0], weight)
     copy = shutil.copytree if format == "dcp" else shutil.copy
     for disk in hosts.disks[1:]:
-        copy(hosts.disks[0] / "one", disk / "one")
+        copy(hosts.disks[0] / "step/one", disk / "step/one")
     how = {"ranks": 4, "like": tmp_path / "w.pt", "launch": hosts.launcher((2, 1, 1))}
-    assert_slices(load_slices(hosts.local / "one", **how), {"w": weight})
-    changed = hosts.disks[1] / "one"
+    assert_slices(load_slices(hosts.local / "step/one", **how), {"w": weight})
+    changed = hosts.disks[1] / "step/one"
     changed = next(changed.glob("*.distcp")) if format == "dcp" else changed
     with open(changed, "r+b") as file:
         file.seek(-3_000_001, os.SEEK_END)
         file.write(b"\x3f")
-    assert "ranks 0 and 2 see different files" in load_error(hosts.local / "one", **how)
+    assert "ranks 0 and 2 see different files" in load_error(hosts.local / "step/one", **how)
 
 
 def test_a_tensor_that_dcp_stored_transposed_is_read_once(tmp_path):
