@@ -4,6 +4,7 @@
 #include "formats/open.h"
 #include "runtime/load/apply_policy.h"
 #include "runtime/load/load.h"
+#include "runtime/load/overlaps.h"
 #include "runtime/policy/scaled_weights.h"
 #include "shard/any_tensor.h"
 #include "shard/dtype_traits.h"
@@ -64,6 +65,7 @@ class UnreadCheckpoint {
       for (std::size_t i = 0; i < boxes.size(); ++i) {
         const auto& [name, source, offset, target] = boxes[i];
         const auto& tensor = target.value.as<Tensor>();
+        require_distinct_elements(tensor, name);
         engine->set_name(*entries[i].entry, name);
         engine->use(tensor.device());
         engine->collect(*entries[i].entry, {offset, tensor.shape()}, tensor, pieces);

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from . import _core
+from ._dcp_layouts import require_planned_right
 from ._decoding import Decoder
 from ._errors import FormatError
 from ._foreign import Builder
@@ -58,6 +59,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
+        require_planned_right(planner)
         boxes = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
         # A rank has no item for a tensor of which its shard is empty.
         wanted = [item.storage_index.fqn for item in plan.items]
