@@ -54,7 +54,8 @@ struct Catalog {
   Surroundings surroundings;
   /// The names of files in its folder that hold the same weights again, in another format.
   std::vector<std::string> copies;
-  /// The names in the file of pickled modules, of which the tree has only the state dicts.
+  /// The names in the file of pickled modules, and of tensors with tensors as attributes. The tree
+  /// lacks those attributes.
   std::vector<std::string> pickled_modules;
   /// The names in the file of each quantised tensor and of a scale that belongs to it. Applying a
   /// policy finds them, before a rule can drop either.

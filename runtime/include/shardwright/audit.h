@@ -48,7 +48,8 @@ struct DiffReport {
   double seconds = 0;
 };
 
-/// Compares two checkpoints of any formats and shardings: names, dtypes, shapes and values.
+/// Compares two checkpoints of any formats and shardings: names, dtypes, shapes and values. In a
+/// directory this covers the other files of state too, such as optimizer.pt.
 DiffReport diff(const std::string& first, const std::string& second,
                 const DiffOptions& options = {});
 
@@ -71,7 +72,8 @@ struct VerifyReport {
 };
 
 /// Checks a checkpoint's structure, that its shards cover each tensor, and every checksum. Damage
-/// is reported, not thrown; a path with nothing at it is an IoError.
+/// is reported, not thrown; a path with nothing at it is an IoError. In a directory this covers the
+/// other files of state too.
 VerifyReport verify(const std::string& path, const VerifyOptions& options = {});
 
 }  // namespace shardwright

@@ -86,8 +86,8 @@ Value read(const std::string& path, const LoadOptions& options = {});
 SaveReport save(const Dict& state, const std::string& path, const SaveOptions& options = {});
 SaveReport save(Stateful& source, const std::string& path, const SaveOptions& options = {});
 
-/// A save that goes on behind its caller. A handle, for the thread that started the save. Dropping
-/// it stops nothing.
+/// A save that goes on behind its caller. A handle, on which any thread may wait. Dropping it
+/// stops nothing.
 class PendingSave {
  public:
   /// Opaque to users.
@@ -108,6 +108,8 @@ PendingSave async_save(const Dict& state, const std::string& path, const SaveOpt
 PendingSave async_save(Stateful& source, const std::string& path, const SaveOptions& options = {});
 
 /// Rewrites a checkpoint in another format or sharding, in flat memory, sharing the work by bytes.
+/// Throws UsageError if that would leave state behind, unless the policy selects a part;
+/// with_select(".") takes the checkpoint alone.
 SaveReport convert(const std::string& source, const std::string& destination,
                    const ConvertOptions& options = {});
 

@@ -58,11 +58,11 @@ struct LoadReport {
   std::vector<std::string> missing;     ///< Not in the checkpoint, which the policy allowed.
   std::vector<std::string> unexpected;  ///< Wanted by no rank, which the policy allowed.
   std::vector<std::string> unused;      ///< In the checkpoint beside what the target names.
-  std::vector<std::string> warnings;    ///< Sentences for a person.
+  std::vector<std::string> warnings;    ///< Sentences for a person. Rank 0 has all ranks'.
   std::vector<RankCost> ranks;
   /// The mode that was taken, never `automatic`. The same on every rank, as `transports` is.
   ReadMode read = ReadMode::direct;
-  /// What carried payload between ranks: "mpi", "nccl", both or neither.
+  /// What carried payload between ranks: any of "mpi", "tcp" and "nccl".
   std::vector<std::string> transports;
 };
 
