@@ -261,8 +261,7 @@ Catalog open_plain_companion(FileSystem& files, const Companion& companion) {
   } catch (const Malformed& fault) {
     fault.blame(file->path());
   }
-  StoredView bytes{.strides = {1}};
-  bytes.source.file = file->as_source();
+  StoredView bytes{.source = Source{.file = file->as_source()}, .strides = {1}};
   catalog.root = Dict{{"bytes", StoredTensor(make_entry(DType::uint8, {file->size()}, bytes))}};
   return catalog;
 }

@@ -143,7 +143,7 @@ Chunk memory_chunk(const Box& box, const Tensor& tensor) {
   // A view of its own, so that the memory outlives a set_data() on the caller's tensor.
   const auto owner = std::make_shared<Tensor>(tensor.slice(Box::whole(tensor.shape())));
   return {box,
-          {.source = {.memory = {owner, tensor.data()}, .device = tensor.device()},
+          {.source = Source{.memory = {owner, tensor.data()}, .device = tensor.device()},
            .strides = destination_in(tensor).strides}};
 }
 

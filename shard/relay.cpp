@@ -65,7 +65,8 @@ void cut_into_stripes(Piece piece, std::int64_t base, std::int64_t stripe,
 
 Relay::Relay(const Piece& piece)
     : pack(piece),
-      unpack{.target = piece.target,
+      unpack{.source = Source{},
+             .target = piece.target,
              .axes = piece.axes,
              .conversion = piece.conversion,
              .name = piece.name,

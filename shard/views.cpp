@@ -165,7 +165,7 @@ EntryPtr stack(std::vector<EntryPtr> parts, std::size_t dim) {
 EntryPtr zeros(DType dtype, const Shape& shape) {
   alignas(16) static constexpr std::array<std::byte, 16> kZero{};
   return make_entry(dtype, shape,
-                    {.source = {.memory = {std::shared_ptr<void>(), kZero.data()}},
+                    {.source = Source{.memory = {std::shared_ptr<void>(), kZero.data()}},
                      .strides = Strides(shape.size(), 0)});
 }
 

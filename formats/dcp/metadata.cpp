@@ -301,7 +301,7 @@ class MetadataParser {
         return refuse("a tensor whose chunk " + to_string(box) + " is in no data file");
       }
       if (found->transform != pickle::kAbsent) return refuse(describe_transform(*found));
-      StoredView view{.strides = row_major_strides(box.shape, size_of(dtype))};
+      StoredView view{.source = Source{}, .strides = row_major_strides(box.shape, size_of(dtype))};
       view.source.file = result_.files[found->range.file];
       view.source.frame = std::make_shared<ChunkFrame>(found->range.offset, found->range.size,
                                                        dtype, box.shape, found->range.is_zstd);

@@ -118,7 +118,7 @@ std::optional<StoredView> DatasetReader::fill_of(hid_t creation, hid_t type, Ele
   if (fill == H5D_FILL_VALUE_UNDEFINED || fill_time == H5D_FILL_TIME_NEVER) return std::nullopt;
   std::string constant(size_of(element.dtype), '\0');
   session_.check(H5Pget_fill_value(creation, type, constant.data()));
-  return StoredView{.source = {.memory = share(std::move(constant))},
+  return StoredView{.source = Source{.memory = share(std::move(constant))},
                     .strides = Strides(shape.size(), 0),
                     .ops = {.byte_swap = element.byte_swap}};
 }
@@ -127,7 +127,8 @@ Value DatasetReader::read_tensor(hid_t dataset, const std::string& name, hid_t c
                                  Element element, const Shape& shape) const {
   const std::int64_t element_size = size_of(element.dtype);
   const std::int64_t size = numel(shape) * element_size;
-  StoredView view{.strides = row_major_strides(shape, element_size),
+  StoredView view{.source = Source{},
+                  .strides = row_major_strides(shape, element_size),
                   .ops = {.byte_swap = element.byte_swap}};
   if (size == 0) return StoredTensor(make_entry(element.dtype, shape, std::move(view)));
 

@@ -35,8 +35,8 @@ class Store {
         });
     const DType dtype = arrangement_.tensors()[tensor].dtype;
     const Extent& extent = files_[part.shard].at(dtype);
-    return {.source = {.file = located.file,
-                       .checksum = checksum_of(extent, id_, part.shard, block_size_)},
+    return {.source = Source{.file = located.file,
+                             .checksum = checksum_of(extent, id_, part.shard, block_size_)},
             .offset = extent.offset + place->offset,
             .strides = row_major_strides(part.box.shape, size_of(dtype))};
   }

@@ -47,8 +47,8 @@ void add_slices(const File& file, Catalog& catalog, std::map<std::string, Sliced
     }
     if (!checked_nbytes(tensor.shape, tensor.dtype)) refuse("is too large");
     if (!record.defect.empty()) tensor.defect = record.defect;
-    tensor.chunks.push_back({{offset->second, record.shape},
-                             {.source = {.file = source},
+    tensor.chunks.push_back({Box{offset->second, record.shape},
+                             {.source = Source{.file = source},
                               .offset = header.data_offset + record.begin,
                               .strides = row_major_strides(record.shape, size_of(record.dtype))}});
     catalog.root.as<Dict>()[record.name];

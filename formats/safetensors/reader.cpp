@@ -46,7 +46,7 @@ struct Located {
       return make_defective_entry(record->dtype, record->shape, record->defect);
     }
     return make_entry(record->dtype, record->shape,
-                      {.source = {.file = file->source},
+                      {.source = Source{.file = file->source},
                        .offset = file->header.data_offset + record->begin,
                        .strides = row_major_strides(record->shape, size_of(record->dtype))},
                       role);

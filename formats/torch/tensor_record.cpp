@@ -320,7 +320,8 @@ StoredView locate(const TensorRecord& tensor, const StoredRange& storage) {
                     to_string(tensor.shape), to_string(tensor.strides));
   }
   const std::int64_t element = size_of(tensor.dtype);
-  StoredView view{.offset = storage.offset, .strides = Strides(tensor.shape.size(), 0)};
+  StoredView view{
+      .source = Source{}, .offset = storage.offset, .strides = Strides(tensor.shape.size(), 0)};
   if (numel(tensor.shape) == 0) return view;
 
   std::int64_t last = tensor.offset;

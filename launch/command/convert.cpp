@@ -9,9 +9,9 @@ namespace shardwright::command {
 
 Output convert(const Arguments& arguments, const Policy& policy, const Group& group) {
   const ConvertOptions options{
-      .output = {group, arguments.format, arguments.overwrite, !arguments.no_sync, arguments.memory,
-                 arguments.threads, arguments.max_shard_size, arguments.assets,
-                 arguments.whole_snapshot},
+      .output = SaveOptions{group, arguments.format, arguments.overwrite, !arguments.no_sync,
+                            arguments.memory, arguments.threads, arguments.max_shard_size,
+                            arguments.assets, arguments.whole_snapshot},
       .policy = policy,
       .shards = arguments.shards,
       .dtype = parse_dtype(arguments.dtype),

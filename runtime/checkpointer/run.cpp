@@ -283,10 +283,10 @@ SaveTask Run::task_for(std::int64_t step, const Dict& state) const {
                 return state;
               },
           .path = path_inside(folder_, step_name(step), folder_),
-          .options = {.group = options_.group,
-                      .format = "hdf5",
-                      .memory = options_.memory,
-                      .threads = options_.threads},
+          .options = SaveOptions{.group = options_.group,
+                                 .format = "hdf5",
+                                 .memory = options_.memory,
+                                 .threads = options_.threads},
           .make_writer =
               [step, history = history_](const WriteRequest& request) {
                 return make_step_writer(request, step, history);

@@ -31,7 +31,10 @@ std::string answer(std::string_view question, Engine& engine, OrderReader& reade
 
 StoredView decode_answer(std::string_view encoded) {
   BinaryReader in(encoded);
-  StoredView view{.offset = in.integer(), .strides = in.shape(), .ops = in.fixed<ElementOps>()};
+  StoredView view{.source = Source{},
+                  .offset = in.integer(),
+                  .strides = in.shape(),
+                  .ops = in.fixed<ElementOps>()};
   view.source.checksum = in.fixed<Checksum>();
   return view;
 }

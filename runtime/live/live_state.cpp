@@ -29,7 +29,7 @@ class HeldEntry final : public Entry {
       const auto held =
           std::make_shared<HeldShard>(HeldShard{is_here ? rank_ : shard.rank, number_, shard.box});
       append_overlap({shard.box,
-                      {.source = {.held = held},
+                      {.source = Source{.held = held},
                        .strides = row_major_strides(shard.box.shape, size_of(dtype))}},
                      dtype, box, destination, pieces);
     }

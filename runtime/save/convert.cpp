@@ -121,7 +121,7 @@ SaveReport convert_checkpoint(FileSystem& files, const std::string& source,
   const std::unique_ptr<Engine> engine =
       start_engine(group, files, output.memory, output.threads, options.verify);
 
-  WriteRequest request{destination, {}, options.shards != 0 ? options.shards : group.size()};
+  WriteRequest request{destination, Catalog{}, options.shards != 0 ? options.shards : group.size()};
   request.source = source;
   request.weights_dtype = options.dtype;
   Fetcher fetcher(group, files, *engine, ReadMode::direct);

@@ -15,6 +15,7 @@ namespace {
 WriteRequest request_for(const std::string& path, const TorchWriterOptions& options) {
   if (path.empty()) fail<UsageError>("the destination's path is empty");
   return {.path = absolute_path(path),
+          .catalog = Catalog{},
           .id = random_id(),
           .overwrite = options.overwrite,
           .sync = options.sync};

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
-import shardwright as sw
 
+import shardwright as sw
 from programs import ROOT, program, run
 
 WEIGHTS = {"w": np.ones([4, 4], "f4")}
