@@ -18,7 +18,8 @@ if os.environ["OMPI_COMM_WORLD_RANK"] == "1":  # It asks for bytes, and the othe
 else:
     sw.load(torch.nn.Linear(300, 300, bias=False), f"{sys.argv[1]}/lone")
 try:
-    sw.load(model, f"{sys.argv[1]}/lone", {"rules": [{"add_prefix": "x"}]} if hasattr(model, "total") else None)
+    wrong = {"rules": [{"add_prefix": "x"}]}
+    sw.load(model, f"{sys.argv[1]}/lone", wrong if hasattr(model, "total") else None)
 except sw.MismatchError:
     os.write(1, b"mismatch\\n")
 for name in ("lone", "equal", "differing"):
