@@ -23,6 +23,8 @@
 namespace shardwright {
 namespace {
 
+constexpr int kDeepestState = 2;
+
 using Words = std::initializer_list<std::string_view>;
 
 bool ends_with_any(std::string_view name, Words endings) {
@@ -165,10 +167,35 @@ class CompanionFinder {
       look_at(name, [&] {
         const PathKind kind = files_.kind(path_of(relative));
         if (kind == PathKind::file) add_file(folder, name, names);
+        // A link that leads nowhere stands for state that is lost.
+        if (kind == PathKind::missing && names_checkpoint_file(name) && !is_optional_name(name))
+          add(relative, Companion::Kind::unusable, false);
         // Beside a checkpoint that is itself in a subfolder, the other subfolders are other steps.
-        if (kind == PathKind::directory && folders_.size() == 1 &&
-            (path_of(relative) == latest || holds_part_of_state(name)))
-          add(relative, Companion::Kind::checkpoint, false);
+        if (kind != PathKind::directory || folders_.size() > 1) return;
+        if (path_of(relative) == latest) return add(relative, Companion::Kind::checkpoint, false);
+        look_below(relative, kDeepestState);
+      });
+    }
+  }
+
+  // A subfolder is one checkpoint, or has files of state, such as "ema/model.pt". Here only a
+  // file's name makes it state, since subfolders hold many other things.
+  void look_below(const std::string& folder, int levels) {
+    const std::string own = std::filesystem::path(folder).filename();
+    if (names_another_checkpoint(own)) return;
+    const std::vector<std::string> names = files_.list(path_of(folder));
+    if (!checkpoint_names(names).empty() || std::ranges::any_of(names, is_dcp_rank_file))
+      return add(folder, Companion::Kind::checkpoint, false);
+    if (!names_training_state(own) &&
+        contains_any(own, {"data", "cache", "log", "sample", "wandb"}))
+      return;
+    for (const std::string& name : names) {
+      const std::string relative = name_in(folder, name);
+      if (name.starts_with('.') || taken_.contains(relative)) continue;
+      look_at(name, [&] {
+        const PathKind kind = files_.kind(path_of(relative));
+        if (kind == PathKind::file && names_checkpoint_file(name)) add_file(folder, name, names);
+        if (kind == PathKind::directory && levels > 1) look_below(relative, levels - 1);
       });
     }
   }
@@ -187,12 +214,6 @@ class CompanionFinder {
     return latest_in(files_, top_, names);
   } catch (const FormatError&) {
     return {};  // That folder is large, and often left out of a copy.
-  }
-
-  bool holds_part_of_state(const std::string& name) const {
-    if (names_another_checkpoint(name)) return false;
-    const std::vector<std::string> inside = files_.list(path_of(name));
-    return !checkpoint_names(inside).empty() || std::ranges::any_of(inside, is_dcp_rank_file);
   }
 
   void add_index(const std::string& folder, const std::string& name) {
