@@ -158,9 +158,18 @@ void PolicyRules::set_select(std::string subtree, std::string label) {
 
 Catalog PolicyRules::apply(Catalog catalog) const {
   catalog.scaled_weights = find_scaled_weights(catalog.root);
+  const bool moves_scaled = !catalog.scaled_weights.empty() && !steps_.empty();
+  std::vector<NamedEntry> before;
+  if (moves_scaled) before = stored_tensors(catalog.root);
   if (!select_.empty()) select_subtree(catalog, select_, select_label_);
   Numbers numbers = numbers_for(catalog.surroundings);
-  for (const Step& step : steps_) step.apply(catalog, numbers);
+  std::set<std::string> layout_rules;
+  for (const Step& step : steps_) {
+    step.apply(catalog, numbers);
+    if (step.forward && step.forward->changes_layout)
+      layout_rules.insert(fmt::format("{} ({})", step.options.place, step.options.name));
+  }
+  if (moves_scaled) require_scales_in_step(catalog, before, layout_rules);
   return catalog;
 }
 

@@ -2,11 +2,13 @@
 
 #include <re2/re2.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "runtime/match/components.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
+#include "shard/geometry.h"
 
 namespace shardwright {
 namespace {
@@ -64,6 +66,53 @@ std::vector<std::string> names_in_file(const std::string& name, const Catalog& c
   std::vector<std::string> names = origin->second.other_sources;
   names.push_back(origin->second.stored_name);
   return names;
+}
+
+void require_scales_in_step(const Catalog& catalog, const std::vector<NamedEntry>& before,
+                            const std::set<std::string>& layout_rules) {
+  const auto shapes_of = [](const std::vector<NamedEntry>& tensors) {
+    std::unordered_map<std::string, Shape> shapes;
+    for (const NamedEntry& tensor : tensors) shapes.emplace(tensor.name, tensor.entry->shape);
+    return shapes;
+  };
+  const auto is_rearranged = [&](const std::string& name) {
+    const auto origin = catalog.origins.find(name);
+    const auto moves_elements = [&](const std::string& rule) {
+      return layout_rules.contains(rule);
+    };
+    return origin != catalog.origins.end() &&
+           (moves_elements(origin->second.rule) ||
+            std::ranges::any_of(origin->second.earlier_rules, moves_elements));
+  };
+  auto old_shapes = shapes_of(before);
+  auto shapes = shapes_of(stored_tensors(catalog.root));
+  std::unordered_map<std::string_view, std::set<std::string_view>> scales_in_file;
+  std::unordered_set<std::string_view> all_scales;
+  for (const auto& [weight, scale] : catalog.scaled_weights) {
+    scales_in_file[weight].insert(scale);
+    all_scales.insert(scale);
+  }
+  for (const auto& [weight, scale] : find_scaled_weights(catalog.root)) {
+    const std::string source = names_in_file(weight, catalog).back();
+    const auto own = scales_in_file.find(source);
+    if (own == scales_in_file.end()) continue;
+    const std::vector<std::string> sources = names_in_file(scale, catalog);
+    const auto is_own = [&](const std::string& name) { return own->second.contains(name); };
+    if (std::ranges::none_of(sources, is_own) && all_scales.contains(sources.back())) {
+      fail<PolicyError>(
+          "the rules put the file's {} beside the scale {}, which is another weight's; rename the "
+          "scales with their weights",
+          quote(source), quote(sources.back()));
+    }
+    // Where the weight has a new shape, whoever applies a scale of the old one notices.
+    if (is_rearranged(weight) && !is_rearranged(scale) && numel(shapes[scale]) > 1 &&
+        shapes[weight] == old_shapes[source]) {
+      fail<PolicyError>(
+          "{}: the elements of {} are moved, but not those of its scale {}; give the scale a rule "
+          "too, or if it needs none, give the weight a `cast` rule with `scales: ignore`",
+          catalog.origins.at(weight).rule, quote(weight), quote(scale));
+    }
+  }
 }
 
 std::string find_cast_without_scales(const Catalog& catalog, const std::vector<NamedEntry>& tensors,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,13 @@ std::vector<std::pair<std::string, std::string>> find_scaled_weights(const Value
 
 /// The names in the file of the leaves from which a policy made `name`.
 std::vector<std::string> names_in_file(const std::string& name, const Catalog& catalog);
+
+/// For a catalog to which a policy has been applied. Throws a PolicyError if its rules have left a
+/// weight beside a scale that does not fit it any more, though names and shapes say that it does.
+/// `layout_rules` has the labels, as in Origin::rule, of the rules that move elements, and `before`
+/// is the file's tensors.
+void require_scales_in_step(const Catalog& catalog, const std::vector<NamedEntry>& before,
+                            const std::set<std::string>& layout_rules);
 
 /// A complaint if some of `tensors` are scaled weights that change dtype while their scales are not
 /// among `taken`; else empty. Both have their names after the policy, and the tensors are cast as

@@ -42,15 +42,18 @@ void cast_weights(Value& root, DType dtype) {
   }
   // A scale stands beside its tensor ("weight_scale_inv") or below it ("weight.scale").
   std::unordered_set<std::string> owners_of_scales;
+  // Whatever lies below a tensor of bytes describes its quantisation, as "weight.quant_map" does.
+  std::unordered_set<std::string> packed;
   for (const NamedEntry& tensor : stored_tensors(root)) {
+    if (size_of(tensor.entry->dtype) == 1) packed.insert(tensor.name);
     if (is_quantised(tensor.entry->dtype))
       owners_of_scales.insert({tensor.name, std::string(parent_name(tensor.name))});
   }
   std::unordered_set<std::string> scales;
   for (auto& pair : find_scaled_weights(root)) scales.insert(std::move(pair.second));
   const auto is_scale = [&](const std::string& name) {
-    if (scales.contains(name)) return true;
     const std::string parent(parent_name(name));
+    if (scales.contains(name) || packed.contains(parent)) return true;
     return name.find("scale", parent.size()) != std::string::npos &&
            owners_of_scales.contains(parent);
   };

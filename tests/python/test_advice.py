@@ -36,9 +36,11 @@ def test_the_commands_errors_name_flags(tmp_path):
 
 
 def test_the_library_spells_a_flag_only_as_one_of_three_wordings():
+    flags = re.findall(r'"(--[a-z-]+)"', (ROOT / "launch/command/command_line.cpp").read_text())
+    assert "--overwrite" in flags
     for folder in ("shard", "formats", "runtime"):
         for source in (ROOT / folder).rglob("*.cpp"):
             code = re.sub(r"(?m)^\s*//.*", "", source.read_text())
             for statement in code.split(";\n"):
-                has_flag = re.search(r'"[^"\n]*--[a-z]{2}[^"\n]*"', statement)
+                has_flag = re.search(rf'"[^"\n]*({"|".join(flags)})\b[^"\n]*"', statement)
                 assert not has_flag or "for_caller" in statement, f"{source}: {has_flag[0]}"

@@ -218,3 +218,43 @@ def test_a_hook_may_apply_the_scales_itself(tmp_path):
     model.register_load_state_dict_pre_hook(dequantise)
     sw.load(model, tmp_path / "saved.pt")
     assert model.weight.tolist() == [[112, 112], [112, 112]]
+
+
+def test_rules_never_leave_a_weight_beside_a_scale_that_does_not_fit(tmp_path):
+    weight, scale = (
+        torch.arange(16).view(4, 4).to(torch.int8),
+        torch.tensor([[1.0], [10], [100], [1000]]),
+    )
+    saved = {
+        "q.weight": weight,
+        "q.weight_scale": scale,
+        "k.weight": -weight,
+        "k.weight_scale": 2 * scale,
+    }
+    torch.save(saved, path := tmp_path / "saved.pt")
+
+    def rotary(match):
+        return {"rotary": {"match": match, "heads": 1, "to": "halves"}}
+
+    def swap(own):
+        return {"rename": [{"from": f"{a}.{own}", "to": f"{b}.{own}"} for a, b in ("qk", "kq")]}
+
+    for rule in (rotary("q.weight"), {"transpose": "q.weight"}):
+        with pytest.raises(sw.PolicyError, match=r'not those of its scale "q.weight_scale"'):
+            sw.read(path, {"rules": [rule]})
+    with pytest.raises(sw.PolicyError, match="another weight's"):
+        sw.read(path, {"rules": [swap("weight")]})
+    for rules, expected in (
+        ([rotary("q.*")], (weight * scale)[[0, 2, 1, 3]]),
+        ([rotary("q.weight"), rotary("q.weight_scale")], (weight * scale)[[0, 2, 1, 3]]),
+        ([swap("*")], -2 * weight * scale),
+    ):
+        tree = sw.read(path, {"rules": rules})
+        assert torch.equal(tree["q.weight"] * tree["q.weight_scale"], expected)
+
+
+def test_dtype_spares_what_describes_a_quantised_weight(tmp_path):
+    saved = {f"m.weight.{name}": torch.rand(4) for name in ("absmax", "quant_map", "nested_absmax")}
+    torch.save({"m.weight": torch.ones(8, 1).byte(), **saved}, tmp_path / "a.pt")
+    shardwright("convert", tmp_path / "a.pt", tmp_path / "b.pt", "--dtype", "bfloat16")
+    assert sw.diff(tmp_path / "a.pt", tmp_path / "b.pt") == []
