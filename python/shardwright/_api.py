@@ -13,7 +13,7 @@ from ._groups import Call, Timeout, team_for
 from ._jobs import Path, Policy, encode, load_into, load_options, policy_of
 from ._pending import PendingSave as PendingSave
 from ._reports import Difference, LoadReport, SaveReport, load_report, save_report
-from ._saving import encode_for_saving
+from ._saving import encode_for_saving, save_with
 from ._tensors import Tensors
 
 
@@ -60,7 +60,8 @@ def read(
 ) -> Any:
     """A whole checkpoint of any format, in host memory. Nothing in the file is run.
 
-    The tensors are PyTorch's if that is installed, and else NumPy's.
+    The tensors are PyTorch's if that is installed, and else NumPy's. What was saved as a NumPy
+    array is one again, unless `library` is "torch".
     """
     if library not in ("torch", "numpy", None):
         raise UsageError(f'library= is "torch" or "numpy", not {library!r}')
@@ -73,7 +74,7 @@ def read(
     builder = Builder(allow)
     wire, _ = _core.load(call.core, None, os.fsdecode(path), tensors, options)
     try:
-        return Decoder(builder, tensors.object_of).decode(wire)
+        return Decoder(builder, tensors.object_of).decode_checkpoint(wire, library != "torch")
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise FormatError(
             f"{os.fsdecode(path)!r} holds a value that Python cannot be given: {error!r:.200}"
@@ -118,8 +119,10 @@ def save(
     """Collective. Saves the union of what the ranks hold; it appears whole or not at all."""
     call = Call(team_for(group, timeout), timeout)
     how = save_options(format, options)
-    wire, _tensors = encode_for_saving(call, state, path, how)
-    return save_report(_core.save(call.core, wire, os.fsdecode(path), how), call.rank)
+    saved = save_with(
+        lambda wire: _core.save(call.core, wire, os.fsdecode(path), how), call, state, path, how
+    )
+    return save_report(saved, call.rank)
 
 
 def async_save(
@@ -134,8 +137,14 @@ def async_save(
     """Collective. save(), which returns once it has copied the state."""
     call = Call(team_for(group, timeout), timeout)
     how = save_options(format, options)
-    wire, _tensors = encode_for_saving(call, state, path, how)
-    return PendingSave(_core.async_save(call.core, wire, os.fsdecode(path), how), call)
+    pending = save_with(
+        lambda wire: _core.async_save(call.core, wire, os.fsdecode(path), how),
+        call,
+        state,
+        path,
+        how,
+    )
+    return PendingSave(pending, call)
 
 
 def diff(

@@ -1,4 +1,4 @@
-"""Tells which tensors of a state dict are buffers, which DCP's plans do not say."""
+"""Tells which tensors of a state dict are buffers, which only their modules know."""
 
 import gc
 from collections import defaultdict
@@ -40,7 +40,8 @@ class LiveBuffers:
             self._by_address[address] = is_buffer and self._by_address.get(address, True)
         self._by_form[key, tuple(tensor.shape)].append((_plain(parents), is_buffer))
 
-    def has(self, name: str, tensor: Any) -> bool:
+    def has(self, name: str, tensor: Any, guesses: bool = True) -> bool:
+        """Unless it `guesses`, a last name such as "running_mean" is not enough by itself."""
         if (known := self._by_address.get(_address_of(tensor))) is not None:
             return known
         # It is a copy, as dcp.async_save makes. A state's names may start above a model or within.
@@ -50,8 +51,9 @@ class LiveBuffers:
             is_buffer
             for path, is_buffer in self._by_form.get((key, tuple(tensor.shape)), ())
             if all(a == b for a, b in zip(reversed(path), reversed(parents), strict=False))
+            and (guesses or bool(parents) or not path)
         ]
-        return all(kinds) if kinds else key in _STATISTICS
+        return all(kinds) if kinds else guesses and key in _STATISTICS
 
 
 def _plain(parents: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from ._groups import Call, Timeout, team_for
 from ._jobs import Path, Policy, load_into, policy_of
 from ._pending import PendingSave, waiting_caller
 from ._reports import LoadReport, SaveReport, load_report, save_report
-from ._saving import encode_for_saving
+from ._saving import save_with
 from ._tensors import Tensors
 
 
@@ -71,13 +71,15 @@ class Checkpointer:
         return None if resumed is None else int(resumed)
 
     def save(self, step: int, state: Any) -> SaveReport:
-        wire, _tensors = encode_for_saving(self._call, state)
-        return save_report(self._run.save(self._call.core, step, wire), self._call.rank)
+        call = self._call
+        saved = save_with(lambda wire: self._run.save(call.core, step, wire), call, state)
+        return save_report(saved, call.rank)
 
     def async_save(self, step: int, state: Any) -> PendingSave:
         """save(), which returns once it has copied the state."""
-        wire, _tensors = encode_for_saving(self._call, state)
-        return PendingSave(self._run.async_save(self._call.core, step, wire), self._call)
+        call = self._call
+        pending = save_with(lambda wire: self._run.async_save(call.core, step, wire), call, state)
+        return PendingSave(pending, call)
 
     def wait(self) -> None:
         """Waits for a pending save, and raises its error. Any thread may call it."""

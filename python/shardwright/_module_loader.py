@@ -103,7 +103,8 @@ class ModuleLoader:
 
     def _decode(self, key: str, wire: Any) -> Any:
         if key.endswith("_extra_state"):
-            value = Decoder(self._builder, partial(self._read_stored, key)).decode(wire)
+            decoder = Decoder(self._builder, partial(self._read_stored, key))
+            value = decoder.decode(wire, self._full(key))
             if not self._keeps(key):
                 require_no_record(value, self._full(key))
             return value

@@ -2,16 +2,23 @@
 
 import os
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from . import _core
-from ._encoding import Encoder
+from ._encoding import Encoder, join
+from ._errors import MismatchError
 from ._foreign import KINDS
 from ._groups import Call
-from ._tensors import Tensors
+from ._tensors import BUFFER, PLAIN, Tensors
+
+T = TypeVar("T")
 
 # The attribute of a state's root under which the engine finds files to write beside the weights.
 _OWN_ASSETS = "shardwright.assets"
+# From the engine's refusal of replicas that differ, which comes before anything is written. A save
+# can also raise the MismatchError of an earlier, asynchronous one, which no retry may hide.
+_REPLICAS_DIFFER = "these tensors differ between"
 # Smaller ones are not worth asking the engine to pack. A dict is worth it only for its own items.
 _LEAST_PACKED: dict[type, int] = {
     str: 1024,
@@ -95,3 +102,48 @@ def encode_for_saving(
         return wire
 
     return call.together("reading the state", encode), tensors
+
+
+def save_with(
+    save: Callable[[Any], T],
+    call: Call,
+    state: Any,
+    path: Any = "",
+    options: dict[str, Any] | None = None,
+) -> T:
+    """Collective. Describes the state, and calls `save(wire)`."""
+    wire, tensors = encode_for_saving(call, state, path, options)
+    try:
+        return save(wire)
+    except MismatchError as error:
+        if _REPLICAS_DIFFER not in str(error):
+            raise
+    # Buffers may differ between ranks, but a state dict does not say which tensors those are.
+    # Finding out takes time, which only a state that has a difference pays.
+    buffers = Tensors(call.team, is_target=False)
+    return save(call.together("finding buffers", lambda: _mark_buffers(wire, tensors, buffers)))
+
+
+def _mark_buffers(root: Any, tensors: Tensors, buffers: Tensors) -> Any:
+    """The wire with its live modules' buffers described again, as such, by `buffers`."""
+    if not tensors.torch:
+        return root
+    from ._buffers import LiveBuffers
+
+    live = LiveBuffers()
+
+    def mark(wire: Any, name: str) -> Any:
+        if isinstance(wire, _core.Handle):
+            tensor = tensors.object_of(wire)
+            is_unknown = wire.role == PLAIN and isinstance(tensor, tensors.torch.tensor_type)
+            is_buffer = is_unknown and live.has(name, tensor, guesses=False)
+            return buffers.describe(tensor, name, BUFFER) if is_buffer else wire
+        tag = wire[0] if isinstance(wire, tuple) else None
+        if tag == "dict":
+            pairs = [(key, mark(item, join(name, key))) for key, item in wire[2]]
+            return tag, wire[1], pairs, wire[3]
+        if tag in ("list", "tuple"):
+            return tag, [mark(item, join(name, i)) for i, item in enumerate(wire[1])]
+        return wire
+
+    return mark(root, "")

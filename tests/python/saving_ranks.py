@@ -1,5 +1,6 @@
 """Saves whose ranks hold replicas, and large plain values. It runs on 2 ranks."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import shardwright as sw
 
@@ -68,6 +71,58 @@ def check_the_writer_refuses_other_tensors_that_differ():
             with pytest.raises(dcp.CheckpointException, match=rf"differ between(.|\n)*{name}"):
                 save(state, storage_writer=sw.StorageWriter("differing"))
     assert not os.path.exists("differing")
+
+
+class Wrapper:
+    def __init__(self, model, optimizer):
+        self.held = model, optimizer
+
+    def state_dict(self):
+        return as_dcp_has_it(*self.held)
+
+    def load_state_dict(self, state):
+        raise NotImplementedError
+
+
+def check_every_save_finds_the_buffers_in_a_state_dict():
+    model, optimizer = trained()
+    layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), Counting())
+    sharded = fully_shard(layers, mesh=init_device_mesh("cpu", (2,)))
+    sharded(torch.randn(4, 2)).sum().backward()
+    state = {
+        "wrapped": Wrapper(model, optimizer),
+        "fsdp": Wrapper(sharded, torch.optim.SGD(sharded.parameters())),
+        "plain": model.state_dict(),
+        "copies": [copy.deepcopy(model.module.state_dict())],
+    }
+    run = sw.Checkpointer("run")
+    reports = [
+        sw.save(state, "buffers"),
+        sw.async_save(state, "buffers_later").result(),
+        run.save(1, state),
+        run.async_save(2, state).result(),
+    ]
+    assert all("wrapped.model.7.seen" in report.differing_buffers for report in reports)
+    assert run.steps() == [1, 2]
+    for folder in ("buffers", "buffers_later", *Path("run").glob("step*")):
+        found = sw.read(folder)
+        assert found["fsdp"]["model"]["2.seen"].tolist() == [1, 1, 1]
+        assert found["wrapped"]["model"]["7.seen"].tolist() == [1, 1, 1]
+        assert found["plain"]["module.7.seen"].tolist() == [1, 1, 1]
+        assert found["copies"][0]["7.seen"].tolist() == [1, 1, 1]
+
+    own = torch.full([64], float(RANK))
+    with torch.no_grad():
+        model.module[2].bias += RANK
+    others = {
+        r"2\.bias": model.state_dict(),
+        "running_mean": {"running_mean": own},
+        r"rewards\.running_mean": {"rewards": {"running_mean": own}},
+    }
+    for name, other in others.items():
+        with pytest.raises(sw.MismatchError, match=rf"differ between(.|\n)*{name}"):
+            sw.save(other, "not_buffers")
+    assert not os.path.exists("not_buffers")
 
 
 def check_dcp_loads_what_ddp_saved():
