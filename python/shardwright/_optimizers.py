@@ -2,9 +2,10 @@
 
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from ._errors import UsageError
+from ._errors import MismatchError, UsageError
 from ._reports import logger
 
 # By the id of a parameter, its name in each model that has it.
@@ -50,7 +51,30 @@ class NamedOptimizer:
         found = _names_of(self.parameters, owners)
         self.model = found[0] if found else None
         self._names: list[Any] = found[1] if found else self._keys
-        self.state = _with_keys(self.state, self._keys, self._names)
+        self.state = _with_keys(self.state, self._keys, self._names, name)
+        # The parameters whose state the checkpoint must have, since their own has no data.
+        self._needing_state: list[Any] = []
+
+    def prepare_for_load(self, describe: Callable[[Any, str], Any]) -> list[Any]:
+        """Replaces state that is on the meta device, and describes the parameters to the engine.
+
+        A lazy parameter has no shape until its module is loaded, and so is described as None.
+        """
+        is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+        handles = [None if is_lazy(p) else describe(p, self._name) for p in self.parameters]
+        if not self.parameters or not self.state["state"]:
+            return handles
+        by_key = dict(self.state["state"])
+        for key, parameter in zip(self._names, self.parameters, strict=True):
+            if not _is_on_meta(by_key.get(key)):
+                continue
+            if type(worker := innermost(self._optimizer)) is sys.modules["torch.optim"].Adagrad:
+                by_key[key] = _new_adagrad_state(worker, parameter)
+            else:
+                del by_key[key]
+                self._needing_state.append(key)
+        self.state = self.state | {"state": by_key}
+        return handles
 
     def required_state(self) -> list[str]:
         kind = type(innermost(self._optimizer))
@@ -65,7 +89,12 @@ class NamedOptimizer:
         return [] if has_names else _namings_by_live_models(self.parameters)
 
     def install(self, state: dict[str, Any]) -> None:
-        state = _with_keys(state, self._names, self._keys)
+        if lacking := [key for key in self._needing_state if key not in state["state"]]:
+            raise MismatchError(
+                f"{self._name!r} has its state for {lacking[0]!r} on the meta device, and none was "
+                "loaded in its place; make the optimizer after the model has been loaded"
+            )
+        state = _with_keys(state, self._names, self._keys, self._name)
         worker = innermost(self._optimizer)
         if not hasattr(worker, "_optimizer_load_state_dict_pre_hooks"):
             self._optimizer.load_state_dict(state)
@@ -77,7 +106,9 @@ class NamedOptimizer:
 
     def _warn_of_dtypes(self, optimizer: Any) -> None:
         for parameter, state in optimizer.state.items():
-            moment = state.get("exp_avg")
+            # An entry may belong to the optimizer as a whole, under a name of its own.
+            is_ordinary = isinstance(state, dict) and hasattr(parameter, "dtype")
+            moment = state.get("exp_avg") if is_ordinary else None
             if moment is not None and moment.dtype != parameter.dtype:
                 rule = {"cast": {"match": "*.exp_avg*", "to": str(parameter.dtype)}}
                 logger.warning(
@@ -96,6 +127,22 @@ class NamedOptimizer:
                 if key in placed:
                     placed[parameter] = _place(placed.pop(key), parameter, counts_on_device)
         return state | {"state": placed}
+
+
+def _is_on_meta(state: Any) -> bool:
+    if isinstance(state, dict | list | tuple):
+        return any(map(_is_on_meta, state.values() if isinstance(state, dict) else state))
+    return getattr(state, "is_meta", False) is True
+
+
+def _new_adagrad_state(optimizer: Any, parameter: Any) -> dict[str, Any]:
+    """What its constructor would have made, had the parameter had memory then."""
+    from ._torch_tensors import empty_like
+
+    start = optimizer.defaults["initial_accumulator_value"]
+    dtype = optimizer.state[parameter]["step"].dtype
+    total = empty_like(parameter).fill_(complex(start, start) if parameter.is_complex() else start)
+    return {"step": sys.modules["torch"].zeros((), dtype=dtype, device="cpu"), "sum": total}
 
 
 def _place(state: Any, parameter: Any, counts_on_device: bool) -> Any:
@@ -160,7 +207,7 @@ def _namings_by_live_models(parameters: list[Any]) -> list[tuple[list[str], list
     ]
 
 
-def _with_keys(state: dict[str, Any], old: list[Any], new: list[Any]) -> dict[str, Any]:
+def _with_keys(state: dict[str, Any], old: list[Any], new: list[Any], name: str) -> dict[str, Any]:
     if old == new:
         return state
     key_for = dict(zip(old, new, strict=True))
@@ -168,5 +215,10 @@ def _with_keys(state: dict[str, Any], old: list[Any], new: list[Any]) -> dict[st
         group | {"params": [key_for.get(key, key) for key in group["params"]]}
         for group in state["param_groups"]
     ]
+    if (unlisted := state["state"].keys() - key_for.keys()) and (twins := unlisted & set(new)):
+        raise UsageError(
+            f"{name!r} has both a parameter and an entry of its own that are called "
+            f"{twins.pop()!r}; pass its state_dict() instead"
+        )
     by_key = {key_for.get(key, key): item for key, item in state["state"].items()}
     return state | {"state": by_key, "param_groups": groups}

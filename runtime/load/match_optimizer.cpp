@@ -1,6 +1,7 @@
 #include "runtime/load/match_optimizer.h"
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "runtime/load/optimizer_pairing.h"
@@ -99,6 +100,23 @@ void mark_nodes(const OptimizerInFile& in_file, SavedIndex& saved) {
   }
 }
 
+// Adds the target's own entries that were not saved, which PyTorch's loader clears too.
+std::vector<OptimizerPairing::Pair> own_entries_of(const Dict& state,
+                                                   const OptimizerPairing& pairing) {
+  std::vector<OptimizerPairing::Pair> entries = pairing.own_entries;
+  if (state.empty()) return entries;
+  std::unordered_set<std::string> paired;
+  for (const auto& pair : pairing.pairs) paired.insert(key_name(pair.parameter.key));
+  for (const auto& pair : entries) paired.insert(key_name(pair.parameter.key));
+  for (const DictItem& item : state) {
+    if (!item.key.is<std::string>() || paired.contains(item.key.as<std::string>())) continue;
+    OptimizerPairing::Pair& pair = entries.emplace_back();
+    pair.parameter.key = item.key;
+    pair.saved_key = item.key.as<std::string>();
+  }
+  return entries;
+}
+
 void match_groups(const std::string& name, Dict& optimizer, const OptimizerInFile& in_file,
                   const OptimizerPairing& pairing, const OptimizerMatching& how) {
   const std::string groups_name = join_name(name, "param_groups");
@@ -134,16 +152,18 @@ void match_optimizer(const std::string& name, Dict& optimizer, const OptimizerIn
                        how.replacer,
                        context,
                        how.matching};
-  if (const Value* parts = std::as_const(optimizer).attributes().find(attribute::kRequiredState))
-    matcher.required_parts = parts->as<List>();
-  for (std::size_t i = 0; i < pairing.pairs.size(); ++i) {
-    const OptimizerPairing::Pair& pair = pairing.pairs[i];
+  const auto match = [&](const OptimizerPairing::Pair& pair, const Value* parameter) {
     if (pair.saved_key && pair.saved_state != nullptr) {
       for (SavedIndex::Node* node : in_file.state_nodes.at(*pair.saved_key))
         how.models.saved.take(*node);
     }
-    matcher.match(pair, parameters.tensors[i]);
-  }
+    matcher.match(pair, parameter);
+  };
+  for (const auto& entry : own_entries_of(matcher.state, pairing)) match(entry, nullptr);
+  if (const Value* parts = std::as_const(optimizer).attributes().find(attribute::kRequiredState))
+    matcher.required_parts = parts->as<List>();
+  for (std::size_t i = 0; i < pairing.pairs.size(); ++i)
+    match(pairing.pairs[i], parameters.tensors[i]);
   match_groups(name, optimizer, in_file, pairing, how);
 
   std::vector<std::string>& warnings = how.matching.report.warnings;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "runtime/match/components.h"
 #include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -74,6 +75,25 @@ std::size_t size_of_state(const Value* state) {
   return state->is<Dict>() ? state->as<Dict>().size() : 1;
 }
 
+// Whether state that no saved group lists is the optimizer's own. If it could be that of a
+// parameter, then the groups are damaged or a rule has renamed only one side.
+bool is_own_entry(const std::string& key, const Value& entry, const Parameters& wanted,
+                  const Parameters& saved, const std::vector<const Value*>& states) {
+  const auto has_key = [&](const GroupedParameter& one) { return key_name(one.key) == key; };
+  if (key.empty() || is_number(key) || std::ranges::any_of(wanted, has_key)) return false;
+  const auto is_position = [](const GroupedParameter& one) { return is_number(key_name(one.key)); };
+  const bool has_states = std::ranges::any_of(states, [](const Value* s) { return s != nullptr; });
+  if (has_states && std::ranges::all_of(saved, is_position)) return true;
+  if (key.find('.') != std::string::npos) return false;
+  if (size_of_state(&entry) == 0 || !entry.is<Dict>()) return true;
+  return has_states && std::ranges::none_of(states, [&](const Value* state) {
+           return state != nullptr && state->is<Dict>() &&
+                  std::ranges::all_of(state->as<Dict>(), [&](const DictItem& item) {
+                    return entry.as<Dict>().contains(item.key);
+                  });
+         });
+}
+
 }  // namespace
 
 OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
@@ -96,12 +116,17 @@ OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
     if (size_of_state(states.back()) > size_of_state(fullest[parameter.group]))
       fullest[parameter.group] = states.back();
   }
-  if (!unlisted.empty()) {
-    pairing.faults.push_back(
-        fmt::format("{} has saved state for {}, which none of its groups lists", quote(name),
-                    quote(unlisted.begin()->first)));
+  for (const auto& [key, entry] : unlisted) {
+    if (!is_own_entry(key, *entry, wanted, saved, states)) {
+      pairing.faults.push_back(fmt::format(
+          "{} has saved state for {}, which none of its groups lists", quote(name), quote(key)));
+      return pairing;
+    }
+    OptimizerPairing::Pair& pair = pairing.own_entries.emplace_back();
+    pair.parameter.key = key;
+    pair.saved_key = key;
+    pair.saved_state = entry;
   }
-  if (!pairing.faults.empty()) return pairing;
 
   for (std::size_t i = 0; i < positions.size(); ++i) {
     auto& pair = pairing.pairs.emplace_back(OptimizerPairing::Pair{wanted[i]});

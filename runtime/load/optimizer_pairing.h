@@ -18,6 +18,8 @@ struct OptimizerPairing {
 
   /// One for each of the target's parameters, unless there are `faults`.
   std::vector<Pair> pairs;
+  /// The saved entries that belong to the optimizer as a whole, such as a count of its steps.
+  std::vector<Pair> own_entries;
   /// The target's groups, with the hyperparameters that their parameters were saved with.
   Value groups;
   /// For each, the number of the saved group that those come from, if there is one.

@@ -141,7 +141,9 @@ class ParameterPairer {
     for (std::size_t i = 0; i < wanted_.size(); ++i) {
       const ModelTensor* own = tensor_of(i);
       const Value* in_model = own != nullptr ? own->tensor : nullptr;
-      pairs_.tensors.push_back(given != nullptr ? &given->as<List>().at(i) : in_model);
+      const Value* tensor = given != nullptr ? &given->as<List>().at(i) : in_model;
+      // A lazy parameter has no shape yet, and is given as None.
+      pairs_.tensors.push_back(tensor != nullptr && !tensor->is<None>() ? tensor : nullptr);
     }
   }
 
