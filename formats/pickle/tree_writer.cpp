@@ -83,13 +83,21 @@ class Pickler::TreeWriter {
     open_.back() = out_.remember();
     out_.batch([&] { write_items(dict); }, Opcode::setitems);
     const Dict& attributes = dict.attributes();
-    const bool has_place =
-        is_ordered && std::all_of(attributes.begin(), attributes.end(),
-                                  [](const DictItem& item) { return item.key.is<std::string>(); });
-    if (dict.kind() == Dict::Kind::per_rank || (!attributes.empty() && !has_place))
+    const auto has_place = [&](const DictItem& item) {
+      return is_ordered && item.key.is<std::string>();
+    };
+    if (dict.kind() == Dict::Kind::per_rank ||
+        !std::all_of(attributes.begin(), attributes.end(), has_place)) {
       out_.is_exact_ = false;
-    if (attributes.empty() || !has_place) return;
-    out_.dict([&] { write_items(attributes); });
+    }
+    if (std::none_of(attributes.begin(), attributes.end(), has_place)) return;
+    out_.dict([&] {
+      for (const DictItem& item : attributes) {
+        if (!has_place(item)) continue;
+        write(item.key);
+        write(item.value);
+      }
+    });
     out_.op(Opcode::build);
   }
 

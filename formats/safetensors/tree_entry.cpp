@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "formats/kind_marks.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/tree_codec.h"
@@ -50,8 +51,11 @@ std::string from_base64(const std::string& text) {
 
 bool is_told_by_names(const Value& root) {
   const auto* dict = root.get_if<Dict>();
-  if (dict == nullptr || dict->kind() != Dict::Kind::plain || !dict->attributes().empty())
+  // A flat dict of NumPy arrays gives the same file as one of PyTorch's tensors.
+  if (dict == nullptr || dict->kind() != Dict::Kind::plain ||
+      !std::all_of(dict->attributes().begin(), dict->attributes().end(), is_kind_mark)) {
     return false;
+  }
   std::unordered_set<const Entry*> seen;
   return std::all_of(dict->begin(), dict->end(), [&](const DictItem& item) {
     const auto* tensor = item.value.get_if<StoredTensor>();

@@ -172,11 +172,21 @@ ByteChain annex_beside(const Pickler& pickler, const Catalog& catalog, const std
 }
 
 std::vector<std::string> warnings_about(const std::set<std::string>& foreign_names) {
-  if (foreign_names.empty()) return {};
+  // torch.load(weights_only=True) accepts these, and PyTorch's dtypes.
+  static const std::set<std::string> accepted{
+      "builtins.bytearray",      "builtins.complex", "builtins.set", "collections.Counter",
+      "collections.OrderedDict", "torch.Size",       "torch.device"};
+  std::vector<std::string> names;
+  for (const std::string& name : foreign_names) {
+    const bool is_dtype =
+        name.starts_with("torch.") && parse_dtype(name.substr(name.find('.') + 1));
+    if (!is_dtype && !accepted.contains(name)) names.push_back(name);
+  }
+  if (names.empty()) return {};
   return {
       "the result names Python classes or functions, which PyTorch may refuse to load, or will "
       "run: " +
-      list_briefly({foreign_names.begin(), foreign_names.end()})};
+      list_briefly(names)};
 }
 
 }  // namespace shardwright::torch_save

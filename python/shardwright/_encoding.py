@@ -11,6 +11,8 @@ from typing import Any
 from . import _core
 from ._errors import UsageError
 from ._foreign import KINDS, record_of
+from ._kinds import ARRAY, Kind, add_marks, is_namedtuple, kind_of, namedtuples_in
+from ._kinds import join as join
 from ._optimizers import NamedOptimizer, Owners, innermost, is_optimizer
 from ._schedules import optimizers_of
 from ._tensors import BUFFER, Tensors, Unsupported
@@ -18,10 +20,6 @@ from ._types import Foreign, PerRank
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _DEEPEST = 100
-
-
-def join(prefix: str, key: Any) -> str:
-    return f"{prefix}.{key}" if prefix else str(key)
 
 
 def stages_of(value: Any) -> list[Any] | None:
@@ -68,6 +66,12 @@ class Encoder:
         self.foreign: dict[str, Any] = {}
         # The attributes of the objects' state dicts, for a target.
         self._attributes: list[tuple[Any, list[Any]]] = []
+        # For a save: by the id of a wire, it and the kind of value that it stands for.
+        self.marked: dict[int, tuple[Any, Kind]] = {}
+        # For a target: the kinds that it has by name, its namedtuples' classes, and its tuples.
+        self.kinds: dict[str, Kind] = {}
+        self.namedtuples: dict[Kind, Any] = {}
+        self.tuples: set[str] = set()
 
     def encode_state(self, state: Any) -> Any:
         wire = self.encode(state, "")
@@ -75,6 +79,7 @@ class Encoder:
         while self._waiting:
             self._encode_optimizer(*self._waiting.pop())
         self._link_schedulers()
+        add_marks(wire, self.marked)
         if not (stages_of(state) or (isinstance(wire, tuple) and wire[0] == "dict")):
             raise UsageError(
                 "a state is a dict, a module, a list of modules, or has state_dict() and "
@@ -102,15 +107,30 @@ class Encoder:
             if self._in_object and id(value) in self._owners and getattr(value, "ndim", 1) == 0:
                 value = copy.deepcopy(value)  # Schedulers share rates that then part ways.
             self._owners.setdefault(id(value), {}).setdefault("", name)
-            return self._tensors.describe(
+            handle = self._tensors.describe(
                 value, name, BUFFER if id(value) in self._buffers else None
             )
+            if not self._tensors.is_target and self._tensors.is_array(value):
+                self.marked[id(handle)] = handle, ARRAY
+            return handle
         if self._depth == _DEEPEST:
             raise UsageError(f"{name[:80]!r}... holds itself, or is over {_DEEPEST} levels deep")
         self._depth += 1
         wire = self._encode_branch(value, name)
         self._depth -= 1
+        if self._tensors.is_target and isinstance(value, tuple):
+            self.tuples.add(name)
+        if type(value) not in (dict, list, tuple) and (kind := kind_of(value)):
+            self._note_kind(kind, value, name, wire)
         return wire
+
+    def _note_kind(self, kind: Kind, value: Any, name: str, wire: Any) -> None:
+        if not self._tensors.is_target:
+            self.marked[id(wire)] = wire, kind
+            return
+        self.kinds[name] = kind
+        if is_namedtuple(value):
+            self.namedtuples[kind] = type(value)
 
     def _encode_branch(self, value: Any, name: str) -> Any:
         if isinstance(value, PerRank):
@@ -127,7 +147,7 @@ class Encoder:
             return self._encode_stateful(value, name, *accessors)
         if isinstance(value, Mapping) and not isinstance(value, Counter):
             return self._encode_dict(value, name)
-        if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        if type(value) in (list, tuple) or is_namedtuple(value):
             items = [self.encode(item, join(name, i)) for i, item in enumerate(value)]
             return "list" if isinstance(value, list) else "tuple", items
         return self._encode_object(value, name)
@@ -186,16 +206,18 @@ class Encoder:
                 self._owners.setdefault(id(parameter), {})[name] = key
         if self._host:
             self.borrowed[id(value)] = value, None, None
+            for own in namedtuples_in([v for k, v in state.items() if k.endswith("_extra_state")]):
+                self.namedtuples[kind_of(own) or ()] = type(own)
             return self._host(stages, keys_by_stage, name)
         return self.encode(state, name)
 
     def _encode_optimizer(self, optimizer: Any, name: str, wire: Any) -> None:
         named = NamedOptimizer(optimizer, name, self._owners)
+        handles = named.prepare_for_load(self._tensors.describe) if self._tensors.is_target else []
         self.borrowed[id(optimizer)] = optimizer, named.state, named.install
         self.objects.append((name, optimizer))
         wire[2].extend(self._pairs(named.state, name))
-        if self._tensors.is_target and named.parameters:
-            handles = [self._tensors.describe(parameter, name) for parameter in named.parameters]
+        if handles:
             wire[3].append((_core.PARAMETERS, ("list", handles)))
             wire[3].append((_core.REQUIRED_STATE, ("list", named.required_state())))
             if named.model is not None:

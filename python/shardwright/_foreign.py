@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ._errors import FormatError
+from ._kinds import Kind, restore
 from ._tensors import Unsupported
 from ._types import Foreign
 
@@ -67,6 +68,17 @@ class Builder:
         self._allowed = {
             one if isinstance(one, str) else ".".join(_name_of(one)): one for one in names
         }
+        # What the values with these names were before they were stored.
+        self.kinds: dict[str, Kind] = {}
+        # The classes of the target's own namedtuples, which need no `allow`.
+        self.namedtuples: dict[Kind, Any] = {}
+
+    def restore(self, value: Any, name: str) -> Any:
+        kind = self.kinds[name]
+        own = self.namedtuples.get(kind)
+        if own and type(value) is tuple and len(value) == len(own._fields):
+            return own._make(value)
+        return restore(kind, value, name, self.build)
 
     def build(self, record: Foreign) -> Any:
         """The record itself, if it must stay one."""

@@ -42,3 +42,7 @@ class TrialBuilder(Builder):
         if is_plain and f"{record.module}.{record.name}" in self._allowed:
             return object
         return super().build(record)
+
+    def restore(self, value: Any, name: str) -> Any:
+        """No other kind can stay a record."""
+        return super().restore(value, name) if self.kinds[name][:1] == ("namedtuple",) else value

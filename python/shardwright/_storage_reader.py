@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 
@@ -17,6 +18,7 @@ from ._errors import FormatError
 from ._foreign import Builder
 from ._groups import team_for
 from ._jobs import Path, Policy, policy_of
+from ._kinds import ARRAY, join, read_marks
 from ._tensors import Tensors
 from ._torch_tensors import dtype_named
 
@@ -41,12 +43,19 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     def read_metadata(self) -> Any:
         self._checkpoint = _core.UnreadCheckpoint(self._path, self._policy)
         self._leaves, paths = {}, {}
-        for path, leaf in _flatten(self._checkpoint.tree(), ()):
+        tree = self._checkpoint.tree()
+        self._builder.kinds = read_marks(tree, Decoder(self._builder, str).decode_key)
+        # To DCP, an array is no tensor: it pickles one, and a list of them as a whole.
+        arrays = {name for name, kind in self._builder.kinds.items() if kind == ARRAY}
+        for path, leaf in _flatten(tree, (), arrays):
             name = ".".join(map(str, path)) or "tensor"
             if name in paths:
                 raise FormatError(f"two paths in {self._path} have the name {name!r}")
             self._leaves[name], paths[name] = leaf, path or (name,)
-        described = {name: _describe(leaf) for name, leaf in self._leaves.items()}
+        described = {
+            name: dcp.BytesStorageMetadata() if name in arrays else _describe(leaf)
+            for name, leaf in self._leaves.items()
+        }
         return dcp.Metadata(described, planner_data=paths)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
@@ -60,7 +69,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         require_planned_right(planner)
-        boxes = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        items = [part for item in plan.items for part in self._parts_of(item, planner)]
+        boxes = [item for item in items if item.type != LoadItemType.BYTE_IO]
         # A rank has no item for a tensor of which its shard is empty.
         wanted = [item.storage_index.fqn for item in plan.items]
         wanted += map(str, getattr(planner, "state_dict", ()))
@@ -78,12 +88,22 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             )
             for item, target in zip(batch, targets, strict=True):
                 planner.commit_tensor(item, target)
-        for item in plan.items:
+        for item in items:
             if item.type == LoadItemType.BYTE_IO:
                 planner.load_bytes(item, self._pickle(item.storage_index.fqn))
         done = torch.futures.Future()
         done.set_result(None)
         return done
+
+    def _parts_of(self, item: Any, planner: Any) -> list[Any]:
+        """A saved array fills a tensor of the target in place, and does not replace it."""
+        name = item.storage_index.fqn
+        if item.type == LoadItemType.BYTE_IO and isinstance(self._leaves[name], _core.Handle):
+            target = getattr(planner, "state_dict", {}).get(name)
+            if isinstance(target, torch.Tensor):
+                metadata = dcp.Metadata({name: _describe(self._leaves[name])})
+                return list(create_default_local_load_plan({name: target}, metadata).items)
+        return [item]
 
     def _pickle(self, name: str) -> io.BytesIO:
         """The planner unpickles without care, so it gets a pickle of ours and not the file's."""
@@ -94,7 +114,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             return tensor
 
         data = io.BytesIO()
-        torch.save(Decoder(self._builder, read_whole).decode(self._leaves[name]), data)
+        torch.save(Decoder(self._builder, read_whole).decode(self._leaves[name], name), data)
         data.seek(0)
         return data
 
@@ -104,19 +124,26 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         self._checkpoint.read(described, wanted)
 
 
-def _is_branch(wire: Any) -> bool:
+def _is_branch(wire: Any, name: str, arrays: set[str]) -> bool:
     """As DCP has it: a dict, or a list with a dict or a tensor in it."""
     if not isinstance(wire, tuple) or wire[0] not in ("dict", "list"):
         return False
-    return wire[0] == "dict" or any(isinstance(i, _core.Handle) or _is_branch(i) for i in wire[1])
+    return wire[0] == "dict" or any(
+        join(name, i) not in arrays
+        if isinstance(item, _core.Handle)
+        else isinstance(item, tuple) and _is_branch(item, join(name, i), arrays)
+        for i, item in enumerate(wire[1])
+    )
 
 
-def _flatten(wire: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if not _is_branch(wire):
+def _flatten(
+    wire: Any, path: tuple[Any, ...], arrays: set[str]
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if not _is_branch(wire, ".".join(map(str, path)), arrays):
         yield path, wire
         return
     for key, item in enumerate(wire[1]) if wire[0] == "list" else wire[2]:
-        yield from _flatten(item, (*path, key if wire[0] == "list" else str(key)))
+        yield from _flatten(item, (*path, key if wire[0] == "list" else str(key)), arrays)
 
 
 def _describe(leaf: Any) -> Any:

@@ -16,6 +16,7 @@ from ._dcp_layouts import require_planned_right
 from ._errors import MismatchError, UsageError
 from ._groups import Call, Team, Timeout, open_doors, torch_distributed
 from ._jobs import Path
+from ._kinds import add_marks
 from ._reports import save_report
 from ._saving import SavingEncoder
 from ._tensors import BUFFER, PLAIN, Tensors, describe_boxes
@@ -96,17 +97,18 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             by_name[item.index.fqn].append(item)
         paths = self._own_plan.planner_data or {}
         tree: dict[Any, Any] = {}
+        encoder = SavingEncoder(tensors, self._options["format"])
         for name, items in by_name.items():
             *parents, last = paths.get(name, (name,))
             node = tree
             for key in parents:
                 node = node.setdefault(key, {})
             if items[0].type == WriteItemType.BYTE_IO:
-                encoder = SavingEncoder(tensors, self._options["format"])
                 node[last] = encoder.encode(_plain_value(items[0], planner), name)
             else:
                 node[last] = _encode_tensor(name, items, planner, tensors, buffers)
-        return _to_wire(tree)
+        add_marks(wire := _to_wire(tree), encoder.marked)
+        return wire
 
 
 def _plain_value(item: Any, planner: Any) -> Any:

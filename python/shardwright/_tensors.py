@@ -91,6 +91,9 @@ class Tensors:
         # What lays itself out for DCP must be refused as a tensor, not pickled as an object.
         return isinstance(value, Sharded) or has_own_layout(type(value))
 
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
     def describe(self, tensor: Any, name: str, role: int | None = None) -> _core.Handle:
         try:
             if isinstance(tensor, Sharded):

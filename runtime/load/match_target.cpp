@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "runtime/load/growing_state.h"
+#include "runtime/load/leaf_sorter.h"
 #include "runtime/load/match_module.h"
 #include "runtime/load/match_optimizer.h"
+#include "runtime/load/pickled_arrays.h"
 #include "runtime/load/target_attributes.h"
 #include "runtime/match/components.h"
 #include "runtime/match/wrappers.h"
@@ -19,14 +21,6 @@ namespace shardwright {
 namespace {
 
 using Node = SavedIndex::Node;
-
-// Whether a value holds something that is loaded in place, and so cannot be replaced as a whole.
-bool has_live_parts(const Value& value) {
-  bool found = is_tensor(value) || value.is<StatefulPtr>() || value.is<PerRank>();
-  for_each_child(value,
-                 [&](const Value&, const Value& child) { found = found || has_live_parts(child); });
-  return found;
-}
 
 bool holds_stateful(const Value& value) {
   bool found = value.is<StatefulPtr>() || value.is<PerRank>();
@@ -64,7 +58,12 @@ class TargetMatcher {
         saved_(saved),
         results_(results),
         matching_(results.matching),
-        replacer_(results.replacer) {}
+        replacer_(results.replacer) {
+    for (const Node& node : saved_.nodes()) {
+      if (node.is_leaf && !is_tensor(*node.value) && holds_pickled_array(*node.value))
+        leaves_with_arrays_.insert(without_wrappers(node.name));
+    }
+  }
 
   void run(const Target& target) {
     if (target.whole != nullptr) {
@@ -73,11 +72,11 @@ class TargetMatcher {
       replacer_.replace(root.name, *target.whole, root.name, *root.value);
     } else if (target.object != nullptr) {
       add_object("", *target.object);
-      subtrees_.emplace_back();
+      sorter_.claim_all();
     } else {
       results_.schedules.note_state("", *target.state);
       add_items("", *target.state, false);
-      find_subtrees(*target.state);
+      sorter_.claim_keys_of(*target.state);
     }
     match_all([&] {
       if (target.whole == nullptr && matching_.mismatch.empty())
@@ -125,8 +124,8 @@ class TargetMatcher {
     match_plain_values();
     check_values();
     if (!may_rename) match_modules(!optimizers_.empty());
-    warn_of_positions();
-    sort_leaves();
+    sorter_.warn_of_positions();
+    sorter_.sort(names_);
   }
 
   void want(std::string name, Want wanted) {
@@ -149,7 +148,7 @@ class TargetMatcher {
 
   // For an optimizer that does not list its parameters, in the target or in the checkpoint.
   void add_by_names(const std::string& name, Dict& optimizer) {
-    optimizer_states_.push_back(bare_path(join_name(name, "state")));
+    sorter_.note_optimizer(name);
     for (const char* key : {"state", "param_groups"})
       add(join_name(name, key), optimizer.at(key), false);
   }
@@ -177,7 +176,9 @@ class TargetMatcher {
     // A scheduler's rates may be tensors, and must still follow their groups.
     const bool is_rearranged =
         is_setting_by_group(last_component(name)) || (grows && context_.policy.may_resize(name));
-    return !has_live_parts(value) || (is_rearranged && !holds_stateful(value));
+    const bool is_saved_whole =
+        !leaves_with_arrays_.empty() && leaves_with_arrays_.contains(without_wrappers(name));
+    return !has_live_parts(value) || ((is_rearranged || is_saved_whole) && !holds_stateful(value));
   }
 
   void add(const std::string& name, Value& value, bool parent_grows, bool is_optional = true) {
@@ -197,29 +198,6 @@ class TargetMatcher {
     if (dict != nullptr) return add_items(name, *dict, grows);
     for_each_child(
         value, [&](const Value& key, Value& child) { add(child_name(name, key), child, grows); });
-  }
-
-  // A flat dict of tensors answers for the whole checkpoint; a dict of modules and the like only
-  // for what lies under its keys.
-  void find_subtrees(const Dict& state) {
-    bool has_tensor = false;
-    bool has_subtree = false;
-    for (const DictItem& item : state) {
-      has_tensor = has_tensor || is_tensor(item.value);
-      has_subtree = has_subtree || (!is_tensor(item.value) && has_live_parts(item.value));
-    }
-    if (has_tensor && !has_subtree) {
-      subtrees_.emplace_back();
-      return;
-    }
-    for (const DictItem& item : state) {
-      // A key such as "module" names a subtree where the checkpoint has it too.
-      const std::string key = key_name(item.key);
-      const auto is_under_key = [&](const Node& node) { return is_under(node.name, key); };
-      const std::string bare = bare_path(key);
-      subtrees_.push_back(bare.empty() && std::ranges::any_of(saved_.nodes(), is_under_key) ? key
-                                                                                            : bare);
-    }
   }
 
   void find_optimizers() {
@@ -256,6 +234,8 @@ class TargetMatcher {
       }
       if (wanted.kind == Want::Kind::module_key) {
         scopes_[wanted.scope].keys.emplace_back(wanted.key, nodes[i]);
+        if (nodes[i] != nullptr && wanted.key.ends_with("_extra_state"))
+          replacer_.note_kinds_under(names_[i], nodes[i]->name);
       } else if (is_tensor(*wanted.value)) {
         match_tensor(names_[i], *wanted.value, nodes[i]);
       }
@@ -291,7 +271,7 @@ class TargetMatcher {
   }
 
   void match_optimizers() {
-    if (optimizers_.empty() && optimizer_states_.empty()) return;
+    if (optimizers_.empty() && !sorter_.has_optimizers()) return;
     std::vector<ModelTensor> tensors;
     for (std::size_t i = 0; i < wants_.size(); ++i) {
       const Want& wanted = wants_[i];
@@ -337,6 +317,8 @@ class TargetMatcher {
       matching_.bindings.push_back({name, name, target});
     } else if (is_tensor(*node->value)) {
       matching_.bindings.push_back({name, node->name, target, entry_of(*node->value)});
+    } else if (const EntryPtr array = entry_of_pickled_array(*node->value)) {
+      matching_.bindings.push_back({name, node->name, target, array});
     } else if (as_per_rank(*node->value) != nullptr) {
       note_misfit(name, target, *node, "PerRank", "mark the target's value PerRank too");
     } else {
@@ -389,71 +371,8 @@ class TargetMatcher {
       const Value checkpoint = Dict{{name, *own}};
       TargetMatcher part(context_, checkpoint, results_);
       part.add(name, target.as<PerRank>().value(), true, false);
-      part.subtrees_.emplace_back();
+      part.sorter_.claim_all();
       part.match_all([] {});
-    }
-  }
-
-  // The parameter that a leaf of an optimizer's state belongs to, with that state's path.
-  std::optional<std::string> optimized_parameter(const std::string& bare) const {
-    std::string owner(parent_name(bare));
-    for (const std::string& state : optimizer_states_) {
-      if (owner != state && is_under(owner, state)) return owner;
-    }
-    return std::nullopt;
-  }
-
-  // Whether the target optimizer has no state at all for the leaf's parameter, as when it has been
-  // frozen since. Under positions that would shift the parameters after it, and stays an error.
-  bool is_of_frozen_parameter(const std::string& bare,
-                              const std::unordered_set<std::string>& optimized) const {
-    const auto parameter = optimized_parameter(bare);
-    return parameter && !optimized.empty() && !optimized.contains(*parameter) &&
-           !is_number(last_component(*parameter));
-  }
-
-  void warn_of_positions() {
-    if (optimizer_states_.empty()) return;
-    for (const Node& node : saved_.nodes()) {
-      const auto* dict = node.value->get_if<Dict>();
-      if (dict == nullptr || dict->empty() || !is_number(key_name(dict->begin()->key)) ||
-          std::ranges::count(optimizer_states_, bare_path(node.name)) == 0) {
-        continue;
-      }
-      matching_.report.warnings.push_back(
-          fmt::format("{} is keyed by position, so the target optimizer's parameters must be in "
-                      "the saved order",
-                      printable(node.name)));
-    }
-  }
-
-  // Uses up the names of the index.
-  void sort_leaves() {
-    std::unordered_set<std::string> optimized;
-    if (!optimizer_states_.empty()) {
-      for (const std::string& name : names_) {
-        if (auto owner = optimized_parameter(without_wrappers(name))) optimized.insert(*owner);
-      }
-    }
-    for (Node& node : saved_.nodes()) {
-      if (!node.is_leaf) continue;
-      if (node.undeclared) {
-        matching_.leftovers.push_back(
-            {DescribedName{node.name, form_of(*node.value)}, *node.undeclared});
-        continue;
-      }
-      if (node.is_taken) {
-        matching_.taken.push_back(std::move(node.name));
-        continue;
-      }
-      const std::string bare = without_wrappers(node.name);
-      const bool is_ours = std::ranges::any_of(subtrees_, [&](const std::string& top) {
-        return is_under(bare, top) || is_under(node.name, top);
-      });
-      const bool is_harmless = !is_ours || node.is_spare || !is_tensor(*node.value) ||
-                               is_of_frozen_parameter(bare, optimized);
-      matching_.leftovers.push_back({DescribedName{node.name, form_of(*node.value)},
-                                     is_harmless ? Leftover::unused : Leftover::unexpected});
     }
   }
 
@@ -463,11 +382,12 @@ class TargetMatcher {
   Matching& matching_;
   Replacer& replacer_;
   GrowingState growing_{saved_, replacer_, context_, matching_};
+  // The checkpoint has no names below these, since a pickled array is no tensor to it.
+  std::unordered_set<std::string> leaves_with_arrays_;
   std::vector<std::string> names_;
   std::vector<Want> wants_;
   std::vector<ModuleScope> scopes_;
-  std::vector<std::string> subtrees_;
-  std::vector<std::string> optimizer_states_;
+  LeafSorter sorter_{saved_, matching_};
   std::vector<ListingOptimizer> optimizers_;
   std::list<Dict> module_states_;
 };

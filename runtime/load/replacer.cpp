@@ -3,7 +3,9 @@
 #include <set>
 #include <utility>
 
+#include "formats/kind_marks.h"
 #include "runtime/load/hyperparameters.h"
+#include "runtime/load/pickled_arrays.h"
 #include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -69,6 +71,12 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
       std::erase_if(unmet_tensors, [&](const std::string& one) { return is_under(one, path); });
       return false;
     }
+    if (own != nullptr && is_tensor(*own)) {
+      if (EntryPtr array = entry_of_pickled_array(node)) node = StoredTensor(std::move(array));
+    } else if (!kinds_.empty()) {
+      if (const auto kind = kinds_.find(under(saved_name)); kind != kinds_.end())
+        matching_.new_records.emplace_back(under(name), kind->second);
+    }
     if (node.is<List>() || node.is<Tuple>() || node.is<Dict>())
       schedules_.follow(under(name), own, node);
     if (own != nullptr) restore_kept_keys(under(name), *own, node);
@@ -99,6 +107,30 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
 void Replacer::note_record(const std::string& name, const Value* own, const Value& saved) {
   if (own == nullptr || without_tensors(*own) != without_tensors(saved))
     matching_.new_records.emplace_back(name, saved);
+}
+
+void Replacer::find_kinds(const std::string& name, const Value& saved) {
+  const auto* dict = saved.get_if<Dict>();
+  if (dict == nullptr) return;
+  for (const DictItem& attribute : dict->attributes()) {
+    if (!is_kind_mark(attribute)) continue;
+    const auto& mark = attribute.key.as<Tuple>();
+    std::string marked = name;
+    for (std::size_t i = 2; i < mark.size(); ++i) marked = child_name(marked, mark[i]);
+    kinds_.emplace(std::move(marked), mark[1]);
+  }
+  for (const DictItem& item : *dict) {
+    if (item.value.is<Dict>()) find_kinds(child_name(name, item.key), item.value);
+  }
+}
+
+void Replacer::note_kinds_under(const std::string& name, const std::string& saved_name) {
+  for (auto kind = kinds_.lower_bound(saved_name);
+       kind != kinds_.end() && kind->first.starts_with(saved_name); ++kind) {
+    if (is_under(kind->first, saved_name))
+      matching_.new_records.emplace_back(name + kind->first.substr(saved_name.size()),
+                                         kind->second);
+  }
 }
 
 // `keep` also holds for a key that the checkpoint lacks.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "runtime/load/schedules.h"
@@ -12,7 +13,9 @@ using StatefulPtr = std::shared_ptr<Stateful>;
 class Replacer {
  public:
   Replacer(const MatchContext& context, Matching& matching, const Schedules& schedules)
-      : context_(context), matching_(matching), schedules_(schedules) {}
+      : context_(context), matching_(matching), schedules_(schedules) {
+    find_kinds("", context.catalog.root);
+  }
 
   /// The state of an object, which gets it back at the end, inner objects before outer ones.
   Value& borrow_state(Stateful& object);
@@ -24,10 +27,13 @@ class Replacer {
   /// Notes that a foreign object is to replace `own`, which may be null, unless the two differ only
   /// in their tensors.
   void note_record(const std::string& name, const Value* own, const Value& saved);
+  /// Passes on the kind marks at and below `saved_name`, for a value that a module decodes itself.
+  void note_kinds_under(const std::string& name, const std::string& saved_name);
   /// Comes after all other finishers have been added.
   void finish();
 
  private:
+  void find_kinds(const std::string& name, const Value& saved);
   void restore_kept_keys(const std::string& name, const Value& old, Value& saved) const;
   const Value& allocate(const EntryPtr& entry);
 
@@ -36,6 +42,8 @@ class Replacer {
   const Schedules& schedules_;
   std::list<std::function<void()>> object_finishers_;
   std::unordered_map<EntryPtr, Value> allocated_;
+  // By saved name; see formats/kind_marks.h.
+  std::map<std::string, Value> kinds_;
 };
 
 }  // namespace shardwright

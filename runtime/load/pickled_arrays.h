@@ -1,0 +1,13 @@
+#pragma once
+
+#include "shard/entry.h"
+
+namespace shardwright {
+
+/// Whether a value is, or holds, a NumPy array of numbers as pickle writes one.
+bool holds_pickled_array(const Value& value);
+
+/// A copy of such an array as a tensor, or null for any other value.
+EntryPtr entry_of_pickled_array(const Value& value);
+
+}  // namespace shardwright
