@@ -20,6 +20,12 @@ bool is_index_name(const std::string& name) {
 
 bool have_equal_bytes(FileSystem& files, const std::string& first, const std::string& second) {
   constexpr std::int64_t kStep = 1 << 20;
+  if (files.kind(first) == PathKind::directory) {
+    return std::ranges::all_of(files.list(first), [&](const std::string& name) {
+      return have_equal_bytes(files, path_inside(first, name, first),
+                              path_inside(second, name, second));
+    });
+  }
   if (files.kind(second) != PathKind::file) return false;
   const auto a = files.open(first);
   const auto b = files.open(second);
@@ -29,6 +35,31 @@ bool have_equal_bytes(FileSystem& files, const std::string& first, const std::st
     if (a->read_string(at, size) != b->read_string(at, size)) return false;
   }
   return true;
+}
+
+// Whether `staged` is a folder with a new file for everything in the folder `old`.
+bool renews_folder(FileSystem& files, const std::string& staged, const std::string& old) {
+  return files.kind(staged) == PathKind::directory &&
+         std::ranges::includes(files.list(staged), files.list(old));
+}
+
+// Such as model.fp16.safetensors, which from_pretrained(variant="fp16") reads, or its index.
+bool is_variant_name(std::string_view name) {
+  const auto lies_between = [&](std::string_view start, std::string_view end) {
+    return name.size() > start.size() + end.size() && name.starts_with(start) &&
+           name.ends_with(end);
+  };
+  return lies_between("model.", ".safetensors") || lies_between("pytorch_model.", ".bin") ||
+         lies_between("model.safetensors.index.", ".json") ||
+         lies_between("pytorch_model.bin.index.", ".json");
+}
+
+// Whether Transformers or Diffusers may read this file where model.safetensors is meant.
+bool is_other_model_weights(std::string_view name) {
+  return name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json" ||
+         is_variant_name(name) ||
+         (name.starts_with("diffusion_pytorch_model") &&
+          (name.ends_with(".safetensors") || name.ends_with(".bin")));
 }
 
 // Many programs keep settings of their own in a config.json.
@@ -99,15 +130,24 @@ std::vector<std::string> DirectoryWriter::find_old(FileSystem& files,
 void DirectoryWriter::refuse_rivals(const std::vector<std::string>& staying) const {
   // PyTorch saves over a DCP checkpoint whatever lies beside it, and none of that is made worse.
   if (format_ == "dcp" && old_.format == "dcp") return;
+  const bool is_in_place = is_same_file(request.source, request.path);
+  // A conversion in place cannot replace weights of another name, and their owner goes on reading
+  // them. Mistral's folders are meant to have both.
+  std::vector<std::string> unreplaced;
+  if (is_in_place && old_.names.empty()) unreplaced = checkpoint_names(staying);
+  std::erase(unreplaced, "consolidated.safetensors");
+  const auto misleads_owner = [&](const std::string& name) {
+    // from_pretrained() applies the adapter to whatever weights lie beside it.
+    if (name == "adapter_config.json") return !is_in_place || old_.names.empty();
+    return std::ranges::count(unreplaced, name) > 0 ||
+           (is_other_model_weights(name) &&
+            (request.weights_dtype || !is_same_file(request.source, final_path(name))));
+  };
   std::vector<std::string> rivals;
   for (const std::string& name : staying) {
     const bool is_index = name == "index.h5" || name == ".metadata" ||
                           name == "model.safetensors" || name.ends_with(".safetensors.index.json");
-    const bool is_older_weights =
-        format_ == "hf" &&
-        (name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json") &&
-        (request.weights_dtype || !is_same_file(request.source, final_path(name)));
-    if (is_index || is_older_weights) rivals.push_back(name);
+    if (is_index || (format_ == "hf" && misleads_owner(name))) rivals.push_back(name);
   }
   if (old_.format != format_) {
     for (const SavedStep& step : steps_among(staying)) rivals.push_back(step.name);
@@ -141,7 +181,9 @@ void DirectoryWriter::require_replaceable(FileSystem& files, const std::string& 
   if (!request.overwrite) publication_.refuse_existing();
   const bool is_model_folder = old_.format == "hf" || old_.format == "bin" ||
                                is_model_config(files, final_path("config.json"));
-  if ((is_data || is_model_folder) && files.kind(final_path(name)) != PathKind::directory) return;
+  if ((is_data || is_model_folder) && (files.kind(final_path(name)) != PathKind::directory ||
+                                       renews_folder(files, path_of(name), final_path(name))))
+    return;
   fail<UsageError>(
       "{}: holds {}, which is no part of a checkpoint, but the new one has a file of that name; "
       "move it away, or write to a new path",
@@ -186,7 +228,14 @@ void DirectoryWriter::pass_on_permissions(FileSystem& files,
     if (std::ranges::binary_search(names_, name))
       permissions = narrowest_permissions(files, request.path, {name});
     if (!permissions) permissions = of_old;
-    if (permissions) files.set_permissions(path_of(name), *permissions);
+    if (!permissions) continue;
+    const std::string path = path_of(name);
+    if (files.kind(path) != PathKind::directory) {
+      files.set_permissions(path, *permissions);
+      continue;
+    }
+    for (const std::string& inner : files.list(path))
+      files.set_permissions(path_inside(path, inner, path), *permissions);
   }
 }
 

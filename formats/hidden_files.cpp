@@ -84,7 +84,13 @@ void HiddenFiles::remove_all(FileSystem& files) {
     // Version 0.1 could leave a user's files in a directory of this name.
     if (own == path("lock") || (own == path("tmp") && files.kind(own) == PathKind::directory))
       continue;
-    for (const std::string& inner : paths_below(files, own)) files.remove(inner);
+    for (const std::string& inner : paths_below(files, own)) {
+      // The only folder that a write makes or replaces holds chat templates.
+      for (const std::string& deeper : paths_below(files, inner)) {
+        if (deeper.ends_with(".jinja")) files.remove(deeper);
+      }
+      files.remove(inner);
+    }
     files.remove(own);
   }
   unlock(files);

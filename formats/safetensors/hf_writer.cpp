@@ -10,6 +10,7 @@
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/layout_writer.h"
 #include "formats/safetensors/model_config.h"
+#include "formats/safetensors/model_weights.h"
 #include "shard/fail.h"
 #include "shard/option_names.h"
 
@@ -72,14 +73,17 @@ void refuse_adapters(const WriteRequest& request, const std::vector<NamedEntry>&
   if (find(".lora_") == tensors.end() && !marked->name.starts_with("base_model.model.")) return;
   fail<UsageError>(
       "{}: the state has PEFT's names, such as {}, under which from_pretrained() would not find "
-      "the "
-      "weights. Merge the adapters first, choose another format, or write it as it is with {}",
+      "the weights. Merge the adapters first, choose another format, or write it as it is with {}",
       printable(request.path), quote(marked->name), whole_snapshot_option());
 }
 
 std::string text_of(FileSystem& files, const std::string& folder, const std::string& name) {
   const auto file = files.open(path_inside(folder, name, folder));
   return file->read_string(0, file->size());
+}
+
+bool is_quantized(const std::string& config) {
+  return config.find("\"quantization_config\"") != std::string::npos;
 }
 
 std::int64_t size_in_bytes(const NamedEntry& tensor) {
@@ -128,13 +132,19 @@ class HfWriter final : public DirectoryWriter {
   }
 
   void examine(FileSystem& files, const std::vector<std::string>& staying) override {
-    assets_folder_ = !request.assets.empty() || request.source.empty()
-                         ? request.assets
-                         : assets_beside(files, request.source);
+    if (!request.source.empty()) source_folder_ = assets_beside(files, request.source);
+    assets_folder_ = request.assets.empty() ? source_folder_ : request.assets;
     if (!assets_folder_.empty()) assets_ = list_assets(files, assets_folder_);
-    refuse_stale_assets(files, staying);
     made_ = request.own_assets;
-    state_dtype(files, staying);
+    // A live model that is no longer quantised has no use for the settings of its base.
+    if (made_.contains(kConfig) && !is_quantized(made_[kConfig]))
+      std::erase_if(assets_, is_quantizer_config);
+    for (const std::string& name : assets_) {
+      if (!made_.contains(name))
+        require_whole_asset(files, path_inside(assets_folder_, name, assets_folder_));
+    }
+    refuse_stale_assets(files, with_templates(files, request.path, staying));
+    fit_config(files, staying);
     std::erase_if(assets_, [&](const std::string& name) { return made_.contains(name); });
     if (made_.contains(kConfig) || std::ranges::binary_search(assets_, kConfig) ||
         std::ranges::binary_search(staying, kConfig)) {
@@ -158,6 +168,9 @@ class HfWriter final : public DirectoryWriter {
   void refuse_stale_assets(FileSystem& files, const std::vector<std::string>& staying) const {
     std::set<AssetKind> changed;
     for (const std::string& name : assets_) {
+      if (made_.contains(name) &&
+          files.kind(path_inside(assets_folder_, name, assets_folder_)) == PathKind::missing)
+        continue;
       if (!std::ranges::binary_search(staying, name) ||
           text_of(files, assets_folder_, name) != text_of(files, request.path, name)) {
         changed.insert(kind_of_asset(name));
@@ -171,19 +184,61 @@ class HfWriter final : public DirectoryWriter {
     refuse_beside(stale);
   }
 
-  // from_pretrained() casts the weights to the dtype that the configuration names.
-  void state_dtype(FileSystem& files, const std::vector<std::string>& staying) {
+  // A configuration that is not the live model's own was written for other weights than these.
+  void fit_config(FileSystem& files, const std::vector<std::string>& staying) {
     const bool is_copied = std::ranges::binary_search(assets_, kConfig);
-    if (!request.weights_dtype || (!is_copied && !std::ranges::binary_search(staying, kConfig)))
+    if (made_.contains(kConfig) || (!is_copied && !std::ranges::binary_search(staying, kConfig)))
       return;
-    const std::string config = text_of(files, is_copied ? assets_folder_ : request.path, kConfig);
-    made_[kConfig] = config_with_dtype(config, *request.weights_dtype);
+    const std::string& folder = is_copied ? assets_folder_ : request.path;
+    const std::string config = text_of(files, folder, kConfig);
+    std::optional<DType> dtype = request.weights_dtype;
+    // Many programs keep settings of their own in a config.json.
+    if (is_copied || !config_text(config, "model_type").empty()) {
+      refuse_hidden_weights(files, folder, config);
+      if (!dtype) dtype = changed_dtype(files, folder, config);
+    }
+    if (dtype) made_[kConfig] = config_with_dtype(config, *dtype);
+  }
+
+  // Names that differ from the source's own are what a policy has asked for.
+  void refuse_hidden_weights(FileSystem& files, const std::string& folder,
+                             const std::string& config) const {
+    if (request.whole_snapshot || is_same_file(folder, source_folder_)) return;
+    const std::string prefix = hiding_prefix(files, tensors_, folder, config);
+    if (prefix.empty()) return;
+    fail<UsageError>(
+        "{}: the names start with {}, unlike those of the weights in {}, so from_pretrained() "
+        "would find none of them. {} the rule `strip_prefix: {}`, or write them as they are with "
+        "{}",
+        printable(request.path), quote(prefix + "."), printable(folder),
+        request.source.empty() ? "Save the model that lies under that name, convert with"
+                               : "Give a policy with",
+        printable(prefix), whole_snapshot_option());
+  }
+
+  // from_pretrained() casts the weights to the dtype that the configuration names, if it names one.
+  std::optional<DType> changed_dtype(FileSystem& files, const std::string& folder,
+                                     const std::string& config) const {
+    std::string name = config_text(config, "dtype");
+    if (name.empty()) name = config_text(config, "torch_dtype");
+    const std::optional<DType> stated = parse_dtype(name);
+    if (!stated || is_quantized(config)) return std::nullopt;
+    const std::optional<DType> better = better_dtype(tensors_, *stated);
+    // A model that is only written again keeps the configuration that its author gave it.
+    if (better && is_same_file(folder, source_folder_) &&
+        better_dtype(weights_in(files, folder), *stated) == better)
+      return std::nullopt;
+    return better;
   }
 
   void complete(FileSystem& files, const std::vector<std::string>& /*receipts*/) override {
-    for (const std::string& name : assets_)
+    for (const std::string& name : assets_) {
+      if (name.starts_with(kTemplateFolder)) files.make_directories(path_of(kTemplateFolder));
       copy_file(files, path_inside(assets_folder_, name, assets_folder_), path_of(name),
                 request.sync);
+      if (request.sync && name.starts_with(kTemplateFolder))
+        files.sync_directory(path_of(kTemplateFolder));
+    }
     for (const auto& [name, text] : made_) write_small_file(files, name, text);
     if (file_count() == 1) return;
     std::int64_t total = 0;
@@ -208,6 +263,7 @@ class HfWriter final : public DirectoryWriter {
 
   std::vector<NamedEntry> tensors_;
   std::vector<std::size_t> starts_{0};
+  std::string source_folder_;
   std::string assets_folder_;
   // The assets that are copied from that folder, and the text of those that are made.
   std::vector<std::string> assets_;

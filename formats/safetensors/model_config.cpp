@@ -27,11 +27,41 @@ std::string_view take_token(std::string_view& json) {
 
 }  // namespace
 
+bool is_model_dtype(DType dtype) {
+  constexpr std::array kModelTypes{DType::float16, DType::bfloat16, DType::float32, DType::float64};
+  return std::ranges::count(kModelTypes, dtype) > 0;
+}
+
+std::string config_text(std::string_view config, std::string_view key) {
+  const std::string quoted = fmt::format("\"{}\"", key);
+  std::string_view previous;
+  bool is_wanted = false;
+  for (std::int64_t depth = 0; !config.empty();) {
+    const std::string_view token = take_token(config);
+    if (token == "[" || kJsonSpace.find(token[0]) != kJsonSpace.npos) continue;
+    if (is_wanted) return token[0] == '"' ? std::string(token.substr(1, token.size() - 2)) : "";
+    if (token == "{") ++depth;
+    if (token == "}") --depth;
+    is_wanted = depth == 1 && token == ":" && previous == quoted;
+    previous = token;
+  }
+  return {};
+}
+
+bool is_cut_short(std::string_view json) {
+  std::int64_t depth = 0;
+  while (!json.empty()) {
+    const char first = take_token(json)[0];
+    if (first == '{' || first == '[') ++depth;
+    if (first == '}' || first == ']') --depth;
+  }
+  return depth > 0;
+}
+
 // The text is edited and not parsed, since Python writes NaN and Infinity, which JSON lacks.
 std::string config_with_dtype(std::string_view config, DType dtype) {
-  constexpr std::array kModelTypes{DType::float16, DType::bfloat16, DType::float32, DType::float64};
   const std::size_t start = config.find_first_not_of(kJsonSpace);
-  if (std::ranges::count(kModelTypes, dtype) == 0 || start == config.npos || config[start] != '{')
+  if (!is_model_dtype(dtype) || start == config.npos || config[start] != '{')
     return std::string(config);
 
   const std::string name = fmt::format("\"{}\"", to_string(dtype));

@@ -7,6 +7,16 @@
 
 namespace shardwright::safetensors {
 
+/// Whether from_pretrained() can build a model in this dtype.
+bool is_model_dtype(DType dtype);
+
+/// The text that a `config.json` has under a key of its top level, or the first of a list of them.
+/// Empty if there is none.
+std::string config_text(std::string_view config, std::string_view key);
+
+/// Whether this JSON, which has no comments, ends inside an object or a list.
+bool is_cut_short(std::string_view json);
+
 /// The text of a `config.json` that says that the weights have this dtype, in its sub-models' parts
 /// too, and is otherwise the same. It is unchanged if it is no JSON object, or if from_pretrained()
 /// cannot build a model in this dtype.
