@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "formats/io/local_path.h"
+#include "formats/misleading_names.h"
 #include "formats/publication.h"
 #include "runtime/group/deferred_signals.h"
 #include "shard/binary.h"
@@ -102,6 +103,8 @@ std::string WriteJob::prepare(Communicator& group) {
         return std::string();
       },
       [&](std::vector<std::string>&) {
+        // Only this rank may look at the destination, so chosen_format() cannot decide this.
+        if (options_.format.empty() && !make_writer_) refuse_misleading_name(files_, request_.path);
         writer_->prepare(files_);
         BinaryWriter out;
         out.number(writer_->preparation.generation);

@@ -1,0 +1,163 @@
+"""An hf folder loads as the model that was written, whatever lay in it or came with the assets."""
+
+import json
+import os
+import shutil
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import shardwright as sw
+from harness import assert_same_tensors, refusal, shardwright
+from test_exports import llama, pretrained
+
+
+@pytest.fixture
+def base(tmp_path):
+    llama().half().save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_a_merged_model_is_not_written_beside_its_adapter(tmp_path, base):
+    adapted = peft.get_peft_model(pretrained(base), peft.LoraConfig(target_modules=["v_proj"]))
+    adapted.save_pretrained(out := tmp_path / "out")
+    before = contents(out)
+    with pytest.raises(sw.UsageError, match=r"adapter_config\.json"):
+        sw.save(adapted.merge_and_unload(), out, "hf", overwrite=True)
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("name", ["adapter_model", "diffusion_pytorch_model", "open_clip_model"])
+def test_a_conversion_in_place_does_not_leave_the_old_weights_to_their_owner(tmp_path, name):
+    save_file({"w": torch.ones(2)}, tmp_path / f"{name}.safetensors")
+    how = ("--to", "hf", "--dtype", "float16", "--overwrite")
+    assert name in refusal("convert", tmp_path, tmp_path, *how)
+    assert os.listdir(tmp_path) == [f"{name}.safetensors"]
+
+
+@pytest.mark.parametrize("size", ["1GB", "1KB"])
+def test_another_models_variant_is_not_left_beside_the_new_weights(base, size):
+    llama().save_pretrained(base, variant="fp16", max_shard_size=size)
+    before = contents(base)
+    with pytest.raises(sw.UsageError, match="fp16"):
+        sw.save(llama(), base, "hf", overwrite=True)
+    assert contents(base) == before
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+@pytest.mark.parametrize("prefix", ["net", "learner.policy"])
+def test_names_that_the_assets_prove_wrong_are_refused(tmp_path, prefix, has_head):
+    model, base, out = llama(), tmp_path / "base", tmp_path / "out"
+    (model if has_head else model.model).save_pretrained(base)
+    torch.save(model.state_dict(prefix=f"{prefix}."), tmp_path / "a.pt")
+    command = ("convert", tmp_path / "a.pt", out, "--to", "hf", "--assets", base)
+    assert f"`strip_prefix: {prefix}`" in refusal(*command)
+    (policy := tmp_path / "p.yaml").write_text(f"rules: [strip_prefix: {prefix}]")
+    shardwright(*command, "--policy", policy)
+    assert_same_tensors(dict(pretrained(out).state_dict()), dict(model.state_dict()))
+
+
+def test_other_heads_and_other_names_are_written(tmp_path, base):
+    model = llama()
+    model.model.save_pretrained(headless := tmp_path / "headless")
+    cases = [
+        (model.model.state_dict(), base),
+        (model.state_dict(), headless),
+        (transformers.LlamaForSequenceClassification(model.config).state_dict(), base),
+        ({f"w{i}": tensor for i, tensor in enumerate(model.state_dict().values())}, base),
+    ]
+    for i, (state, assets) in enumerate(cases):
+        sw.save(state, tmp_path / str(i), "hf", assets=assets)
+        assert list(sw.read(tmp_path / str(i))) == list(state)
+
+
+def test_the_configuration_states_the_dtype_of_the_weights(tmp_path, base):
+    def stated(state):
+        sw.save(state, tmp_path / "out", "hf", assets=base, overwrite=True)
+        return json.loads((tmp_path / "out/config.json").read_text())["dtype"]
+
+    state = dict(llama().state_dict())
+    state["lm_head.weight"][0, 0] = 1e5
+    assert stated(state) == "float32"
+    assert pretrained(tmp_path / "out").lm_head.weight[0, 0] == 1e5
+    assert stated({k: v if "norm" in k else v.bfloat16() for k, v in state.items()}) == "bfloat16"
+    assert stated({k: v.char() if "proj" in k else v for k, v in state.items()}) == "float16"
+
+    (policy := tmp_path / "p.yaml").write_text('rules: [cast: {match: "*", to: bfloat16}]')
+    shardwright("convert", base, tmp_path / "cast", "--to", "hf", "--policy", policy)
+    assert pretrained(tmp_path / "cast").dtype == torch.bfloat16
+
+    save_file(state, base / "model.safetensors")
+    shardwright("convert", base, tmp_path / "again", "--to", "hf")
+    assert (tmp_path / "again/config.json").read_bytes() == (base / "config.json").read_bytes()
+
+
+def test_every_file_of_a_tokenizer_or_quantiser_comes_along(tmp_path, base):
+    names = ["normalizer.json", "prophetnet.tokenizer", "entity_vocab.json", "target_vocab.json"]
+    names += ["qwen.tiktoken", "dict.txt", "quantize_config.json", "hf_quant_config.json"]
+    for name in names:
+        (base / name).write_text("{}")
+    shardwright("convert", base, tmp_path / "out", "--to", "hf")
+    assert contents(tmp_path / "out").keys() == contents(base).keys()
+
+
+def test_named_chat_templates_are_copied_and_replaced(tmp_path, base):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    out = tmp_path / "out"
+    for text in ("first", "first", "second"):
+        tokenizer.chat_template = {"default": "plain", "tool_use": text}
+        tokenizer.save_pretrained(base)
+        shardwright("convert", base, out, "--to", "hf", "--overwrite")
+        loaded = transformers.AutoTokenizer.from_pretrained(out)
+        assert loaded.chat_template == tokenizer.chat_template
+        assert sorted(os.listdir(out)) == sorted(os.listdir(base))
+
+    (base / "additional_chat_templates/tool_use.jinja").write_text("third")
+    for name, said in (("notes.txt", "additional_chat_templates"), ("rag.jinja", "rag.jinja")):
+        (out / "additional_chat_templates" / name).write_text("precious")
+        before = contents(out)
+        assert said in refusal("convert", base, out, "--to", "hf", "--overwrite")
+        assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("tokenizer.json", None, "link"),
+        ("config.json", '{"a": "}", "b":', "truncated"),
+        ("tokenizer_config.json", "", "empty"),
+        ("tokenizer.model", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    ],
+)
+def test_a_damaged_asset_is_refused(tmp_path, base, name, text, cause):
+    if text is None:
+        (base / name).symlink_to("gone")
+    else:
+        (base / name).write_text(text)
+    with pytest.raises(sw.Error, match=f"{name}: .*{cause}"):
+        sw.save(llama().state_dict(), tmp_path / "out", "hf", assets=base)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["x.pth.tar", "x.gguf", "x.npz", "x.ONNX"])
+def test_a_name_that_promises_another_format_needs_a_format(tmp_path, name):
+    path, state = tmp_path / name, {"w": torch.ones(2)}
+    with pytest.raises(sw.UsageError, match='format="torch"'):
+        sw.save(state, path)
+    assert os.listdir(tmp_path) == []
+    sw.save(state, path, "hdf5")
+    sw.save({"w": torch.zeros(2)}, path, overwrite=True)
+    assert sw.read(path)["w"].tolist() == [0, 0]
+    shutil.move(path, source := tmp_path / "source")
+    assert "--to torch" in refusal("convert", source, path)
+    shardwright("convert", source, path, "--to", "torch")
+    assert torch.load(path)["w"].tolist() == [0, 0]
