@@ -134,7 +134,7 @@ def test_lazy_bits_and_byte_orders_are_saved_by_value_and_refused_as_targets(tmp
     }
     for cause, (value, expected) in kinds.items():
         sw.save({"w": value}, tmp_path / cause)
-        assert_bit_equal(sw.read(tmp_path / cause)["w"], expected)
+        assert_bit_equal(sw.read(tmp_path / cause, library="torch")["w"], expected)
         assert sw.diff({"w": value}, {"w": expected}) == []
         with pytest.raises(sw.UsageError, match=f"'w' .*{cause}"):
             sw.load({"w": value}, tmp_path / cause)
