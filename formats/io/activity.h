@@ -10,19 +10,19 @@ namespace shardwright {
 class ActivityListener {
  public:
   explicit ActivityListener(std::function<void()> listen)
-      : listen_(std::move(listen)), outer_(std::exchange(innermost_, this)) {}
+      : listen_(std::move(listen)), outer_(std::exchange(innermost, this)) {}
   ActivityListener(const ActivityListener&) = delete;
   ActivityListener& operator=(const ActivityListener&) = delete;
-  ~ActivityListener() { innermost_ = outer_; }
+  ~ActivityListener() { innermost = outer_; }
 
   /// For a file system to call.
   static void notify() {
-    for (const ActivityListener* each = innermost_; each != nullptr; each = each->outer_)
+    for (const ActivityListener* each = innermost; each != nullptr; each = each->outer_)
       each->listen_();
   }
 
  private:
-  static inline thread_local ActivityListener* innermost_ = nullptr;
+  static inline thread_local ActivityListener* innermost = nullptr;
   std::function<void()> listen_;
   ActivityListener* outer_;
 };

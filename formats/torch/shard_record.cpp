@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/malformed.h"
+#include "shard/entry.h"
 #include "shard/geometry.h"
 
 namespace shardwright::torch_save {

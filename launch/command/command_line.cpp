@@ -207,9 +207,9 @@ CommandLine parse_command_line(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
-    return {.help = app.help()};
+    return {.arguments = Arguments{}, .help = app.help()};
   } catch (const CLI::CallForVersion&) {
-    return {.help = app.version() + "\n"};
+    return {.arguments = Arguments{}, .help = app.version() + "\n"};
   } catch (const CLI::ParseError& error) {
     const bool is_unknown = app.get_subcommands().empty() && argc > 1;
     fail<UsageError>("{}; see shardwright --help",

@@ -1,5 +1,7 @@
 #include "runtime/load/match_optimizer.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <unordered_set>
 #include <utility>

@@ -1,5 +1,7 @@
 #include "runtime/load/pair_parameters.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <set>
 

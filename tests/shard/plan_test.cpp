@@ -21,7 +21,7 @@ class Planner : public ::testing::Test {
  protected:
   EntryPtr stored(const Shape& shape, std::int64_t offset, Checksum checksum = {}) const {
     return make_entry(DType::float32, shape,
-                      {{file, nullptr, checksum}, offset, row_major_strides(shape, 4)});
+                      {Source{file, nullptr, checksum}, offset, row_major_strides(shape, 4)});
   }
 
   Tensor want(const EntryPtr& entry, const Box& box) {
@@ -93,9 +93,9 @@ TEST_F(Planner, AnEmptyBoxNeedsNoReadAndMemoryNeedsACopy) {
 }
 
 TEST_F(Planner, AHoleIsAnErrorThatNamesTheTensor) {
-  const StoredView view{{file}, 0, {4}};
-  const EntryPtr holed =
-      make_chunked_entry(DType::float32, {8}, {{{{0}, {3}}, view}, {{{4}, {4}}, view}}, "index");
+  const StoredView view{Source{file}, 0, {4}};
+  const EntryPtr holed = make_chunked_entry(
+      DType::float32, {8}, {{Box{{0}, {3}}, view}, {Box{{4}, {4}}, view}}, "index");
   EXPECT_THAT(error_of<FormatError>([&] {
                 want(holed, {{0}, {8}});
               }),
@@ -137,7 +137,7 @@ TEST_F(Planner, AnyPlanFetchesEachElementOnceFromItsPlaceWithinItsLimits) {
       box.shape[d] = dice.between(1, static_cast<int>(shape[d] - box.offset[d]));
     }
     pieces.clear();
-    const StoredView view{{file, nullptr, checksum}, begin, strides};
+    const StoredView view{Source{file, nullptr, checksum}, begin, strides};
     const std::span<float> found =
         want(make_entry(DType::float32, shape, view), box).values<float>();
     std::ranges::fill(found, 0);

@@ -55,8 +55,9 @@ struct SaveOptions {
 };
 
 struct ConvertOptions {
-  /// How to write; its group does the whole conversion.
-  SaveOptions output;
+  /// How to write; its group does the whole conversion. With GCC 12, write `.output =
+  /// SaveOptions{...}` if a later initialiser may throw: it destroys a bare `{...}` twice.
+  SaveOptions output = SaveOptions();
   Policy policy;
   /// Shards of a sharded format; 0 means one for each rank.
   int shards = 0;

@@ -100,7 +100,7 @@ class EngineReads : public ::testing::TestWithParam<std::tuple<bool, Sum>> {
                           kSalt};
   const EntryPtr entry =
       make_entry(DType::int32, {kRows, kColumns},
-                 {{std::make_shared<SourceFile>(SourceFile{path}), nullptr, checksum},
+                 {Source{std::make_shared<SourceFile>(SourceFile{path}), nullptr, checksum},
                   kHeader,
                   {kColumns * 4, 4}});
   const Box all = Box::whole(entry->shape);
@@ -253,7 +253,7 @@ TEST(EngineFiles, MoreFilesThanItKeepsOpen) {
   for (int i = 0; i < kFiles; ++i) {
     expected += static_cast<char>(i);
     const SourceFile file{scratch.write(std::to_string(i), expected.substr(i))};
-    chunks.push_back({{{i}, {1}}, {{std::make_shared<SourceFile>(file)}, 0, {1}}});
+    chunks.push_back({Box{{i}, {1}}, {Source{std::make_shared<SourceFile>(file)}, 0, {1}}});
   }
   const EntryPtr entry = make_chunked_entry(DType::uint8, {kFiles}, chunks, "index");
   Engine engine(local_file_system(), {.threads = 3});

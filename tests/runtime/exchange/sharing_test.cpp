@@ -31,7 +31,8 @@ TEST(Stripes, HoldEachElementOnceAndInTheStripeOfItsFirstByte) {
   std::mt19937 random(3);
   std::vector<std::byte> target(1 << 16);
   for (int trial = 0; trial < 300; ++trial) {
-    Piece piece{.offset = static_cast<std::int64_t>(random() % 100),
+    Piece piece{.source = Source{},
+                .offset = static_cast<std::int64_t>(random() % 100),
                 .target = target.data(),
                 .conversion = Conversion(DType::int32)};
     std::int64_t target_stride = 4;

@@ -250,11 +250,10 @@ TEST(LayoutRules, RandomChainsGiveWhatWholeTensorsDoAndRunBackwards) {
     const auto convert_at_random = [&](const std::string& from, const std::string& to,
                                        const Policy& policy) {
       convert(from, to,
-              {{.format = dice.one_of({"hdf5", "dcp", "torch", "safetensors"}),
-                .sync = false,
-                .threads = 1},
-               policy,
-               dice.between(1, 3)});
+              {SaveOptions{.format = dice.one_of({"hdf5", "dcp", "torch", "safetensors"}),
+                           .sync = false,
+                           .threads = 1},
+               policy, dice.between(1, 3)});
     };
     const std::string stem = scratch.path(std::to_string(seed));
     save({{"w", Tensor::from_blob(start["w"].values.data(), shape, DType::int32)}}, stem + ".pt",
