@@ -171,7 +171,7 @@ std::vector<std::string> DirectoryWriter::staged_names(
        without_bookkeeping(files.list(publication_.hidden().path(kStagingSuffix))))
     all.insert(std::move(name));
   std::vector<std::string> names(all.begin(), all.end());
-  std::ranges::stable_partition(names, std::not_fn(is_index_name));
+  std::stable_partition(names.begin(), names.end(), std::not_fn(is_index_name));
   return names;
 }
 

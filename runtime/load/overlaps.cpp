@@ -112,7 +112,7 @@ std::vector<const Binding*> find_overlapping(const std::list<Binding>& bindings)
     first = last;
   }
   std::ranges::sort(found);
-  found.erase(std::ranges::unique(found).begin(), found.end());
+  found.erase(std::unique(found.begin(), found.end()), found.end());
   return found;
 }
 
