@@ -1,6 +1,7 @@
 """The shipped policies. The middle of each trip is checked by a model that runs in that layout."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,10 @@ def test_through_megatrons_own_model_on_two_ranks_and_back(llama, tmp_path):
     config = transformers.GPT2Config(
         **SIZES | {"num_attention_heads": 4}, **settings, tie_word_embeddings=False
     )
-    gpt2 = published(transformers.GPT2LMHeadModel(config), tmp_path)
+    gpt2 = published(transformers.GPT2LMHeadModel(config), tmp_path / "gpt2")
+    # This test puts more checkpoints into the folder, which the other tests convert as a whole.
+    shutil.copy(llama.with_suffix(".logits.pt"), tmp_path / "llama.logits.pt")
+    llama = shutil.copytree(llama, tmp_path / "llama")
     policies = {llama: "megatron-llama", gpt2: "megatron-gpt2"}
     for folder, policy in policies.items():
         backwards = "--policy", policy, "--reverse", "--set", "tp=2", "--shards", 2

@@ -1,7 +1,6 @@
 """sw.profile_memory."""
 
 import ctypes
-import gc
 import json
 import mmap
 import os
@@ -29,21 +28,28 @@ def resident():
     return (pages - of_files) * mmap.PAGESIZE
 
 
+PLANTED = """
+import json, mmap, sys, numpy, torch, shardwright as sw
+MIB = 1 << 20
+before = numpy.ones(500 * MIB, numpy.uint8)  # before
+kept = []
+with sw.profile_memory(sys.argv[1]) as profile:
+    untouched = mmap.mmap(-1, 1024 * MIB)  # mapping
+    for step in range(12):
+        kept.append(numpy.ones(4 * MIB, numpy.uint8))  # leak
+        if step == 1:
+            torch.ones(200 * MIB, dtype=torch.uint8)  # spike
+        profile.step()
+    del before, untouched
+print(json.dumps(vars(profile.result)))
+"""
+
+
 def test_a_spike_and_a_leak_are_named_and_nothing_else_is_blamed(tmp_path):
-    before = numpy.ones(500 * MIB, numpy.uint8)  # before
-    kept = []
-    # Or what earlier tests have freed would be used again, or given back, inside the scope.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    with sw.profile_memory(tmp_path) as profile:
-        untouched = mmap.mmap(-1, 1024 * MIB)  # mapping
-        for step in range(12):
-            kept.append(numpy.ones(4 * MIB, numpy.uint8))  # leak
-            if step == 1:
-                torch.ones(200 * MIB, dtype=torch.uint8)  # spike
-            profile.step()
-        del before, untouched
-    assert vars(profile.result).items() <= assert_planted_is_found(tmp_path).items()
+    # In a process of its own, since the heap that earlier tests leave changes what is resident.
+    (script := tmp_path / "planted.py").write_text(PLANTED)
+    result = json.loads(run(sys.executable, script, tmp_path / "report").stdout)
+    assert result.items() <= assert_planted_is_found(tmp_path / "report").items()
 
 
 def test_a_training_loop_that_saves_and_leaks_nothing_has_no_growth(tmp_path):

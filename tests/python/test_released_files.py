@@ -3,9 +3,9 @@
 from collections import OrderedDict
 
 import pytest
-import shardwright as sw
 import torch
 
+import shardwright as sw
 from programs import ROOT
 
 FOLDER = ROOT / "tests/fixtures/annex-1"
