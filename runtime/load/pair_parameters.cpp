@@ -24,6 +24,27 @@ std::vector<std::size_t> group_sizes(const Value& groups) {
   return sizes;
 }
 
+// Whether the groups' settings show that they are the saved ones, in another order.
+bool are_groups_reordered(const Value& own, const Value& saved) {
+  const auto settings_of = [](const Value& groups) {
+    std::vector<List> settings;
+    for (const Value& value : groups.as<List>()) {
+      const Dict& group = value.as<Dict>();
+      List& list = settings.emplace_back();
+      // A scheduler changes the rate, and notes the one that the group was made with.
+      for (const char* key :
+           {group.contains("initial_lr") ? "initial_lr" : "lr", "weight_decay", "name"}) {
+        const Value* setting = group.find(key);
+        list.push_back(setting != nullptr && !is_tensor(*setting) ? *setting : Value());
+      }
+    }
+    return settings;
+  };
+  const std::vector<List> first = settings_of(own);
+  const std::vector<List> second = settings_of(saved);
+  return first != second && std::ranges::is_permutation(first, second);
+}
+
 Parameters with_names(Parameters parameters, const Value& names) {
   for (std::size_t i = 0; i < parameters.size(); ++i)
     parameters[i].name = names.as<List>().at(i).as<std::string>();
@@ -309,6 +330,11 @@ class ParameterPairer {
           "{} can only be matched by position, but its groups have [{}] parameters in the target "
           "and [{}] in the checkpoint",
           quote(name_), fmt::join(own_sizes, ", "), fmt::join(saved_sizes, ", "));
+    } else if (are_groups_reordered(optimizer_.at("param_groups"), in_file_.groups)) {
+      pairs_.fault = fmt::format(
+          "{} can only be matched by position, and its groups' settings show that they are in "
+          "another order than in the checkpoint; build them in the saved order",
+          quote(name_));
     }
     for (std::size_t i = 0; i < wanted_.size(); ++i) pairs_.positions.emplace_back(i);
     pairs_.is_unchecked = !is_checked;

@@ -59,8 +59,13 @@ class EmulatedCuda : public ::testing::Test {
 
 TEST_F(EmulatedCuda, TheHostCannotTouchDeviceMemory) {
   auto* const memory = static_cast<volatile char*>(gpu.memory);
+  // A sanitizer's handler would turn the signal into an exit status.
+  struct sigaction usual {};
+  sigaction(SIGSEGV, nullptr, &usual);
+  std::signal(SIGSEGV, SIG_DFL);
   EXPECT_EXIT(*memory = 1, ::testing::KilledBySignal(SIGSEGV), "");
   EXPECT_EXIT(std::exit(*memory), ::testing::KilledBySignal(SIGSEGV), "");
+  sigaction(SIGSEGV, &usual, nullptr);
 }
 
 TEST_F(EmulatedCuda, WorkHappensOnlyAsFarAsItIsWaitedFor) {

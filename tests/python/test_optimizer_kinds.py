@@ -120,3 +120,32 @@ def test_state_on_the_meta_device_that_is_not_loaded(tmp_path):
 def test_a_lazy_model_is_loaded_with_its_optimizer(tmp_path, how):
     saved, target = (build(torch.optim.Adam, lazy=True) for _ in range(2))
     assert_resumes(saved, target, tmp_path / "saved", how)
+
+
+@pytest.mark.parametrize("setting", ["lr", "weight_decay"])
+def test_groups_by_position_in_another_order_are_refused(tmp_path, setting):
+    def build(order):
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in "ab"})
+        groups = [
+            {"params": model[name].parameters(), setting: {"a": 0.1, "b": 0.2}[name]}
+            for name in order
+        ]
+        optimizer = torch.optim.Adam(groups)
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        }
+
+    saved = build("ab")
+    (saved["model"].a.weight.sum() + 5 * saved["model"].b.weight.sum()).backward()
+    saved["optimizer"].step()
+    saved["scheduler"].step()
+    torch.save({key: value.state_dict() for key, value in saved.items()}, tmp_path / "a.pt")
+    with pytest.raises(sw.MismatchError, match="another order"):
+        sw.load(build("ba"), tmp_path / "a.pt")
+    sw.load(same := build("ab"), tmp_path / "a.pt")
+    assert torch.equal(
+        same["optimizer"].state[same["model"].b.weight]["exp_avg"],
+        saved["optimizer"].state[saved["model"].b.weight]["exp_avg"],
+    )
