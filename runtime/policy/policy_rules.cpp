@@ -142,6 +142,14 @@ PolicyRules PolicyRules::reversed() const {
   return inverse;
 }
 
+bool PolicyRules::keeps(std::string_view name) const {
+  if (keep_.patterns().empty()) return false;
+  for (std::size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
+    if (keep_.matches(name.substr(0, dot))) return true;
+  }
+  return keep_.matches(name);
+}
+
 void PolicyRules::set_number(const std::string& name, std::int64_t value) {
   if (!words_.contains(name)) {
     fail<PolicyError>(

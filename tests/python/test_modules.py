@@ -237,6 +237,13 @@ def test_a_meta_buffer_that_is_not_saved_is_named(saved):
         sw.load(target, saved(network().state_dict()))
 
 
+def test_keeping_a_submodule_keeps_all_that_is_in_it(saved):
+    source, target = network().state_dict(), network()
+    expected = source | {f"2.{key}": value.clone() for key, value in target[2].state_dict().items()}
+    sw.load({"m": target}, saved({"m": source}), {"keep": ["m.2"]})
+    assert_same_tensors(target.state_dict(), expected)
+
+
 def test_a_tied_target_refuses_an_untied_file(saved):
     with pytest.raises(sw.MismatchError, match="one tensor in the target"):
         sw.load(tied(), saved(network().state_dict()))
