@@ -77,6 +77,22 @@ void refuse_adapters(const WriteRequest& request, const std::vector<NamedEntry>&
       printable(request.path), quote(marked->name), whole_snapshot_option());
 }
 
+// PyTorch's AveragedModel keeps the model under "module", beside its counter.
+void refuse_averaged_model(const WriteRequest& request, const std::vector<NamedEntry>& tensors) {
+  const Value& root = request.catalog.root;
+  const auto is_inside = [](const NamedEntry& one) { return one.name.starts_with("module."); };
+  if (request.whole_snapshot || !root.is<Dict>() || !root.as<Dict>().contains("n_averaged") ||
+      std::ranges::none_of(tensors, is_inside)) {
+    return;
+  }
+  fail<UsageError>(
+      "{}: the state is an AveragedModel's, under whose names from_pretrained() would not find the "
+      "weights. Pick them {}, or write everything with {}",
+      printable(request.path),
+      for_caller({"with --select module", "by saving its module", "with `select: module`"}),
+      whole_snapshot_option());
+}
+
 std::string text_of(FileSystem& files, const std::string& folder, const std::string& name) {
   const auto file = files.open(path_inside(folder, name, folder));
   return file->read_string(0, file->size());
@@ -96,6 +112,7 @@ class HfWriter final : public DirectoryWriter {
       : DirectoryWriter(request, "hf"), tensors_(distinctly_named_tensors(request)) {
     refuse_snapshot(request);
     refuse_adapters(request, tensors_, ".base_layer.");
+    refuse_averaged_model(request, tensors_);
     if (request.max_shard_size < 1)
       fail<UsageError>("the largest size of a shard must be above zero");
     std::int64_t filled = 0;
@@ -204,7 +221,16 @@ class HfWriter final : public DirectoryWriter {
   void refuse_hidden_weights(FileSystem& files, const std::string& folder,
                              const std::string& config) const {
     if (request.whole_snapshot || is_same_file(folder, source_folder_)) return;
-    const std::string prefix = hiding_prefix(files, tensors_, folder, config);
+    const std::set<std::string> names = weight_names_in(files, folder);
+    if (are_named_otherwise(tensors_, names)) {
+      fail<UsageError>(
+          "{}: names such as {} are unlike those of the weights in {}, such as {}, so "
+          "from_pretrained() would not find them. Rename them with a policy, or write them as they "
+          "are with {}",
+          printable(request.path), quote(tensors_.front().name), printable(folder),
+          quote(*names.begin()), whole_snapshot_option());
+    }
+    const std::string prefix = hiding_prefix(tensors_, names, config);
     if (prefix.empty()) return;
     fail<UsageError>(
         "{}: the names start with {}, unlike those of the weights in {}, so from_pretrained() "

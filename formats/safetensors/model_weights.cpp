@@ -23,23 +23,28 @@ std::string weights_file_in(FileSystem& files, const std::string& folder) {
   return {};
 }
 
-// An index gives the names even where the weights were not downloaded.
-std::set<std::string> weight_names_in(FileSystem& files, const std::string& folder) try {
-  std::set<std::string> names;
-  if (const std::string path = weights_file_in(files, folder); path.ends_with(".json")) {
-    for (WeightPlace& place : read_weight_map(*files.open(path)))
-      names.insert(std::move(place.tensor));
-  } else {
-    for (NamedEntry& tensor : weights_in(files, folder)) names.insert(std::move(tensor.name));
-  }
-  return names;
-} catch (const Error&) {
-  return {};
-}
-
 template <class Key>
 Key most_counted(const std::map<Key, std::int64_t>& counts) {
   return std::ranges::max_element(counts, {}, [](const auto& item) { return item.second; })->first;
+}
+
+// Weights without a head do not show it. These are the models that are often published so.
+std::string base_prefix_of(const std::string& model_type) {
+  static const std::set<std::string> named_as_type{
+      "albert", "bert",  "convnext", "deberta", "dinov2", "distilbert", "electra",
+      "hubert", "mpnet", "resnet",   "roberta", "swin",   "vit",        "wav2vec2"};
+  static const std::map<std::string, std::string> others{
+      {"camembert", "roberta"}, {"deberta_v2", "deberta"}, {"gpt2", "transformer"},
+      {"llama", "model"},       {"mistral", "model"},      {"modernbert", "model"},
+      {"qwen2", "model"},       {"qwen3", "model"},        {"xlm_roberta", "roberta"}};
+  if (named_as_type.contains(model_type)) return model_type;
+  return others.contains(model_type) ? others.at(model_type) : "";
+}
+
+// Such as "q_proj.weight".
+std::string ending_of(const std::string& name) {
+  const std::size_t last = name.rfind('.');
+  return last == std::string::npos || last == 0 ? name : name.substr(name.rfind('.', last - 1) + 1);
 }
 
 // from_pretrained() adds or strips one prefix, the name of the base model inside a model with a
@@ -55,18 +60,20 @@ class BasePrefix {
     const std::string architecture = config_text(config, "architectures");
     const bool has_head = architecture.find("For") != std::string::npos ||
                           architecture.find("Head") != std::string::npos;
-    if (has_head && (first == "model" || first == "transformer" || names_the_type(first)))
-      known_ = first;
+    const bool is_shown =
+        has_head && (first == "model" || first == "transformer" || names_the_type(first));
+    known_ = is_shown ? first : base_prefix_of(model_type_);
   }
 
-  /// The prefix, if the weights show it.
+  /// The prefix, if the weights or the model's type show it.
   const std::string& known() const { return known_; }
 
   bool may_be(const std::string& prefix) const {
     // Training code keeps a model under these names, and no model of Transformers has one.
     constexpr std::array kHolders{
-        "net",     "network", "module", "_orig_mod", "policy",    "actor",      "critic",
-        "student", "teacher", "ema",    "ema_model", "model_ema", "state_dict", "_forward_module"};
+        "net",       "network",   "module",     "_orig_mod",       "policy",
+        "actor",     "critic",    "student",    "teacher",         "ema",
+        "ema_model", "model_ema", "state_dict", "_forward_module", "encoder"};
     if (prefix.find('.') != std::string::npos) return false;
     if (prefix == known_ || prefix == "language_model" || names_the_type(prefix)) return true;
     return known_.empty() && std::ranges::count(kHolders, prefix) == 0;
@@ -111,9 +118,34 @@ std::vector<NamedEntry> weights_in(FileSystem& files, const std::string& folder)
   return {};  // Such as a Git LFS pointer, in a folder that was fetched for its small files.
 }
 
-std::string hiding_prefix(FileSystem& files, const std::vector<NamedEntry>& tensors,
-                          const std::string& folder, std::string_view config) {
-  const std::set<std::string> names = weight_names_in(files, folder);
+std::set<std::string> weight_names_in(FileSystem& files, const std::string& folder) try {
+  std::set<std::string> names;
+  if (const std::string path = weights_file_in(files, folder); path.ends_with(".json")) {
+    for (WeightPlace& place : read_weight_map(*files.open(path)))
+      names.insert(std::move(place.tensor));
+  } else {
+    for (NamedEntry& tensor : weights_in(files, folder)) names.insert(std::move(tensor.name));
+  }
+  return names;
+} catch (const Error&) {
+  return {};
+}
+
+bool are_named_otherwise(const std::vector<NamedEntry>& tensors,
+                         const std::set<std::string>& names) {
+  std::set<std::string> theirs;
+  for (const std::string& name : names) theirs.insert(ending_of(name));
+  std::set<std::string> own;
+  for (const NamedEntry& tensor : tensors) own.insert(ending_of(tensor.name));
+  // Transformers renames many weights as it loads them, but every model keeps at least two endings.
+  // A few names, such as those of a head alone, prove nothing.
+  constexpr std::size_t kEnough = 8;
+  return std::min(own.size(), theirs.size()) >= kEnough &&
+         std::ranges::count_if(own, [&](const auto& one) { return theirs.contains(one); }) < 2;
+}
+
+std::string hiding_prefix(const std::vector<NamedEntry>& tensors,
+                          const std::set<std::string>& names, std::string_view config) {
   if (names.empty()) return {};
   const BasePrefix base(names, config);
   const auto is_found = [&](const std::string& name) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,9 +18,16 @@ std::optional<DType> better_dtype(const std::vector<NamedEntry>& tensors, DType 
 /// The tensors of the Transformers model in `folder`; none if it has no weights that can be read.
 std::vector<NamedEntry> weights_in(FileSystem& files, const std::string& folder);
 
-/// A prefix that hides all of `tensors` from from_pretrained(), going by the names of the weights
-/// in `folder`, whose configuration is the text `config`. Empty unless those names prove it.
-std::string hiding_prefix(FileSystem& files, const std::vector<NamedEntry>& tensors,
-                          const std::string& folder, std::string_view config);
+/// Their names, which an index gives even where the weights were not downloaded.
+std::set<std::string> weight_names_in(FileSystem& files, const std::string& folder);
+
+/// Whether `tensors` follow another scheme of names than a model whose weights have these `names`.
+bool are_named_otherwise(const std::vector<NamedEntry>& tensors,
+                         const std::set<std::string>& names);
+
+/// A prefix that hides all of `tensors` from from_pretrained(), going by the `names` of a model's
+/// weights and the text of its configuration. Empty unless those prove it.
+std::string hiding_prefix(const std::vector<NamedEntry>& tensors,
+                          const std::set<std::string>& names, std::string_view config);
 
 }  // namespace shardwright::safetensors

@@ -15,6 +15,9 @@ import shardwright as sw
 from harness import assert_same_tensors, refusal, shardwright
 from test_exports import llama, pretrained
 
+SMALL = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+
 
 @pytest.fixture
 def base(tmp_path):
@@ -65,14 +68,53 @@ def test_names_that_the_assets_prove_wrong_are_refused(tmp_path, prefix, has_hea
     assert_same_tensors(dict(pretrained(out).state_dict()), dict(model.state_dict()))
 
 
+@pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "deberta-v2", "mpnet", "vit", "qwen2"])
+def test_only_the_base_models_own_prefix_is_written_beside_headless_assets(tmp_path, kind):
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **SMALL))
+    model.save_pretrained(base := tmp_path / "base")
+    weights = sw.read(base)
+    for prefix in {"model", "transformer", "encoder", "backbone", model.base_model_prefix}:
+        state = {f"{prefix}.{name}": tensor for name, tensor in weights.items()}
+        if prefix != model.base_model_prefix:
+            with pytest.raises(sw.UsageError, match=f"strip_prefix: {prefix}"):
+                sw.save(state, tmp_path / prefix, "hf", assets=base)
+            continue
+        sw.save(state, tmp_path / prefix, "hf", assets=base)
+        loaded = transformers.AutoModel.from_pretrained(tmp_path / prefix)
+        assert_same_tensors(dict(loaded.state_dict()), dict(model.state_dict()))
+
+
+def test_names_of_another_scheme_are_refused(tmp_path, base):
+    shardwright("convert", base, meta := tmp_path / "a.pth", "--policy", "meta-llama", "--reverse")
+    command = ("convert", meta, tmp_path / "out", "--to", "hf", "--assets", base)
+    assert "would not find them" in refusal(*command)
+    assert not (tmp_path / "out").exists()
+    shardwright(*command, "--whole-snapshot")
+
+
+def test_an_averaged_model_is_selected(tmp_path, base):
+    averaged = torch.optim.swa_utils.AveragedModel(llama())
+    torch.save(averaged.state_dict(), tmp_path / "a.pt")
+    (base / "model.safetensors").unlink()
+    command = ("convert", tmp_path / "a.pt", tmp_path / "out", "--to", "hf", "--assets", base)
+    assert "--select module" in refusal(*command)
+    shardwright(*command, "--select", "module")
+    loaded = pretrained(tmp_path / "out")
+    assert_same_tensors(dict(loaded.state_dict()), dict(averaged.module.state_dict()))
+
+
 def test_other_heads_and_other_names_are_written(tmp_path, base):
     model = llama()
     model.model.save_pretrained(headless := tmp_path / "headless")
+    # Transformers has other names for these on disk than in memory.
+    experts = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SMALL))
+    experts.save_pretrained(tmp_path / "experts")
     cases = [
         (model.model.state_dict(), base),
         (model.state_dict(), headless),
         (transformers.LlamaForSequenceClassification(model.config).state_dict(), base),
-        ({f"w{i}": tensor for i, tensor in enumerate(model.state_dict().values())}, base),
+        ({"score.weight": torch.ones(2, 2)}, base),
+        (experts.state_dict(), tmp_path / "experts"),
     ]
     for i, (state, assets) in enumerate(cases):
         sw.save(state, tmp_path / str(i), "hf", assets=assets)
