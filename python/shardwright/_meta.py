@@ -1,5 +1,7 @@
 """Gives memory to a model that was built on the meta device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,11 +28,18 @@ class Materialised:
 
     def __init__(self) -> None:
         self._old: list[tuple[Any, Any]] = []
+        # Those of the models that had tensors on the meta device, with their names.
+        self._modules: list[tuple[str, Any]] = []
         # With the memory that each was given.
         self._needing_data: list[tuple[str, Any, list[int]]] = []
 
     def add(self, model: Any, device: Any, prefix: str) -> None:
         modules = list(model.named_modules(prefix=prefix))
+        if offloaded := [path for path, module in modules if _is_offloaded(module)]:
+            raise UsageError(
+                "offloaded by Accelerate, which would put the old weights back: "
+                f"{_some(offloaded)}; load the model first, and offload it afterwards"
+            )
         found = [
             (join(path, key), tensor, key in module._non_persistent_buffers_set)
             for path, module in modules
@@ -42,11 +51,14 @@ class Materialised:
                 f"on the meta device, and in no checkpoint since not persistent: {_some(unsaved)}; "
                 "give such buffers their values before loading"
             )
-        for name, tensor, _ in found:
-            if tensor.is_meta:  # Unless it was tied to an earlier one.
-                self._materialise(name, tensor, device)
-        if found:
-            run_fsdp_hooks(model)
+        if not found:
+            return
+        self._modules += modules
+        with _released(modules):
+            for name, tensor, _ in found:
+                if tensor.is_meta:  # Unless it was tied to an earlier one.
+                    self._materialise(name, tensor, device)
+        run_fsdp_hooks(model)
         # FSDP has just moved some to padded memory.
         self._needing_data = [(n, tensor, memory_of(tensor)) for n, tensor, _ in self._needing_data]
 
@@ -60,7 +72,13 @@ class Materialised:
                 data.zero_()
             elif tensor.numel() > 0:
                 self._needing_data.append((name, tensor, []))
-        self._old.append((tensor, replace_data(tensor, data)))
+        try:
+            self._old.append((tensor, replace_data(tensor, data)))
+        except RuntimeError as error:
+            raise UsageError(
+                f"{name!r} is on the meta device, and something else refers to it ({error}); "
+                "give the model memory with to_empty() before loading"
+            ) from None
 
     def complaint(self, written: set[int], models: list[Any]) -> str | None:
         """Names the tensors that would be left holding whatever their memory did."""
@@ -72,11 +90,57 @@ class Materialised:
             for name, tensor, memory in self._needing_data
             if id(tensor) in in_use and memory == memory_of(tensor) and set(memory) - written
         ]
+        names += [
+            join(path, key)
+            for path, module in self._modules
+            for key, value in vars(module).items()
+            if key not in ("_parameters", "_buffers")
+            and _holds_meta(value)
+            and not _is_recomputed(module, key)
+        ]
         return f"on the meta device, and left without data: {_some(names)}" if names else None
 
     def undo(self) -> None:
-        for tensor, old in self._old:
-            replace_data(tensor, old.detach())
+        with _released(self._modules):
+            for tensor, old in self._old:
+                replace_data(tensor, old.detach())
+
+
+@contextmanager
+def _released(modules: list[tuple[str, Any]]) -> Iterator[None]:
+    """PyTorch swaps no tensor that a weak reference or a graph holds, as some modules' do."""
+    recurrent = [module for _, module in modules if isinstance(module, torch.nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    for _, module in modules:
+        for key in [key for key in vars(module) if _is_recomputed(module, key)]:
+            vars(module)[key] = vars(module)[key].detach()
+    try:
+        yield
+    finally:
+        for module in recurrent:
+            module._init_flat_weights()
+
+
+def _is_recomputed(module: Any, key: str) -> bool:
+    """Pruning and the older weight_norm() and spectral_norm() set a weight before each forward."""
+    return any(
+        key in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None))
+        for hook in module._forward_pre_hooks.values()
+    ) and isinstance(vars(module)[key], torch.Tensor)
+
+
+def _holds_meta(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value
+    return any(
+        type(item) is torch.Tensor and item.is_meta and item.numel() > 0
+        for item in (items if type(value) in (dict, list, tuple) else [value])
+    )
+
+
+def _is_offloaded(module: Any) -> bool:
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(one, "offload", None) is True for one in getattr(hook, "hooks", [hook]))
 
 
 def _some(names: list[str]) -> str:

@@ -100,6 +100,10 @@ def replace_data(tensor: Any, data: Any) -> Any:
     torch.utils.swap_tensors(tensor, data)
     tensor.__class__ = kind
     vars(tensor).update(attributes)
+    # The object still lists its gradient hooks, but the new contents know them only once assigned.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
     return data
 
 
