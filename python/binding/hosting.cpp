@@ -71,6 +71,7 @@ void bind_hosting(nb::module_& module) {
   module.def("hosted_module", [](nb::handle keys, nb::handle paths, nb::handle loader) {
     return Handle{std::make_shared<PythonModule>(keys, paths, loader)};
   });
+  module.attr("GAINS_VALUES") = attribute::kGainsValues;
   module.attr("MAY_GROW") = attribute::kMayGrow;
   module.attr("PARAMETERS") = attribute::kParameters;
   module.attr("MODEL") = attribute::kModel;

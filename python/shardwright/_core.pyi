@@ -16,6 +16,7 @@ _Fields = dict[str, Any]
 VERSION: str
 DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
+GAINS_VALUES: str
 MAY_GROW: str
 MODEL: str
 REQUIRED_STATE: str

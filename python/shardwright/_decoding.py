@@ -3,8 +3,9 @@
 import copy
 import enum
 import itertools
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any
 
 from . import _core
@@ -12,7 +13,9 @@ from ._aliases import Aliases
 from ._encoding import PLAIN_TYPES, Encoder, join
 from ._errors import FormatError
 from ._foreign import KINDS, Builder
+from ._handover import hand_over
 from ._kinds import ARRAY, GENERATORS, kind_in, read_marks
+from ._optimizers import is_optimizer
 from ._records import holds_tensor, is_same_wire, require_no_record
 from ._reports import logger
 from ._schedules import is_under
@@ -143,6 +146,8 @@ class Merger:
                 del kinds[name]  # The target's own generator takes the state.
             if install:
                 self._aliases.require_one_value(old, wire, name)
+                if not is_optimizer(old):
+                    install = partial(hand_over, install, state, name)
                 self._installs.append((install, self.merge(state, wire, name, True)))
             return old
         tag = wire[0] if isinstance(wire, tuple) else None
@@ -164,7 +169,9 @@ class Merger:
             return items if tag == "list" else make(items)
         if tag == "object":
             if is_same_wire(wire, self._encoder.records.get(id(old), (None, None))[1]):
-                return old
+                # An object may empty its own container before it reads the one that it is given.
+                is_container = type(old) in (set, deque, Counter, bytearray)
+                return copy.copy(old) if is_borrowed and is_container else old
             if (member := self._member_for(old, wire)) is not None:
                 return member
         new = self._decoder.decode(wire, name)

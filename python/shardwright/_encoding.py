@@ -13,7 +13,7 @@ from ._errors import UsageError
 from ._foreign import KINDS, record_of
 from ._kinds import ARRAY, Kind, add_marks, is_namedtuple, kind_of, namedtuples_in
 from ._kinds import join as join
-from ._optimizers import NamedOptimizer, Owners, innermost, is_optimizer
+from ._optimizers import NamedOptimizer, Owners, has_own_loader, innermost, is_optimizer
 from ._schedules import optimizers_of
 from ._tensors import BUFFER, Tensors, Unsupported
 from ._types import Foreign, PerRank
@@ -56,7 +56,10 @@ class Encoder:
         self._named = 0
         self._buffers: set[int] = set()
         self._owners: Owners = {}
-        self._nameless_optimizer: str | None = None
+        # The stateful object whose state is being walked.
+        self._holder: Any = None
+        # A target's state dicts of fresh optimizers: name, holder, groups' sizes and attributes.
+        self._nameless: list[tuple[str, Any, list[int], list[Any]]] = []
         self._waiting: list[tuple[Any, str, Any]] = []
         # By the id of an object: it, what it gave for its state, and how it takes one back.
         self.borrowed: dict[int, tuple[Any, Any, Any]] = {}
@@ -87,12 +90,28 @@ class Encoder:
             )
         if self._tensors.is_target and type(state) is dict and not state:
             raise UsageError("the target is empty; sw.read() gives all that a checkpoint holds")
-        if self._nameless_optimizer is not None and self._tensors.sharded_count:
-            raise UsageError(
-                f"{self._nameless_optimizer!r} is a fresh optimizer's state dict, which does not "
-                "say how its state is sharded; pass the optimizer and its model themselves"
-            )
+        for nameless in self._nameless:
+            self._describe_parameters(*nameless)
         return wire
+
+    def _describe_parameters(
+        self, name: str, holder: Any, sizes: list[int], attributes: list[Any]
+    ) -> None:
+        """A state dict does not say how its state is sharded, but its holder's optimizer does."""
+        candidates = [
+            [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for optimizer in optimizers_of(holder)
+            if [len(group["params"]) for group in optimizer.param_groups] == sizes
+        ]
+        is_sharded = any(hasattr(p, "placements") for candidate in candidates for p in candidate)
+        if is_sharded and len(candidates) == 1:
+            handles = [self._tensors.describe(parameter, name) for parameter in candidates[0]]
+            attributes.append((_core.PARAMETERS, ("list", handles)))
+        elif is_sharded or self._tensors.sharded_count:
+            raise UsageError(
+                f"{name!r} is a fresh optimizer's state dict, which does not say how its state is "
+                "sharded; pass the optimizer and its model themselves"
+            )
 
     def _link_schedulers(self) -> None:
         names = {id(innermost(value)): name for name, value in self.objects if is_optimizer(value)}
@@ -162,10 +181,13 @@ class Encoder:
         if self._tensors.is_target and is_optimizer_state and value["state"] == {}:
             groups = [group for group in value["param_groups"] if isinstance(group, dict)]
             if any(isinstance(key, int) for group in groups for key in group.get("params", ())):
-                self._nameless_optimizer = name
+                sizes = [len(group.get("params", ())) for group in groups]
+                self._nameless.append((name, self._holder, sizes, attributes))
         # An object may have gained keys in training. Its modules and sharded tensors cannot have.
         if self._in_object and named == self._named + self._tensors.sharded_count:
             attributes.append((_core.MAY_GROW, True))
+        elif self._in_object and not metadata:
+            attributes.append((_core.GAINS_VALUES, True))
         return "dict", int(isinstance(value, OrderedDict)), pairs, attributes
 
     def _pairs(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[Any, Any]]:
@@ -188,9 +210,10 @@ class Encoder:
         state = get()
         self.borrowed[id(value)] = value, state, put
         self.objects.append((name, value))
-        outer, self._in_object = self._in_object, self._tensors.is_target
+        outer = self._in_object, self._holder
+        self._in_object, self._holder = self._tensors.is_target, value
         wire = self.encode(state, name)
-        self._in_object = outer
+        self._in_object, self._holder = outer
         if self._tensors.is_target and isinstance(wire, tuple) and wire[0] == "dict":
             self._attributes.append((value, wire[3]))
         return wire
@@ -217,6 +240,8 @@ class Encoder:
         self.borrowed[id(optimizer)] = optimizer, named.state, named.install
         self.objects.append((name, optimizer))
         wire[2].extend(self._pairs(named.state, name))
+        if self._tensors.is_target and has_own_loader(optimizer):
+            wire[3].append((_core.GAINS_VALUES, True))
         if handles:
             wire[3].append((_core.PARAMETERS, ("list", handles)))
             wire[3].append((_core.REQUIRED_STATE, ("list", named.required_state())))

@@ -31,6 +31,14 @@ def innermost(optimizer: Any) -> Any:
     return innermost(inner) if is_optimizer(inner) else optimizer
 
 
+def has_own_loader(optimizer: Any) -> bool:
+    """PyTorch's loader reads only "state" and "param_groups"; other code may want more keys."""
+    worker, standard = innermost(optimizer), sys.modules["torch.optim"].Optimizer.load_state_dict
+    return bool(getattr(worker, "_optimizer_load_state_dict_pre_hooks", None)) or any(
+        type(one).load_state_dict is not standard for one in (optimizer, worker)
+    )
+
+
 class NamedOptimizer:
     def __init__(self, optimizer: Any, name: str, owners: Owners) -> None:
         self._optimizer = optimizer

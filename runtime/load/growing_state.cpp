@@ -111,6 +111,27 @@ void GrowingState::grow(const std::string& name, Value& container, SavedIndex::N
   matching_.finishers.emplace_back([growth, &container] { apply_growth(*growth, container); });
 }
 
+void GrowingState::gain_values(const std::string& name, Dict& dict, SavedIndex::Node* saved) {
+  if (saved == nullptr || !saved->value->is<Dict>() || looks_like_module_state(dict)) return;
+  const auto gained = std::make_shared<Dict>();
+  for (const SavedIndex::Child& child : saved_.children(*saved)) {
+    const std::span<SavedIndex::Node> nodes = saved_.subtree(*child.node);
+    // A dotted key is the flattened name of something deeper.
+    if (dict.contains(child.key) || key_name(child.key).find('.') != std::string::npos ||
+        contains_tensor(*child.node->value) ||
+        std::ranges::any_of(nodes, &SavedIndex::Node::is_taken)) {
+      continue;
+    }
+    saved_.take(*child.node);
+    replacer_.replace(child_name(name, child.key), (*gained)[child.key], child.node->name,
+                      *child.node->value);
+    for (SavedIndex::Node& node : nodes) node.undeclared = Leftover::handed_over;
+  }
+  matching_.finishers.emplace_back([gained, &dict] {
+    for (DictItem& item : *gained) dict[item.key] = std::move(item.value);
+  });
+}
+
 void GrowingState::compare(const std::string& name, const Value& declared,
                            SavedIndex::Node& saved) {
   if (!declared.is<Dict>() || declared.as<Dict>().empty() || !saved.value->is<Dict>()) return;

@@ -24,6 +24,8 @@ class GrowingState {
   /// For a container whose items have been matched by name: has it take the saved items that nobody
   /// took, and the saved order. `saved` may be null. Inner containers must come before outer ones.
   void grow(const std::string& name, Value& container, SavedIndex::Node* saved);
+  /// The same for a dict whose tensors are fixed: it takes only the saved plain values.
+  void gain_values(const std::string& name, Dict& dict, SavedIndex::Node* saved);
   /// For plain values that are replaced as a whole: reports the keys that only one side has.
   void compare(const std::string& name, const Value& declared, SavedIndex::Node& saved);
 

@@ -37,6 +37,10 @@ bool may_grow(const Value& value, bool parent_may_grow) {
          (parent_may_grow && !dict->attributes().contains("_metadata") && !is_optimizer(*dict));
 }
 
+bool gains_values(const Value& value) {
+  return value.is<Dict>() && value.as<Dict>().attributes().contains(attribute::kGainsValues);
+}
+
 const Dict* as_per_rank(const Value& value) {
   const auto* dict = value.get_if<Dict>();
   return dict != nullptr && dict->kind() == Dict::Kind::per_rank ? dict : nullptr;
@@ -194,7 +198,8 @@ class TargetMatcher {
       if (!*object) fail<UsageError>("{} is a null pointer", quote(name));
       return add_object(name, **object);
     }
-    if (grows || value.is<Object>()) want(name, {Want::Kind::container, &value, grows});
+    if (grows || value.is<Object>() || gains_values(value))
+      want(name, {Want::Kind::container, &value, grows});
     if (dict != nullptr) return add_items(name, *dict, grows);
     for_each_child(
         value, [&](const Value& key, Value& child) { add(child_name(name, key), child, grows); });
@@ -302,7 +307,11 @@ class TargetMatcher {
       if (wanted.kind != Want::Kind::container) continue;
       if (wanted.value->is<Object>() && wanted.node != nullptr && wanted.node->value->is<Object>())
         replacer_.note_record(names_[i], wanted.value, *wanted.node->value);
-      if (wanted.may_grow) growing_.grow(names_[i], *wanted.value, wanted.node);
+      if (wanted.may_grow) {
+        growing_.grow(names_[i], *wanted.value, wanted.node);
+      } else if (gains_values(*wanted.value)) {
+        growing_.gain_values(names_[i], wanted.value->as<Dict>(), wanted.node);
+      }
     }
   }
 

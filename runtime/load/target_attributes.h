@@ -6,6 +6,10 @@ namespace shardwright::attribute {
 /// The dict belongs to an object, which is also given the saved keys that it has not declared.
 inline constexpr const char* kMayGrow = "shardwright.may_grow";
 
+/// The dict belongs to an object, but its tensors are fixed. It is also given the saved plain
+/// values that it has not declared.
+inline constexpr const char* kGainsValues = "shardwright.gains_values";
+
 /// On an optimizer's dict: a list of its parameters, in its own order.
 inline constexpr const char* kParameters = "shardwright.parameters";
 

@@ -122,6 +122,34 @@ def check_hooks_under_fsdp():
         assert_bit_equal(target(torch.ones(3)), source(torch.ones(3)))
 
 
+class Forwarding:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+
+
+def check_a_wrapped_optimizer_under_fsdp():
+    def build(mesh):
+        model = fully_shard(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)), mesh=mesh)
+        return {"optimizer": Forwarding(torch.optim.AdamW(model.parameters())), "model": model}
+
+    def step(state):
+        state["model"].zero_grad()
+        state["model"](torch.ones(3)).square().sum().backward()
+        state["optimizer"].optimizer.step()
+        return {name: p.full_tensor().detach() for name, p in state["model"].named_parameters()}
+
+    step(source := build(init_device_mesh("cpu", (4,))))
+    sw.save(source, "wrapped")
+    sw.load(target := build(MESH["dp"]), "wrapped")
+    assert_same_tensors(step(target), step(source))
+
+
 def check_ties_in_a_state_dict():
     mesh = init_device_mesh("cpu", (4,))
     for rows in (4, 2):  # Of two rows, two ranks have nothing.

@@ -29,6 +29,26 @@ class Eager(torch.optim.SGD):
             self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
+class Fading(torch.optim.SGD):
+    """Its state dict has another key once it has been stepped."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1, momentum=0.9)
+        self.more = {}
+
+    def step(self):
+        self.more["steps"] = self.more.get("steps", 0) + 1
+        self.param_groups[0]["lr"] = 0.1 / self.more["steps"]
+        super().step()
+
+    def state_dict(self):
+        return super().state_dict() | self.more
+
+    def load_state_dict(self, state):
+        self.more = {key: state[key] for key in state.keys() - {"state", "param_groups"}}
+        super().load_state_dict(state)
+
+
 def build(kind, lazy=False):
     model = nn.Sequential(nn.LazyLinear(4) if lazy else nn.Linear(3, 4), nn.Linear(4, 4))
     return {"model": model, "optimizer": kind(model.parameters())}
@@ -67,6 +87,12 @@ def test_entries_of_the_whole_optimizer_are_restored(tmp_path, how, is_stepped):
         train(target, 5)
     assert_resumes(build(Counting), target, tmp_path / "saved", how)
     assert target["optimizer"].state["k"].item() == target["optimizer"].state["calls"] == 5
+
+
+@WRITERS
+def test_a_key_that_an_optimizer_gains_in_training_is_restored(tmp_path, how):
+    assert_resumes(build(Fading), target := build(Fading), tmp_path / "saved", how)
+    assert target["optimizer"].more == {"steps": 5}
 
 
 def test_entries_that_were_not_saved_are_cleared(tmp_path):

@@ -4,6 +4,7 @@ import collections
 import copy
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -109,6 +110,53 @@ def test_keys_that_only_one_side_has_are_reported(tmp_path, tensors):
     with pytest.raises(sw.MismatchError, match=r"k\.dp_rank_2.*other ranks"):
         sw.load({"k": target}, tmp_path / "a")
     assert sw.load({"k": target}, tmp_path / "a", {"per_rank": "keep"}).missing == ["k.dp_rank_2"]
+
+
+class Refilling(Keeper):
+    def load_state_dict(self, state):
+        for key in list(state):
+            own, saved = self.state[key], state.pop(key)
+            if hasattr(own, "shape"):
+                own[...] = 0
+                own += saved
+            else:
+                own.clear()
+                own.extend(saved) if isinstance(own, collections.deque) else own.update(saved)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.full([2], n),
+        lambda n: torch.tensor(n),
+        lambda n: np.full([2, 3], n),
+        lambda n: collections.deque([torch.full([2], n)]),
+        lambda n: collections.deque([1, 2]),
+        lambda n: collections.Counter("aab"),
+        lambda n: {7},
+    ],
+)
+def test_an_object_may_clear_its_state_before_it_reads_the_saved_one(tmp_path, make):
+    sw.save({"k": Refilling({"x": make(3)})}, tmp_path / "a")
+    sw.load({"k": (target := Refilling({"x": make(1)}))}, tmp_path / "a")
+    assert repr(target.state) == repr({"x": make(3)})
+
+
+@pytest.mark.parametrize("library", [torch, np])
+def test_clearing_a_tensor_that_is_too_large_to_copy_is_an_error(tmp_path, library):
+    sw.save({"k": Keeper({"x": library.ones([2100, 2100])})}, tmp_path / "a")
+    with pytest.raises(sw.UsageError, match="'k' cleared a tensor"):
+        sw.load({"k": Refilling({"x": library.zeros([2100, 2100])})}, tmp_path / "a")
+    sw.load({"k": (target := Keeper({"x": (own := library.zeros([2100, 2100]))}))}, tmp_path / "a")
+    assert target.state["x"] is own
+    assert own.all()
+
+
+def test_an_object_that_holds_a_module_gets_plain_values_that_it_has_not_declared(tmp_path):
+    sw.save({"k": Keeper({"model": (source := layers()), "best": {"loss": 0.5}})}, tmp_path / "a")
+    report = sw.load({"k": (target := Keeper({"model": layers()}))}, tmp_path / "a")
+    assert (target.state["best"], report.unused) == ({"loss": 0.5}, ["k.best.loss"])
+    assert_same_tensors(target.state["model"].state_dict(), source.state_dict())
 
 
 LOADERS = """
