@@ -55,7 +55,7 @@ class Aliases:
             if (first.shape, first.dtype) != (second.shape, second.dtype):
                 return False
             one, other = self._tensor_of(first), self._tensor_of(second)
-            return one is other or have_same_bits(one, other)
+            return one is other or _have_same_bits(one, other)
         if isinstance(first, tuple) and first[0] == "dict" == second[0]:
             first, second = first[2], second[2]  # Its attributes only tell the engine how to load.
         if isinstance(first, tuple | list):
@@ -70,7 +70,7 @@ def _refusal(holder: Any, first_name: str, name: str) -> MismatchError:
     )
 
 
-def have_same_bits(one: Any, other: Any) -> bool:
+def _have_same_bits(one: Any, other: Any) -> bool:
     """Of this rank's parts of two tensors with one shape and dtype."""
     one, other = (t.local if isinstance(t, Sharded) else t for t in (one, other))
     torch: Any = sys.modules.get("torch")

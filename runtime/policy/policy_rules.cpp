@@ -4,6 +4,7 @@
 #include <iterator>
 #include <sstream>
 
+#include "runtime/match/wrappers.h"
 #include "runtime/policy/scaled_weights.h"
 #include "shard/fail.h"
 
@@ -144,10 +145,13 @@ PolicyRules PolicyRules::reversed() const {
 
 bool PolicyRules::keeps(std::string_view name) const {
   if (keep_.patterns().empty()) return false;
-  for (std::size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
-    if (keep_.matches(name.substr(0, dot))) return true;
-  }
-  return keep_.matches(name);
+  const auto covers = [&](std::string_view path) {
+    for (std::size_t dot = path.find('.'); dot != path.npos; dot = path.find('.', dot + 1)) {
+      if (keep_.matches(path.substr(0, dot))) return true;
+    }
+    return keep_.matches(path);
+  };
+  return covers(name) || (matches_wrappers_ && covers(without_wrappers(name)));
 }
 
 void PolicyRules::set_number(const std::string& name, std::int64_t value) {

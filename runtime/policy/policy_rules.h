@@ -34,7 +34,7 @@ class PolicyRules {
   const ShardRules& shards() const { return shards_; }
   bool matches_wrappers() const { return matches_wrappers_; }
   bool may_resize(std::string_view name) const { return resize_.matches(name); }
-  /// Whether `keep` matches the name, or one that it lies under.
+  /// Whether `keep` matches the name, or one that it lies under, with or without its wrappers.
   bool keeps(std::string_view name) const;
   /// Whether PerRank values stay as they are where another number of ranks saved them.
   bool keeps_per_rank() const { return keeps_per_rank_; }

@@ -237,10 +237,11 @@ def test_a_meta_buffer_that_is_not_saved_is_named(saved):
         sw.load(target, saved(network().state_dict()))
 
 
-def test_keeping_a_submodule_keeps_all_that_is_in_it(saved):
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel, torch.compile])
+def test_keeping_a_submodule_keeps_all_that_is_in_it(saved, wrap):
     source, target = network().state_dict(), network()
     expected = source | {f"2.{key}": value.clone() for key, value in target[2].state_dict().items()}
-    sw.load({"m": target}, saved({"m": source}), {"keep": ["m.2"]})
+    sw.load({"m": wrap(target)}, saved({"m": source}), {"keep": ["m.2"]})
     assert_same_tensors(target.state_dict(), expected)
 
 
