@@ -36,7 +36,8 @@ std::string base_prefix_of(const std::string& model_type) {
   static const std::map<std::string, std::string> others{
       {"camembert", "roberta"}, {"deberta_v2", "deberta"}, {"gpt2", "transformer"},
       {"llama", "model"},       {"mistral", "model"},      {"modernbert", "model"},
-      {"qwen2", "model"},       {"qwen3", "model"},        {"xlm_roberta", "roberta"}};
+      {"qwen2", "model"},       {"qwen3", "model"},        {"xlm_roberta", "roberta"},
+      {"t5", "transformer"},    {"mt5", "transformer"}};
   if (named_as_type.contains(model_type)) return model_type;
   return others.contains(model_type) ? others.at(model_type) : "";
 }
@@ -164,7 +165,10 @@ std::string hiding_prefix(const std::vector<NamedEntry>& tensors,
   }
   if (hidden.empty()) return {};
   std::string prefix = most_counted(hidden);
-  if (2 * hidden[prefix] < std::ssize(names)) return {};
+  // Few names may be found where Transformers has other ones in memory than on disk.
+  const bool hides_all = std::ranges::all_of(
+      tensors, [&](const NamedEntry& tensor) { return tensor.name.starts_with(prefix + "."); });
+  if (!(hides_all && hidden[prefix] >= 4) && 2 * hidden[prefix] < std::ssize(names)) return {};
   // The base model's own prefix stays, since a head lies beside it.
   const std::size_t last = prefix.rfind('.');
   if (last != std::string::npos && base.may_be(prefix.substr(last + 1))) prefix.resize(last);

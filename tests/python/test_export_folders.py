@@ -84,6 +84,16 @@ def test_only_the_base_models_own_prefix_is_written_beside_headless_assets(tmp_p
         assert_same_tensors(dict(loaded.state_dict()), dict(model.state_dict()))
 
 
+def test_a_prefix_is_found_before_names_that_are_others_on_disk(tmp_path):
+    config = transformers.ViTConfig(**SMALL | {"num_hidden_layers": 4})
+    (model := transformers.ViTForImageClassification(config)).save_pretrained(tmp_path / "base")
+    with pytest.raises(sw.UsageError, match="strip_prefix: net`"):
+        sw.save(model.state_dict(prefix="net."), tmp_path / "out", "hf", assets=tmp_path / "base")
+    sw.save(model.state_dict(), tmp_path / "out", "hf", assets=tmp_path / "base")
+    loaded = type(model).from_pretrained(tmp_path / "out")
+    assert_same_tensors(dict(loaded.state_dict()), dict(model.state_dict()))
+
+
 def test_names_of_another_scheme_are_refused(tmp_path, base):
     shardwright("convert", base, meta := tmp_path / "a.pth", "--policy", "meta-llama", "--reverse")
     command = ("convert", meta, tmp_path / "out", "--to", "hf", "--assets", base)
