@@ -122,6 +122,11 @@ void GrowingState::gain_values(const std::string& name, Dict& dict, SavedIndex::
         std::ranges::any_of(nodes, &SavedIndex::Node::is_taken)) {
       continue;
     }
+    // A foreign object would be refused unless its class is allowed, so the policy may skip it.
+    if (child.node->value->is<Object>() &&
+        context_.policy.if_unexpected(child.node->name) != Severity::error) {
+      continue;
+    }
     saved_.take(*child.node);
     replacer_.replace(child_name(name, child.key), (*gained)[child.key], child.node->name,
                       *child.node->value);

@@ -133,6 +133,22 @@ class Forwarding:
         self.optimizer.load_state_dict(state)
 
 
+def check_an_object_that_clears_a_sharded_tensor():
+    class Total:
+        def __init__(self, whole):
+            self.total = distribute_tensor(whole, MESH, [Shard(0), Shard(1)])
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total.zero_().add_(state["total"])
+
+    sw.save({"t": Total(whole := torch.randn(5, 3))}, "total")
+    sw.load({"t": (target := Total(torch.ones(5, 3)))}, "total")
+    assert_bit_equal(target.total.full_tensor(), whole)
+
+
 def check_a_wrapped_optimizer_under_fsdp():
     def build(mesh):
         model = fully_shard(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 3)), mesh=mesh)

@@ -24,7 +24,7 @@ def importable_harness(monkeypatch):
 
 
 def test_layouts_groups_and_failures_on_four_ranks(tmp_path):
-    assert run_on_gloo(HERE / "layout_ranks.py", tmp_path, ranks=4).stdout.count("passed") == 4 * 13
+    assert run_on_gloo(HERE / "layout_ranks.py", tmp_path, ranks=4).stdout.count("passed") == 4 * 14
 
 
 def test_the_torchrun_example_goes_on_as_if_never_stopped(tmp_path):

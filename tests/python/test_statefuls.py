@@ -1,5 +1,6 @@
 """What an object declares in its state_dict() is checked, and its state may still grow."""
 
+import argparse
 import collections
 import copy
 import sys
@@ -129,7 +130,6 @@ class Refilling(Keeper):
     [
         lambda n: torch.full([2], n),
         lambda n: torch.tensor(n),
-        lambda n: np.full([2, 3], n),
         lambda n: collections.deque([torch.full([2], n)]),
         lambda n: collections.deque([1, 2]),
         lambda n: collections.Counter("aab"),
@@ -142,14 +142,65 @@ def test_an_object_may_clear_its_state_before_it_reads_the_saved_one(tmp_path, m
     assert repr(target.state) == repr({"x": make(3)})
 
 
-@pytest.mark.parametrize("library", [torch, np])
-def test_clearing_a_tensor_that_is_too_large_to_copy_is_an_error(tmp_path, library):
-    sw.save({"k": Keeper({"x": library.ones([2100, 2100])})}, tmp_path / "a")
-    with pytest.raises(sw.UsageError, match="'k' cleared a tensor"):
-        sw.load({"k": Refilling({"x": library.zeros([2100, 2100])})}, tmp_path / "a")
-    sw.load({"k": (target := Keeper({"x": (own := library.zeros([2100, 2100]))}))}, tmp_path / "a")
+@pytest.mark.parametrize(
+    "reset",
+    [
+        lambda own: own.data.zero_(),
+        lambda own: own.copy_(torch.ones(4)),
+        lambda own: own[1:].fill_(9),
+        lambda own: torch.zeros(4, out=own),
+        lambda own: torch._foreach_mul_([own], 0),
+        nn.init.normal_,
+    ],
+)
+def test_saved_values_and_their_views_outlast_any_write_to_the_objects_own(tmp_path, reset):
+    class Resetting(Keeper):
+        def load_state_dict(self, state):
+            head, tail = state["x"].split(2)
+            reset(own := self.state["x"])
+            own[:2], own[2:] = head, tail
+
+    sw.save({"k": Keeper({"x": torch.arange(4.0)})}, tmp_path / "a")
+    sw.load({"k": (target := Resetting({"x": torch.zeros(4)}))}, tmp_path / "a")
+    assert target.state["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_an_object_that_only_takes_its_tensors_is_called_once_and_copies_nothing(tmp_path):
+    class Taking(Keeper):
+        def load_state_dict(self, state):
+            self.state["x"].copy_(state["x"])
+            given.append(state["x"].clamp_(max=2))
+
+    own, given = torch.zeros(4), []
+    sw.save({"k": Keeper({"x": torch.arange(4.0)})}, tmp_path / "a")
+    sw.load({"k": Taking({"x": own})}, tmp_path / "a")
+    assert [tensor.data_ptr() for tensor in given] == [own.data_ptr()]
+    assert own.tolist() == [0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("make", [np.array, lambda x: nn.Parameter(torch.tensor(x), False)])
+def test_clearing_what_cannot_be_guarded_is_an_error(tmp_path, make):
+    class Clearing(Keeper):
+        def load_state_dict(self, state):
+            own = self.state["x"]
+            own.fill(0) if isinstance(own, np.ndarray) else own.zero_()
+            own += state["x"]
+
+    sw.save({"k": Keeper({"x": make([0.0, 1.0])})}, tmp_path / "a")
+    with pytest.raises(sw.UsageError, match=r"'k' .* return copies"):
+        sw.load({"k": Clearing({"x": make([0.0, 0.0])})}, tmp_path / "a")
+    sw.load({"k": (target := Keeper({"x": (own := make([0.0, 0.0]))}))}, tmp_path / "a")
     assert target.state["x"] is own
-    assert own.all()
+    assert own.tolist() == [0, 1]
+
+
+def test_a_policy_may_skip_a_foreign_value_that_an_object_has_not_declared(tmp_path):
+    sw.save({"k": Keeper({"model": layers(), "args": argparse.Namespace()})}, tmp_path / "a")
+    target = Keeper({"model": layers()})
+    with pytest.raises(sw.UsageError, match="allow="):
+        sw.load({"k": target}, tmp_path / "a")
+    sw.load({"k": target}, tmp_path / "a", {"unexpected": ["k.args"]})
+    assert list(target.state) == ["model"]
 
 
 def test_an_object_that_holds_a_module_gets_plain_values_that_it_has_not_declared(tmp_path):
