@@ -65,10 +65,11 @@ struct StateMatcher {
       }
     }
 
-    const auto fresh = std::make_shared<Value>(
-        own != nullptr && !are_dicts ? *own
-                                     : allocate_state(name, saved_name, unheld, parameter,
-                                                      *context.allocator, matching.mismatch));
+    const auto fresh =
+        std::make_shared<Value>(own != nullptr && !are_dicts
+                                    ? *own
+                                    : allocate_state(name, saved_name, std::move(unheld), parameter,
+                                                     *context.allocator, matching.mismatch));
     for (const DictItem& item : held) {
       if (!unsaved.contains(item.key)) fresh->as<Dict>()[item.key] = item.value;
     }

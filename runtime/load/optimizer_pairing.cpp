@@ -99,8 +99,8 @@ bool is_own_entry(const std::string& key, const Value& entry, const Parameters& 
 OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
                                  const OptimizerInFile& in_file, const ParameterPairs& parameters,
                                  const PolicyRules& policy) {
-  const Parameters wanted = parameters_of(groups).value_or(Parameters());
-  const Parameters saved = parameters_of(in_file.groups).value_or(Parameters());
+  const Parameters& wanted = parameters.wanted;
+  const Parameters& saved = in_file.parameters;
   const Value& saved_groups = in_file.groups;
   const Positions& positions = parameters.positions;
   OptimizerPairing pairing{.groups = groups};
@@ -141,10 +141,9 @@ OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
   return pairing;
 }
 
-Value allocate_state(const std::string& name, const std::string& saved_name, const Value& saved,
+Value allocate_state(const std::string& name, const std::string& saved_name, Value saved,
                      const Value* parameter, Allocator& allocator, Mismatch& mismatch) {
-  Value state = saved;
-  walk(state, [&](const std::string& path, Value& node) {
+  walk(saved, [&](const std::string& path, Value& node) {
     if (!is_tensor(node)) return true;
     const EntryPtr entry = entry_of(node);
     const bool is_alike = parameter != nullptr && shape_of(*parameter) == entry->shape;
@@ -162,7 +161,7 @@ Value allocate_state(const std::string& name, const std::string& saved_name, con
                : Tensor();
     return false;
   });
-  return state;
+  return saved;
 }
 
 }  // namespace shardwright

@@ -34,7 +34,7 @@ OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
 
 /// Memory for a parameter's saved state, in the saved dtypes. Tensors of the shape of `parameter`,
 /// which may be null, are laid out as it is. Notes moments of another shape as misfits.
-Value allocate_state(const std::string& name, const std::string& saved_name, const Value& saved,
+Value allocate_state(const std::string& name, const std::string& saved_name, Value saved,
                      const Value* parameter, Allocator& allocator, Mismatch& mismatch);
 
 }  // namespace shardwright

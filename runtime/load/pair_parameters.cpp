@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "runtime/load/parameter_order.h"
@@ -139,13 +140,13 @@ class ParameterPairer {
         in_file_(in_file),
         models_(models),
         wanted_(parameters_of(optimizer.at("param_groups")).value_or(Parameters())),
-        saved_(parameters_of(in_file.groups).value_or(Parameters())),
+        saved_(in_file.parameters),
         owner_(owner_of(name, optimizer, wanted_, models.tensors)) {
     if (const Value* namings = optimizer.attributes().find(attribute::kParameterNames))
       namings_ = namings->as<List>();
   }
 
-  ParameterPairs run() {
+  ParameterPairs run() && {
     find_tensors();
     if (!all_have_names(saved_)) {
       pair_with_nameless();
@@ -155,6 +156,7 @@ class ParameterPairer {
       pair_nameless_with_named();
     }
     if (!pairs_.fault.empty()) pairs_.positions.clear();
+    pairs_.wanted = std::move(wanted_);
     return std::move(pairs_);
   }
 
@@ -176,6 +178,12 @@ class ParameterPairer {
   }
 
   Positions by_name(const Parameters& wanted) const {
+    // The usual resume needs no search, since an optimizer has no name twice.
+    if (std::ranges::equal(wanted, saved_, {}, &GroupedParameter::name, &GroupedParameter::name)) {
+      Positions same(wanted.size());
+      std::iota(same.begin(), same.end(), std::size_t{0});
+      return same;
+    }
     const auto names_of = [](const Parameters& parameters) {
       std::vector<std::string> names;
       for (const GroupedParameter& parameter : parameters) names.push_back(parameter.name);
@@ -405,8 +413,8 @@ class ParameterPairer {
   const Dict& optimizer_;
   const OptimizerInFile& in_file_;
   const ModelEvidence& models_;
-  const Parameters wanted_;
-  const Parameters saved_;
+  Parameters wanted_;
+  const Parameters& saved_;
   const OwningModel owner_;
   List namings_;
   ParameterPairs pairs_;

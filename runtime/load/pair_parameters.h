@@ -28,6 +28,8 @@ struct ModelEvidence {
 
 /// Which parameter of a saved optimizer each parameter of the target's is.
 struct ParameterPairs {
+  /// The target's.
+  Parameters wanted;
   /// For each, its position in the saved optimizer, if that has it. Empty if there is a fault.
   Positions positions;
   /// For each, the target's tensor, or null.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "runtime/match/components.h"
-#include "runtime/optimizer/param_groups.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -85,12 +84,14 @@ std::optional<OptimizerInFile> find_optimizer(const std::string& name, const Val
   if (state != nullptr && !state->value->is<Dict>()) return std::nullopt;
 
   OptimizerInFile optimizer{.name = name};
+  std::optional<std::vector<GroupedParameter>> parameters;
   Dict flat_parameters;
   if (groups != nullptr && !groups->value->is<Dict>()) {
     optimizer.name = parent_name(groups->name);
     optimizer.group_nodes = {groups};
     optimizer.groups = *groups->value;
-    optimizer.has_settings = parameters_of(optimizer.groups).has_value();
+    parameters = parameters_of(optimizer.groups);
+    optimizer.has_settings = parameters.has_value();
     if (!optimizer.has_settings && !policy.keeps(names[0])) return std::nullopt;
   } else {
     optimizer.group_nodes = leaves_below(names[0], saved);
@@ -110,7 +111,10 @@ std::optional<OptimizerInFile> find_optimizer(const std::string& name, const Val
     if (optimizer.state.empty()) return std::nullopt;
     optimizer.groups = groups_for(optimizer.state, own_groups);
   }
-  return parameters_of(optimizer.groups) ? std::optional(std::move(optimizer)) : std::nullopt;
+  if (!parameters) parameters = parameters_of(optimizer.groups);
+  if (!parameters) return std::nullopt;
+  optimizer.parameters = std::move(*parameters);
+  return optimizer;
 }
 
 }  // namespace shardwright

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "runtime/load/saved_index.h"
+#include "runtime/optimizer/param_groups.h"
 #include "runtime/policy/policy_rules.h"
 
 namespace shardwright {
@@ -12,8 +13,9 @@ struct OptimizerInFile {
   using Nodes = std::vector<SavedIndex::Node*>;
 
   std::string name;
-  /// They list their parameters.
   Value groups;
+  /// Those that the groups list.
+  std::vector<GroupedParameter> parameters;
   Dict state;
   /// False if the groups only list the state's keys, since the checkpoint has none.
   bool has_settings = true;

@@ -1,6 +1,7 @@
 #include "runtime/optimizer/param_groups.h"
 
 #include <algorithm>
+#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -33,8 +34,9 @@ std::optional<std::vector<GroupedParameter>> parameters_of(const Value& groups) 
   const auto* list = groups.get_if<List>();
   if (list == nullptr || list->empty()) return std::nullopt;
   std::vector<GroupedParameter> parameters;
-  std::unordered_set<std::string> keys;
-  std::unordered_set<std::string> names;
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<std::pmr::string> keys(&arena);
+  std::pmr::unordered_set<std::string_view> names(&arena);
   for (std::size_t group = 0; group < list->size(); ++group) {
     const List* own = list_in((*list)[group], "params");
     const List* labels = list_in((*list)[group], "param_names");
@@ -42,12 +44,12 @@ std::optional<std::vector<GroupedParameter>> parameters_of(const Value& groups) 
     for (std::size_t i = 0; i < own->size(); ++i) {
       const Value& key = (*own)[i];
       const Value& label = labels != nullptr && !is_name(key) ? (*labels)[i] : key;
-      const std::string name = is_name(label) ? label.as<std::string>() : "";
-      if (!(is_name(key) || key.is<std::int64_t>()) || !keys.insert(key_name(key)).second ||
+      const auto name = is_name(label) ? label.as<std::string>() : std::string_view();
+      if (!(is_name(key) || key.is<std::int64_t>()) || !keys.emplace(key_name(key)).second ||
           (!name.empty() && !names.insert(name).second)) {
         return std::nullopt;
       }
-      parameters.push_back({key, name, group});
+      parameters.push_back({key, std::string(name), group});
     }
   }
   return parameters;
