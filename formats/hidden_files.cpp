@@ -2,30 +2,14 @@
 
 #include <algorithm>
 #include <charconv>
-#include <ctime>
-#include <thread>
 
 #include "formats/publication.h"
-#include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 namespace {
 
 constexpr std::string_view kHiddenPrefix = ".shardwright-";
-// Locks may not reach across hosts. This is well past any write's deadline, and past clock skew.
-constexpr std::int64_t kLongestIdleSeconds = 3600;
-
-// The lock that `attempt` gets, once nobody else has it.
-Lock wait_for_lock(const std::string& path, const std::function<Lock()>& attempt) {
-  using namespace std::chrono_literals;
-  const auto deadline = std::chrono::steady_clock::now() + 5min;
-  while (std::chrono::steady_clock::now() < deadline) {
-    if (Lock lock = attempt(); lock.state != Lock::State::busy) return lock;
-    std::this_thread::sleep_for(5ms);
-  }
-  fail<IoError>("{}: another process keeps it locked", printable(path));
-}
 
 // None unless it is a directory itself, since a link could lead to anybody's files.
 std::vector<std::string> paths_below(FileSystem& files, const std::string& path) {
@@ -58,25 +42,10 @@ std::vector<std::string> HiddenFiles::paths(FileSystem& files) const {
   return own;
 }
 
-// The file names the mount, and is written first because SMB lets nobody write a locked file.
-void HiddenFiles::lock(FileSystem& files) {
-  const std::string lock_path = path("lock");
-  lock_.emplace();
-  lock_ = wait_for_lock(lock_path, [&] {
-    const auto file = files.create(lock_path, 0);
-    file->write(0, bytes_of(files.mount_of(directory_).id));
-    file->finish(false);
-    Lock lock = files.lock(lock_path);
-    if (lock.state != Lock::State::busy && files.examine(lock_path).size > 0) return lock;
-    // Another write has taken the new file for a leftover.
-    files.remove(lock_path);
-    return Lock{Lock::State::busy};
-  });
-}
-
-void HiddenFiles::unlock(FileSystem& files) noexcept {
-  lock_.reset();
-  remove_quietly(files, {path("lock")});
+void HiddenFiles::unlock(FileSystem& files) noexcept try {
+  lock_.remove(files);
+} catch (const std::exception&) {
+  // The next write removes it.
 }
 
 void HiddenFiles::remove_all(FileSystem& files) {
@@ -96,36 +65,25 @@ void HiddenFiles::remove_all(FileSystem& files) {
   unlock(files);
 }
 
-bool HiddenFiles::has_ended(FileSystem& files) const {
-  const std::string lock_path = path("lock");
-  if (files.kind(lock_path) == PathKind::missing) return true;
-  const std::string here = files.mount_of(directory_).id;
-  bool lock_reaches = false;
-  {
-    const auto file = files.open(lock_path);
-    lock_reaches = file->is_local() || file->size() == 0 ||
-                   file->read_string(0, std::min(file->size(), std::ssize(here) + 1)) == here;
-  }
-  const Lock::State state = files.lock(lock_path).state;
-  if (state == Lock::State::busy) return false;
-  if (state == Lock::State::taken && lock_reaches) return true;
-
-  std::int64_t latest = 0;
-  for (const std::string& name : files.list(directory_)) {
-    // A native checkpoint's data files have the id in their names too.
-    if (name.find(id_text(id_)) == std::string::npos) continue;
-    const std::string own = path_inside(directory_, name, directory_);
-    latest = std::max(latest, files.examine(own).modified);
-    for (const std::string& inner : paths_below(files, own))
-      latest = std::max(latest, files.examine(inner).modified);
-  }
-  return std::time(nullptr) - latest > kLongestIdleSeconds;
+bool HiddenFiles::take_over(FileSystem& files, bool has_more_than_lock) {
+  return lock_.take_over(files, has_more_than_lock, [&] {
+    std::int64_t latest = 0;
+    for (const std::string& name : files.list(directory_)) {
+      // A native checkpoint's data files have the id in their names too.
+      if (name.find(id_text(id_)) == std::string::npos) continue;
+      const std::string own = path_inside(directory_, name, directory_);
+      latest = std::max(latest, files.examine(own).modified);
+      for (const std::string& inner : paths_below(files, own))
+        latest = std::max(latest, files.examine(inner).modified);
+    }
+    return latest;
+  });
 }
 
 DirectoryLock::DirectoryLock(FileSystem& files, const std::string& directory)
     : files_(files),
       path_(HiddenFiles(directory, kId).path("lock")),
-      lock_(wait_for_lock(path_, [&] { return files.lock(path_); })) {}
+      lock_(wait_for_lock(files, path_)) {}
 
 DirectoryLock::~DirectoryLock() { remove_quietly(files_, {path_}); }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/write_lock.h"
 
 namespace shardwright {
 
@@ -13,7 +13,7 @@ namespace shardwright {
 class HiddenFiles {
  public:
   HiddenFiles(std::string directory, std::uint64_t id)
-      : directory_(std::move(directory)), id_(id) {}
+      : directory_(std::move(directory)), id_(id), lock_(path("lock")) {}
 
   /// The id of the write to which a file of this name belongs, if it is such a file.
   static std::optional<std::uint64_t> owner_of(std::string_view name);
@@ -24,22 +24,23 @@ class HiddenFiles {
   std::string path(std::string_view suffix) const;
 
   /// Takes the lock. It comes before every other file of the write.
-  void lock(FileSystem& files);
-  bool is_locked() const { return lock_.has_value(); }
+  void lock(FileSystem& files) { lock_.take(files); }
+  bool is_locked() const { return lock_.is_own(); }
   /// Gives the lock up and removes its file, if it can.
   void unlock(FileSystem& files) noexcept;
   /// Removes them all, the lock last.
   void remove_all(FileSystem& files);
 
-  /// For another write: whether this one is known to have ended, without removing its files.
-  bool has_ended(FileSystem& files) const;
+  /// For another write, which has listed the directory: whether this one is known not to be
+  /// running. If so, this object keeps it from starting, so that its files can be removed.
+  bool take_over(FileSystem& files, bool has_more_than_lock);
 
  private:
   std::vector<std::string> paths(FileSystem& files) const;
 
   std::string directory_;
   std::uint64_t id_;
-  std::optional<Lock> lock_;
+  WriteLock lock_;
 };
 
 /// Keeps other writes from moving a directory's files, for as long as it lives. It waits for them.

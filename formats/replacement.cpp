@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <map>
 #include <set>
 
 #include "formats/checkpoint_files.h"
@@ -111,12 +112,13 @@ void remove_unlisted(FileSystem& files, const HiddenFiles& hidden,
   for (const std::string& name : unlisted) files.remove(path_inside(directory, name, directory));
 }
 
-std::set<std::uint64_t> writes_among(const std::vector<std::string>& names) {
-  std::set<std::uint64_t> ids;
+// By id, whether the write has another hidden file than its lock.
+std::map<std::uint64_t, bool> writes_among(const std::vector<std::string>& names) {
+  std::map<std::uint64_t, bool> writes;
   for (const std::string& name : names) {
-    if (const auto id = HiddenFiles::owner_of(name)) ids.insert(*id);
+    if (const auto id = HiddenFiles::owner_of(name)) writes[*id] |= !name.ends_with(".lock");
   }
-  return ids;
+  return writes;
 }
 
 std::optional<Replacement> half_done_replacement(FileSystem& files, const HiddenFiles& hidden) try {
@@ -189,12 +191,12 @@ void tidy_up_after(FileSystem& files, HiddenFiles& hidden) noexcept try {
 
 void clear_ended_writes(FileSystem& files, const std::string& directory,
                         const std::vector<std::string>& names) {
-  for (const std::uint64_t id : writes_among(names)) {
+  for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     try {
       HiddenFiles hidden(directory, id);
       if (id == DirectoryLock::kId) {
         const DirectoryLock removed_when_free(files, directory);
-      } else if (hidden.has_ended(files) || stays_half_done(files, hidden)) {
+      } else if (hidden.take_over(files, has_more_than_lock) || stays_half_done(files, hidden)) {
         tidy_up_after(files, hidden);
       }
     } catch (const Error&) {
@@ -205,7 +207,7 @@ void clear_ended_writes(FileSystem& files, const std::string& directory,
 
 void refuse_interrupted_replacement(FileSystem& files, const std::string& directory,
                                     const std::vector<std::string>& names) {
-  for (const std::uint64_t id : writes_among(names)) {
+  for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     const HiddenFiles hidden(directory, id);
     const std::optional<Replacement> plan = half_done_replacement(files, hidden);
     if (!plan) continue;

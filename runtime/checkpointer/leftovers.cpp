@@ -1,13 +1,9 @@
 #include "runtime/checkpointer/leftovers.h"
 
 #include <algorithm>
-#include <ctime>
-#include <thread>
 
 #include "formats/native/tables.h"
 #include "formats/publication.h"
-#include "runtime/group/topology.h"
-#include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -17,8 +13,6 @@ constexpr std::string_view kSaving = ".saving-";
 constexpr std::string_view kRemoving = ".removing-";
 constexpr std::string_view kLockSuffix = ".lock";
 constexpr std::size_t kIdSize = 16;
-// Locks may not reach across hosts. This is well past any write's deadline, and past clock skew.
-constexpr std::int64_t kIdleSeconds = 3600;
 
 // What follows `prefix` and an id in a name, if it starts so.
 std::optional<std::string_view> after_id(std::string_view name, std::string_view prefix) {
@@ -32,33 +26,23 @@ std::string inside(const std::string& folder, std::string_view name) {
   return path_inside(folder, name, folder);
 }
 
-bool is_long_idle(FileSystem& files, const std::string& workspace, const std::string& lock) {
-  std::int64_t latest = files.examine(lock).modified;
+std::int64_t last_change_in(FileSystem& files, const std::string& workspace) {
+  std::int64_t latest = 0;
   if (files.kind(workspace) == PathKind::directory) {
     for (const std::string& name : files.list(workspace))
       latest = std::max(latest, files.examine(inside(workspace, name)).modified);
   }
-  return std::time(nullptr) - latest > kIdleSeconds;
+  return latest;
 }
 
 // Only the lock's holder can publish, so other ranks that outlive it do not matter.
 void condemn_if_orphaned(FileSystem& files, const std::string& folder, const std::string& name) {
   const std::string workspace = inside(folder, name);
-  const std::string lock_path = workspace + std::string(kLockSuffix);
-  std::optional<Lock> lock;
-  if (files.kind(lock_path) != PathKind::missing) {
-    lock = files.lock(lock_path);
-    if (lock->state == Lock::State::busy) return;
-    const auto file = files.open(lock_path);
-    const std::string host = host_name();
-    const bool is_of_this_host = file->is_local() || (file->size() == std::ssize(host) &&
-                                                      file->read_string(0, file->size()) == host);
-    const bool lock_tells = lock->state == Lock::State::taken && is_of_this_host;
-    if (!lock_tells && !is_long_idle(files, workspace, lock_path)) return;
-  }
-  if (files.kind(workspace) == PathKind::directory)
-    condemn(files, folder, name, std::stoull(name.substr(kSaving.size()), nullptr, 16));
-  files.remove(lock_path);
+  const auto exists = [&] { return files.kind(workspace) == PathKind::directory; };
+  WriteLock lock(workspace + std::string(kLockSuffix));
+  if (!lock.take_over(files, exists(), [&] { return last_change_in(files, workspace); })) return;
+  if (exists()) condemn(files, folder, name, std::stoull(name.substr(kSaving.size()), nullptr, 16));
+  lock.remove(files);
 }
 
 // Files that are no part of the checkpoint stay, in a directory that is no step.
@@ -86,34 +70,19 @@ void remove_condemned(FileSystem& files, const std::string& folder, const std::s
 Workspace::Workspace(std::string folder, std::uint64_t id)
     : folder_(std::move(folder)),
       id_(id),
-      path_(inside(folder_, fmt::format("{}{}", kSaving, id_text(id)))) {}
-
-void Workspace::claim(FileSystem& files) {
-  const std::string path = path_ + std::string(kLockSuffix);
-  // Another job's clearing may take the new file for an orphan's, for a moment.
-  constexpr int kTries = 1000;
-  for (int tries = 1; (lock_ = files.lock(path))->state == Lock::State::busy; ++tries) {
-    if (tries == kTries) fail<IoError>("{}: another process keeps it locked", printable(path));
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  const auto file = files.reopen(path);
-  file->write(0, bytes_of(host_name()));
-  file->finish(false);
-}
+      path_(inside(folder_, fmt::format("{}{}", kSaving, id_text(id)))),
+      lock_(path_ + std::string(kLockSuffix)) {}
 
 void Workspace::release(FileSystem& files) noexcept {
-  if (!lock_) return;
+  if (!lock_.is_own()) return;
   try {
-    if (files.kind(path_) != PathKind::missing) {
-      const std::string name = path_.substr(path_.rfind('/') + 1);
-      condemn(files, folder_, name, id_);
-      remove_condemned(files, folder_, fmt::format("{}{}-{}", kRemoving, id_text(id_), name));
-    }
-    files.remove(path_ + std::string(kLockSuffix));
+    const std::string name = path_.substr(path_.rfind('/') + 1);
+    if (files.kind(path_) != PathKind::missing) condemn(files, folder_, name, id_);
+    lock_.remove(files);
+    remove_condemned(files, folder_, fmt::format("{}{}-{}", kRemoving, id_text(id_), name));
   } catch (const std::exception&) {
-    // Unlocked, it is a leftover for the next save.
+    lock_.give_up();  // What stays is a leftover for the next save.
   }
-  lock_.reset();
 }
 
 void condemn(FileSystem& files, const std::string& folder, const std::string& name,

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/write_lock.h"
 
 // What a run folder holds while steps come and go, and how it is cleared after a crash.
 namespace shardwright {
@@ -15,15 +15,15 @@ class Workspace {
 
   const std::string& path() const { return path_; }
   /// Takes the lock. The directory may be made from then on.
-  void claim(FileSystem& files);
-  /// Removes the directory unless it has been published, and then the lock.
+  void claim(FileSystem& files) { lock_.take(files); }
+  /// Removes the lock, and the directory unless it has been published.
   void release(FileSystem& files) noexcept;
 
  private:
   std::string folder_;
   std::uint64_t id_;
   std::string path_;
-  std::optional<Lock> lock_;
+  WriteLock lock_;
 };
 
 /// Takes a directory out of sight by one rename, so that nobody finds it half removed.

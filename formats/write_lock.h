@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "formats/io/file_system.h"
+
+namespace shardwright {
+
+/// The locked file that shows a write to be running. Whoever removes the write's files holds it all
+/// the while: the write itself, or another that tidies up after it. A look at the lock would not
+/// do, because a write that is just starting has made the file but not yet locked it.
+class WriteLock {
+ public:
+  explicit WriteLock(std::string path) : path_(std::move(path)) {}
+
+  /// For the write itself, before it makes any other file.
+  void take(FileSystem& files);
+  /// Whether take() was called, and the lock has not been given up since.
+  bool is_own() const { return is_own_; }
+
+  /// For another write: takes the lock if its own write is not running, and says whether that one's
+  /// files may go. `has_other_files` is whether any but the lock were seen before this call.
+  /// `last_change` gives the time of the latest change to them, in seconds since 1970.
+  bool take_over(FileSystem& files, bool has_other_files,
+                 const std::function<std::int64_t()>& last_change);
+
+  /// Gives the lock up and removes its file.
+  void remove(FileSystem& files);
+  /// Gives the lock up and leaves its file, so that the next write tidies up.
+  void give_up() noexcept;
+
+ private:
+  bool reaches_its_write(FileSystem& files) const;
+
+  std::string path_;
+  Lock lock_;
+  bool is_own_ = false;
+};
+
+/// Locks a file, which it makes if need be, once nobody else has it locked.
+Lock wait_for_lock(FileSystem& files, const std::string& path);
+
+}  // namespace shardwright
