@@ -102,21 +102,18 @@ void DirectoryWriter::prepare(FileSystem& files) {
   if (kind == PathKind::directory) {
     clear_ended_writes(files, request.path, files.list(request.path));
     const DirectoryLock lock(files, request.path);
-    staying = find_old(files, files.list(request.path));
+    staying = find_old(files, lock);
   }
   publication_.require_empty(staying);
   examine(files, staying);
   const auto permissions = narrowest_permissions(files, request.path, old_.names);
   preparation.is_private = permissions && permissions->is_private();
   publication_.begin(files);
-  publication_.hidden().lock(files);
   files.make_directories(publication_.hidden().path(kStagingSuffix));
 }
 
-std::vector<std::string> DirectoryWriter::find_old(FileSystem& files,
-                                                   std::vector<std::string> names) {
-  refuse_interrupted_replacement(files, request.path, names);
-  names = without_bookkeeping(std::move(names));
+std::vector<std::string> DirectoryWriter::find_old(FileSystem& files, const DirectoryLock& lock) {
+  std::vector<std::string> names = without_bookkeeping(settled_names(files, lock));
   if (names != names_) old_ = replaced_checkpoint(files, request, format_, names);
   names_ = names;
   if (!old_.names.empty() && !request.overwrite) publication_.refuse_existing();
@@ -254,7 +251,7 @@ void DirectoryWriter::commit(FileSystem& files, const std::vector<std::string>& 
 
   HiddenFiles& hidden = publication_.hidden();
   std::optional<DirectoryLock> lock(std::in_place, files, request.path);
-  find_old(files, files.list(request.path));  // Another job may have saved here meanwhile.
+  find_old(files, *lock);  // Another job may have saved here meanwhile.
   Replacement replacement = plan(files, data_files);
   const std::vector<std::string> obsolete = replacement.data_files;
   replacement.data_files.insert(replacement.data_files.end(), data_files.begin(), data_files.end());

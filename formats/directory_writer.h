@@ -35,8 +35,8 @@ class DirectoryWriter : public Writer {
 
  private:
   std::string final_path(std::string_view name) const;
-  /// Finds the checkpoint to replace among the destination's names, and returns those that stay.
-  std::vector<std::string> find_old(FileSystem& files, std::vector<std::string> names);
+  /// Finds the checkpoint to replace in the locked destination, and returns the names that stay.
+  std::vector<std::string> find_old(FileSystem& files, const DirectoryLock& lock);
   void refuse_rivals(const std::vector<std::string>& staying) const;
   std::vector<std::string> staged_names(FileSystem& files,
                                         const std::vector<std::string>& data_files) const;

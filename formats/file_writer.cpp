@@ -20,7 +20,7 @@ void clear_leftovers_beside(FileSystem& files, const std::string& directory) {
   try {
     names = files.list(directory);
   } catch (const IoError&) {
-    return;  // A user may be allowed to write to a directory, and not to list it.
+    return;  // It may not exist yet, or a user may be allowed to write to it and not to list it.
   }
   if (names.size() > kManyNames) last_large = directory_and_minute;
   clear_ended_writes(files, directory, names);
@@ -45,9 +45,8 @@ void FileWriter::prepare(FileSystem& files) {
   }
   if (kind == PathKind::file && !request_.overwrite) publication_.refuse_existing();
   preparation.is_private = kind == PathKind::file && files.permissions(request_.path).is_private();
-  publication_.begin(files);
   clear_leftovers_beside(files, publication_.hidden().directory());
-  publication_.hidden().lock(files);
+  publication_.begin(files);
 }
 
 void FileWriter::commit(FileSystem& files, const std::vector<std::string>& /*receipts*/) {

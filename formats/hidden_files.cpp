@@ -82,6 +82,7 @@ bool HiddenFiles::take_over(FileSystem& files, bool has_more_than_lock) {
 
 DirectoryLock::DirectoryLock(FileSystem& files, const std::string& directory)
     : files_(files),
+      directory_(directory),
       path_(HiddenFiles(directory, kId).path("lock")),
       lock_(wait_for_lock(files, path_)) {}
 

@@ -34,6 +34,8 @@ class HiddenFiles {
   /// For another write, which has listed the directory: whether this one is known not to be
   /// running. If so, this object keeps it from starting, so that its files can be removed.
   bool take_over(FileSystem& files, bool has_more_than_lock);
+  /// For another write: whether it shares its locks with this one.
+  bool shares_locks(FileSystem& files) const { return lock_.reaches_its_write(files); }
 
  private:
   std::vector<std::string> paths(FileSystem& files) const;
@@ -51,11 +53,16 @@ class DirectoryLock {
   DirectoryLock& operator=(const DirectoryLock&) = delete;
   ~DirectoryLock();
 
+  const std::string& directory() const { return directory_; }
+  /// False where the file system has no locks.
+  bool is_effective() const { return lock_.state == Lock::State::taken; }
+
   /// Its file is named as that of a write with this id.
   static constexpr std::uint64_t kId = 0;
 
  private:
   FileSystem& files_;
+  std::string directory_;
   std::string path_;
   Lock lock_;
 };

@@ -1,5 +1,6 @@
 #include "formats/publication.h"
 
+#include <algorithm>
 #include <random>
 
 #include "formats/recognize.h"
@@ -45,13 +46,26 @@ void Publication::require_empty(const std::vector<std::string>& names) const {
                    printable(request_.path), list_briefly(names), overwrite_option());
 }
 
-void Publication::begin(FileSystem& files) {
+void Publication::make_directory(FileSystem& files) {
   for (std::string path = directory_; path != "." && files.kind(path) == PathKind::missing;
        path = parent_directory(path)) {
-    made_.push_back(path);
+    if (std::ranges::count(made_, path) == 0) made_.push_back(path);
   }
   pending_ = true;
   files.make_directories(directory_);
+}
+
+// A write that fails beside this one removes the directories that it made, if they are still empty.
+void Publication::begin(FileSystem& files) {
+  constexpr int kTries = 4;
+  for (int tries = 1;; ++tries) {
+    try {
+      make_directory(files);
+      return hidden_.lock(files);
+    } catch (const IoError&) {
+      if (tries == kTries || files.kind(hidden_.path("lock")) != PathKind::missing) throw;
+    }
+  }
 }
 
 void Publication::publish(FileSystem& files) {

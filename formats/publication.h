@@ -29,13 +29,15 @@ class Publication {
   void require_empty(const std::vector<std::string>& names) const;
 
   /// Makes the directory and its parents.
+  void make_directory(FileSystem& files);
+  /// The same, and takes the lock of the hidden files in it.
   void begin(FileSystem& files);
   /// Renames the temporary into place. With `sync`, all that the directory holds is durable before
   /// the rename, and the rename before the return.
   void publish(FileSystem& files);
   /// The same, with a step of the caller's own for the rename.
   void publish_by(FileSystem& files, const std::function<void()>& rename);
-  /// With `sync`, makes the directories that begin() made durable.
+  /// With `sync`, makes the directories that were made durable.
   void sync_made_directories(FileSystem& files) const;
   /// Removes `others` if there was no rename, and then the hidden files and the directories made.
   void abandon(FileSystem& files, const std::vector<std::string>& others = {}) noexcept;

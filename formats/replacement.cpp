@@ -112,6 +112,15 @@ void remove_unlisted(FileSystem& files, const HiddenFiles& hidden,
   for (const std::string& name : unlisted) files.remove(path_inside(directory, name, directory));
 }
 
+// The caller holds the DirectoryLock.
+void settle(FileSystem& files, const HiddenFiles& hidden, const Replacement& plan) {
+  if (const Places places(files, hidden); is_half_done(plan, places)) undo(plan, places);
+  // Otherwise a power cut could bring back an index whose files are gone.
+  files.sync_directory(hidden.directory());
+  remove_unlisted(files, hidden, plan.data_files);
+  files.remove(hidden.path(kPlanSuffix));
+}
+
 // By id, whether the write has another hidden file than its lock.
 std::map<std::uint64_t, bool> writes_among(const std::vector<std::string>& names) {
   std::map<std::uint64_t, bool> writes;
@@ -174,13 +183,10 @@ void Replacement::carry_out(FileSystem& files, const HiddenFiles& hidden, bool s
 }
 
 void tidy_up_after(FileSystem& files, HiddenFiles& hidden) noexcept try {
-  if (const std::optional<Replacement> plan = stored_replacement(files, hidden)) {
+  if (files.kind(hidden.path(kPlanSuffix)) == PathKind::file) {
     const DirectoryLock lock(files, hidden.directory());
-    if (const Places places(files, hidden); is_half_done(*plan, places)) undo(*plan, places);
-    // Otherwise a power cut could bring back an index whose files are gone.
-    files.sync_directory(hidden.directory());
-    remove_unlisted(files, hidden, plan->data_files);
-    files.remove(hidden.path(kPlanSuffix));
+    // Another write may have settled it while this one waited.
+    settle(files, hidden, stored_replacement(files, hidden).value_or(Replacement()));
   } else {
     remove_unlisted(files, hidden, {});
   }
@@ -203,6 +209,21 @@ void clear_ended_writes(FileSystem& files, const std::string& directory,
       continue;  // They are another user's, or another write is clearing them too.
     }
   }
+}
+
+// A write holds the directory's lock from its first move to its last. So if that lock reaches it,
+// one that is half done now has stopped moving.
+std::vector<std::string> settled_names(FileSystem& files, const DirectoryLock& lock) {
+  std::vector<std::string> names = files.list(lock.directory());
+  for (const auto& [id, has_more_than_lock] : writes_among(names)) {
+    const HiddenFiles hidden(lock.directory(), id);
+    const std::optional<Replacement> plan = half_done_replacement(files, hidden);
+    if (!plan || !lock.is_effective() || !hidden.shares_locks(files)) continue;
+    settle(files, hidden, *plan);
+    names = files.list(lock.directory());
+  }
+  refuse_interrupted_replacement(files, lock.directory(), names);
+  return names;
 }
 
 void refuse_interrupted_replacement(FileSystem& files, const std::string& directory,

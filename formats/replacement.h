@@ -39,6 +39,10 @@ void tidy_up_after(FileSystem& files, HiddenFiles& hidden) noexcept;
 void clear_ended_writes(FileSystem& files, const std::string& directory,
                         const std::vector<std::string>& names);
 
+/// The sorted names in a locked directory, once any replacement that is half done has been undone.
+/// Throws as refuse_interrupted_replacement() does if that write may still be running elsewhere.
+std::vector<std::string> settled_names(FileSystem& files, const DirectoryLock& lock);
+
 /// Throws a FormatError that says how to recover, if a replacement in the directory with these
 /// sorted `names` is half done.
 void refuse_interrupted_replacement(FileSystem& files, const std::string& directory,

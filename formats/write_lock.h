@@ -25,14 +25,15 @@ class WriteLock {
   bool take_over(FileSystem& files, bool has_other_files,
                  const std::function<std::int64_t()>& last_change);
 
+  /// Whether this process is known to share its locks with the write. The file must exist.
+  bool reaches_its_write(FileSystem& files) const;
+
   /// Gives the lock up and removes its file.
   void remove(FileSystem& files);
   /// Gives the lock up and leaves its file, so that the next write tidies up.
   void give_up() noexcept;
 
  private:
-  bool reaches_its_write(FileSystem& files) const;
-
   std::string path_;
   Lock lock_;
   bool is_own_ = false;

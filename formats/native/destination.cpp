@@ -23,6 +23,12 @@ bool is_native_index(FileSystem& files, const std::string& path) {
   }
 }
 
+[[noreturn]] void refuse_other_format(const std::string& directory,
+                                      const std::vector<std::string>& names) {
+  fail<UsageError>("{}: holds a checkpoint of another format ({}), which is never overwritten",
+                   printable(directory), list_briefly(names));
+}
+
 }  // namespace
 
 std::vector<std::string> examine_destination(FileSystem& files, const WriteRequest& request,
@@ -35,8 +41,7 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
                      printable(directory));
   }
   clear_ended_writes(files, directory, files.list(directory));
-  const std::vector<std::string> names = files.list(directory);
-  refuse_interrupted_replacement(files, directory, names);
+  const std::vector<std::string> names = settled_names(files, DirectoryLock(files, directory));
   std::vector<std::string> foreign;
   bool has_data = false;
   for (std::string& name : without_bookkeeping(names)) {
@@ -55,14 +60,11 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
       (has_data || is_native_index(files, path_inside(directory, kIndexName, directory)));
   if (has_checkpoint) {
     if (!request.overwrite) publication.refuse_existing();
-    std::vector<std::string> replaced = replaced_data_files(files, request);
-    replaced.emplace_back(kIndexName);
-    return replaced;
+    return native_checkpoint(files, directory, names).names;
   }
   if (const auto others = checkpoint_names(foreign);
       !others.empty() || is_dcp_directory(files, directory)) {
-    fail<UsageError>("{}: holds a checkpoint of another format ({}), which is never overwritten",
-                     printable(directory), list_briefly(others.empty() ? foreign : others));
+    refuse_other_format(directory, others.empty() ? foreign : others);
   }
   publication.require_empty(foreign);
   if (const std::vector<SavedStep> steps = steps_among(foreign); !steps.empty()) {
@@ -72,11 +74,22 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
   return {};
 }
 
-std::vector<std::string> replaced_data_files(FileSystem& files, const WriteRequest& request) {
-  std::vector<std::string> names =
-      native_checkpoint(files, request.path, files.list(request.path)).names;
-  std::erase(names, kIndexName);
-  return names;
+// Files that a user has put there meanwhile, such as a generator's state, are no reason to refuse.
+std::vector<std::string> reexamine_destination(FileSystem& files, const WriteRequest& request,
+                                               const Publication& publication,
+                                               const DirectoryLock& lock) {
+  const std::vector<std::string> names = settled_names(files, lock);
+  if (std::ranges::binary_search(names, kIndexName)) {
+    if (!request.overwrite) publication.refuse_existing();
+    std::vector<std::string> replaced = native_checkpoint(files, request.path, names).names;
+    std::erase(replaced, kIndexName);
+    return replaced;
+  }
+  if (std::ranges::binary_search(names, "model.safetensors"))
+    refuse_other_format(request.path, {"model.safetensors"});
+  if (const auto others = indexed_checkpoints(files, request.path, names); !others.empty())
+    refuse_other_format(request.path, others.front().names);
+  return {};
 }
 
 }  // namespace shardwright::native

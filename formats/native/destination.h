@@ -12,7 +12,10 @@ namespace shardwright::native {
 std::vector<std::string> examine_destination(FileSystem& files, const WriteRequest& request,
                                              const Publication& publication);
 
-/// The names of the data files of the checkpoint that is in the destination now.
-std::vector<std::string> replaced_data_files(FileSystem& files, const WriteRequest& request);
+/// Looks at the locked destination again, since another job may have saved there meanwhile, and
+/// refuses it in the same way. Returns the names of the data files that are to be replaced.
+std::vector<std::string> reexamine_destination(FileSystem& files, const WriteRequest& request,
+                                               const Publication& publication,
+                                               const DirectoryLock& lock);
 
 }  // namespace shardwright::native

@@ -106,7 +106,6 @@ class NativeWriter final : public Writer {
                                          examine_destination(files, request_, publication_));
     preparation.is_private = permissions_ && permissions_->is_private();
     publication_.begin(files);
-    publication_.hidden().lock(files);
   }
 
   void commit(FileSystem& files, const std::vector<std::string>& receipts) override {
@@ -137,10 +136,12 @@ class NativeWriter final : public Writer {
  private:
   void publish(FileSystem& files) {
     HiddenFiles& hidden = publication_.hidden();
-    Replacement replacement;
-    if (request_.overwrite) replacement.data_files = replaced_data_files(files, request_);
+    std::optional<DirectoryLock> lock(std::in_place, files, request_.path);
+    const Replacement replacement{.data_files =
+                                      reexamine_destination(files, request_, publication_, *lock)};
     if (!replacement.data_files.empty()) replacement.store(files, hidden, /*sync=*/false);
     publication_.publish(files);
+    lock.reset();
     try {
       for (const std::string& name : replacement.data_files) files.remove(path_of(name));
       hidden.remove_all(files);

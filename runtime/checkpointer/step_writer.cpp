@@ -48,7 +48,7 @@ class StepWriter final : public Writer {
   std::vector<std::string> warnings() const override { return warnings_; }
 
   void prepare(FileSystem& files) override {
-    publication_.begin(files);
+    publication_.make_directory(files);
     if (!history_->known) {
       history_->known.emplace();
       for (const SavedStep& step : steps(files)) history_->known->insert(step.number);
@@ -61,6 +61,8 @@ class StepWriter final : public Writer {
   void commit(FileSystem& files, const std::vector<std::string>& receipts) override {
     native_->commit(files, receipts);
     const std::uint64_t version = step_version(files, workspace_.path());
+    // Two jobs that save one step at once would otherwise set each other's aside.
+    std::optional<DirectoryLock> lock(std::in_place, files, history_->folder);
     std::string name;
     publication_.publish_by(files, [&] { name = publish(files); });
     workspace_.release(files);
@@ -71,6 +73,7 @@ class StepWriter final : public Writer {
     history_->base_version = version;
     try {
       prune(files);
+      lock.reset();
       for (std::string& warning : clear_leftovers(files, history_->folder))
         warnings_.push_back(std::move(warning));
     } catch (const Error& error) {
