@@ -190,27 +190,34 @@ TEST(Native, CommitsByOneRenameBetweenSyncs) {
   naive_write(replacing(scratch.path()));
   FaultyFiles files;
   naive_write(replacing(scratch.path()), "", files);
-  // It makes the lock, two data files, the index and the plan. Two old data files go, then the
-  // plan and the lock.
-  EXPECT_THAT(files.changes,
-              ElementsAre("mkdir", "create", "create", "create", "create", "create", "sync",
-                          "rename", "sync", "remove", "remove", "remove", "remove"));
+  // It looks at the destination under the directory's lock, and removes that. It makes its own
+  // lock, two data files, the index and the plan. After the rename, the directory's lock goes
+  // again, then two old data files, the plan and its own lock.
+  EXPECT_THAT(files.changes, ElementsAre("remove", "mkdir", "create", "create", "create", "create",
+                                         "create", "sync", "rename", "sync", "remove", "remove",
+                                         "remove", "remove", "remove"));
 }
 
 TEST(Native, FailureAtAnyStepLeavesTheOldCheckpointOrTheNew) {
-  constexpr std::size_t kRename = 7;
+  constexpr std::size_t kFirstDataFile = 3;
+  constexpr std::size_t kRename = 8;
   for (const bool crash : {false, true}) {
-    for (std::size_t step = 0; step < 13; ++step) {
+    for (std::size_t step = 0; step < 15; ++step) {
       const Scratch scratch;
       const WriteRequest before = replacing(scratch.path());
       const WriteRequest after = replacing(scratch.path());
       naive_write(before);
       const auto names = names_in(scratch.path());
       FaultyFiles files(step, crash);
-      error_of<IoError>([&] { naive_write(after, "", files); });
+      const std::string error = error_of<IoError>([&] { naive_write(after, "", files); });
+      // The steps before the first data file are tried again, or are only tidying.
+      const bool keeps_old = step <= kRename && (crash || step >= kFirstDataFile);
+      if (step <= kRename) {
+        EXPECT_EQ(error == "injected", keeps_old) << step;
+      }
       EXPECT_EQ(spelled_out(open_path(scratch.path()).root),
-                spelled_out((step <= kRename ? before : after).catalog.root));
-      if (!crash && step <= kRename) {
+                spelled_out((keeps_old ? before : after).catalog.root));
+      if (!crash && keeps_old) {
         EXPECT_EQ(names_in(scratch.path()), names);
       }
       naive_write(replacing(scratch.path()));
