@@ -137,6 +137,22 @@ std::optional<Replacement> half_done_replacement(FileSystem& files, const Hidden
   return std::nullopt;  // The write has just finished.
 }
 
+[[noreturn]] void refuse_half_done(const HiddenFiles& hidden, const Replacement& plan,
+                                   const std::vector<std::string>& names) {
+  std::vector<std::string> stale;
+  for (const std::string& name : plan.leaving) {
+    if (std::ranges::binary_search(names, name) && std::ranges::count(plan.arriving, name) == 0)
+      stale.push_back(quote(name));
+  }
+  fail<FormatError>(
+      "{}: a write was interrupted while it moved its files into place, or is doing so now. "
+      "Nothing is lost. To recover the new checkpoint, {}move all files of {} into this "
+      "directory; or write it again, which first puts back what was here",
+      printable(hidden.directory()),
+      stale.empty() ? "" : fmt::format("remove the old {}, and ", fmt::join(stale, ", ")),
+      printable(hidden.path(kStagingSuffix)));
+}
+
 // Moving files takes moments. So even where locks do not reach, a write that stops at it has died.
 bool stays_half_done(FileSystem& files, const HiddenFiles& hidden) {
   constexpr std::int64_t kLongestMoveSeconds = 600;
@@ -218,11 +234,11 @@ std::vector<std::string> settled_names(FileSystem& files, const DirectoryLock& l
   for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     const HiddenFiles hidden(lock.directory(), id);
     const std::optional<Replacement> plan = half_done_replacement(files, hidden);
-    if (!plan || !lock.is_effective() || !hidden.shares_locks(files)) continue;
+    if (!plan) continue;
+    if (!lock.is_effective() || !hidden.shares_locks(files)) refuse_half_done(hidden, *plan, names);
     settle(files, hidden, *plan);
     names = files.list(lock.directory());
   }
-  refuse_interrupted_replacement(files, lock.directory(), names);
   return names;
 }
 
@@ -231,19 +247,7 @@ void refuse_interrupted_replacement(FileSystem& files, const std::string& direct
   for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     const HiddenFiles hidden(directory, id);
     const std::optional<Replacement> plan = half_done_replacement(files, hidden);
-    if (!plan) continue;
-    std::vector<std::string> stale;
-    for (const std::string& name : plan->leaving) {
-      if (std::ranges::binary_search(names, name) && std::ranges::count(plan->arriving, name) == 0)
-        stale.push_back(quote(name));
-    }
-    fail<FormatError>(
-        "{}: a write was interrupted while it moved its files into place, or is doing so now. "
-        "Nothing is lost. To recover the new checkpoint, {}move all files of {} into this "
-        "directory; or write it again, which first puts back what was here",
-        printable(directory),
-        stale.empty() ? "" : fmt::format("remove the old {}, and ", fmt::join(stale, ", ")),
-        printable(hidden.path(kStagingSuffix)));
+    if (plan) refuse_half_done(hidden, *plan, names);
   }
 }
 
