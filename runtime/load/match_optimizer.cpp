@@ -137,15 +137,15 @@ void match_groups(const std::string& name, Dict& optimizer, const OptimizerInFil
 
 }  // namespace
 
-void match_optimizer(const std::string& name, Dict& optimizer, const OptimizerInFile& in_file,
-                     const OptimizerMatching& how) {
+void match_optimizer(const std::string& name, Dict& optimizer, const Parameters& wanted,
+                     const OptimizerInFile& in_file, const OptimizerMatching& how) {
   const MatchContext& context = how.models.context;
   std::vector<std::string>& faults = how.matching.mismatch.other;
   mark_nodes(in_file, how.models.saved);
-  const ParameterPairs parameters = pair_parameters(name, optimizer, in_file, how.models);
+  const ParameterPairs parameters = pair_parameters(name, optimizer, wanted, in_file, how.models);
   if (!parameters.fault.empty()) return faults.push_back(parameters.fault);
-  const OptimizerPairing pairing =
-      pair_optimizers(name, optimizer.at("param_groups"), in_file, parameters, context.policy);
+  const OptimizerPairing pairing = pair_optimizers(name, optimizer.at("param_groups"), wanted,
+                                                   in_file, parameters, context.policy);
   std::ranges::copy(pairing.faults, std::back_inserter(faults));
   if (!pairing.faults.empty()) return;
 

@@ -13,9 +13,9 @@ struct OptimizerMatching {
   Matching& matching;
 };
 
-/// Matches the "state" and "param_groups" of an optimizer that lists its parameters. State that it
-/// does not have yet is made, laid out as its parameter.
-void match_optimizer(const std::string& name, Dict& optimizer, const OptimizerInFile& in_file,
-                     const OptimizerMatching& how);
+/// Matches the "state" and "param_groups" of an optimizer that lists the parameters `wanted`. State
+/// that it does not have yet is made, laid out as its parameter.
+void match_optimizer(const std::string& name, Dict& optimizer, const Parameters& wanted,
+                     const OptimizerInFile& in_file, const OptimizerMatching& how);
 
 }  // namespace shardwright

@@ -110,6 +110,7 @@ class TargetMatcher {
   struct ListingOptimizer {
     std::string name;
     Dict* dict = nullptr;
+    Parameters parameters;
     OptimizerInFile in_file;
   };
 
@@ -139,8 +140,10 @@ class TargetMatcher {
 
   void add_items(const std::string& name, Dict& dict, bool grows) {
     const bool is_one = is_optimizer(dict);
-    if (is_one && dict.at("state").is<Dict>() && parameters_of(dict.at("param_groups"))) {
-      optimizers_.push_back({name, &dict});
+    std::optional<Parameters> parameters;
+    if (is_one && dict.at("state").is<Dict>()) parameters = parameters_of(dict.at("param_groups"));
+    if (parameters) {
+      optimizers_.push_back({name, &dict, std::move(*parameters)});
     } else if (is_one) {
       add_by_names(name, dict);
     }
@@ -289,7 +292,8 @@ class TargetMatcher {
     const OptimizerMatching how{ModelEvidence{tensors, saved_, context_}, replacer_,
                                 results_.schedules, matching_};
     for (ListingOptimizer& optimizer : optimizers_)
-      match_optimizer(optimizer.name, *optimizer.dict, optimizer.in_file, how);
+      match_optimizer(optimizer.name, *optimizer.dict, optimizer.parameters, optimizer.in_file,
+                      how);
   }
 
   void match_plain_values() {

@@ -97,9 +97,8 @@ bool is_own_entry(const std::string& key, const Value& entry, const Parameters& 
 }  // namespace
 
 OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
-                                 const OptimizerInFile& in_file, const ParameterPairs& parameters,
-                                 const PolicyRules& policy) {
-  const Parameters& wanted = parameters.wanted;
+                                 const Parameters& wanted, const OptimizerInFile& in_file,
+                                 const ParameterPairs& parameters, const PolicyRules& policy) {
   const Parameters& saved = in_file.parameters;
   const Value& saved_groups = in_file.groups;
   const Positions& positions = parameters.positions;

@@ -27,10 +27,10 @@ struct OptimizerPairing {
   std::vector<std::string> faults;
 };
 
-/// `name` and `groups` are the target optimizer's. `parameters` must have no fault.
+/// `name`, `groups` and `wanted` are the target optimizer's. `parameters` must have no fault.
 OptimizerPairing pair_optimizers(const std::string& name, const Value& groups,
-                                 const OptimizerInFile& in_file, const ParameterPairs& parameters,
-                                 const PolicyRules& policy);
+                                 const Parameters& wanted, const OptimizerInFile& in_file,
+                                 const ParameterPairs& parameters, const PolicyRules& policy);
 
 /// Memory for a parameter's saved state, in the saved dtypes. Tensors of the shape of `parameter`,
 /// which may be null, are laid out as it is. Notes moments of another shape as misfits.

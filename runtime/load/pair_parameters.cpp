@@ -133,13 +133,13 @@ std::vector<OrderedParameter> in_both_orders(const Positions& in_target,
 
 class ParameterPairer {
  public:
-  ParameterPairer(const std::string& name, const Dict& optimizer, const OptimizerInFile& in_file,
-                  const ModelEvidence& models)
+  ParameterPairer(const std::string& name, const Dict& optimizer, const Parameters& wanted,
+                  const OptimizerInFile& in_file, const ModelEvidence& models)
       : name_(name),
         optimizer_(optimizer),
         in_file_(in_file),
         models_(models),
-        wanted_(parameters_of(optimizer.at("param_groups")).value_or(Parameters())),
+        wanted_(wanted),
         saved_(in_file.parameters),
         owner_(owner_of(name, optimizer, wanted_, models.tensors)) {
     if (const Value* namings = optimizer.attributes().find(attribute::kParameterNames))
@@ -156,7 +156,6 @@ class ParameterPairer {
       pair_nameless_with_named();
     }
     if (!pairs_.fault.empty()) pairs_.positions.clear();
-    pairs_.wanted = std::move(wanted_);
     return std::move(pairs_);
   }
 
@@ -413,7 +412,7 @@ class ParameterPairer {
   const Dict& optimizer_;
   const OptimizerInFile& in_file_;
   const ModelEvidence& models_;
-  Parameters wanted_;
+  const Parameters& wanted_;
   const Parameters& saved_;
   const OwningModel owner_;
   List namings_;
@@ -423,8 +422,9 @@ class ParameterPairer {
 }  // namespace
 
 ParameterPairs pair_parameters(const std::string& name, const Dict& optimizer,
-                               const OptimizerInFile& saved, const ModelEvidence& models) {
-  return ParameterPairer(name, optimizer, saved, models).run();
+                               const Parameters& wanted, const OptimizerInFile& saved,
+                               const ModelEvidence& models) {
+  return ParameterPairer(name, optimizer, wanted, saved, models).run();
 }
 
 }  // namespace shardwright

@@ -28,8 +28,6 @@ struct ModelEvidence {
 
 /// Which parameter of a saved optimizer each parameter of the target's is.
 struct ParameterPairs {
-  /// The target's.
-  Parameters wanted;
   /// For each, its position in the saved optimizer, if that has it. Empty if there is a fault.
   Positions positions;
   /// For each, the target's tensor, or null.
@@ -41,8 +39,9 @@ struct ParameterPairs {
 
 /// Pairs by name where both sides have names, and follows a module's hook that renames a parameter.
 /// Otherwise pairs by position, unless the checkpoint shows that this may be wrong. `optimizer` is
-/// the target's, at `name`, and must list its parameters.
+/// the target's, at `name`, and lists the parameters `wanted`.
 ParameterPairs pair_parameters(const std::string& name, const Dict& optimizer,
-                               const OptimizerInFile& saved, const ModelEvidence& models);
+                               const Parameters& wanted, const OptimizerInFile& saved,
+                               const ModelEvidence& models);
 
 }  // namespace shardwright
