@@ -23,8 +23,7 @@ namespace {
 // Collects the files of one checkpoint.
 class FileCollector {
  public:
-  FileCollector(FileSystem& files, const std::string& directory,
-                const std::vector<std::string>& names)
+  FileCollector(Store& files, const std::string& directory, const std::vector<std::string>& names)
       : files_(files), directory_(directory), names_(names) {}
 
   bool has(const std::string& name) const { return std::ranges::binary_search(names_, name); }
@@ -55,7 +54,7 @@ class FileCollector {
   }
 
  private:
-  FileSystem& files_;
+  Store& files_;
   const std::string& directory_;
   const std::vector<std::string>& names_;
   std::set<std::string> added_;
@@ -67,7 +66,7 @@ bool is_megatron_description(const File& file) {
   return head.find("\"sharded_backend\"") != std::string::npos;
 }
 
-CheckpointFiles dcp_checkpoint(FileSystem& files, const std::string& directory,
+CheckpointFiles dcp_checkpoint(Store& files, const std::string& directory,
                                const std::vector<std::string>& names) {
   FileCollector found(files, directory, names);
   for (const std::string& name : names) {
@@ -98,7 +97,7 @@ void add_weight_map(FileCollector& found, const std::string& name, std::string_v
 }
 
 // The set has at least `least` files, since a write of that many needs their names.
-CheckpointFiles rank_checkpoint(FileSystem& files, const std::string& directory,
+CheckpointFiles rank_checkpoint(Store& files, const std::string& directory,
                                 const std::vector<std::string>& names, std::int64_t least) {
   FileCollector found(files, directory, names);
   // Rank 0's ShardedTensors tell how many ranks there were. Our own files say that they belong.
@@ -139,7 +138,7 @@ CheckpointFiles converted_checkpoint(const std::vector<std::string>& names) {
   return is_one_set ? CheckpointFiles{"torch-sharded", set} : CheckpointFiles();
 }
 
-CheckpointFiles checkpoint_of_format(FileSystem& files, const WriteRequest& request,
+CheckpointFiles checkpoint_of_format(Store& files, const WriteRequest& request,
                                      std::string_view format,
                                      const std::vector<std::string>& names) {
   if (format == "dcp") return dcp_checkpoint(files, request.path, names);
@@ -154,7 +153,7 @@ CheckpointFiles checkpoint_of_format(FileSystem& files, const WriteRequest& requ
 
 std::string rank_file_name(std::size_t rank) { return fmt::format("rank_{}.pt", rank); }
 
-CheckpointFiles native_checkpoint(FileSystem& files, const std::string& directory,
+CheckpointFiles native_checkpoint(Store& files, const std::string& directory,
                                   const std::vector<std::string>& names) {
   FileCollector found(files, directory, names);
   found.add_index(native::kIndexName, [&](const File& index) {
@@ -163,7 +162,7 @@ CheckpointFiles native_checkpoint(FileSystem& files, const std::string& director
   return found.take("hdf5");
 }
 
-std::vector<CheckpointFiles> indexed_checkpoints(FileSystem& files, const std::string& directory,
+std::vector<CheckpointFiles> indexed_checkpoints(Store& files, const std::string& directory,
                                                  const std::vector<std::string>& names) {
   FileCollector safe(files, directory, names);
   add_weight_map(safe, "model.safetensors.index.json", ".safetensors");
@@ -179,7 +178,7 @@ std::vector<CheckpointFiles> indexed_checkpoints(FileSystem& files, const std::s
   return all;
 }
 
-CheckpointFiles replaced_checkpoint(FileSystem& files, const WriteRequest& request,
+CheckpointFiles replaced_checkpoint(Store& files, const WriteRequest& request,
                                     std::string_view format,
                                     const std::vector<std::string>& names) {
   const bool is_source = is_same_file(request.source, request.path);

@@ -19,16 +19,16 @@ struct CheckpointFiles {
 };
 
 /// Those of every checkpoint among a directory's sorted `names` that has an index.
-std::vector<CheckpointFiles> indexed_checkpoints(FileSystem& files, const std::string& directory,
+std::vector<CheckpointFiles> indexed_checkpoints(Store& files, const std::string& directory,
                                                  const std::vector<std::string>& names);
 
 /// What a write of `format` replaces among the sorted `names` of its destination: the checkpoint
 /// of that format; failing that, the one that is being converted, or the only one with an index.
-CheckpointFiles replaced_checkpoint(FileSystem& files, const WriteRequest& request,
+CheckpointFiles replaced_checkpoint(Store& files, const WriteRequest& request,
                                     std::string_view format, const std::vector<std::string>& names);
 
 /// The native checkpoint among a directory's sorted `names`.
-CheckpointFiles native_checkpoint(FileSystem& files, const std::string& directory,
+CheckpointFiles native_checkpoint(Store& files, const std::string& directory,
                                   const std::vector<std::string>& names);
 
 /// The name of a rank's file in "torch-sharded".

@@ -116,7 +116,7 @@ std::optional<Companion::Kind> kind_of_file(const File& file, std::string_view n
 
 class CompanionFinder {
  public:
-  CompanionFinder(FileSystem& files, const Catalog& catalog, const std::set<std::string>& opened)
+  CompanionFinder(Store& files, const Catalog& catalog, const std::set<std::string>& opened)
       : files_(files), catalog_(catalog), top_(catalog.surroundings.folder) {
     // A checkpoint may have files in subfolders, as Megatron's does, with more state beside them.
     for (const std::string& path : opened) {
@@ -252,7 +252,7 @@ class CompanionFinder {
     add(name_in(folder, form), *kind, false);
   }
 
-  FileSystem& files_;
+  Store& files_;
   const Catalog& catalog_;
   const std::string& top_;
   // These two hold names relative to `top_`.
@@ -263,12 +263,12 @@ class CompanionFinder {
 
 }  // namespace
 
-std::vector<Companion> find_companions(FileSystem& files, const Catalog& catalog,
+std::vector<Companion> find_companions(Store& files, const Catalog& catalog,
                                        const std::set<std::string>& opened) {
   return CompanionFinder(files, catalog, opened).find();
 }
 
-Catalog open_plain_companion(FileSystem& files, const Companion& companion) {
+Catalog open_plain_companion(Store& files, const Companion& companion) {
   const auto file = files.open(companion.path);
   if (companion.kind == Companion::Kind::unusable) refuse_unknown_file(*file);
   Catalog catalog;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 // A checkpoint's folder often holds more state than the checkpoint itself, such as optimizer.pt
@@ -28,11 +28,11 @@ struct Companion {
 
 /// The files of state in the folder of `catalog` that are no part of it, by name. `opened` has the
 /// paths that were opened to read the catalog.
-std::vector<Companion> find_companions(FileSystem& files, const Catalog& catalog,
+std::vector<Companion> find_companions(Store& files, const Catalog& catalog,
                                        const std::set<std::string>& opened);
 
 /// Reads one of any kind but `checkpoint`. An opaque one is a tensor of its bytes. Throws
 /// FormatError for one that is damaged or unusable.
-Catalog open_plain_companion(FileSystem& files, const Companion& companion);
+Catalog open_plain_companion(Store& files, const Companion& companion);
 
 }  // namespace shardwright

@@ -64,7 +64,7 @@ std::string quote_non_finite(std::string_view json) {
 
 }  // namespace
 
-ConfigValues read_config_values(FileSystem& files, const std::string& folder) {
+ConfigValues read_config_values(Store& files, const std::string& folder) {
   ConfigValues values;
   for (const char* name : {"config.json", "params.json"}) {
     const std::string path = folder + "/" + name;

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright {
 
@@ -20,6 +20,6 @@ struct ConfigValue {
 
 /// The values in a folder's `config.json` and `params.json`, if it has them, by their dotted paths.
 /// The first file wins, unless it has null. An empty `folder` has none.
-std::map<std::string, ConfigValue> read_config_values(FileSystem& files, const std::string& folder);
+std::map<std::string, ConfigValue> read_config_values(Store& files, const std::string& folder);
 
 }  // namespace shardwright

@@ -18,7 +18,7 @@ bool is_index_name(const std::string& name) {
          name == "model.safetensors.index.json" || name == rank_file_name(0);
 }
 
-bool have_equal_bytes(FileSystem& files, const std::string& first, const std::string& second) {
+bool have_equal_bytes(Store& files, const std::string& first, const std::string& second) {
   constexpr std::int64_t kStep = 1 << 20;
   if (files.kind(first) == PathKind::directory) {
     return std::ranges::all_of(files.list(first), [&](const std::string& name) {
@@ -38,7 +38,7 @@ bool have_equal_bytes(FileSystem& files, const std::string& first, const std::st
 }
 
 // Whether `staged` is a folder with a new file for everything in the folder `old`.
-bool renews_folder(FileSystem& files, const std::string& staged, const std::string& old) {
+bool renews_folder(Store& files, const std::string& staged, const std::string& old) {
   return files.kind(staged) == PathKind::directory &&
          std::ranges::includes(files.list(staged), files.list(old));
 }
@@ -63,7 +63,7 @@ bool is_other_model_weights(std::string_view name) {
 }
 
 // Many programs keep settings of their own in a config.json.
-bool is_model_config(FileSystem& files, const std::string& path) {
+bool is_model_config(Store& files, const std::string& path) {
   constexpr std::int64_t kLongest = 16 << 20;
   if (files.kind(path) != PathKind::file) return false;
   const auto file = files.open(path);
@@ -84,7 +84,7 @@ std::string DirectoryWriter::final_path(std::string_view name) const {
   return path_inside(request.path, name, request.path);
 }
 
-void DirectoryWriter::write_small_file(FileSystem& files, std::string_view name,
+void DirectoryWriter::write_small_file(Store& files, std::string_view name,
                                        std::string_view bytes) const {
   const auto file = files.create(path_of(name), 0);
   if (preparation.is_private) files.set_permissions(path_of(name), Permissions::owner_only());
@@ -92,7 +92,7 @@ void DirectoryWriter::write_small_file(FileSystem& files, std::string_view name,
   file->finish(request.sync);
 }
 
-void DirectoryWriter::prepare(FileSystem& files) {
+void DirectoryWriter::prepare(Store& files) {
   const PathKind kind = files.kind(request.path);
   if (kind != PathKind::missing && kind != PathKind::directory) {
     fail<UsageError>("{}: already exists, and is not the directory that this format needs",
@@ -112,7 +112,7 @@ void DirectoryWriter::prepare(FileSystem& files) {
   files.make_directories(publication_.hidden().path(kStagingSuffix));
 }
 
-std::vector<std::string> DirectoryWriter::find_old(FileSystem& files, const DirectoryLock& lock) {
+std::vector<std::string> DirectoryWriter::find_old(Store& files, const DirectoryLock& lock) {
   std::vector<std::string> names = without_bookkeeping(settled_names(files, lock));
   if (names != names_) old_ = replaced_checkpoint(files, request, format_, names);
   names_ = names;
@@ -162,7 +162,7 @@ void DirectoryWriter::refuse_beside(const std::vector<std::string>& names) const
 
 // The index comes last. A listing may not show yet what other hosts have written.
 std::vector<std::string> DirectoryWriter::staged_names(
-    FileSystem& files, const std::vector<std::string>& data_files) const {
+    Store& files, const std::vector<std::string>& data_files) const {
   std::set<std::string> all(data_files.begin(), data_files.end());
   for (std::string& name :
        without_bookkeeping(files.list(publication_.hidden().path(kStagingSuffix))))
@@ -173,7 +173,7 @@ std::vector<std::string> DirectoryWriter::staged_names(
 }
 
 // For a file that has the name of a new one, though the old checkpoint's index does not list it.
-void DirectoryWriter::require_replaceable(FileSystem& files, const std::string& name,
+void DirectoryWriter::require_replaceable(Store& files, const std::string& name,
                                           bool is_data) const {
   if (!request.overwrite) publication_.refuse_existing();
   const bool is_model_folder = old_.format == "hf" || old_.format == "bin" ||
@@ -187,8 +187,7 @@ void DirectoryWriter::require_replaceable(FileSystem& files, const std::string& 
       printable(request.path), quote(name));
 }
 
-Replacement DirectoryWriter::plan(FileSystem& files,
-                                  const std::vector<std::string>& data_files) const {
+Replacement DirectoryWriter::plan(Store& files, const std::vector<std::string>& data_files) const {
   const std::set<std::string> old(old_.names.begin(), old_.names.end());
   const std::set<std::string> data(data_files.begin(), data_files.end());
   Replacement plan{.leaving = old_.names};
@@ -217,7 +216,7 @@ Replacement DirectoryWriter::plan(FileSystem& files,
   return plan;
 }
 
-void DirectoryWriter::pass_on_permissions(FileSystem& files,
+void DirectoryWriter::pass_on_permissions(Store& files,
                                           const std::vector<std::string>& arriving) const {
   const auto of_old = narrowest_permissions(files, request.path, old_.names);
   for (const std::string& name : arriving) {
@@ -236,7 +235,7 @@ void DirectoryWriter::pass_on_permissions(FileSystem& files,
   }
 }
 
-void DirectoryWriter::commit(FileSystem& files, const std::vector<std::string>& receipts) {
+void DirectoryWriter::commit(Store& files, const std::vector<std::string>& receipts) {
   std::vector<std::string> data_files;
   for (std::size_t index = 0; index < file_count(); ++index) {
     std::string name = file_name(index, receipts[index]);
@@ -267,6 +266,6 @@ void DirectoryWriter::commit(FileSystem& files, const std::vector<std::string>& 
   }
 }
 
-void DirectoryWriter::abandon(FileSystem& files) noexcept { publication_.abandon(files); }
+void DirectoryWriter::abandon(Store& files) noexcept { publication_.abandon(files); }
 
 }  // namespace shardwright

@@ -10,7 +10,7 @@ namespace shardwright {
 namespace {
 
 // A large directory is searched once a minute, or filling one would take quadratic time.
-void clear_leftovers_beside(FileSystem& files, const std::string& directory) {
+void clear_leftovers_beside(Store& files, const std::string& directory) {
   constexpr std::size_t kManyNames = 1000;
   static std::atomic<std::size_t> last_large;
   const std::size_t directory_and_minute =
@@ -37,7 +37,7 @@ FileWriter::FileWriter(const WriteRequest& request, FileLayout layout,
   layout_.path = publication_.temporary_path();
 }
 
-void FileWriter::prepare(FileSystem& files) {
+void FileWriter::prepare(Store& files) {
   const PathKind kind = files.kind(request_.path);
   if (kind == PathKind::directory || kind == PathKind::other || request_.path.ends_with('/')) {
     fail<UsageError>("{}: this format is one file, and this is not the path of a regular file",
@@ -49,7 +49,7 @@ void FileWriter::prepare(FileSystem& files) {
   publication_.begin(files);
 }
 
-void FileWriter::commit(FileSystem& files, const std::vector<std::string>& /*receipts*/) {
+void FileWriter::commit(Store& files, const std::vector<std::string>& /*receipts*/) {
   publication_.publish(files);
   publication_.hidden().unlock(files);
 }

@@ -16,9 +16,9 @@ class FileWriter final : public Writer {
   FileLayout file(std::size_t /*index*/) const override { return layout_; }
   std::vector<std::string> warnings() const override { return warnings_; }
 
-  void prepare(FileSystem& files) override;
-  void commit(FileSystem& files, const std::vector<std::string>& receipts) override;
-  void abandon(FileSystem& files) noexcept override { publication_.abandon(files); }
+  void prepare(Store& files) override;
+  void commit(Store& files, const std::vector<std::string>& receipts) override;
+  void abandon(Store& files) noexcept override { publication_.abandon(files); }
 
  private:
   const WriteRequest& request_;

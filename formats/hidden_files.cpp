@@ -12,7 +12,7 @@ namespace {
 constexpr std::string_view kHiddenPrefix = ".shardwright-";
 
 // None unless it is a directory itself, since a link could lead to anybody's files.
-std::vector<std::string> paths_below(FileSystem& files, const std::string& path) {
+std::vector<std::string> paths_below(Store& files, const std::string& path) {
   if (files.kind(path) != PathKind::directory || files.examine(path).is_link) return {};
   std::vector<std::string> paths = files.list(path);
   for (std::string& name : paths) name = path_inside(path, name, path);
@@ -34,7 +34,7 @@ std::string HiddenFiles::path(std::string_view suffix) const {
                      directory_);
 }
 
-std::vector<std::string> HiddenFiles::paths(FileSystem& files) const {
+std::vector<std::string> HiddenFiles::paths(Store& files) const {
   std::vector<std::string> own;
   for (const std::string& name : files.list(directory_)) {
     if (owner_of(name) == id_) own.push_back(path_inside(directory_, name, directory_));
@@ -42,13 +42,13 @@ std::vector<std::string> HiddenFiles::paths(FileSystem& files) const {
   return own;
 }
 
-void HiddenFiles::unlock(FileSystem& files) noexcept try {
+void HiddenFiles::unlock(Store& files) noexcept try {
   lock_.remove(files);
 } catch (const std::exception&) {
   // The next write removes it.
 }
 
-void HiddenFiles::remove_all(FileSystem& files) {
+void HiddenFiles::remove_all(Store& files) {
   for (const std::string& own : paths(files)) {
     // Version 0.1 could leave a user's files in a directory of this name.
     if (own == path("lock") || (own == path("tmp") && files.kind(own) == PathKind::directory))
@@ -65,7 +65,7 @@ void HiddenFiles::remove_all(FileSystem& files) {
   unlock(files);
 }
 
-bool HiddenFiles::take_over(FileSystem& files, bool has_more_than_lock) {
+bool HiddenFiles::take_over(Store& files, bool has_more_than_lock) {
   return lock_.take_over(files, has_more_than_lock, [&] {
     std::int64_t latest = 0;
     for (const std::string& name : files.list(directory_)) {
@@ -80,7 +80,7 @@ bool HiddenFiles::take_over(FileSystem& files, bool has_more_than_lock) {
   });
 }
 
-DirectoryLock::DirectoryLock(FileSystem& files, const std::string& directory)
+DirectoryLock::DirectoryLock(Store& files, const std::string& directory)
     : files_(files),
       directory_(directory),
       path_(HiddenFiles(directory, kId).path("lock")),

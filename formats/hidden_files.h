@@ -24,21 +24,21 @@ class HiddenFiles {
   std::string path(std::string_view suffix) const;
 
   /// Takes the lock. It comes before every other file of the write.
-  void lock(FileSystem& files) { lock_.take(files); }
+  void lock(Store& files) { lock_.take(files); }
   bool is_locked() const { return lock_.is_own(); }
   /// Gives the lock up and removes its file, if it can.
-  void unlock(FileSystem& files) noexcept;
+  void unlock(Store& files) noexcept;
   /// Removes them all, the lock last.
-  void remove_all(FileSystem& files);
+  void remove_all(Store& files);
 
   /// For another write, which has listed the directory: whether this one is known not to be
   /// running. If so, this object keeps it from starting, so that its files can be removed.
-  bool take_over(FileSystem& files, bool has_more_than_lock);
+  bool take_over(Store& files, bool has_more_than_lock);
   /// For another write: whether it shares its locks with this one.
-  bool shares_locks(FileSystem& files) const { return lock_.reaches_its_write(files); }
+  bool shares_locks(Store& files) const { return lock_.reaches_its_write(files); }
 
  private:
-  std::vector<std::string> paths(FileSystem& files) const;
+  std::vector<std::string> paths(Store& files) const;
 
   std::string directory_;
   std::uint64_t id_;
@@ -48,7 +48,7 @@ class HiddenFiles {
 /// Keeps other writes from moving a directory's files, for as long as it lives. It waits for them.
 class DirectoryLock {
  public:
-  DirectoryLock(FileSystem& files, const std::string& directory);
+  DirectoryLock(Store& files, const std::string& directory);
   DirectoryLock(const DirectoryLock&) = delete;
   DirectoryLock& operator=(const DirectoryLock&) = delete;
   ~DirectoryLock();
@@ -61,7 +61,7 @@ class DirectoryLock {
   static constexpr std::uint64_t kId = 0;
 
  private:
-  FileSystem& files_;
+  Store& files_;
   std::string directory_;
   std::string path_;
   Lock lock_;

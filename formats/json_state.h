@@ -2,7 +2,7 @@
 
 #include <shardwright/value.h>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright {
 

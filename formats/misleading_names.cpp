@@ -9,7 +9,7 @@
 
 namespace shardwright {
 
-void refuse_misleading_name(FileSystem& files, const std::string& path) {
+void refuse_misleading_name(Store& files, const std::string& path) {
   constexpr std::array kEndings{
       ".tar",     ".tgz",    ".gz",    ".bz2",  ".xz",     ".zst", ".zip",    ".gguf",    ".ggml",
       ".npz",     ".npy",    ".onnx",  ".pkl",  ".pickle", ".pb",  ".tflite", ".pt2",     ".pte",

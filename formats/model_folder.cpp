@@ -12,7 +12,7 @@ namespace shardwright {
 namespace {
 
 // A file that an index lists is a part of that checkpoint, and no second one.
-void drop_listed_files(FileSystem& files, const std::string& directory,
+void drop_listed_files(Store& files, const std::string& directory,
                        std::vector<std::string>& found) try {
   const auto is_index = [](const std::string& name) { return name.ends_with(".index.json"); };
   if (found.size() < 2 || std::ranges::count_if(found, is_index) != 1) return;
@@ -48,7 +48,7 @@ bool is_only_weights(const Value& root) {
 
 }  // namespace
 
-Catalog open_model_folder(FileSystem& files, const std::string& directory,
+Catalog open_model_folder(Store& files, const std::string& directory,
                           const std::vector<std::string>& names, const OpenFileAt& open) {
   std::vector<std::string> found = checkpoint_names(names);
   drop_listed_files(files, directory, found);

@@ -6,7 +6,6 @@
 #include "formats/dcp/dcp.h"
 #include "formats/frameworks/frameworks.h"
 #include "formats/hdf5/hdf5_file.h"
-#include "formats/io/local_path.h"
 #include "formats/model_folder.h"
 #include "formats/native/native.h"
 #include "formats/other_formats.h"
@@ -16,6 +15,7 @@
 #include "formats/replacement.h"
 #include "formats/run/steps.h"
 #include "formats/safetensors/safetensors.h"
+#include "formats/store/paths.h"
 #include "formats/torch/torch_file.h"
 #include "formats/torch/torch_set.h"
 #include "shard/fail.h"
@@ -25,10 +25,10 @@ namespace {
 
 struct FileFormat {
   bool (*recognizes)(const File& file, std::string_view head);
-  Catalog (*open)(FileSystem& files, const File& file);
+  Catalog (*open)(Store& files, const File& file);
 };
 
-Catalog open_hdf5(FileSystem& /*files*/, const File& file) {
+Catalog open_hdf5(Store& /*files*/, const File& file) {
   if (auto native = open_native_index(file)) return std::move(*native);
   return open_plain_hdf5(file);
 }
@@ -41,7 +41,7 @@ std::string_view name_of(std::string_view path) { return path.substr(path.rfind(
 // pickle, a zip or JSON, and HDF5 may follow a user block that holds anything.
 constexpr std::array kFileFormats{
     FileFormat{[](const File&, std::string_view head) { return is_safetensors(head); },
-               [](FileSystem&, const File& file) { return open_safetensors(file); }},
+               [](Store&, const File& file) { return open_safetensors(file); }},
     FileFormat{[](const File&, std::string_view head) { return is_torch_file(head); },
                open_lone_torch_file},
     FileFormat{[](const File& file, std::string_view) { return is_hdf5_file(file); }, open_hdf5},
@@ -49,7 +49,7 @@ constexpr std::array kFileFormats{
                open_safetensors_index},
 };
 
-Catalog open_file(FileSystem& files, const std::string& path) {
+Catalog open_file(Store& files, const std::string& path) {
   const auto file = files.open(path);
   // DCP's metadata is a bare pickle, which only its name and neighbours tell apart.
   if (name_of(path) == ".metadata") return open_dcp(files, parent_directory(path));
@@ -66,8 +66,7 @@ Catalog open_file(FileSystem& files, const std::string& path) {
   refuse_unknown_file(*file);
 }
 
-Catalog open_directory(FileSystem& files, const std::string& directory,
-                       bool follows_latest = true) {
+Catalog open_directory(Store& files, const std::string& directory, bool follows_latest = true) {
   const std::vector<std::string> names = files.list(directory);
   refuse_interrupted_replacement(files, directory, names);
   if (const std::string step = newest_step_among(names, directory); !step.empty())
@@ -105,7 +104,7 @@ Catalog open_directory(FileSystem& files, const std::string& directory,
       printable(directory), list_briefly(names));
 }
 
-Catalog open_matches(FileSystem& files, const std::string& pattern) {
+Catalog open_matches(Store& files, const std::string& pattern) {
   const std::vector<std::string> paths = expand_wildcards(files, pattern);
   if (paths.empty()) fail<IoError>("{}: no file has this name or matches it", printable(pattern));
   if (std::ranges::all_of(paths, is_rank_safetensors_name, name_of)) {
@@ -119,8 +118,8 @@ Catalog open_matches(FileSystem& files, const std::string& pattern) {
 
 }  // namespace
 
-Catalog open_checkpoint(FileSystem& files, const std::string& given_path) {
-  const std::string path = local_path(given_path);
+Catalog open_checkpoint(Store& files, const std::string& given_path) {
+  const std::string path = expand_path(given_path);
   const PathKind kind = files.kind(path);
   Catalog catalog = kind == PathKind::directory                       ? open_directory(files, path)
                     : kind == PathKind::missing && has_wildcard(path) ? open_matches(files, path)

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 namespace shardwright {
@@ -11,6 +11,6 @@ namespace shardwright {
 /// only to tell whether copies of a tensor are equal.
 /// A path that does not exist may be a pattern of the shell, for per-rank files.
 /// Throws IoError or FormatError, naming the file and the cause.
-Catalog open_checkpoint(FileSystem& files, const std::string& path);
+Catalog open_checkpoint(Store& files, const std::string& path);
 
 }  // namespace shardwright

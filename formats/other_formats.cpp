@@ -126,7 +126,7 @@ std::string describe_other_zip(const std::vector<std::string_view>& members) {
   return any_ends_with(".npy") ? kNpz.advice() : "";
 }
 
-std::string describe_other_directory(FileSystem& files, const std::string& directory,
+std::string describe_other_directory(Store& files, const std::string& directory,
                                      const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     const OtherFormat* format = name.ends_with(".gguf")     ? &kGguf

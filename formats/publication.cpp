@@ -46,7 +46,7 @@ void Publication::require_empty(const std::vector<std::string>& names) const {
                    printable(request_.path), list_briefly(names), overwrite_option());
 }
 
-void Publication::make_directory(FileSystem& files) {
+void Publication::make_directory(Store& files) {
   for (std::string path = directory_; path != "." && files.kind(path) == PathKind::missing;
        path = parent_directory(path)) {
     if (std::ranges::count(made_, path) == 0) made_.push_back(path);
@@ -56,7 +56,7 @@ void Publication::make_directory(FileSystem& files) {
 }
 
 // A write that fails beside this one removes the directories that it made, if they are still empty.
-void Publication::begin(FileSystem& files) {
+void Publication::begin(Store& files) {
   constexpr int kTries = 4;
   for (int tries = 1;; ++tries) {
     try {
@@ -68,13 +68,13 @@ void Publication::begin(FileSystem& files) {
   }
 }
 
-void Publication::publish(FileSystem& files) {
+void Publication::publish(Store& files) {
   if (request_.overwrite && files.kind(final_path_) == PathKind::file)
     files.set_permissions(temporary_path_, files.permissions(final_path_));
   publish_by(files, [&] { files.rename(temporary_path_, final_path_, request_.overwrite); });
 }
 
-void Publication::publish_by(FileSystem& files, const std::function<void()>& rename) {
+void Publication::publish_by(Store& files, const std::function<void()>& rename) {
   if (request_.sync) files.sync_directory(directory_);
   sync_made_directories(files);
   // A network file system can report a failure of a rename that took place.
@@ -88,12 +88,12 @@ void Publication::publish_by(FileSystem& files, const std::function<void()>& ren
   if (request_.sync) files.sync_directory(directory_);
 }
 
-void Publication::sync_made_directories(FileSystem& files) const {
+void Publication::sync_made_directories(Store& files) const {
   if (!request_.sync) return;
   for (const std::string& path : made_) files.sync_directory(parent_directory(path));
 }
 
-void Publication::abandon(FileSystem& files, const std::vector<std::string>& others) noexcept {
+void Publication::abandon(Store& files, const std::vector<std::string>& others) noexcept {
   if (pending_) {
     remove_quietly(files, others);
     remove_quietly(files, {temporary_path_});
@@ -102,7 +102,7 @@ void Publication::abandon(FileSystem& files, const std::vector<std::string>& oth
   if (pending_) remove_quietly(files, made_);
 }
 
-std::optional<Permissions> narrowest_permissions(FileSystem& files, const std::string& directory,
+std::optional<Permissions> narrowest_permissions(Store& files, const std::string& directory,
                                                  const std::vector<std::string>& names) {
   std::optional<Permissions> narrowest;
   for (const std::string& name : names) {
@@ -115,7 +115,7 @@ std::optional<Permissions> narrowest_permissions(FileSystem& files, const std::s
   return narrowest;
 }
 
-void remove_quietly(FileSystem& files, const std::vector<std::string>& paths) noexcept {
+void remove_quietly(Store& files, const std::vector<std::string>& paths) noexcept {
   for (const std::string& path : paths) {
     try {
       files.remove(path);

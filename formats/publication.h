@@ -29,18 +29,18 @@ class Publication {
   void require_empty(const std::vector<std::string>& names) const;
 
   /// Makes the directory and its parents.
-  void make_directory(FileSystem& files);
+  void make_directory(Store& files);
   /// The same, and takes the lock of the hidden files in it.
-  void begin(FileSystem& files);
+  void begin(Store& files);
   /// Renames the temporary into place. With `sync`, all that the directory holds is durable before
   /// the rename, and the rename before the return.
-  void publish(FileSystem& files);
+  void publish(Store& files);
   /// The same, with a step of the caller's own for the rename.
-  void publish_by(FileSystem& files, const std::function<void()>& rename);
+  void publish_by(Store& files, const std::function<void()>& rename);
   /// With `sync`, makes the directories that were made durable.
-  void sync_made_directories(FileSystem& files) const;
+  void sync_made_directories(Store& files) const;
   /// Removes `others` if there was no rename, and then the hidden files and the directories made.
-  void abandon(FileSystem& files, const std::vector<std::string>& others = {}) noexcept;
+  void abandon(Store& files, const std::vector<std::string>& others = {}) noexcept;
 
  private:
   const WriteRequest& request_;
@@ -53,10 +53,10 @@ class Publication {
 };
 
 /// No more than each of the named files in a directory allows; nothing if there is no such file.
-std::optional<Permissions> narrowest_permissions(FileSystem& files, const std::string& directory,
+std::optional<Permissions> narrowest_permissions(Store& files, const std::string& directory,
                                                  const std::vector<std::string>& names);
 
 /// Removes what it can. For tidying, where a failure must not hide the outcome of the write.
-void remove_quietly(FileSystem& files, const std::vector<std::string>& paths) noexcept;
+void remove_quietly(Store& files, const std::vector<std::string>& paths) noexcept;
 
 }  // namespace shardwright

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright {
 

@@ -24,7 +24,7 @@ constexpr std::int64_t kLongestPlan = std::int64_t{64} << 20;
 
 // The three places where a file can be during a replacement.
 struct Places {
-  Places(FileSystem& files, const HiddenFiles& hidden)
+  Places(Store& files, const HiddenFiles& hidden)
       : files(files),
         home(hidden.directory()),
         staging(hidden.path(kStagingSuffix)),
@@ -42,14 +42,14 @@ struct Places {
     files.rename(path_inside(from, name, home), path_inside(to, name, home), replace);
   }
 
-  FileSystem& files;
+  Store& files;
   std::string home;
   std::string staging;
   std::string aside;
 };
 
 // Nothing if there is none. No file is moved before the plan is whole, so a torn one is none too.
-std::optional<Replacement> stored_replacement(FileSystem& files, const HiddenFiles& hidden) try {
+std::optional<Replacement> stored_replacement(Store& files, const HiddenFiles& hidden) try {
   const std::string path = hidden.path(kPlanSuffix);
   if (files.kind(path) != PathKind::file) return std::nullopt;
   const auto file = files.open(path);
@@ -91,7 +91,7 @@ void undo(const Replacement& plan, const Places& places) {
   }
 }
 
-void remove_unlisted(FileSystem& files, const HiddenFiles& hidden,
+void remove_unlisted(Store& files, const HiddenFiles& hidden,
                      const std::vector<std::string>& planned) {
   const std::string& directory = hidden.directory();
   const std::vector<std::string> names = files.list(directory);
@@ -113,7 +113,7 @@ void remove_unlisted(FileSystem& files, const HiddenFiles& hidden,
 }
 
 // The caller holds the DirectoryLock.
-void settle(FileSystem& files, const HiddenFiles& hidden, const Replacement& plan) {
+void settle(Store& files, const HiddenFiles& hidden, const Replacement& plan) {
   if (const Places places(files, hidden); is_half_done(plan, places)) undo(plan, places);
   // Otherwise a power cut could bring back an index whose files are gone.
   files.sync_directory(hidden.directory());
@@ -130,7 +130,7 @@ std::map<std::uint64_t, bool> writes_among(const std::vector<std::string>& names
   return writes;
 }
 
-std::optional<Replacement> half_done_replacement(FileSystem& files, const HiddenFiles& hidden) try {
+std::optional<Replacement> half_done_replacement(Store& files, const HiddenFiles& hidden) try {
   std::optional<Replacement> plan = stored_replacement(files, hidden);
   return plan && is_half_done(*plan, Places(files, hidden)) ? plan : std::nullopt;
 } catch (const IoError&) {
@@ -154,7 +154,7 @@ std::optional<Replacement> half_done_replacement(FileSystem& files, const Hidden
 }
 
 // Moving files takes moments. So even where locks do not reach, a write that stops at it has died.
-bool stays_half_done(FileSystem& files, const HiddenFiles& hidden) {
+bool stays_half_done(Store& files, const HiddenFiles& hidden) {
   constexpr std::int64_t kLongestMoveSeconds = 600;
   return half_done_replacement(files, hidden) &&
          std::time(nullptr) - files.examine(hidden.path(kPlanSuffix)).modified >
@@ -163,7 +163,7 @@ bool stays_half_done(FileSystem& files, const HiddenFiles& hidden) {
 
 }  // namespace
 
-void Replacement::store(FileSystem& files, const HiddenFiles& hidden, bool sync) const {
+void Replacement::store(Store& files, const HiddenFiles& hidden, bool sync) const {
   BinaryWriter out;
   out.text(old_index);
   for (const auto* names : {&leaving, &arriving, &data_files}) {
@@ -175,7 +175,7 @@ void Replacement::store(FileSystem& files, const HiddenFiles& hidden, bool sync)
   file->finish(sync);
 }
 
-void Replacement::carry_out(FileSystem& files, const HiddenFiles& hidden, bool sync) const {
+void Replacement::carry_out(Store& files, const HiddenFiles& hidden, bool sync) const {
   const Places places(files, hidden);
   // The syncs keep a power cut from showing either index beside the other checkpoint's files.
   const auto settle = [&] {
@@ -198,7 +198,7 @@ void Replacement::carry_out(FileSystem& files, const HiddenFiles& hidden, bool s
   settle();
 }
 
-void tidy_up_after(FileSystem& files, HiddenFiles& hidden) noexcept try {
+void tidy_up_after(Store& files, HiddenFiles& hidden) noexcept try {
   if (files.kind(hidden.path(kPlanSuffix)) == PathKind::file) {
     const DirectoryLock lock(files, hidden.directory());
     // Another write may have settled it while this one waited.
@@ -211,7 +211,7 @@ void tidy_up_after(FileSystem& files, HiddenFiles& hidden) noexcept try {
   // The lock goes with its holder, and the next write then takes over.
 }
 
-void clear_ended_writes(FileSystem& files, const std::string& directory,
+void clear_ended_writes(Store& files, const std::string& directory,
                         const std::vector<std::string>& names) {
   for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     try {
@@ -229,7 +229,7 @@ void clear_ended_writes(FileSystem& files, const std::string& directory,
 
 // A write holds the directory's lock from its first move to its last. So if that lock reaches it,
 // one that is half done now has stopped moving.
-std::vector<std::string> settled_names(FileSystem& files, const DirectoryLock& lock) {
+std::vector<std::string> settled_names(Store& files, const DirectoryLock& lock) {
   std::vector<std::string> names = files.list(lock.directory());
   for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     const HiddenFiles hidden(lock.directory(), id);
@@ -242,7 +242,7 @@ std::vector<std::string> settled_names(FileSystem& files, const DirectoryLock& l
   return names;
 }
 
-void refuse_interrupted_replacement(FileSystem& files, const std::string& directory,
+void refuse_interrupted_replacement(Store& files, const std::string& directory,
                                     const std::vector<std::string>& names) {
   for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     const HiddenFiles hidden(directory, id);

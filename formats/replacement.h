@@ -24,28 +24,28 @@ struct Replacement {
   /// Data files of either checkpoint, which are removed once no index lists them.
   std::vector<std::string> data_files;
 
-  void store(FileSystem& files, const HiddenFiles& hidden, bool sync) const;
+  void store(Store& files, const HiddenFiles& hidden, bool sync) const;
   /// Moves the files. From the first move until the last, the directory has no index, unless
   /// nothing is leaving. The caller holds the DirectoryLock.
-  void carry_out(FileSystem& files, const HiddenFiles& hidden, bool sync) const;
+  void carry_out(Store& files, const HiddenFiles& hidden, bool sync) const;
 };
 
 /// Tidies up after a write that has ended, however far it got: undoes a replacement that is half
 /// done, and removes its data files that no index lists, and its hidden files. If that fails, the
 /// rest is left for the next write.
-void tidy_up_after(FileSystem& files, HiddenFiles& hidden) noexcept;
+void tidy_up_after(Store& files, HiddenFiles& hidden) noexcept;
 
 /// tidy_up_after() each write that left files among a directory's `names` and no longer runs.
-void clear_ended_writes(FileSystem& files, const std::string& directory,
+void clear_ended_writes(Store& files, const std::string& directory,
                         const std::vector<std::string>& names);
 
 /// The sorted names in a locked directory, once any replacement that is half done has been undone.
 /// Throws as refuse_interrupted_replacement() does if that write may still be running elsewhere.
-std::vector<std::string> settled_names(FileSystem& files, const DirectoryLock& lock);
+std::vector<std::string> settled_names(Store& files, const DirectoryLock& lock);
 
 /// Throws a FormatError that says how to recover, if a replacement in the directory with these
 /// sorted `names` is half done.
-void refuse_interrupted_replacement(FileSystem& files, const std::string& directory,
+void refuse_interrupted_replacement(Store& files, const std::string& directory,
                                     const std::vector<std::string>& names);
 
 }  // namespace shardwright

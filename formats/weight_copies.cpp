@@ -149,7 +149,7 @@ bool are_named_as_copies(std::string_view first, std::string_view second) {
   return first != second && !model.empty() && model == model_named_by(second);
 }
 
-CopyVerdict compare_with_copy(FileSystem& files, Catalog& catalog, const Catalog& copy) {
+CopyVerdict compare_with_copy(Store& files, Catalog& catalog, const Catalog& copy) {
   std::vector<NamedEntry> own = stored_tensors(catalog.root);
   std::ranges::sort(own, {}, &NamedEntry::name);
   const std::vector<NamedEntry> others = stored_tensors(copy.root);

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright {
 
@@ -15,21 +15,21 @@ class WriteLock {
   explicit WriteLock(std::string path) : path_(std::move(path)) {}
 
   /// For the write itself, before it makes any other file.
-  void take(FileSystem& files);
+  void take(Store& files);
   /// Whether take() was called, and the lock has not been given up since.
   bool is_own() const { return is_own_; }
 
   /// For another write: takes the lock if its own write is not running, and says whether that one's
   /// files may go. `has_other_files` is whether any but the lock were seen before this call.
   /// `last_change` gives the time of the latest change to them, in seconds since 1970.
-  bool take_over(FileSystem& files, bool has_other_files,
+  bool take_over(Store& files, bool has_other_files,
                  const std::function<std::int64_t()>& last_change);
 
   /// Whether this process is known to share its locks with the write. The file must exist.
-  bool reaches_its_write(FileSystem& files) const;
+  bool reaches_its_write(Store& files) const;
 
   /// Gives the lock up and removes its file.
-  void remove(FileSystem& files);
+  void remove(Store& files);
   /// Gives the lock up and leaves its file, so that the next write tidies up.
   void give_up() noexcept;
 
@@ -40,6 +40,6 @@ class WriteLock {
 };
 
 /// Locks a file, which it makes if need be, once nobody else has it locked.
-Lock wait_for_lock(FileSystem& files, const std::string& path);
+Lock wait_for_lock(Store& files, const std::string& path);
 
 }  // namespace shardwright

@@ -9,7 +9,7 @@
 
 #include <shardwright/sharding.h>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 #include "shard/layout.h"
 
@@ -70,13 +70,13 @@ class Writer {
   // One rank calls the rest.
 
   /// Refuses a destination that may not be replaced, and makes the directories.
-  virtual void prepare(FileSystem& files) = 0;
+  virtual void prepare(Store& files) = 0;
   /// After prepare(): sentences for a person.
   virtual std::vector<std::string> warnings() const { return {}; }
   /// Publishes the checkpoint, given each file's receipt, then removes what it replaced.
-  virtual void commit(FileSystem& files, const std::vector<std::string>& receipts) = 0;
+  virtual void commit(Store& files, const std::vector<std::string>& receipts) = 0;
   /// After any failure, removes what this write made, unless it has been published.
-  virtual void abandon(FileSystem& files) noexcept = 0;
+  virtual void abandon(Store& files) noexcept = 0;
 };
 
 /// `format`, or the one that the path's extension implies if that is empty.

@@ -4,7 +4,7 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/runtime/(mpi|cuda|nccl)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/runtime/(group/mpi|group/nccl|device/cuda)/[^/]*$")
 add_library(shardwright_runtime STATIC ${sources})
 shardwright_compile_by_folder(shardwright_runtime)
 target_include_directories(shardwright_runtime PUBLIC include)
@@ -12,12 +12,12 @@ target_link_libraries(shardwright_runtime
   PUBLIC shardwright_formats
   PRIVATE yaml-cpp PkgConfig::re2 Threads::Threads ${CMAKE_DL_LIBS})
 # So that the loops vectorise; no code reads the floating-point status flags.
-set_source_files_properties(engine/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(device/host/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
-include(policy/shipped.cmake)
+include(names/policy/shipped.cmake)
 include(profile/profile.cmake)
 
-add_library(shardwright_mpi MODULE mpi/mpi_channel.cpp)
+add_library(shardwright_mpi MODULE group/mpi/mpi_channel.cpp)
 target_include_directories(shardwright_mpi PRIVATE ${PROJECT_SOURCE_DIR} ../shard/include)
 target_link_libraries(shardwright_mpi PRIVATE MPI::MPI_CXX)
 
@@ -33,4 +33,4 @@ target_include_directories(shardwright INTERFACE
 target_compile_features(shardwright INTERFACE cxx_std_20)
 add_dependencies(shardwright shardwright_mpi)
 
-include(cuda/modules.cmake)
+include(device/cuda/modules.cmake)

@@ -1,6 +1,6 @@
 #include <shardwright/testing.h>
 
-#include "runtime/compare/compare.h"
+#include "runtime/jobs/diff/compare.h"
 
 namespace shardwright {
 namespace {

@@ -116,7 +116,7 @@ void read_values_of(const File& file, const std::shared_ptr<const SourceFile>& s
 }
 
 // A value for each item, in their order. Opens only the files that hold more than tensors.
-std::vector<Value> read_values(FileSystem& files, const dcp::Metadata& metadata) {
+std::vector<Value> read_values(Store& files, const dcp::Metadata& metadata) {
   std::vector<Value> values(metadata.items.size());
   std::vector<PendingValue> pending;
   for (std::size_t i = 0; i < values.size(); ++i) {
@@ -180,7 +180,7 @@ Value unflatten(std::span<const Item> items, std::vector<Value> values) {
   return root;
 }
 
-Catalog read_tree(FileSystem& files, const std::string& directory, const std::string& path,
+Catalog read_tree(Store& files, const std::string& directory, const std::string& path,
                   bool is_of_rank) try {
   const auto file = files.open(path);
   if (const std::string head = read_head(*file); is_no_checkpoint(head))
@@ -203,7 +203,7 @@ Catalog read_tree(FileSystem& files, const std::string& directory, const std::st
 }
 
 // With use_collectives=False, each rank lists its own part.
-Value read_ranks(FileSystem& files, const std::string& directory) {
+Value read_ranks(Store& files, const std::string& directory) {
   const std::vector<std::string> names = files.list(directory);
   std::vector<std::string> own;
   std::copy_if(names.begin(), names.end(), std::back_inserter(own), is_rank_metadata);
@@ -228,14 +228,14 @@ Value read_ranks(FileSystem& files, const std::string& directory) {
 
 }  // namespace
 
-bool is_dcp_directory(FileSystem& files, const std::string& directory) {
+bool is_dcp_directory(Store& files, const std::string& directory) {
   if (files.kind(path_inside(directory, kMetadataName, directory)) == PathKind::file) return true;
   if (files.kind(directory) != PathKind::directory) return false;
   const std::vector<std::string> names = files.list(directory);
   return std::any_of(names.begin(), names.end(), is_dcp_rank_file);
 }
 
-Catalog open_dcp(FileSystem& files, const std::string& directory) {
+Catalog open_dcp(Store& files, const std::string& directory) {
   const std::string path = path_inside(directory, kMetadataName, directory);
   Catalog catalog = files.kind(path) == PathKind::missing
                         ? Catalog{read_ranks(files, directory), "dcp"}

@@ -76,13 +76,13 @@ class DcpWriter final : public DirectoryWriter {
     return receipt.empty() ? "" : data_file_name(shard, preparation.generation);
   }
 
-  void examine(FileSystem& files, const std::vector<std::string>& staying) override {
+  void examine(Store& files, const std::vector<std::string>& staying) override {
     if (files.kind(request.path) == PathKind::directory)
       preparation.generation = next_generation(files.list(request.path));
     if (std::ranges::binary_search(staying, "common.pt")) refuse_beside({"common.pt"});
   }
 
-  void complete(FileSystem& files, const std::vector<std::string>& receipts) override {
+  void complete(Store& files, const std::vector<std::string>& receipts) override {
     for (std::size_t shard = 0; shard < receipts.size(); ++shard) {
       for (BinaryReader in(receipts[shard]); !in.done();) {
         FlatItem& item = items_[in.number()];

@@ -7,10 +7,10 @@
 
 #include "formats/annex.h"
 #include "formats/dcp/chunk_frame.h"
-#include "formats/io/file_system.h"
 #include "formats/malformed.h"
 #include "formats/pickle/tree_builder.h"
 #include "formats/ranks/rank_part.h"
+#include "formats/store/store.h"
 #include "formats/torch/tensor_record.h"
 #include "shard/geometry.h"
 #include "shard/limits.h"

@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-std::optional<Catalog> open_consolidated(FileSystem& files, const std::string& directory,
+std::optional<Catalog> open_consolidated(Store& files, const std::string& directory,
                                          const std::vector<std::string>& names) {
   std::vector<std::string> paths;
   for (const std::string& name : names) {

@@ -16,7 +16,7 @@ namespace {
 
 class SavedFiles {
  public:
-  SavedFiles(FileSystem& files, const std::string& directory, std::vector<std::string> names) {
+  SavedFiles(Store& files, const std::string& directory, std::vector<std::string> names) {
     if (names.empty()) return;
     for (std::string& name : names) name = path_inside(directory, name, directory);
     const std::vector<std::string> paths = in_rank_order(names, directory);
@@ -176,7 +176,7 @@ void refuse_variants(const std::string& directory, const std::vector<std::string
 }  // namespace
 }  // namespace frameworks
 
-std::optional<Catalog> open_deepspeed(FileSystem& files, const std::string& directory,
+std::optional<Catalog> open_deepspeed(Store& files, const std::string& directory,
                                       const std::vector<std::string>& names) try {
   using namespace frameworks;
   const auto ending_in = [&](std::string_view end) {

@@ -71,7 +71,7 @@ std::vector<Mirrored> joined_weights(const Field& file) {
 
 class Stage0Reader {
  public:
-  Stage0Reader(FileSystem& files, const Field& file)
+  Stage0Reader(Store& files, const Field& file)
       : file_(file),
         is_fused_(file["optimizer"]["fp32_groups_flat"]),
         mirrored_(is_fused_ ? joined_weights(file) : separate_weights(file)) {
@@ -160,7 +160,7 @@ class Stage0Reader {
 
 }  // namespace
 
-void read_stage_0_masters(FileSystem& files, const Field& file, const std::string& directory,
+void read_stage_0_masters(Store& files, const Field& file, const std::string& directory,
                           Dict& root) {
   if (!file["optimizer"]["fp32_groups"] && !file["optimizer"]["fp32_groups_flat"]) return;
   if (!file["module"].value().is<Dict>()) file["module"].refuse("is no dict");

@@ -82,7 +82,7 @@ EntryPtr Field::tensor() const {
   return value_->as<StoredTensor>().entry();
 }
 
-Value read_dict(FileSystem& files, const std::string& path) {
+Value read_dict(Store& files, const std::string& path) {
   const auto file = files.open(path);
   if (!is_torch_file(read_head(*file))) refuse_unknown_file(*file, "a torch.save file");
   Value root = open_torch_file(*file).root;
@@ -103,7 +103,7 @@ void note_arguments(const Field& arguments, Catalog& catalog) {
 
 }  // namespace frameworks
 
-std::string latest_in(FileSystem& files, const std::string& directory,
+std::string latest_in(Store& files, const std::string& directory,
                       const std::vector<std::string>& names) {
   constexpr std::string_view kMegatron = "latest_checkpointed_iteration.txt";
   constexpr std::int64_t kLongest = 255;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 // Looking into the trees that frameworks save. What does not have its form is a FormatError.
@@ -33,7 +33,7 @@ class Field {
 };
 
 /// A torch.save file that holds a dict.
-Value read_dict(FileSystem& files, const std::string& path);
+Value read_dict(Store& files, const std::string& path);
 
 /// Notes the integers and flags among Megatron's `args` as "args.NAME", for policies.
 void note_arguments(const Field& arguments, Catalog& catalog);

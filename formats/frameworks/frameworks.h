@@ -3,28 +3,28 @@
 #include <optional>
 #include <span>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 // Directories of torch.save files that training frameworks write. Each reader takes a directory
 // and the names in it, and gives nothing if it is not of its kind.
 namespace shardwright {
 
-std::optional<Catalog> open_deepspeed(FileSystem& files, const std::string& directory,
+std::optional<Catalog> open_deepspeed(Store& files, const std::string& directory,
                                       const std::vector<std::string>& names);
 /// Megatron-LM's `mp_rank_*` folders.
-std::optional<Catalog> open_megatron_ranks(FileSystem& files, const std::string& directory,
+std::optional<Catalog> open_megatron_ranks(Store& files, const std::string& directory,
                                            const std::vector<std::string>& names);
 /// Meta's `consolidated.NN.pth`.
-std::optional<Catalog> open_consolidated(FileSystem& files, const std::string& directory,
+std::optional<Catalog> open_consolidated(Store& files, const std::string& directory,
                                          const std::vector<std::string>& names);
 
 /// The subdirectory that a framework's `latest` file names, or empty if there is no such file.
-std::string latest_in(FileSystem& files, const std::string& directory,
+std::string latest_in(Store& files, const std::string& directory,
                       const std::vector<std::string>& names);
 
 /// Adds what Megatron's `torch_dist` keeps beside a DCP checkpoint, and gives its optimizer state
 /// PyTorch's form. Leaves any other DCP catalog as it is.
-void complete_torch_dist(FileSystem& files, const std::string& directory, Catalog& catalog);
+void complete_torch_dist(Store& files, const std::string& directory, Catalog& catalog);
 
 }  // namespace shardwright

@@ -19,7 +19,7 @@ class Lookalikes {
  public:
   using Positions = std::set<std::size_t>;
 
-  Lookalikes(FileSystem& files, const std::vector<EntryPtr>& weights) : reader_(files) {
+  Lookalikes(Store& files, const std::vector<EntryPtr>& weights) : reader_(files) {
     for (const EntryPtr& weight : weights) {
       if (weight->dtype == DType::float16 || weight->dtype == DType::bfloat16)
         precision_ = weight->dtype;
@@ -117,8 +117,7 @@ bool settle_by_value(std::vector<std::vector<Master>>& groups) {
 
 }  // namespace
 
-MasterPairing pair_master_weights(FileSystem& files,
-                                  const std::vector<std::vector<EntryPtr>>& groups,
+MasterPairing pair_master_weights(Store& files, const std::vector<std::vector<EntryPtr>>& groups,
                                   const std::vector<EntryPtr>& weights) {
   Lookalikes lookalikes(files, weights);
   std::vector<std::vector<Master>> masters;

@@ -166,7 +166,7 @@ void check_layout(const Field& file, std::int64_t ranks, std::int64_t stages) {
 }  // namespace
 }  // namespace frameworks
 
-std::optional<Catalog> open_megatron_ranks(FileSystem& files, const std::string& directory,
+std::optional<Catalog> open_megatron_ranks(Store& files, const std::string& directory,
                                            const std::vector<std::string>& names) {
   using namespace frameworks;
   const auto folders = list_folders(directory, names);

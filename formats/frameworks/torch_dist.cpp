@@ -76,7 +76,7 @@ void nest_optimizer(Dict& root, const Field& common) {
 }  // namespace
 }  // namespace frameworks
 
-void complete_torch_dist(FileSystem& files, const std::string& directory, Catalog& catalog) {
+void complete_torch_dist(Store& files, const std::string& directory, Catalog& catalog) {
   using namespace frameworks;
   auto* root = catalog.root.get_if<Dict>();
   if (root == nullptr) return;

@@ -2,7 +2,7 @@
 
 #include "formats/hdf5/library.h"
 #include "formats/hdf5/structure_guard.h"
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright::hdf5 {
 

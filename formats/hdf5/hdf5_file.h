@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 namespace shardwright {

@@ -11,7 +11,7 @@
 
 #include <shardwright/dtype.h>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 // The HDF5 library, for the sources of formats/hdf5/ alone.
 namespace shardwright::hdf5 {

@@ -200,7 +200,7 @@ void Skeleton::add_hard_link(const std::string& name, const std::string& target)
 
 FileLayout Skeleton::finish() {
   state_->session.check(H5Fclose(state_->file.release()));
-  const auto built = local_file_system().open(state_->memory.path());
+  const auto built = posix_store().open(state_->memory.path());
   FileLayout layout{.path = state_->path, .size = built->size()};
   std::int64_t at = 0;
   const auto copy_until = [&](std::int64_t end) {

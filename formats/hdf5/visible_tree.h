@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 namespace shardwright::hdf5 {

@@ -14,7 +14,7 @@
 namespace shardwright::native {
 namespace {
 
-bool is_native_index(FileSystem& files, const std::string& path) {
+bool is_native_index(Store& files, const std::string& path) {
   try {
     const auto file = files.open(path);
     return is_hdf5_file(*file) && look_up_in_hdf5(*file, kReservedGroup, kTablesName).bytes;
@@ -31,7 +31,7 @@ bool is_native_index(FileSystem& files, const std::string& path) {
 
 }  // namespace
 
-std::vector<std::string> examine_destination(FileSystem& files, const WriteRequest& request,
+std::vector<std::string> examine_destination(Store& files, const WriteRequest& request,
                                              const Publication& publication) {
   const std::string& directory = request.path;
   const PathKind kind = files.kind(directory);
@@ -75,7 +75,7 @@ std::vector<std::string> examine_destination(FileSystem& files, const WriteReque
 }
 
 // Files that a user has put there meanwhile, such as a generator's state, are no reason to refuse.
-std::vector<std::string> reexamine_destination(FileSystem& files, const WriteRequest& request,
+std::vector<std::string> reexamine_destination(Store& files, const WriteRequest& request,
                                                const Publication& publication,
                                                const DirectoryLock& lock) {
   const std::vector<std::string> names = settled_names(files, lock);

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright::native {
 

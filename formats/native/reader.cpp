@@ -14,9 +14,9 @@ namespace {
 
 // What the entries of one checkpoint share. A shard's offsets are worked out when it is first
 // needed, so a rank pays only for the files that it reads.
-class Store {
+class OpenedTables {
  public:
-  Store(Tables& tables, std::string index_path)
+  OpenedTables(Tables& tables, std::string index_path)
       : arrangement_(std::move(tables.tensors), std::move(tables.shardings), tables.files.size()),
         files_(std::move(tables.files)),
         id_(tables.id),
@@ -90,7 +90,7 @@ class Store {
 
 class NativeEntry final : public Entry {
  public:
-  NativeEntry(std::shared_ptr<const Store> store, std::size_t number, const TensorRow& row)
+  NativeEntry(std::shared_ptr<const OpenedTables> store, std::size_t number, const TensorRow& row)
       : Entry(row.dtype, row.shape, row.role), store_(std::move(store)), number_(number) {}
 
   void append_pieces(const Box& box, const Destination& destination,
@@ -110,12 +110,12 @@ class NativeEntry final : public Entry {
   }
 
  private:
-  std::shared_ptr<const Store> store_;
+  std::shared_ptr<const OpenedTables> store_;
   std::size_t number_;
 };
 
 Catalog make_catalog(Tables tables, const std::string& path) {
-  const auto store = std::make_shared<const Store>(tables, path);
+  const auto store = std::make_shared<const OpenedTables>(tables, path);
   std::vector<Value> tensors;
   tensors.reserve(store->arrangement().tensors().size());
   for (const TensorRow& row : store->arrangement().tensors()) {

@@ -101,14 +101,14 @@ class NativeWriter final : public Writer {
     return layout;
   }
 
-  void prepare(FileSystem& files) override {
+  void prepare(Store& files) override {
     permissions_ = narrowest_permissions(files, request_.path,
                                          examine_destination(files, request_, publication_));
     preparation.is_private = permissions_ && permissions_->is_private();
     publication_.begin(files);
   }
 
-  void commit(FileSystem& files, const std::vector<std::string>& receipts) override {
+  void commit(Store& files, const std::vector<std::string>& receipts) override {
     std::vector<FileRow> rows;
     for (std::size_t shard = 0; shard < file_count(); ++shard) {
       BinaryReader receipt(receipts.at(shard));
@@ -127,14 +127,14 @@ class NativeWriter final : public Writer {
     publish(files);
   }
 
-  void abandon(FileSystem& files) noexcept override {
+  void abandon(Store& files) noexcept override {
     std::vector<std::string> paths;
     for (std::size_t shard = 0; shard < file_count(); ++shard) paths.push_back(data_path(shard));
     publication_.abandon(files, paths);
   }
 
  private:
-  void publish(FileSystem& files) {
+  void publish(Store& files) {
     HiddenFiles& hidden = publication_.hidden();
     std::optional<DirectoryLock> lock(std::in_place, files, request_.path);
     const Replacement replacement{.data_files =
@@ -188,7 +188,7 @@ class NativeWriter final : public Writer {
   }
 
   // Ranks may have written to directories of their own, or another write may have tidied up here.
-  void require_data_files(FileSystem& files, const std::vector<FileRow>& rows) const {
+  void require_data_files(Store& files, const std::vector<FileRow>& rows) const {
     for (std::size_t shard = 0; shard < rows.size(); ++shard) {
       if (!rows[shard].empty() && files.kind(data_path(shard)) != PathKind::file) {
         fail<IoError>(

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "formats/codec/decoder.h"
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/entry.h"
 
 // Reading a little payload while a checkpoint is being opened, to tell which tensors are equal.
@@ -18,7 +18,7 @@ bool is_row_major(const Piece& piece);
 /// Reads pieces of files in about a MiB of memory, and keeps the last few files open.
 class PieceReader {
  public:
-  explicit PieceReader(FileSystem& files) : files_(files) {}
+  explicit PieceReader(Store& files) : files_(files) {}
 
   /// Gives a framed piece its real layout, which the calls below need.
   void resolve_frame(Piece& piece);
@@ -33,7 +33,7 @@ class PieceReader {
   class Stream;
   std::shared_ptr<const File> open(const std::string& path);
 
-  FileSystem& files_;
+  Store& files_;
   std::map<std::string, std::shared_ptr<const File>> open_;
 };
 

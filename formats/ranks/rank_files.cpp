@@ -96,7 +96,7 @@ std::vector<std::string> in_rank_order(const std::vector<std::string>& paths,
 
 bool has_wildcard(std::string_view path) { return path.find_first_of("*?[") != path.npos; }
 
-std::vector<std::string> expand_wildcards(FileSystem& files, const std::string& pattern) {
+std::vector<std::string> expand_wildcards(Store& files, const std::string& pattern) {
   if (files.kind(pattern) != PathKind::missing) return {pattern};
   std::filesystem::path own(pattern);
   if (!own.has_filename()) own = own.parent_path();

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 // The names of files that the ranks of a job wrote, one each.
 namespace shardwright {
@@ -21,6 +21,6 @@ std::vector<std::string> in_rank_order(const std::vector<std::string>& paths,
 
 bool has_wildcard(std::string_view path);
 /// The paths that exist and match a pattern of the shell.
-std::vector<std::string> expand_wildcards(FileSystem& files, const std::string& pattern);
+std::vector<std::string> expand_wildcards(Store& files, const std::string& pattern);
 
 }  // namespace shardwright

@@ -54,7 +54,7 @@ Destination nowhere(const Shape& shape) { return {.strides = Strides(shape.size(
 
 class RankUniter {
  public:
-  RankUniter(FileSystem& files, std::size_t ranks, const std::string& origin,
+  RankUniter(Store& files, std::size_t ranks, const std::string& origin,
              const std::set<std::string>& apart)
       : reader_(files), ranks_(ranks), origin_(origin), apart_(apart) {}
 
@@ -255,7 +255,7 @@ class RankUniter {
 
 }  // namespace
 
-Value unite_ranks(FileSystem& files, std::span<const Value> roots, const std::string& origin,
+Value unite_ranks(Store& files, std::span<const Value> roots, const std::string& origin,
                   const std::set<std::string>& apart) {
   Holders holders;
   for (const Value& root : roots) holders.push_back({holders.size(), &root});

@@ -5,14 +5,14 @@
 
 #include <shardwright/value.h>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright {
 
 /// One tree from those that ranks 0, 1, ... saved. It has every name that any of them has, with
 /// RankParts joined and replicas taken once. What else differs is kept for each rank, as PerRank
 /// values are, and so is all of what is named in `apart`. Errors start with `origin`.
-Value unite_ranks(FileSystem& files, std::span<const Value> roots, const std::string& origin,
+Value unite_ranks(Store& files, std::span<const Value> roots, const std::string& origin,
                   const std::set<std::string>& apart = {});
 
 /// Whether a node is PerRank state with a value for each of exactly that many ranks.

@@ -93,7 +93,7 @@ bool may_hold_tensors(const File& file, std::string_view head) try {
 }
 
 // `relative` is its path inside the run folder.
-bool is_state_file(FileSystem& files, const std::string& path, const std::string& relative) {
+bool is_state_file(Store& files, const std::string& path, const std::string& relative) {
   const std::string name = std::filesystem::path(relative).filename();
   const std::string extension = extension_of(name);
   if (is_listed(kCheckpointExtensions, extension) || name == "index.h5" || name == "_METADATA" ||
@@ -116,7 +116,7 @@ bool is_state_file(FileSystem& files, const std::string& path, const std::string
 }
 
 // Searches breadth first, so that the limit on looks cuts off the deepest files.
-bool leads_to_state(FileSystem& files, const std::string& folder, const std::string& name) {
+bool leads_to_state(Store& files, const std::string& folder, const std::string& name) {
   if (is_side_file(name)) return false;
   std::deque<std::string> waiting{name};
   for (int looks = 0; !waiting.empty() && looks < kMostLooksForEachName; ++looks) {
@@ -143,14 +143,14 @@ bool leads_to_state(FileSystem& files, const std::string& folder, const std::str
 
 }  // namespace
 
-std::vector<std::string> checkpoints_in(FileSystem& files, const std::string& folder) {
+std::vector<std::string> checkpoints_in(Store& files, const std::string& folder) {
   std::vector<std::string> names = files.list(folder);
   std::erase_if(names,
                 [&](const std::string& name) { return !leads_to_state(files, folder, name); });
   return names;
 }
 
-bool holds_saved_state(FileSystem& files, const std::string& step) {
+bool holds_saved_state(Store& files, const std::string& step) {
   return leads_to_state(files, parent_directory(step), std::filesystem::path(step).filename());
 }
 

@@ -52,7 +52,7 @@ std::string newest_step_among(const std::vector<std::string>& names, const std::
   return path_inside(path, steps.back().name, path);
 }
 
-std::string newest_step_in(FileSystem& files, const std::string& path) {
+std::string newest_step_in(Store& files, const std::string& path) {
   if (files.kind(path) != PathKind::directory) return path;
   const std::string step = newest_step_among(files.list(path), path);
   return step.empty() ? path : step;

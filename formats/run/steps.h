@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 // The names in a run folder, which holds a checkpoint for each saved step.
 namespace shardwright {
@@ -24,6 +24,6 @@ bool is_set_aside(std::string_view name);
 /// The path of the newest step among the names in the directory `path`; empty if it has none.
 std::string newest_step_among(const std::vector<std::string>& names, const std::string& path);
 /// The newest step of a run folder, and any other path as it is.
-std::string newest_step_in(FileSystem& files, const std::string& path);
+std::string newest_step_in(Store& files, const std::string& path);
 
 }  // namespace shardwright

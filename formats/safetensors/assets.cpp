@@ -56,7 +56,7 @@ AssetKind kind_of_asset(std::string_view name) {
   return name.ends_with("processor_config.json") ? AssetKind::processor : AssetKind::tokenizer;
 }
 
-std::string assets_beside(FileSystem& files, const std::string& path) {
+std::string assets_beside(Store& files, const std::string& path) {
   if (files.kind(path) == PathKind::directory) return path;
   const std::string rooted = "/" + path;
   const bool is_models = rooted.ends_with("/model.safetensors") ||
@@ -64,7 +64,7 @@ std::string assets_beside(FileSystem& files, const std::string& path) {
   return is_models ? parent_directory(path) : "";
 }
 
-std::vector<std::string> with_templates(FileSystem& files, const std::string& directory,
+std::vector<std::string> with_templates(Store& files, const std::string& directory,
                                         std::vector<std::string> names) {
   const std::string folder = path_inside(directory, kTemplateFolder, directory);
   if (std::ranges::count(names, kTemplateFolder) == 0 || files.kind(folder) == PathKind::file)
@@ -75,7 +75,7 @@ std::vector<std::string> with_templates(FileSystem& files, const std::string& di
   return names;
 }
 
-std::vector<std::string> list_assets(FileSystem& files, const std::string& directory) {
+std::vector<std::string> list_assets(Store& files, const std::string& directory) {
   std::vector<std::string> names = with_templates(files, directory, files.list(directory));
   std::erase_if(names, [&](const std::string& name) {
     if (!is_asset(name)) return true;
@@ -85,7 +85,7 @@ std::vector<std::string> list_assets(FileSystem& files, const std::string& direc
   return names;
 }
 
-void require_whole_asset(FileSystem& files, const std::string& path) {
+void require_whole_asset(Store& files, const std::string& path) {
   constexpr std::int64_t kLongestChecked = 256 << 20;
   if (files.kind(path) == PathKind::missing) {
     fail<IoError>("{}: is a link to a file that does not exist; restore that, or remove the link",
@@ -104,7 +104,7 @@ void require_whole_asset(FileSystem& files, const std::string& path) {
     fail<FormatError>("{}: is truncated: its JSON does not end; fetch it again", printable(path));
 }
 
-void copy_file(FileSystem& files, const std::string& from, const std::string& to, bool sync) {
+void copy_file(Store& files, const std::string& from, const std::string& to, bool sync) {
   constexpr std::int64_t kStep = 1 << 20;
   const auto source = files.open(from);
   const auto target = files.create(to, source->size());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 // The files beside a model's weights that Transformers needs: its configuration and its tokenizer.
 namespace shardwright::safetensors {
@@ -16,14 +16,14 @@ bool is_quantizer_config(std::string_view name);
 enum class AssetKind { model, tokenizer, processor };
 AssetKind kind_of_asset(std::string_view name);
 /// The folder in which the checkpoint at `path` would have them, or empty if it is no model's.
-std::string assets_beside(FileSystem& files, const std::string& path);
+std::string assets_beside(Store& files, const std::string& path);
 /// The `names` in `directory` and those in its kTemplateFolder, sorted.
-std::vector<std::string> with_templates(FileSystem& files, const std::string& directory,
+std::vector<std::string> with_templates(Store& files, const std::string& directory,
                                         std::vector<std::string> names);
 /// The assets' names in `directory`, sorted. Code is never among them.
-std::vector<std::string> list_assets(FileSystem& files, const std::string& directory);
+std::vector<std::string> list_assets(Store& files, const std::string& directory);
 /// Throws if the asset is a link to nothing, a failed download, or JSON that is cut short.
-void require_whole_asset(FileSystem& files, const std::string& path);
-void copy_file(FileSystem& files, const std::string& from, const std::string& to, bool sync);
+void require_whole_asset(Store& files, const std::string& path);
+void copy_file(Store& files, const std::string& from, const std::string& to, bool sync);
 
 }  // namespace shardwright::safetensors

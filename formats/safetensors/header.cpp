@@ -273,7 +273,7 @@ std::map<std::string, Shape> take_saved_offsets(Header& header, const std::strin
   return offsets;
 }
 
-std::unique_ptr<File> open_listed(FileSystem& files, const File& index, const std::string& name) {
+std::unique_ptr<File> open_listed(Store& files, const File& index, const std::string& name) {
   const std::string path = path_inside(parent_directory(index.path()), name, index.path());
   if (files.kind(path) == PathKind::missing) {
     fail<FormatError>("{}: lists the file {}, which is missing", printable(index.path()),

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/byte_chain.h"
 #include "shard/entry.h"
 
@@ -54,7 +54,7 @@ struct WeightPlace {
 /// The "weight_map" of an index, in order.
 std::vector<WeightPlace> read_weight_map(const File& index);
 /// Opens a file that an index names.
-std::unique_ptr<File> open_listed(FileSystem& files, const File& index, const std::string& name);
+std::unique_ptr<File> open_listed(Store& files, const File& index, const std::string& name);
 [[noreturn]] void fail_not_held(const File& index, const WeightPlace& listed);
 [[noreturn]] void fail_not_listed(const File& index, const WeightPlace& held);
 

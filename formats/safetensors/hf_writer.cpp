@@ -93,7 +93,7 @@ void refuse_averaged_model(const WriteRequest& request, const std::vector<NamedE
       whole_snapshot_option());
 }
 
-std::string text_of(FileSystem& files, const std::string& folder, const std::string& name) {
+std::string text_of(Store& files, const std::string& folder, const std::string& name) {
   const auto file = files.open(path_inside(folder, name, folder));
   return file->read_string(0, file->size());
 }
@@ -148,7 +148,7 @@ class HfWriter final : public DirectoryWriter {
                : fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, file_count());
   }
 
-  void examine(FileSystem& files, const std::vector<std::string>& staying) override {
+  void examine(Store& files, const std::vector<std::string>& staying) override {
     if (!request.source.empty()) source_folder_ = assets_beside(files, request.source);
     assets_folder_ = request.assets.empty() ? source_folder_ : request.assets;
     if (!assets_folder_.empty()) assets_ = list_assets(files, assets_folder_);
@@ -182,7 +182,7 @@ class HfWriter final : public DirectoryWriter {
 
   // Transformers would read what is left of another model's tokenizer, or its generation settings,
   // together with the new files. What lies beside unchanged ones has been put there for this model.
-  void refuse_stale_assets(FileSystem& files, const std::vector<std::string>& staying) const {
+  void refuse_stale_assets(Store& files, const std::vector<std::string>& staying) const {
     std::set<AssetKind> changed;
     for (const std::string& name : assets_) {
       if (made_.contains(name) &&
@@ -202,7 +202,7 @@ class HfWriter final : public DirectoryWriter {
   }
 
   // A configuration that is not the live model's own was written for other weights than these.
-  void fit_config(FileSystem& files, const std::vector<std::string>& staying) {
+  void fit_config(Store& files, const std::vector<std::string>& staying) {
     const bool is_copied = std::ranges::binary_search(assets_, kConfig);
     if (made_.contains(kConfig) || (!is_copied && !std::ranges::binary_search(staying, kConfig)))
       return;
@@ -218,7 +218,7 @@ class HfWriter final : public DirectoryWriter {
   }
 
   // Names that differ from the source's own are what a policy has asked for.
-  void refuse_hidden_weights(FileSystem& files, const std::string& folder,
+  void refuse_hidden_weights(Store& files, const std::string& folder,
                              const std::string& config) const {
     if (request.whole_snapshot || is_same_file(folder, source_folder_)) return;
     const std::set<std::string> names = weight_names_in(files, folder);
@@ -243,7 +243,7 @@ class HfWriter final : public DirectoryWriter {
   }
 
   // from_pretrained() casts the weights to the dtype that the configuration names, if it names one.
-  std::optional<DType> changed_dtype(FileSystem& files, const std::string& folder,
+  std::optional<DType> changed_dtype(Store& files, const std::string& folder,
                                      const std::string& config) const {
     std::string name = config_text(config, "dtype");
     if (name.empty()) name = config_text(config, "torch_dtype");
@@ -257,7 +257,7 @@ class HfWriter final : public DirectoryWriter {
     return better;
   }
 
-  void complete(FileSystem& files, const std::vector<std::string>& /*receipts*/) override {
+  void complete(Store& files, const std::vector<std::string>& /*receipts*/) override {
     for (const std::string& name : assets_) {
       if (name.starts_with(kTemplateFolder)) files.make_directories(path_of(kTemplateFolder));
       copy_file(files, path_inside(assets_folder_, name, assets_folder_), path_of(name),

@@ -14,7 +14,7 @@ namespace shardwright::safetensors {
 namespace {
 
 // The path of the file by which from_pretrained() finds a folder's weights, or empty.
-std::string weights_file_in(FileSystem& files, const std::string& folder) {
+std::string weights_file_in(Store& files, const std::string& folder) {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
                            "pytorch_model.bin.index.json"}) {
     std::string path = path_inside(folder, name, folder);
@@ -111,7 +111,7 @@ std::optional<DType> better_dtype(const std::vector<NamedEntry>& tensors, DType 
   return main;
 }
 
-std::vector<NamedEntry> weights_in(FileSystem& files, const std::string& folder) try {
+std::vector<NamedEntry> weights_in(Store& files, const std::string& folder) try {
   const std::string path = weights_file_in(files, folder);
   if (path.empty()) return {};
   return stored_tensors(open_checkpoint(files, path).root);
@@ -119,7 +119,7 @@ std::vector<NamedEntry> weights_in(FileSystem& files, const std::string& folder)
   return {};  // Such as a Git LFS pointer, in a folder that was fetched for its small files.
 }
 
-std::set<std::string> weight_names_in(FileSystem& files, const std::string& folder) try {
+std::set<std::string> weight_names_in(Store& files, const std::string& folder) try {
   std::set<std::string> names;
   if (const std::string path = weights_file_in(files, folder); path.ends_with(".json")) {
     for (WeightPlace& place : read_weight_map(*files.open(path)))

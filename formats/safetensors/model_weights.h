@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/tree.h"
 
 // Whether the weights of an export fit the configuration that they are given.
@@ -16,10 +16,10 @@ namespace shardwright::safetensors {
 std::optional<DType> better_dtype(const std::vector<NamedEntry>& tensors, DType stated);
 
 /// The tensors of the Transformers model in `folder`; none if it has no weights that can be read.
-std::vector<NamedEntry> weights_in(FileSystem& files, const std::string& folder);
+std::vector<NamedEntry> weights_in(Store& files, const std::string& folder);
 
 /// Their names, which an index gives even where the weights were not downloaded.
-std::set<std::string> weight_names_in(FileSystem& files, const std::string& folder);
+std::set<std::string> weight_names_in(Store& files, const std::string& folder);
 
 /// Whether `tensors` follow another scheme of names than a model whose weights have these `names`.
 bool are_named_otherwise(const std::vector<NamedEntry>& tensors,

@@ -61,7 +61,7 @@ bool is_rank_safetensors_name(std::string_view name) {
   return without_numbers(name) == "shard-*-model-*-of-*.safetensors";
 }
 
-Catalog open_rank_safetensors(FileSystem& files, const std::vector<std::string>& paths,
+Catalog open_rank_safetensors(Store& files, const std::vector<std::string>& paths,
                               const std::string& origin) {
   // A rank may have several files, whose names differ after this.
   std::vector<std::string> ranks;

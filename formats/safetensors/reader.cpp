@@ -75,7 +75,7 @@ void fill_tree(Catalog& catalog, const std::vector<Located>& tensors, const std:
   catalog.root = std::move(flat);
 }
 
-OpenedFile open_listed_file(FileSystem& files, const File& index, const std::string& name) {
+OpenedFile open_listed_file(Store& files, const File& index, const std::string& name) {
   const auto file = safetensors::open_listed(files, index, name);
   if (!is_safetensors(read_head(*file))) refuse_unknown_file(*file, "a safetensors file");
   return OpenedFile(*file);
@@ -102,7 +102,7 @@ Catalog open_safetensors(const File& file) {
   return catalog;
 }
 
-Catalog open_safetensors_index(FileSystem& files, const File& index) {
+Catalog open_safetensors_index(Store& files, const File& index) {
   const std::vector<safetensors::WeightPlace> places = safetensors::read_weight_map(index);
   if (!places.empty()) {
     const std::string head = read_head(*safetensors::open_listed(files, index, places[0].file));

@@ -237,7 +237,7 @@ class ShardedWriter final : public DirectoryWriter {
     return rank_file_name(shard);
   }
   // With no index, this is the last thing that a reader looks for.
-  void examine(FileSystem& /*files*/, const std::vector<std::string>& staying) override {
+  void examine(Store& /*files*/, const std::vector<std::string>& staying) override {
     refuse_beside(checkpoint_names(staying));
     std::vector<std::string> others = torch_rank_names(staying);
     std::ranges::copy_if(staying, std::back_inserter(others), [](const std::string& name) {
@@ -246,7 +246,7 @@ class ShardedWriter final : public DirectoryWriter {
     for (const SavedStep& step : steps_among(staying)) others.push_back(step.name);
     refuse_beside(others);
   }
-  void complete(FileSystem&, const std::vector<std::string>&) override {}
+  void complete(Store&, const std::vector<std::string>&) override {}
 
   std::vector<std::string> warnings_;
 };

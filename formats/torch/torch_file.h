@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 namespace shardwright {

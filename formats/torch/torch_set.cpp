@@ -48,7 +48,7 @@ std::vector<std::string> torch_rank_names(const std::vector<std::string>& names)
   return found;
 }
 
-Catalog open_torch_ranks(FileSystem& files, const std::vector<std::string>& paths,
+Catalog open_torch_ranks(Store& files, const std::vector<std::string>& paths,
                          const std::string& origin) {
   // Numbered files may as well be a run's epochs, or slices that only their model can join.
   if (const std::string& any = paths[0]; !names_a_rank(any.substr(any.rfind('/') + 1)) &&
@@ -84,7 +84,7 @@ Catalog open_torch_ranks(FileSystem& files, const std::vector<std::string>& path
   return catalog;
 }
 
-Catalog open_lone_torch_file(FileSystem& files, const File& file) {
+Catalog open_lone_torch_file(Store& files, const File& file) {
   std::string annex;
   Catalog catalog = open_torch_file(file, &annex);
   const std::vector<const RankPart*> parts = rank_parts(catalog.root);
@@ -101,7 +101,7 @@ Catalog open_lone_torch_file(FileSystem& files, const File& file) {
   return catalog;
 }
 
-Catalog open_torch_index(FileSystem& files, const File& index,
+Catalog open_torch_index(Store& files, const File& index,
                          std::span<const safetensors::WeightPlace> places) {
   Dict united;
   united.set_kind(Dict::Kind::ordered);

@@ -6,9 +6,9 @@
 
 #include "launch/command/commands.h"
 #include "launch/command/text.h"
-#include "runtime/exchange/open_together.h"
-#include "runtime/match/wrappers.h"
-#include "runtime/policy/policy_rules.h"
+#include "runtime/jobs/open/open_together.h"
+#include "runtime/names/match/wrappers.h"
+#include "runtime/names/policy/policy_rules.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -182,8 +182,7 @@ std::string inspect_json(const std::string& path, const Catalog& catalog, const 
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group) {
   Output output;
   OrderReader::Versions versions;
-  Catalog catalog =
-      open_together(group.communicator(), local_file_system(), arguments.source, versions);
+  Catalog catalog = open_together(group.communicator(), posix_store(), arguments.source, versions);
   group.communicator().together("applying the policy", [&] {
     if (group.rank() != 0) return;
     catalog = policy.rules().apply(std::move(catalog));

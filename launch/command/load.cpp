@@ -6,9 +6,9 @@
 #include "launch/command/commands.h"
 #include "launch/command/resident_memory.h"
 #include "launch/command/text.h"
-#include "runtime/exchange/open_together.h"
-#include "runtime/load/agreement.h"
-#include "runtime/load/load.h"
+#include "runtime/jobs/load/agreement.h"
+#include "runtime/jobs/load/load.h"
+#include "runtime/jobs/open/open_together.h"
 #include "shard/fail.h"
 
 namespace shardwright::command {
@@ -151,9 +151,9 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
   Communicator& communicator = group.communicator();
   const Device device = arguments.device == "cuda" ? cuda_device(group) : Device();
   OrderReader::Versions versions;
-  Catalog model = open_together(communicator, local_file_system(), arguments.source, versions);
+  Catalog model = open_together(communicator, posix_store(), arguments.source, versions);
   if (!arguments.like.empty()) {
-    Value like = open_together(communicator, local_file_system(), arguments.like, versions).root;
+    Value like = open_together(communicator, posix_store(), arguments.like, versions).root;
     require_match(communicator, model, like, arguments.source, policy.rules());
     model.root = std::move(like);
   }

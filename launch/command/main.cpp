@@ -5,10 +5,10 @@
 
 #include <shardwright/memory_profile.h>
 
-#include "formats/io/local_path.h"
+#include "formats/store/paths.h"
 #include "launch/command/command_line.h"
 #include "launch/command/progress.h"
-#include "runtime/exchange/open_together.h"
+#include "runtime/jobs/open/open_together.h"
 #include "shard/fail.h"
 
 namespace shardwright::command {
@@ -42,7 +42,7 @@ int run_command(int argc, char** argv, const Group& group) {
     line = parse_command_line(argc, argv);
     for (std::string* path :
          {&line.arguments.source, &line.arguments.destination, &line.arguments.like})
-      *path = local_path(*path);
+      *path = expand_path(*path);
     policy = policy_of(arguments);
   });
   if (arguments.timeout > 0)
@@ -55,7 +55,7 @@ int run_command(int argc, char** argv, const Group& group) {
   }
   if (line.run != nullptr)
     line.arguments.source =
-        newest_step_together(group.communicator(), local_file_system(), arguments.source);
+        newest_step_together(group.communicator(), posix_store(), arguments.source);
   group.communicator().progress().set_display(make_progress_display(arguments.progress));
   const Output output =
       line.run != nullptr ? line.run(arguments, policy, group) : Output{line.help};

@@ -7,8 +7,8 @@
 #include "launch/command/commands.h"
 #include "launch/command/text.h"
 #include "runtime/engine/engine.h"
-#include "runtime/load/shape_like.h"
-#include "runtime/policy/suggest.h"
+#include "runtime/jobs/convert/shape_like.h"
+#include "runtime/names/policy/suggest.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -146,9 +146,8 @@ std::string plan_json(const std::vector<PlannedTensor>& tensors,
 Output suggest(const Arguments& arguments) {
   if (arguments.like.empty() || !arguments.policy.empty() || !arguments.select.empty())
     fail<UsageError>("--suggest needs --like, and takes no --policy or --select");
-  const Suggestion suggestion =
-      suggest_policy(open_checkpoint(local_file_system(), arguments.source),
-                     open_checkpoint(local_file_system(), arguments.like));
+  const Suggestion suggestion = suggest_policy(open_checkpoint(posix_store(), arguments.source),
+                                               open_checkpoint(posix_store(), arguments.like));
   Output output{arguments.json ? format_json({{"policy", suggestion.yaml},
                                               {"is_complete", suggestion.is_complete}})
                                : suggestion.yaml};
@@ -159,7 +158,7 @@ Output suggest(const Arguments& arguments) {
 }
 
 Output plan_alone(const Arguments& arguments, const PolicyRules& policy, int ranks) {
-  FileSystem& files = local_file_system();
+  Store& files = posix_store();
   const Catalog source = policy.apply(open_checkpoint(files, arguments.source));
   Output output;
   const Group alone;

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "runtime/match/mismatch.h"
+#include "runtime/names/match/mismatch.h"
 
 namespace shardwright::command {
 

@@ -8,7 +8,7 @@
 
 #include <shardwright/report.h>
 
-#include "runtime/match/show.h"
+#include "shard/show.h"
 
 namespace shardwright::command {
 

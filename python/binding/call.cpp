@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "runtime/group/communicator.h"
-#include "runtime/save/flight.h"
+#include "runtime/jobs/save/flight.h"
 #include "shard/fail.h"
 
 namespace shardwright::python {

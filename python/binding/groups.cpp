@@ -7,7 +7,7 @@
 #include "runtime/group/communicator.h"
 #include "runtime/group/launcher.h"
 #include "runtime/group/socket_channel.h"
-#include "runtime/save/flight.h"
+#include "runtime/jobs/save/flight.h"
 
 namespace shardwright::python {
 namespace {

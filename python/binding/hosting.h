@@ -1,7 +1,7 @@
 #pragma once
 
 #include "python/binding/wire.h"
-#include "runtime/load/allocator.h"
+#include "runtime/state/target/allocator.h"
 
 namespace shardwright::python {
 

@@ -1,12 +1,12 @@
 // Loading, saving and comparing. Each converts its arguments, and then works without the GIL.
-#include "formats/io/local_path.h"
+#include "formats/store/paths.h"
 #include "python/binding/call.h"
 #include "python/binding/hosting.h"
 #include "python/binding/reports.h"
 #include "runtime/checkpointer/run.h"
-#include "runtime/compare/compare.h"
-#include "runtime/load/load.h"
-#include "runtime/save/flight.h"
+#include "runtime/jobs/diff/compare.h"
+#include "runtime/jobs/load/load.h"
+#include "runtime/jobs/save/flight.h"
 
 namespace shardwright::python {
 namespace {
@@ -52,7 +52,7 @@ nb::tuple load_into(const Caller& caller, nb::handle wire, nb::handle path, nb::
   const std::string source = from_text(path);
   const LoadOptions how = loading(caller, options);
   LoadReport report;
-  without_python(caller, [&] { report = load_target(local_file_system(), target, source, how); });
+  without_python(caller, [&] { report = load_target(posix_store(), target, source, how); });
   return nb::make_tuple(to_wire(state), fields_of(report));
 }
 
@@ -75,7 +75,7 @@ nb::object save_to(const Caller& caller, nb::handle wire, nb::handle path,
   const std::string destination = from_text(path);
   const SaveOptions how = saving(caller, options);
   return start_save(caller, wire, [&](const Dict& state) {
-    return Save({local_file_system(), [&] { return state; }, destination, how});
+    return Save({posix_store(), [&] { return state; }, destination, how});
   });
 }
 
@@ -158,7 +158,7 @@ void bind_jobs(nb::module_& module) {
   nb::class_<Run>(module, "Run")
       .def("__init__",
            [](Run* self, nb::handle folder, const Group& group, int keep, std::int64_t keep_every) {
-             new (self) Run(local_file_system(), from_text(folder), {group, keep, keep_every});
+             new (self) Run(posix_store(), from_text(folder), {group, keep, keep_every});
            })
       .def("resume", resume_run)
       .def("save", save_step<&Run::save>)

@@ -1,11 +1,11 @@
 #include "python/binding/unread.h"
 
-#include "formats/io/local_path.h"
 #include "formats/open.h"
-#include "runtime/load/apply_policy.h"
-#include "runtime/load/load.h"
-#include "runtime/load/overlaps.h"
-#include "runtime/policy/scaled_weights.h"
+#include "formats/store/paths.h"
+#include "runtime/jobs/load/load.h"
+#include "runtime/jobs/open/apply_policy.h"
+#include "runtime/names/policy/scaled_weights.h"
+#include "runtime/state/target/overlaps.h"
 #include "shard/any_tensor.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
@@ -37,8 +37,8 @@ class UnreadCheckpoint {
     without_python(alone, [&] {
       Communicator& group = alone.group.communicator();
       const auto engine = start_engine(group);
-      Fetcher fetcher(group, local_file_system(), *engine, ReadMode::direct);
-      catalog_ = open_checkpoint(local_file_system(), source);
+      Fetcher fetcher(group, posix_store(), *engine, ReadMode::direct);
+      catalog_ = open_checkpoint(posix_store(), source);
       apply_and_check(policy, catalog_, fetcher);
     });
   }

@@ -34,7 +34,7 @@ bool tells_of_damage(const Error& error, const std::string& path) {
 
 }  // namespace
 
-bool is_proven_damage(FileSystem& files, const std::string& path, const Error& error) try {
+bool is_proven_damage(Store& files, const std::string& path, const Error& error) try {
   const bool is_malformed = dynamic_cast<const FormatError*>(&error) != nullptr;
   if (files.kind(path) != PathKind::directory) return is_malformed;
   const std::vector<std::string> names = files.list(path);

@@ -4,12 +4,12 @@
 
 #include <shardwright/error.h>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright {
 
 /// Whether the step at `path`, whose load failed with `error`, is known to be damaged for good.
 /// One that cannot be reached for now is not, nor is one that only this release cannot read.
-bool is_proven_damage(FileSystem& files, const std::string& path, const Error& error);
+bool is_proven_damage(Store& files, const std::string& path, const Error& error);
 
 }  // namespace shardwright

@@ -28,7 +28,7 @@ bool is_chosen_among(const std::vector<std::string>& found, const std::string& f
   return is_named_as_progress(relative) || std::ranges::none_of(found, is_named_as_progress);
 }
 
-bool is_broken_link(FileSystem& files, const std::string& path) try {
+bool is_broken_link(Store& files, const std::string& path) try {
   return files.kind(path) == PathKind::missing && files.examine(path).is_link;
 } catch (const IoError&) {
   return false;
@@ -36,7 +36,7 @@ bool is_broken_link(FileSystem& files, const std::string& path) try {
 
 }  // namespace
 
-void require_first_start(FileSystem& files, const std::string& folder,
+void require_first_start(Store& files, const std::string& folder,
                          const std::vector<std::string>& names, const std::string& init_from) {
   if (is_broken_link(files, folder))
     fail<IoError>("{}: is a link to a folder that is not there", printable(folder));

@@ -26,7 +26,7 @@ std::string inside(const std::string& folder, std::string_view name) {
   return path_inside(folder, name, folder);
 }
 
-std::int64_t last_change_in(FileSystem& files, const std::string& workspace) {
+std::int64_t last_change_in(Store& files, const std::string& workspace) {
   std::int64_t latest = 0;
   if (files.kind(workspace) == PathKind::directory) {
     for (const std::string& name : files.list(workspace))
@@ -36,7 +36,7 @@ std::int64_t last_change_in(FileSystem& files, const std::string& workspace) {
 }
 
 // Only the lock's holder can publish, so other ranks that outlive it do not matter.
-void condemn_if_orphaned(FileSystem& files, const std::string& folder, const std::string& name) {
+void condemn_if_orphaned(Store& files, const std::string& folder, const std::string& name) {
   const std::string workspace = inside(folder, name);
   const auto exists = [&] { return files.kind(workspace) == PathKind::directory; };
   WriteLock lock(workspace + std::string(kLockSuffix));
@@ -46,7 +46,7 @@ void condemn_if_orphaned(FileSystem& files, const std::string& folder, const std
 }
 
 // Files that are no part of the checkpoint stay, in a directory that is no step.
-void remove_condemned(FileSystem& files, const std::string& folder, const std::string& name) {
+void remove_condemned(Store& files, const std::string& folder, const std::string& name) {
   const std::string path = inside(folder, name);
   if (files.kind(path) != PathKind::directory || files.examine(path).is_link) return;
   for (const std::string& file : files.list(path)) {
@@ -73,7 +73,7 @@ Workspace::Workspace(std::string folder, std::uint64_t id)
       path_(inside(folder_, fmt::format("{}{}", kSaving, id_text(id)))),
       lock_(path_ + std::string(kLockSuffix)) {}
 
-void Workspace::release(FileSystem& files) noexcept {
+void Workspace::release(Store& files) noexcept {
   if (!lock_.is_own()) return;
   try {
     const std::string name = path_.substr(path_.rfind('/') + 1);
@@ -85,13 +85,12 @@ void Workspace::release(FileSystem& files) noexcept {
   }
 }
 
-void condemn(FileSystem& files, const std::string& folder, const std::string& name,
-             std::uint64_t id) {
+void condemn(Store& files, const std::string& folder, const std::string& name, std::uint64_t id) {
   files.rename(inside(folder, name),
                inside(folder, fmt::format("{}{}-{}", kRemoving, id_text(id), name)), false);
 }
 
-std::vector<std::string> clear_leftovers(FileSystem& files, const std::string& folder) {
+std::vector<std::string> clear_leftovers(Store& files, const std::string& folder) {
   std::vector<std::string> warnings;
   const auto for_each_name = [&](const auto& clear) {
     for (const std::string& name : files.list(folder)) {

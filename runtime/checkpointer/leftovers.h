@@ -15,9 +15,9 @@ class Workspace {
 
   const std::string& path() const { return path_; }
   /// Takes the lock. The directory may be made from then on.
-  void claim(FileSystem& files) { lock_.take(files); }
+  void claim(Store& files) { lock_.take(files); }
   /// Removes the lock, and the directory unless it has been published.
-  void release(FileSystem& files) noexcept;
+  void release(Store& files) noexcept;
 
  private:
   std::string folder_;
@@ -27,11 +27,10 @@ class Workspace {
 };
 
 /// Takes a directory out of sight by one rename, so that nobody finds it half removed.
-void condemn(FileSystem& files, const std::string& folder, const std::string& name,
-             std::uint64_t id);
+void condemn(Store& files, const std::string& folder, const std::string& name, std::uint64_t id);
 
 /// Removes what has been condemned, and the workspaces whose writers are surely gone. It takes no
 /// space, so it works on a full disk. Returns a sentence for each thing that stays.
-std::vector<std::string> clear_leftovers(FileSystem& files, const std::string& folder);
+std::vector<std::string> clear_leftovers(Store& files, const std::string& folder);
 
 }  // namespace shardwright

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <thread>
 
-#include "formats/io/local_path.h"
 #include "formats/recognize.h"
+#include "formats/store/paths.h"
 #include "runtime/checkpointer/damage.h"
 #include "runtime/checkpointer/first_start.h"
 #include "runtime/group/communicator.h"
-#include "runtime/load/load.h"
-#include "runtime/save/flight.h"
+#include "runtime/jobs/load/load.h"
+#include "runtime/jobs/save/flight.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
@@ -110,7 +110,7 @@ std::string reason_of(const Error& error) {
 
 }  // namespace
 
-Run::Run(FileSystem& files, const std::string& folder, CheckpointerOptions options)
+Run::Run(Store& files, const std::string& folder, CheckpointerOptions options)
     : files_(files),
       options_(std::move(options)),
       folder_(absolute_path(folder)),
@@ -186,7 +186,7 @@ void Run::remember(const std::vector<SavedStep>& steps) {
 
 Resumption Run::start_afresh(Target target, const ResumeOptions& options, const Names& names) {
   const auto check = [&](Names&) {
-    require_first_start(files_, folder_, names, local_path(options.init_from));
+    require_first_start(files_, folder_, names, expand_path(options.init_from));
     return std::string();
   };
   with_retries([&] {

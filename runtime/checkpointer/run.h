@@ -5,15 +5,15 @@
 
 #include "formats/run/steps.h"
 #include "runtime/checkpointer/step_writer.h"
-#include "runtime/load/matching.h"
-#include "runtime/save/save.h"
+#include "runtime/jobs/save/save.h"
+#include "runtime/state/target/matching.h"
 
 namespace shardwright {
 
 /// A Checkpointer, through a given door.
 class Run {
  public:
-  Run(FileSystem& files, const std::string& folder, CheckpointerOptions options);
+  Run(Store& files, const std::string& folder, CheckpointerOptions options);
 
   Resumption resume(const Target& target, const ResumeOptions& options);
   Resumption resume(Dict& state, const ResumeOptions& options) {
@@ -37,7 +37,7 @@ class Run {
                           const std::vector<std::string>& names);
   void remember(const std::vector<SavedStep>& steps);
 
-  FileSystem& files_;
+  Store& files_;
   CheckpointerOptions options_;
   std::string folder_;
   std::shared_ptr<RunHistory> history_;

@@ -15,7 +15,7 @@ namespace {
 
 // 0 unless the directory is a native checkpoint, and no link to one: only those are ever removed.
 // Another tool may have a file of the index's name too, but not the data files or tables.
-std::uint64_t index_version(FileSystem& files, const std::string& path) {
+std::uint64_t index_version(Store& files, const std::string& path) {
   const std::string index = path_inside(path, native::kIndexName, path);
   if (files.kind(index) != PathKind::file || files.examine(path).is_link) return 0;
   const auto file = files.open(index);
@@ -47,7 +47,7 @@ class StepWriter final : public Writer {
   FileLayout file(std::size_t index) const override { return native_->file(index); }
   std::vector<std::string> warnings() const override { return warnings_; }
 
-  void prepare(FileSystem& files) override {
+  void prepare(Store& files) override {
     publication_.make_directory(files);
     if (!history_->known) {
       history_->known.emplace();
@@ -58,7 +58,7 @@ class StepWriter final : public Writer {
     native_->prepare(files);
   }
 
-  void commit(FileSystem& files, const std::vector<std::string>& receipts) override {
+  void commit(Store& files, const std::vector<std::string>& receipts) override {
     native_->commit(files, receipts);
     const std::uint64_t version = step_version(files, workspace_.path());
     // Two jobs that save one step at once would otherwise set each other's aside.
@@ -81,13 +81,13 @@ class StepWriter final : public Writer {
     }
   }
 
-  void abandon(FileSystem& files) noexcept override { workspace_.release(files); }
+  void abandon(Store& files) noexcept override { workspace_.release(files); }
 
  private:
   std::string path_of(const std::string& name) const {
     return path_inside(history_->folder, name, history_->folder);
   }
-  std::vector<SavedStep> steps(FileSystem& files) const {
+  std::vector<SavedStep> steps(Store& files) const {
     return steps_among(files.list(history_->folder));
   }
   bool is_abandoned(std::int64_t step) const {
@@ -97,7 +97,7 @@ class StepWriter final : public Writer {
 
   // Where the step exists, the new one comes beside it under one more leading zero. So the folder
   // has a whole one at every moment, also where directories cannot be swapped.
-  std::string publish(FileSystem& files) const {
+  std::string publish(Store& files) const {
     while (true) {
       std::string name = step_name(step_);
       for (const SavedStep& other : steps(files)) {
@@ -107,7 +107,7 @@ class StepWriter final : public Writer {
     }
   }
 
-  static bool rename_if_free(FileSystem& files, const std::string& from, const std::string& to) {
+  static bool rename_if_free(Store& files, const std::string& from, const std::string& to) {
     try {
       files.rename(from, to, false);
       return true;
@@ -119,7 +119,7 @@ class StepWriter final : public Writer {
 
   // Oldest first, so that a restart finds the old run's newest step until the last rename, and
   // this one from then on.
-  void retire_superseded(FileSystem& files, const std::string& name) {
+  void retire_superseded(Store& files, const std::string& name) {
     bool has_changed = false;
     for (const SavedStep& other : steps(files)) {
       const bool is_twin = other.number == step_ && other.name.size() < name.size();
@@ -134,7 +134,7 @@ class StepWriter final : public Writer {
     if (has_changed) files.sync_directory(history_->folder);
   }
 
-  void retire(FileSystem& files, const SavedStep& step) {
+  void retire(Store& files, const SavedStep& step) {
     if (step.number == step_ && history_->base_version != 0 &&
         index_version(files, path_of(step.name)) == history_->base_version) {
       return condemn(files, history_->folder, step.name, request_.id);
@@ -145,7 +145,7 @@ class StepWriter final : public Writer {
                                     step.name, printable(path_of(aside))));
   }
 
-  void prune(FileSystem& files) const {
+  void prune(Store& files) const {
     if (history_->keep == 0) return;
     std::vector<SavedStep> all = steps(files);
     std::ranges::reverse(all);
@@ -166,8 +166,8 @@ class StepWriter final : public Writer {
   }
 
   // Another job may move or remove a step at any time.
-  void unless_gone(FileSystem& files, const std::string& name,
-                   const std::function<void()>& action) const try {
+  void unless_gone(Store& files, const std::string& name, const std::function<void()>& action) const
+      try {
     action();
   } catch (const IoError&) {
     if (files.kind(path_of(name)) != PathKind::missing) throw;
@@ -184,7 +184,7 @@ class StepWriter final : public Writer {
 
 }  // namespace
 
-std::uint64_t step_version(FileSystem& files, const std::string& path) try {
+std::uint64_t step_version(Store& files, const std::string& path) try {
   return index_version(files, path);
 } catch (const IoError&) {
   return 0;  // Another job has moved it.

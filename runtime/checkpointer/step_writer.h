@@ -8,7 +8,7 @@
 namespace shardwright {
 
 /// Tells apart the saves that have stood at `path`; 0 if no native checkpoint can be opened there.
-std::uint64_t step_version(FileSystem& files, const std::string& path);
+std::uint64_t step_version(Store& files, const std::string& path);
 
 /// What a job knows of its run folder. Only rank 0's is used, by one save at a time.
 struct RunHistory {

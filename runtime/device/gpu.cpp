@@ -4,7 +4,7 @@
 #include <map>
 
 #include "runtime/device/mover.h"
-#include "runtime/group/plugin.h"
+#include "runtime/plugin/plugin.h"
 #include "runtime/profile/pools.h"
 #include "shard/entry.h"
 #include "shard/fail.h"
@@ -81,7 +81,7 @@ void Gpu::copy(const Tensor& source, const Tensor& target) {
   make_memory_entry(source)->append_pieces(Box::whole(source.shape()), destination_in(target),
                                            pieces);
   Mover mover(kCopySlab);
-  for (const Piece& piece : pieces) mover.copy(piece, Stores::cached);
+  for (const Piece& piece : pieces) mover.copy(piece, Caching::cached);
   mover.finish();
 }
 

@@ -4,7 +4,7 @@
 
 #include <shardwright/error.h>
 
-#include "runtime/engine/cast.h"
+#include "runtime/device/host/cast.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 
@@ -82,7 +82,7 @@ void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& pr
     relay.place(stored.data());
     simplify(relay.pack);
     produce(relay.pack);
-    return copy(std::move(relay.unpack), Stores::cached);
+    return copy(std::move(relay.unpack), Caching::cached);
   }
   const Room room = take_room(piece.target_device, relay.size);
   relay.place(room.pinned);
@@ -101,7 +101,7 @@ void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& pr
 
 // The GPU gathers, so what crosses the bus is already in the target's order. It also casts, unless
 // the values must be checked.
-void Mover::download(const Piece& piece, Stores stores) {
+void Mover::download(const Piece& piece, Caching caching) {
   Relay relay = piece.conversion.needs_checking() ? Relay(piece) : Relay::after_casts(piece);
   Piece& gather = relay.pack;
   const std::int64_t size = relay.size;
@@ -115,13 +115,13 @@ void Mover::download(const Piece& piece, Stores stores) {
   }
   room.stream.wait();
   relay.place(room.pinned);
-  copy(std::move(relay.unpack), stores);
+  copy(std::move(relay.unpack), caching);
 }
 
-void Mover::copy(Piece piece, Stores stores) {
+void Mover::copy(Piece piece, Caching caching) {
   simplify(piece);
-  const auto copy_on_host = [stores](const Piece& host) {
-    copy_elements(host.axes, host.conversion, address_of(host), host.target, stores);
+  const auto copy_on_host = [caching](const Piece& host) {
+    copy_elements(host.axes, host.conversion, address_of(host), host.target, caching);
   };
   const Device from = piece.source.device;
   if (from.is_host() && piece.target_device.is_host()) return fill(piece, copy_on_host);
@@ -143,7 +143,7 @@ void Mover::copy(Piece piece, Stores stores) {
   std::sort(piece.axes.begin(), piece.axes.end(),
             [](const Axis& a, const Axis& b) { return a.target_stride > b.target_stride; });
   split_piece(piece, slab_size_ / larger_element(piece),
-              [&](const Piece& cut) { download(cut, stores); });
+              [&](const Piece& cut) { download(cut, caching); });
 }
 
 void Mover::finish() {

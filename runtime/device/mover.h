@@ -5,7 +5,7 @@
 #include <map>
 
 #include "runtime/device/gpu.h"
-#include "runtime/engine/copy.h"
+#include "runtime/device/host/copy.h"
 
 namespace shardwright {
 
@@ -22,7 +22,7 @@ class Mover {
   /// Takes the slabs for a GPU now, since allocating later could wait for other ranks.
   void reserve(Device device) { lane(device); }
   /// A piece from memory, of any size.
-  void copy(Piece piece, Stores stores);
+  void copy(Piece piece, Caching caching);
   /// For a piece whose source is on the host, with simplified axes that span at most a slab: calls
   /// `produce` with one from the same source into host memory, and sees its result to the target.
   void fill(const Piece& piece, const std::function<void(const Piece&)>& produce);
@@ -43,7 +43,7 @@ class Mover {
 
   Lane& lane(Device device);
   Room take_room(Device device, std::int64_t size);
-  void download(const Piece& piece, Stores stores);
+  void download(const Piece& piece, Caching caching);
 
   std::int64_t slab_size_;
   std::map<DeviceBackend*, Lane> lanes_;

@@ -5,7 +5,7 @@
 #include <memory>
 #include <mutex>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright {
 

@@ -4,11 +4,11 @@
 #include <thread>
 #include <unordered_set>
 
-#include "runtime/profile/labels.h"
 #include "shard/any_tensor.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
+#include "shard/labels.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 
@@ -41,7 +41,7 @@ class CountingSource final : public ByteSource {
 
 }  // namespace
 
-Engine::Engine(FileSystem& file_system, EngineOptions options)
+Engine::Engine(Store& file_system, EngineOptions options)
     : options_(std::move(options)), files_(file_system, options_.memory) {
   if (options_.memory < kLeastMemory) {
     fail<UsageError>("the memory budget is {} bytes, but must be at least 1 MiB", options_.memory);
@@ -223,12 +223,12 @@ void Engine::prepare_stripe(std::vector<Piece> pieces, Plan& plan) {
   options_.pulse();
 }
 
-void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Stores stores) {
+void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Caching caching) {
   if (step < plan.reads.size()) {
     const Read& read = plan.reads[step];
-    worker.runner.run(read, *files_.get(read.file()), stores);
+    worker.runner.run(read, *files_.get(read.file()), caching);
   } else {
-    worker.runner.mover().copy(plan.copies[step - plan.reads.size()], stores);
+    worker.runner.mover().copy(plan.copies[step - plan.reads.size()], caching);
   }
 }
 
@@ -252,7 +252,7 @@ void Engine::run_remote(const Plan& plan, const std::function<void()>& pulse) {
          ++queue) {
       const std::size_t index = next[queue]++;
       if (index >= queues[queue].size()) continue;
-      run_step(plan, queues[queue][index], worker, Stores::streaming);
+      run_step(plan, queues[queue][index], worker, Caching::streaming);
       return true;
     }
     return false;
@@ -267,7 +267,7 @@ void Engine::run(const Plan& plan, const std::function<void()>& pulse) {
     return run_remote(plan, pulse);
   for_each(
       plan.reads.size() + plan.copies.size(),
-      [&](Worker& worker, std::size_t step) { run_step(plan, step, worker, Stores::streaming); },
+      [&](Worker& worker, std::size_t step) { run_step(plan, step, worker, Caching::streaming); },
       pulse);
 }
 
@@ -293,7 +293,7 @@ void Engine::produce(const Extent& extent, Worker& worker) {
   for (Piece& piece : pieces) resolve_if_large(piece);
   const Plan plan = plan_resolved(std::move(pieces), limits_);
   for (std::size_t step = 0; step < plan.reads.size() + plan.copies.size(); ++step) {
-    run_step(plan, step, worker, Stores::cached);
+    run_step(plan, step, worker, Caching::cached);
   }
   extent.consume(bytes);
 }

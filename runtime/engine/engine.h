@@ -34,7 +34,7 @@ struct Extent {
 /// Moves all payload, for one job on one rank. Not collective, and for one caller at a time.
 class Engine {
  public:
-  Engine(FileSystem& file_system, EngineOptions options);
+  Engine(Store& file_system, EngineOptions options);
 
   /// Tells what messages should call an entry.
   void set_name(const Entry& entry, std::string_view name) { names_.try_emplace(&entry, name); }
@@ -107,7 +107,7 @@ class Engine {
   Plan plan_resolved(std::vector<Piece> pieces, const PlanLimits& limits);
   void require_ranges(const Plan& plan);
   void run_remote(const Plan& plan, const std::function<void()>& pulse);
-  void run_step(const Plan& plan, std::size_t step, Worker& worker, Stores stores);
+  void run_step(const Plan& plan, std::size_t step, Worker& worker, Caching caching);
   void produce(const Extent& extent, Worker& worker);
 
   EngineOptions options_;

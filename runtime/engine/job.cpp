@@ -6,7 +6,7 @@
 
 namespace shardwright {
 
-std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std::int64_t memory,
+std::unique_ptr<Engine> start_engine(Communicator& group, Store& files, std::int64_t memory,
                                      int threads, bool verify) {
   const int share = group.topology().threads;
   std::unique_ptr<Engine> engine;
@@ -18,7 +18,7 @@ std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std
 }
 
 std::unique_ptr<Engine> start_engine(Communicator& group) {
-  return start_engine(group, local_file_system(), kDefaultMemory, 0, true);
+  return start_engine(group, posix_store(), kDefaultMemory, 0, true);
 }
 
 std::string finish_reading(Engine& engine, RankCost known, bool shares_all_sums) {

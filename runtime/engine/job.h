@@ -7,7 +7,7 @@ namespace shardwright {
 
 /// Collective. An engine for this rank, which keeps its group informed while it works. With
 /// `threads` at 0 it gets the rank's share of the cores.
-std::unique_ptr<Engine> start_engine(Communicator& group, FileSystem& files, std::int64_t memory,
+std::unique_ptr<Engine> start_engine(Communicator& group, Store& files, std::int64_t memory,
                                      int threads, bool verify);
 /// Collective. The same with the default options, on the operating system's files.
 std::unique_ptr<Engine> start_engine(Communicator& group);

@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-OpenFiles::OpenFiles(FileSystem& file_system, std::int64_t decoder_memory)
+OpenFiles::OpenFiles(Store& file_system, std::int64_t decoder_memory)
     : file_system_(file_system), decoders_(std::make_shared<DecoderCache>(decoder_memory)) {}
 
 std::shared_ptr<const File> OpenFiles::get(const SourceFile& source) {

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <utility>
 
-#include "formats/io/mapped_read_guard.h"
-#include "runtime/engine/cpu.h"
-#include "runtime/engine/transpose.h"
+#include "formats/store/mapped_read_guard.h"
+#include "runtime/device/host/cpu.h"
+#include "runtime/device/host/transpose.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/strided_loop.h"
@@ -60,7 +60,7 @@ class ReadRunner::Window final : public ByteSource {
   const std::byte* data_;
 };
 
-void ReadRunner::run(const Read& read, const File& file, Stores stores) {
+void ReadRunner::run(const Read& read, const File& file, Caching caching) {
   const std::int64_t size = read.end - read.begin;
   tally_.bytes_read += size;
   ++tally_.reads;
@@ -83,7 +83,7 @@ void ReadRunner::run(const Read& read, const File& file, Stores stores) {
       if (guard.failed()) fail<IoError>("{}: cannot read: I/O error", printable(file.path()));
     };
     try {
-      serve_parts(read, Window(file, read, mapped.get()), stores);
+      serve_parts(read, Window(file, read, mapped.get()), caching);
     } catch (const FormatError&) {
       require_sound();
       throw;
@@ -92,17 +92,17 @@ void ReadRunner::run(const Read& read, const File& file, Stores stores) {
   } else if (const Part& first = read.parts[0]; read.parts.size() == 1 && first.is_verbatim()) {
     mover_.fill(first.piece, [&](const Piece& piece) {
       file.read(read.begin, {piece.target, static_cast<std::size_t>(size)});
-      check_and_copy(first, piece, Window(file, read, piece.target), stores, true);
+      check_and_copy(first, piece, Window(file, read, piece.target), caching, true);
     });
     close_segment(file);
   } else {
     const std::span<std::byte> staged = staging_.take(size);
     file.read(read.begin, staged);
-    serve_parts(read, Window(file, read, staged.data()), stores);
+    serve_parts(read, Window(file, read, staged.data()), caching);
   }
 }
 
-void ReadRunner::serve_parts(const Read& read, const Window& window, Stores stores) {
+void ReadRunner::serve_parts(const Read& read, const Window& window, Caching caching) {
   const Frame* frame = nullptr;
   StoredView resolved;
   for (const Part& part : read.parts) {
@@ -110,7 +110,7 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Stores stor
     const bool is_small = part.end - part.begin <= kCacheStep && &part != &read.parts.back();
     next_step_ = is_small ? (&part + 1)->begin - part.begin : kCacheStep;
     if (!part.piece.source.frame) {
-      serve(part, window, stores);
+      serve(part, window, caching);
       continue;
     }
     Part inner = part;
@@ -128,14 +128,14 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Stores stor
     inner.begin = summed ? checksum.begin : piece.offset;
     inner.end = summed ? checksum.end : piece.offset + source_span(piece.axes, element);
     window.range(inner.begin, inner.end);
-    serve(inner, window, stores);
+    serve(inner, window, caching);
   }
   close_segment(window.file);
 }
 
-void ReadRunner::serve(const Part& part, const Window& window, Stores stores) {
+void ReadRunner::serve(const Part& part, const Window& window, Caching caching) {
   mover_.fill(part.piece,
-              [&](const Piece& piece) { check_and_copy(part, piece, window, stores, false); });
+              [&](const Piece& piece) { check_and_copy(part, piece, window, caching, false); });
 }
 
 void ReadRunner::close_segment(const File& file) {
@@ -156,7 +156,7 @@ void ReadRunner::extend_segment(const Window& window, std::int64_t end) {
 }
 
 void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Window& window,
-                                Stores stores, bool in_place) {
+                                Caching caching, bool in_place) {
   const Checksum& checksum = piece.source.checksum;
   const std::byte* source = window.at(piece.offset);
   if (checksum.kind == Checksum::Kind::none) {
@@ -164,7 +164,7 @@ void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Wind
         std::max<std::int64_t>(part.end - std::max(part.begin, unchecked_end_), 0);
     unchecked_end_ = std::max(unchecked_end_, part.end);
     if (!in_place)
-      copy_elements(piece.axes, piece.conversion, source, piece.target, stores, next_step_);
+      copy_elements(piece.axes, piece.conversion, source, piece.target, caching, next_step_);
     return;
   }
 
@@ -189,7 +189,7 @@ void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Wind
       axes[0].extent = std::min(step, outer.extent - row);
       sum_up_to(piece.offset + row * outer.source_stride + source_span(axes, element));
       copy_elements(axes, piece.conversion, source + row * outer.source_stride,
-                    piece.target + row * outer.target_stride, stores, next_step_);
+                    piece.target + row * outer.target_stride, caching, next_step_);
     }
   }
   sum_up_to(part.end);

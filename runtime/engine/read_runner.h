@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "runtime/device/mover.h"
 #include "runtime/engine/ledger.h"
 #include "shard/plan.h"
@@ -37,16 +37,16 @@ class ReadRunner {
   ReadRunner(bool verify, Ledger& ledger, Tally& tally, std::int64_t slab_size)
       : verify_(verify), ledger_(ledger), tally_(tally), mover_(slab_size) {}
 
-  void run(const Read& read, const File& file, Stores stores);
+  void run(const Read& read, const File& file, Caching caching);
   Mover& mover() { return mover_; }
 
  private:
   class Window;
 
-  void serve_parts(const Read& read, const Window& window, Stores stores);
-  void serve(const Part& part, const Window& window, Stores stores);
+  void serve_parts(const Read& read, const Window& window, Caching caching);
+  void serve(const Part& part, const Window& window, Caching caching);
   /// `piece` is the part's, or its stand-in on the host.
-  void check_and_copy(const Part& part, const Piece& piece, const Window& window, Stores stores,
+  void check_and_copy(const Part& part, const Piece& piece, const Window& window, Caching caching,
                       bool in_place);
   void extend_segment(const Window& window, std::int64_t end);
   void close_segment(const File& file);

@@ -6,12 +6,12 @@
 #include <thread>
 #include <utility>
 
-#include "formats/io/activity.h"
+#include "formats/store/activity.h"
 #include "runtime/group/backoff.h"
 #include "runtime/group/deferred_signals.h"
-#include "runtime/profile/labels.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
+#include "shard/labels.h"
 
 namespace shardwright {
 namespace {

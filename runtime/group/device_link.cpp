@@ -4,7 +4,7 @@
 
 #include "runtime/device/gpu.h"
 #include "runtime/group/communicator.h"
-#include "runtime/group/plugin.h"
+#include "runtime/plugin/plugin.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 

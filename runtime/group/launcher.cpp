@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "runtime/group/communicator.h"
-#include "runtime/group/plugin.h"
+#include "runtime/plugin/plugin.h"
 #include "shard/fail.h"
 
 namespace shardwright {

@@ -4,7 +4,7 @@
 
 #include <shardwright/error.h>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright::profile {
 namespace {
@@ -53,8 +53,8 @@ Blame blame(const NamedStack& stack, std::span<const std::string> library_folder
 std::string source_line(const Frame& frame) try {
   constexpr std::int64_t kLargestSource = 4 << 20;
   constexpr std::size_t kLongestLine = 160;
-  if (frame.line <= 0 || local_file_system().kind(frame.file) != PathKind::file) return {};
-  const auto file = local_file_system().open(frame.file);
+  if (frame.line <= 0 || posix_store().kind(frame.file) != PathKind::file) return {};
+  const auto file = posix_store().open(frame.file);
   const std::string text = file->read_string(0, std::min(file->size(), kLargestSource));
   std::string_view rest = text;
   for (int line = 1; line < frame.line && !rest.empty(); ++line)

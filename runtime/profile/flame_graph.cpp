@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/match/show.h"
 #include "shard/fail.h"
+#include "shard/show.h"
 
 namespace shardwright::profile {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <thread>
 
-#include "formats/io/file_system.h"
-#include "formats/io/local_path.h"
+#include "formats/store/paths.h"
+#include "formats/store/store.h"
 #include "runtime/profile/report_files.h"
 #include "runtime/profile/wording.h"
 #include "shard/binary.h"
@@ -42,7 +42,7 @@ Json read_ranks(const std::vector<std::string>& paths, int ranks) {
   Json reports = Json::array();
   for (const std::string& path : paths) {
     try {
-      const auto file = local_file_system().open(path);
+      const auto file = posix_store().open(path);
       Json report = Json::parse(file->read_string(0, file->size()));
       if (report.at("job") != job_name() || report.at("ranks") != ranks) continue;
       report.erase("job");
@@ -97,16 +97,16 @@ std::string ReportFolder::rank_path(int rank) const {
 }
 
 void ReportFolder::prepare() const {
-  local_file_system().make_directories(path_ + "/ranks");
+  posix_store().make_directories(path_ + "/ranks");
   // A folder that cannot be written is better found now than after the run.
   const std::string probe = fmt::format("{}/.probe-{}", path_, seat_.rank);
   replace_file(probe, "");
-  local_file_system().remove(probe);
-  local_file_system().remove(rank_path(seat_.rank));
+  posix_store().remove(probe);
+  posix_store().remove(rank_path(seat_.rank));
 }
 
 void ReportFolder::replace_file(const std::string& path, std::string_view text) const {
-  FileSystem& files = local_file_system();
+  Store& files = posix_store();
   const std::string partial = fmt::format("{}/.partial-{}-{}", path_, seat_.rank, getpid());
   files.remove(partial);
   const auto file = files.create(partial, 0);
@@ -117,11 +117,11 @@ void ReportFolder::replace_file(const std::string& path, std::string_view text) 
 
 ReportFolder::Listing ReportFolder::list_ranks() const {
   Listing listing;
-  for (const std::string& name : local_file_system().list(path_ + "/ranks")) {
+  for (const std::string& name : posix_store().list(path_ + "/ranks")) {
     const int rank = std::atoi(name.c_str());
     if (rank < 0 || rank >= seat_.ranks || name != fmt::format("{}.json", rank)) continue;
     try {
-      listing[rank] = local_file_system().open(rank_path(rank))->version();
+      listing[rank] = posix_store().open(rank_path(rank))->version();
     } catch (const IoError&) {
       // Its rank has just started another scope.
     }
@@ -135,7 +135,7 @@ Json ReportFolder::join_ranks(Patience patience) const {
   for (Json ranks = Json::array();; patience = Patience::none) {
     Lock lock;
     const auto take_lock = [&] {
-      if (seat_.ranks > 1) lock = local_file_system().lock(path_ + "/ranks/.lock");
+      if (seat_.ranks > 1) lock = posix_store().lock(path_ + "/ranks/.lock");
       return lock.state != Lock::State::busy;
     };
     if (patience != Patience::none) {
@@ -160,7 +160,7 @@ Json ReportFolder::join_ranks(Patience patience) const {
 void ReportFolder::publish(const RankReport& report) const {
   Json own = report.json;
   own["job"] = job_name();
-  local_file_system().make_directories(path_ + "/ranks");
+  posix_store().make_directories(path_ + "/ranks");
   replace_file(rank_path(seat_.rank), json_text(own));
 
   if (own.at("ending") == "limit") {

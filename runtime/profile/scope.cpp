@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "runtime/match/show.h"
 #include "runtime/profile/rank_report.h"
 #include "shard/fail.h"
+#include "shard/show.h"
 
 namespace shardwright::profile {
 namespace {

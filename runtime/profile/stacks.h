@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "runtime/profile/imports.h"
-#include "runtime/profile/labels.h"
+#include "shard/labels.h"
 
 namespace shardwright::profile {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "runtime/match/show.h"
 #include "runtime/profile/growth.h"
+#include "shard/show.h"
 
 namespace shardwright::profile {
 namespace {

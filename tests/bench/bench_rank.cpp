@@ -3,7 +3,7 @@
 
 #include <iostream>
 
-#include "runtime/load/load.h"
+#include "runtime/jobs/load/load.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/slow_files.h"
 
@@ -37,7 +37,7 @@ Json time_load(const Json& request, const Group& group) {
                             .policy = Policy::parse(request.value("policy", "")),
                             .read = modes.at(request.at("read"))};
   SlowFiles slow(std::chrono::microseconds(request.value("latency_us", 0)));
-  FileSystem& files = request.contains("latency_us") ? slow : local_file_system();
+  Store& files = request.contains("latency_us") ? slow : posix_store();
   LoadReport report;
   Json result = measure(group, [&] {
     std::optional<MemoryProfile> profile;

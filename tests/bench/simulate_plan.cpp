@@ -6,10 +6,10 @@
 #include <map>
 #include <set>
 
-#include "formats/io/forwarding_file_system.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
-#include "runtime/load/load.h"
+#include "formats/store/forwarding_store.h"
+#include "runtime/jobs/load/load.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree_codec.h"
@@ -80,7 +80,7 @@ std::string make_index(int layers, int ranks) {
 }
 
 // Every file is there, and long enough.
-class ImaginedFiles final : public ForwardingFileSystem {
+class ImaginedFiles final : public ForwardingStore {
  public:
   PathKind kind(const std::string& /*path*/) override { return PathKind::file; }
   std::unique_ptr<File> open(const std::string& path) override {

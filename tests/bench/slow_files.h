@@ -4,27 +4,27 @@
 #include <chrono>
 #include <thread>
 
-#include "formats/io/forwarding_file_system.h"
+#include "formats/store/forwarding_store.h"
 
 namespace shardwright::bench {
 
 /// An emulated network file system: local files that cannot be mapped, and a wait before each call.
-class SlowFiles final : public ForwardingFileSystem {
+class SlowFiles final : public ForwardingStore {
  public:
   explicit SlowFiles(std::chrono::microseconds latency) : latency_(latency) {}
 
   PathKind kind(const std::string& path) override {
     wait();
-    return ForwardingFileSystem::kind(path);
+    return ForwardingStore::kind(path);
   }
   std::vector<std::string> list(const std::string& directory) override {
     wait();
-    return ForwardingFileSystem::list(directory);
+    return ForwardingStore::list(directory);
   }
   std::unique_ptr<File> open(const std::string& path) override {
     wait();
     ++opens;
-    return std::make_unique<SlowFile>(ForwardingFileSystem::open(path), *this);
+    return std::make_unique<SlowFile>(ForwardingStore::open(path), *this);
   }
 
   std::atomic<int> calls = 0;

@@ -52,7 +52,7 @@ inline void write_region(OutputFile& file, const Region& region) {
 
 /// Drives a writer from start to end without the engine.
 inline void naive_write(const WriteRequest& request, std::string_view format = "",
-                        FileSystem& files = local_file_system()) {
+                        Store& files = posix_store()) {
   const auto writer = make_writer(format, request);
   try {
     writer->prepare(files);
@@ -73,9 +73,7 @@ inline void naive_write(const WriteRequest& request, std::string_view format = "
   }
 }
 
-inline Catalog open_path(const std::string& path) {
-  return open_checkpoint(local_file_system(), path);
-}
+inline Catalog open_path(const std::string& path) { return open_checkpoint(posix_store(), path); }
 
 /// The tree with each tensor replaced by its description and bytes, so that trees can be compared.
 inline Value spelled_out(Value root) {

@@ -2,8 +2,8 @@
 
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/hdf5/skeleton.h"
-#include "formats/io/forwarding_file_system.h"
 #include "formats/native/tables.h"
+#include "formats/store/forwarding_store.h"
 #include "tests/formats/naive_write.h"
 #include "tests/support/scratch.h"
 
@@ -16,12 +16,12 @@ using testing::HasSubstr;
 using testing::SizeIs;
 
 std::vector<std::string> names_in(const std::string& directory) {
-  return local_file_system().list(directory);
+  return posix_store().list(directory);
 }
 
 // The local file system, which notes each change and fails the one numbered `failing`. After a
 // `crash`, every later change fails too, so that nothing can be tidied up.
-class FaultyFiles final : public ForwardingFileSystem {
+class FaultyFiles final : public ForwardingStore {
  public:
   explicit FaultyFiles(std::size_t failing = -1, bool crash = false)
       : failing_(failing), crash_(crash) {}
@@ -49,14 +49,14 @@ class FaultyFiles final : public ForwardingFileSystem {
   std::vector<std::string> changes;
 
  private:
-  FileSystem& change(const char* what) {
+  Store& change(const char* what) {
     const std::size_t number = changes.size();
     changes.emplace_back(what);
     if (number == failing_ || (crash_ && number > failing_)) throw IoError("injected");
     return real_;
   }
 
-  FileSystem& real_ = local_file_system();
+  Store& real_ = posix_store();
   std::size_t failing_;
   bool crash_;
 };
@@ -132,7 +132,7 @@ TEST(Native, FlippedBitInTheIndexIsReportedOrHarmless) {
       ASSERT_THAT(error.what(), HasSubstr(path));
       ++reported;
     }
-    local_file_system().remove(path);
+    posix_store().remove(path);
   }
   EXPECT_GT(reported, 100);
 }
@@ -142,7 +142,7 @@ template <class Edit>
 std::string error_after(const Edit& edit) {
   const Scratch scratch;
   naive_write(request_for(scratch.path(), random_tensor({4}), 2));
-  const auto index = local_file_system().open(scratch.path("index.h5"));
+  const auto index = posix_store().open(scratch.path("index.h5"));
   native::Tables tables = native::decode_tables(
       look_up_in_hdf5(*index, ".shardwright", "tables").bytes.value_or(""), "");
   edit(tables);
@@ -229,7 +229,7 @@ TEST(Native, FailureAtAnyStepLeavesTheOldCheckpointOrTheNew) {
 TEST(Native, UnfinishedWriteIsNoCheckpointAndNotInTheWay) {
   const Scratch scratch;
   const std::string path = scratch.path("a/b");
-  const auto write = [&](FileSystem&& files) {
+  const auto write = [&](Store&& files) {
     naive_write(request_for(path, random_tensor({6}), 2), "", files);
   };
   EXPECT_THROW(write(FaultyFiles(4)), IoError);
@@ -250,7 +250,7 @@ TEST(Native, NeverTouchesFilesThatAreNotItsOwn) {
     const std::string path = scratch.write(name, "theirs");
     EXPECT_THAT(error_of([&] { naive_write(replacing(scratch.path())); }),
                 AllOf(HasSubstr("another format"), HasSubstr(name)));
-    local_file_system().remove(path);
+    posix_store().remove(path);
   }
   naive_write(replacing(scratch.path()));
   const WriteRequest request = replacing(scratch.path());

@@ -87,7 +87,7 @@ TEST(TorchFile, ReadsStridedViewsFromEachContainer) {
   for (const string& bytes :
        {saved(state, "-abcdef"), saved(state, "-abcdef", true), saved_legacy(state, "-abcdef")}) {
     EXPECT_TRUE(is_torch_file(bytes.substr(0, 512)));
-    const auto file = local_file_system().open(scratch.write("x", bytes));
+    const auto file = posix_store().open(scratch.write("x", bytes));
     EXPECT_EQ(naive_read(entry_at(open_torch_file(*file).root, "t")), "adbecf");
   }
 }
@@ -97,8 +97,8 @@ TEST(TorchFile, ReadsTheStorageViewsAndParametersOfOldFiles) {
   const string frozen =
       call("torch.nn.parameter", "Parameter", tensor(view, 1, {2}, {1})) + tuple("\x89\x89N") + "b";
   const Scratch scratch;
-  const auto file = local_file_system().open(
-      scratch.write("x", saved_legacy(dict(text("p") + frozen), "abcdef")));
+  const auto file =
+      posix_store().open(scratch.write("x", saved_legacy(dict(text("p") + frozen), "abcdef")));
   const Value root = open_torch_file(*file).root;
   EXPECT_EQ(naive_read(entry_at(root, "p")), "de");
   EXPECT_EQ(entry_at(root, "p").role, Role::frozen_parameter);
@@ -239,7 +239,7 @@ class Dcp : public testing::Test {
   Value open() {
     scratch.write(".metadata", files.metadata());
     scratch.write("__0_0.distcp", files.data);
-    return open_dcp(local_file_system(), scratch.path()).root;
+    return open_dcp(posix_store(), scratch.path()).root;
   }
   string error() {
     return error_of<FormatError>([&] { naive_read(entry_at(open(), "w")); });
@@ -263,7 +263,7 @@ TEST_F(Dcp, RebuildsTheTreeAndReadsEachChunkByItsOwnStrides) {
 TEST_F(Dcp, TensorsAloneOpenNoDataFile) {
   store_last_row();
   scratch.write(".metadata", files.metadata());
-  EXPECT_EQ(entry_at(open_dcp(local_file_system(), scratch.path()).root, "w").defect(), "");
+  EXPECT_EQ(entry_at(open_dcp(posix_store(), scratch.path()).root, "w").defect(), "");
 }
 
 TEST_F(Dcp, AFrameTakesTwoSmallReadsAndGivesTheChecksum) {
@@ -328,11 +328,11 @@ TEST_F(Dcp, KeepsMegatronsCommonState) {
 
 TEST_F(Dcp, SaysWhyThereIsNoMetadata) {
   const auto fault = [&] {
-    return error_of<FormatError>([&] { open_dcp(local_file_system(), scratch.path()); });
+    return error_of<FormatError>([&] { open_dcp(posix_store(), scratch.path()); });
   };
-  EXPECT_FALSE(is_dcp_directory(local_file_system(), scratch.path()));
+  EXPECT_FALSE(is_dcp_directory(posix_store(), scratch.path()));
   scratch.write("__0_0.distcp", files.data);
-  EXPECT_TRUE(is_dcp_directory(local_file_system(), scratch.path()));
+  EXPECT_TRUE(is_dcp_directory(posix_store(), scratch.path()));
   EXPECT_THAT(fault(), HasSubstr("did not finish"));
   scratch.write("__1.metadata", files.metadata());
   EXPECT_THAT(fault(), HasSubstr("rank 0 is missing"));
@@ -347,7 +347,7 @@ TEST_F(Dcp, MutatedMetadataNeverGivesOtherElements) {
   for (int i = 0; i < 2000; ++i) {
     scratch.write(".metadata", mutate(files.metadata(), random));
     try {
-      for (const auto& named : stored_tensors(open_dcp(local_file_system(), scratch.path()).root)) {
+      for (const auto& named : stored_tensors(open_dcp(posix_store(), scratch.path()).root)) {
         if (!named.entry->defect().empty()) continue;
         EXPECT_EQ(naive_read(*named.entry), "abcdef") << i;
         ++read;

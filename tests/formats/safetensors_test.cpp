@@ -161,7 +161,7 @@ TEST(Safetensors, WriterRefusesWhatItWouldLose) {
               AllOf(HasSubstr("\"c\""), HasSubstr("complex128")));
   EXPECT_THAT(error(Dict{{"__metadata__", tensor}}), HasSubstr("reserved"));
   EXPECT_THAT(error(Dict{{"\xff", tensor}}), HasSubstr("not UTF-8"));
-  EXPECT_THAT(local_file_system().list(scratch.path()), ElementsAre());
+  EXPECT_THAT(posix_store().list(scratch.path()), ElementsAre());
   scratch.write("out.safetensors", "mine");
   EXPECT_THAT(error(tensor), HasSubstr("already exists"));
   EXPECT_EQ(read_file(scratch.path("out.safetensors")), "mine");

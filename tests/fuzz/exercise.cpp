@@ -37,7 +37,7 @@ void tolerate_errors(const std::function<void()>& action) try {
   std::abort();
 }
 
-void read_entries(FileSystem& files, const Catalog& catalog) {
+void read_entries(Store& files, const Catalog& catalog) {
   Engine engine(files, {.memory = 1 << 20});
   const std::vector<NamedEntry> tensors = stored_tensors(catalog.root);
   for (const NamedEntry& tensor :
@@ -57,7 +57,7 @@ void read_entries(FileSystem& files, const Catalog& catalog) {
   engine.finish();
 }
 
-void exercise(FileSystem& files, const std::string& path) {
+void exercise(Store& files, const std::string& path) {
   tolerate_errors([&] { read_entries(files, open_checkpoint(files, path)); });
 }
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/catalog.h"
 
 namespace shardwright::test {
@@ -12,9 +12,9 @@ namespace shardwright::test {
 /// with a control character.
 void tolerate_errors(const std::function<void()>& action);
 /// Reads both ends of each tensor through the engine.
-void read_entries(FileSystem& files, const Catalog& catalog);
+void read_entries(Store& files, const Catalog& catalog);
 /// Opens a checkpoint and reads it, under tolerate_errors().
-void exercise(FileSystem& files, const std::string& path);
+void exercise(Store& files, const std::string& path);
 
 /// What a target does with one input.
 void fuzz(std::string_view input);

@@ -2,12 +2,12 @@
 
 #include <map>
 
-#include "formats/io/forwarding_file_system.h"
+#include "formats/store/forwarding_store.h"
 
 namespace shardwright::test {
 
 /// One directory of files in memory, for reading. Asking for a path outside it aborts.
-class MemoryFiles final : public ForwardingFileSystem {
+class MemoryFiles final : public ForwardingStore {
  public:
   static constexpr const char* kDirectory = "/fuzz";
 

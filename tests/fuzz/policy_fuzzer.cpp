@@ -2,7 +2,7 @@
 
 #include <shardwright/policy.h>
 
-#include "runtime/policy/policy_rules.h"
+#include "runtime/names/policy/policy_rules.h"
 #include "tests/fuzz/exercise.h"
 #include "tests/fuzz/memory_files.h"
 

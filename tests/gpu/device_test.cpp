@@ -3,7 +3,7 @@
 #include <shardwright/shardwright.h>
 
 #include "runtime/group/communicator.h"
-#include "runtime/load/load.h"
+#include "runtime/jobs/load/load.h"
 #include "tests/gpu/callers_nccl.h"
 #include "tests/gpu/support.h"
 #include "tests/ranks/random_states.h"

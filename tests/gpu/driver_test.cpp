@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "runtime/device/driver.h"
-#include "runtime/engine/copy.h"
-#include "runtime/group/plugin.h"
+#include "runtime/device/host/copy.h"
+#include "runtime/plugin/plugin.h"
 #include "shard/dtype_traits.h"
 #include "tests/gpu/support.h"
 
@@ -92,7 +92,7 @@ class OneGpu : public ::testing::Test {
     stream->copy(to.get(), pinned_target.get(), target_size);
     stream->wait();
     copy_elements(axes, conversion, source.data() + source_offset, expected.data() + target_offset,
-                  Stores::cached);
+                  Caching::cached);
     return same_bytes(Tensor::from_blob(pinned_target.get(), {target_size}, DType::uint8),
                       expected);
   }

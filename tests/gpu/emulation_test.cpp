@@ -7,7 +7,7 @@
 #include <cstring>
 #include <thread>
 
-#include "runtime/cuda/copy_job.h"
+#include "runtime/device/cuda/copy_job.h"
 #include "tests/gpu/emulation/control.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): by this call nvcc's code names a kernel.

@@ -12,7 +12,7 @@
 
 #include <shardwright/shardwright.h>
 
-#include "runtime/cuda/calls.h"
+#include "runtime/device/cuda/calls.h"
 
 namespace shardwright {
 namespace {

@@ -8,9 +8,9 @@
 #include <shardwright/shardwright.h>
 #include <shardwright/testing.h>
 
-#include "formats/io/forwarding_file_system.h"
-#include "runtime/load/load.h"
-#include "runtime/save/save.h"
+#include "formats/store/forwarding_store.h"
+#include "runtime/jobs/load/load.h"
+#include "runtime/jobs/save/save.h"
 #include "tests/ranks/states.h"
 #include "tests/support/scratch.h"
 #include "tests/support/watched_files.h"
@@ -186,12 +186,12 @@ TEST_P(Failure, RanksThatWouldConvertDifferentlyAreRefused) {
 
 TEST(Conversion, RefusesASourceThatDiffersBetweenRanks) {
   // As on two hosts, whose disks hold different files at one path.
-  class Redirected final : public ForwardingFileSystem {
+  class Redirected final : public ForwardingStore {
    public:
     explicit Redirected(std::string actual)
-        : ForwardingFileSystem(local_file_system()), actual_(std::move(actual)) {}
+        : ForwardingStore(posix_store()), actual_(std::move(actual)) {}
     std::unique_ptr<File> open(const std::string&) override {
-      return ForwardingFileSystem::open(actual_);
+      return ForwardingStore::open(actual_);
     }
 
    private:

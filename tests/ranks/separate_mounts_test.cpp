@@ -6,8 +6,8 @@
 
 #include <shardwright/shardwright.h>
 
-#include "formats/io/forwarding_file_system.h"
-#include "runtime/save/save.h"
+#include "formats/store/forwarding_store.h"
+#include "runtime/jobs/save/save.h"
 #include "tests/ranks/states.h"
 #include "tests/support/scratch.h"
 
@@ -16,7 +16,7 @@ namespace {
 
 // As an object store's mount on a host of its own: a file is fetched when it is opened for
 // writing, and stored whole when it is closed.
-class BucketMount final : public ForwardingFileSystem {
+class BucketMount final : public ForwardingStore {
  public:
   /// Whether this host's uploads lose their last byte.
   bool truncates = false;
@@ -26,7 +26,7 @@ class BucketMount final : public ForwardingFileSystem {
     return {"host " + std::to_string(rank())};
   }
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
-    ForwardingFileSystem::create(path, 0)->finish(false);
+    ForwardingStore::create(path, 0)->finish(false);
     return std::make_unique<Upload>(path, std::string(size, '\0'), truncates);
   }
   std::unique_ptr<OutputFile> reopen(const std::string& path) override {

@@ -6,7 +6,7 @@
 #include <shardwright/shardwright.h>
 #include <shardwright/testing.h>
 
-#include "runtime/load/load.h"
+#include "runtime/jobs/load/load.h"
 #include "tests/ranks/random_states.h"
 #include "tests/support/scratch.h"
 #include "tests/support/watched_files.h"

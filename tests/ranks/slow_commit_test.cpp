@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "formats/io/forwarding_file_system.h"
+#include "formats/store/forwarding_store.h"
 #include "runtime/checkpointer/run.h"
 #include "runtime/group/communicator.h"
 #include "tests/ranks/world.h"
@@ -10,10 +10,10 @@
 namespace shardwright::test {
 namespace {
 
-struct SlowToRemove final : ForwardingFileSystem {
+struct SlowToRemove final : ForwardingStore {
   void remove(const std::string& path) override {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    ForwardingFileSystem::remove(path);
+    ForwardingStore::remove(path);
   }
 };
 

@@ -1,6 +1,6 @@
 #include "tests/support/naive_read.h"
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 #include "shard/binary.h"
 #include "shard/geometry.h"
 #include "shard/strided_loop.h"
@@ -17,7 +17,7 @@ std::string naive_read(const Entry& entry, const Box& box) {
   for (Piece& piece : pieces) {
     std::string stored;
     if (piece.source.file) {
-      const auto file = local_file_system().open(piece.source.file->path);
+      const auto file = posix_store().open(piece.source.file->path);
       if (piece.source.frame) {
         apply_frame(piece, piece.source.frame->resolve(*file, *piece.source.file));
       }

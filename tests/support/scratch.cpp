@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "formats/io/file_system.h"
+#include "formats/store/store.h"
 
 namespace shardwright::test {
 
@@ -23,7 +23,7 @@ std::string Scratch::write(std::string_view name, std::string_view bytes) const 
 }
 
 std::string read_file(const std::string& path) {
-  const auto file = local_file_system().open(path);
+  const auto file = posix_store().open(path);
   return file->read_string(0, file->size());
 }
 

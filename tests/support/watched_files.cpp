@@ -61,12 +61,12 @@ class WatchedOutput final : public OutputFile {
 }  // namespace
 
 PathKind WatchedFiles::kind(const std::string& path) {
-  return hides(path) ? PathKind::missing : local_file_system().kind(path);
+  return hides(path) ? PathKind::missing : posix_store().kind(path);
 }
 
 std::vector<std::string> WatchedFiles::list(const std::string& directory) {
   if (hides(directory)) throw IoError(directory + ": cannot list: No such file or directory");
-  std::vector<std::string> names = local_file_system().list(directory);
+  std::vector<std::string> names = posix_store().list(directory);
   std::erase_if(names, [&](const std::string& name) { return hides(directory + "/" + name); });
   return names;
 }
@@ -74,22 +74,22 @@ std::vector<std::string> WatchedFiles::list(const std::string& directory) {
 std::unique_ptr<File> WatchedFiles::open(const std::string& path) {
   if (hides(path)) throw IoError(path + ": cannot open: No such file or directory");
   on_access({"open", path});
-  return std::make_unique<WatchedFile>(*this, local_file_system().open(path));
+  return std::make_unique<WatchedFile>(*this, posix_store().open(path));
 }
 
 std::unique_ptr<OutputFile> WatchedFiles::create(const std::string& path, std::int64_t size) {
   on_access({"create", path, 0, size});
-  return std::make_unique<WatchedOutput>(*this, path, local_file_system().create(path, size));
+  return std::make_unique<WatchedOutput>(*this, path, posix_store().create(path, size));
 }
 
 std::unique_ptr<OutputFile> WatchedFiles::reopen(const std::string& path) {
   on_access({"reopen", path});
-  return std::make_unique<WatchedOutput>(*this, path, local_file_system().reopen(path));
+  return std::make_unique<WatchedOutput>(*this, path, posix_store().reopen(path));
 }
 
 void WatchedFiles::rename(const std::string& from, const std::string& to, bool replace) {
   on_access({"rename", to});
-  local_file_system().rename(from, to, replace);
+  posix_store().rename(from, to, replace);
 }
 
 }  // namespace shardwright::test

@@ -3,12 +3,12 @@
 #include <atomic>
 #include <functional>
 
-#include "formats/io/forwarding_file_system.h"
+#include "formats/store/forwarding_store.h"
 
 namespace shardwright::test {
 
 /// The local file system, with places to count, hide and fail. Set the fields before it is used.
-class WatchedFiles final : public ForwardingFileSystem {
+class WatchedFiles final : public ForwardingStore {
  public:
   struct Access {
     /// "open", "read", "map", "create", "reopen", "write", "finish" or "rename".

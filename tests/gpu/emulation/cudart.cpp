@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "runtime/cuda/copy_thread.h"
+#include "runtime/device/cuda/copy_thread.h"
 #include "tests/gpu/emulation/machine.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are CUDA's.

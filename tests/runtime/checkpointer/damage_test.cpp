@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "runtime/group/communicator.h"
-#include "runtime/save/save.h"
+#include "runtime/jobs/save/save.h"
 #include "tests/runtime/checkpointer/steps.h"
 #include "tests/support/watched_files.h"
 

@@ -6,14 +6,14 @@
 #include <map>
 #include <mutex>
 
-#include "formats/io/forwarding_file_system.h"
+#include "formats/store/forwarding_store.h"
 #include "tests/support/scratch.h"
 
 namespace shardwright::test {
 
 /// A door to one real directory that also works out what a power cut would leave of it: a file's
 /// bytes as of its last sync, and a directory's names as of its own, plus any of its later changes.
-class FragileDisk final : public ForwardingFileSystem {
+class FragileDisk final : public ForwardingStore {
  public:
   /// What is in `root` counts as synced.
   explicit FragileDisk(const std::string& root) : root_(root), top_(scan(root_)) {}
@@ -29,35 +29,35 @@ class FragileDisk final : public ForwardingFileSystem {
 
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
     const auto lock = enter("create");
-    auto file = ForwardingFileSystem::create(path, size);
+    auto file = ForwardingStore::create(path, size);
     link(path, std::make_shared<Node>());
     return std::make_unique<Output>(*this, path, std::move(file));
   }
   std::unique_ptr<OutputFile> reopen(const std::string& path) override {
     const auto lock = enter("reopen");
-    return std::make_unique<Output>(*this, path, ForwardingFileSystem::reopen(path));
+    return std::make_unique<Output>(*this, path, ForwardingStore::reopen(path));
   }
   Lock lock(const std::string& path) override {
     const auto guard = enter("lock");
     if (!std::filesystem::exists(path)) link(path, std::make_shared<Node>());
-    return ForwardingFileSystem::lock(path);
+    return ForwardingStore::lock(path);
   }
   void make_directories(const std::string& path) override {
     if (std::filesystem::exists(path)) return;
     make_directories(parent_directory(path));
     const auto lock = enter("mkdir");
-    ForwardingFileSystem::make_directories(path);
+    ForwardingStore::make_directories(path);
     link(path, std::make_shared<Node>(Node{true}));
   }
   void rename(const std::string& from, const std::string& to, bool replace) override {
     const auto lock = enter("rename");
-    ForwardingFileSystem::rename(from, to, replace);
+    ForwardingStore::rename(from, to, replace);
     move(from, to);
   }
   void remove(const std::string& path) override {
     const auto lock = enter("remove");
     if (!std::filesystem::exists(path)) return;
-    ForwardingFileSystem::remove(path);
+    ForwardingStore::remove(path);
     link(path, nullptr);
   }
   void sync_directory(const std::string& path) override {

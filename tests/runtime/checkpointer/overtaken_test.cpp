@@ -71,10 +71,10 @@ TEST_F(Overtaken, AStepThatIsReplacedWhileItIsReadIsNotTakenForTheResumedOne) {
 }
 
 TEST_F(Overtaken, AStepThatIsReplacedOnceItIsPublishedIsNotTakenForTheSavedOne) {
-  struct Replacing final : ForwardingFileSystem {
-    using ForwardingFileSystem::ForwardingFileSystem;
+  struct Replacing final : ForwardingStore {
+    using ForwardingStore::ForwardingStore;
     void rename(const std::string& from, const std::string& to, bool replace) override {
-      ForwardingFileSystem::rename(from, to, replace);
+      ForwardingStore::rename(from, to, replace);
       if (!to.ends_with("step_30") || !std::filesystem::exists(theirs)) return;
       std::filesystem::remove_all(to);
       std::filesystem::rename(theirs, to);

@@ -16,7 +16,7 @@ constexpr int kNew = 2;
 struct Replacement {
   std::string name;
   std::function<void(const std::string&)> prepare;
-  std::function<void(FileSystem&, const std::string&)> replace;
+  std::function<void(Store&, const std::string&)> replace;
   std::function<std::int64_t(const std::string&)> restart;
 };
 
@@ -24,7 +24,7 @@ Replacement overwriting(const std::string& format) {
   const SaveOptions options{.format = format, .overwrite = true};
   return {format == "torch-sharded" ? "ranks" : format,
           [=](const std::string& root) { save(marked(kOld), root + "/out", options); },
-          [=](FileSystem& files, const std::string& root) {
+          [=](Store& files, const std::string& root) {
             save_now({files, [] { return marked(kNew); }, root + "/out", options});
           },
           [](const std::string& root) { return mark_of(read(root + "/out").as<Dict>()); }};
@@ -38,7 +38,7 @@ Replacement stepping(const std::string& name, std::int64_t from, std::int64_t st
             run.save(10, marked(7));
             run.save(20, marked(kOld));
           },
-          [=](FileSystem& files, const std::string& root) {
+          [=](Store& files, const std::string& root) {
             shardwright::Run run(files, root + "/run", {.keep = 1});
             Dict state = marked(0);
             run.resume(state, {.step = from});

@@ -69,7 +69,7 @@ TEST_F(Resuming, ADataFileThatIsGoneIsDamage) {
 TEST_F(Resuming, AStepOfANewerReleaseIsNoDamage) {
   save_two_steps();
   const std::string index = folder + "/step_20/index.h5";
-  const std::string tables = read_native_tables(*local_file_system().open(index)).value_or("");
+  const std::string tables = read_native_tables(*posix_store().open(index)).value_or("");
   std::string newer = tables.substr(0, tables.size() - sizeof(std::uint32_t));
   newer[0] = 99;
   newer += encode_fixed(crc32_of(bytes_of(newer)));

@@ -145,7 +145,7 @@ TEST_P(EngineReads, AnyBoxWithAnyThreadsAndBudget) {
 }
 
 TEST_P(EngineReads, FetchesWithinTheBudgetAndMapsOnlyWhereAllowed) {
-  const bool can_map = local_file_system().open(path)->map(0, 1) != nullptr;
+  const bool can_map = posix_store().open(path)->map(0, 1) != nullptr;
   options.memory = 2 << 20;  // With less, reads are too small to be worth mapping.
   std::int64_t largest = 0;
   bool mapped = false;
@@ -256,7 +256,7 @@ TEST(EngineFiles, MoreFilesThanItKeepsOpen) {
     chunks.push_back({Box{{i}, {1}}, {Source{std::make_shared<SourceFile>(file)}, 0, {1}}});
   }
   const EntryPtr entry = make_chunked_entry(DType::uint8, {kFiles}, chunks, "index");
-  Engine engine(local_file_system(), {.threads = 3});
+  Engine engine(posix_store(), {.threads = 3});
   const Tensor target = Tensor::zeros({kFiles}, DType::uint8);
   std::vector<Piece> pieces;
   engine.collect(*entry, Box::whole({kFiles}), target, pieces);

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <set>
 
-#include "runtime/save/save.h"
+#include "runtime/jobs/save/save.h"
 #include "tests/support/scratch.h"
 #include "tests/support/watched_files.h"
 

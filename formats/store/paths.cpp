@@ -1,0 +1,102 @@
+#include "formats/store/paths.h"
+
+#include <pwd.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <filesystem>
+#include <vector>
+
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+// Empty if there is no such user. No name means the user of this process.
+std::string home_of(const std::string& user) {
+  if (const char* home = std::getenv("HOME"); user.empty() && home != nullptr && home[0] == '/')
+    return home;
+  std::vector<char> buffer(std::size_t{64} << 10);
+  passwd entry{};
+  passwd* found = nullptr;
+  if (user.empty()) {
+    getpwuid_r(getuid(), &entry, buffer.data(), buffer.size(), &found);
+  } else {
+    getpwnam_r(user.c_str(), &entry, buffer.data(), buffer.size(), &found);
+  }
+  return found != nullptr ? found->pw_dir : "";
+}
+
+std::string expand_home(const std::string& given, const std::string& first_part) {
+  const std::string home = home_of(first_part.substr(1));
+  if (!home.empty()) return home + given.substr(first_part.size());
+  if (first_part == given && given != "~") return given;  // A file's name, such as "~old.pt".
+  fail<UsageError>(
+      "{}: there is no home directory for {}; for a folder of that name, start with ./",
+      printable(given), quote(first_part));
+}
+
+// A % without two hexadecimal digits stands for itself, since many such URLs are pasted together.
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  while (!text.empty()) {
+    unsigned char byte = 0;
+    const bool is_escape = text.size() >= 3 && text[0] == '%' &&
+                           std::from_chars(&text[1], &text[1] + 2, byte, 16).ptr == &text[1] + 2;
+    decoded += is_escape ? static_cast<char>(byte) : text[0];
+    text.remove_prefix(is_escape ? 3 : 1);
+  }
+  return decoded;
+}
+
+std::string path_of_file_url(const std::string& url) {
+  std::string_view path = std::string_view(url).substr(url.find('/'));
+  if (path.starts_with("//")) {
+    const std::string_view host = path.substr(2, path.find('/', 2) - 2);
+    path.remove_prefix(2 + host.size());
+    if (path.empty() || (!host.empty() && host != "localhost")) {
+      fail<UsageError>("{}: a file URL needs an absolute path on this host, as in file:///data/run",
+                       printable(url));
+    }
+  }
+  return percent_decoded(path);
+}
+
+std::string expand_first_part(const std::string& given) {
+  const std::string first_part = given.substr(0, given.find('/'));
+  if (first_part.starts_with('~')) return expand_home(given, first_part);
+  // One slash is enough, because pathlib turns s3://bucket into s3:/bucket.
+  const bool is_url = first_part != given && first_part.ends_with(':') &&
+                      std::isalpha(static_cast<unsigned char>(first_part[0])) != 0;
+  if (!is_url) return given;
+  if (strcasecmp(first_part.c_str(), "file:") == 0) return path_of_file_url(given);
+  fail<UsageError>(
+      "{}: {}// URLs are not supported. Give a path on a mounted file system; for a local folder "
+      "named {}, start with ./",
+      printable(given), printable(first_part), quote(first_part));
+}
+
+}  // namespace
+
+std::string expand_path(const std::string& given) {
+  std::string path = expand_first_part(given);
+  // The system would end the path there, and so use another file.
+  if (path.find('\0') != std::string::npos)
+    fail<UsageError>("{}: a path cannot hold a null character", printable(given));
+  return path;
+}
+
+std::string absolute_path(const std::string& given) {
+  if (given.empty()) return given;
+  std::error_code error;
+  const std::filesystem::path path = std::filesystem::absolute(expand_path(given), error);
+  if (error) {
+    fail<IoError>("{}: cannot find the working directory: {}", printable(given), error.message());
+  }
+  return path;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+namespace shardwright {
+
+/// The path on this host that a user means by `given`: `~`, `~user` and `file://` are expanded, and
+/// any other path, even an empty one, stays as it is. Throws UsageError for a URL of another
+/// scheme. Touches no file, and applying it twice changes nothing more.
+std::string expand_path(const std::string& given);
+
+/// expand_path(), made absolute, for a path that is used after the call has returned, when the
+/// working directory may be another. An empty path stays empty.
+std::string absolute_path(const std::string& given);
+
+}  // namespace shardwright

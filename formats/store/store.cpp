@@ -1,0 +1,59 @@
+#include "formats/store/store.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+
+std::shared_ptr<const std::byte> File::map(std::int64_t, std::int64_t) const { return nullptr; }
+
+void File::require_range(std::int64_t offset, std::int64_t count) const {
+  if (offset < 0 || count < 0 || offset > size() || count > size() - offset) {
+    fail<FormatError>("{}: truncated: {} bytes are needed at offset {}, but the file has only {}",
+                      printable(path()), count, offset, size());
+  }
+}
+
+std::string File::read_string(std::int64_t offset, std::int64_t count) const {
+  require_range(offset, count);
+  std::string bytes(count, '\0');
+  read(offset, writable_bytes_of(bytes));
+  return bytes;
+}
+
+std::shared_ptr<const SourceFile> File::as_source() const {
+  return std::make_shared<const SourceFile>(SourceFile{path(), version()});
+}
+
+void Permissions::narrow_to(const Permissions& other) {
+  mode &= other.mode;
+  // The group's bits are also the limit for everyone whom an access control list names.
+  if (group != other.group || acl != other.acl) mode &= ~0070U | (mode & 0007U) << 3;
+}
+
+std::string path_inside(const std::string& directory, std::string_view name,
+                        std::string_view origin) {
+  const std::filesystem::path relative(name);
+  if (name.empty() || name.find('\0') != std::string_view::npos || relative.is_absolute() ||
+      std::find(relative.begin(), relative.end(), "..") != relative.end()) {
+    fail<FormatError>("{}: names the file {}, which is not inside the checkpoint",
+                      printable(origin), quote(name));
+  }
+  return directory / relative;
+}
+
+std::string parent_directory(const std::string& path) {
+  std::filesystem::path own(path);
+  if (!own.has_filename()) own = own.parent_path();
+  return own.has_parent_path() ? own.parent_path() : ".";
+}
+
+bool is_same_file(const std::string& a, const std::string& b) {
+  std::error_code missing;
+  return std::filesystem::equivalent(a, b, missing);
+}
+
+}  // namespace shardwright

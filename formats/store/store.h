@@ -1,0 +1,137 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shard/piece.h"
+
+namespace shardwright {
+
+// The one door to the file system. Failures are IoErrors that name the path and the cause. Every
+// call may come from any thread.
+
+/// A regular file, open for reading. Reading past its end is a FormatError ("truncated").
+class File : public ByteSource {
+ public:
+  virtual const std::string& path() const = 0;
+  /// The size when it was opened.
+  virtual std::int64_t size() const = 0;
+  /// Differs once the file has been rewritten or replaced; 0 if that cannot be told.
+  virtual std::uint64_t version() const = 0;
+  /// Whether it is known to lie on a disk of this host.
+  virtual bool is_local() const { return false; }
+  /// Maps a range for as long as the result lives, or returns null where mapping is not safe, as
+  /// on a network file system. Touch the bytes only under a MappedReadGuard.
+  virtual std::shared_ptr<const std::byte> map(std::int64_t offset, std::int64_t size) const;
+  /// Throws if the open file has been cut short or written to since it was opened.
+  virtual void require_unchanged() const {}
+
+  /// Checks the range against size() before it allocates.
+  std::string read_string(std::int64_t offset, std::int64_t size) const;
+  /// Throws the "truncated" error unless the range lies inside the file.
+  void require_range(std::int64_t offset, std::int64_t size) const;
+  /// This file as a source of pieces.
+  std::shared_ptr<const SourceFile> as_source() const;
+};
+
+/// A file open for writing. Several ranks may write different ranges of it.
+class OutputFile {
+ public:
+  virtual ~OutputFile() = default;
+  virtual void write(std::int64_t offset, std::span<const std::byte> bytes) = 0;
+  /// Asks the disk to start on a written range, so that finish() has less to wait for.
+  virtual void start_sync(std::int64_t offset, std::int64_t size) = 0;
+  /// Closes the file, first syncing it if asked, and reports errors that were held back.
+  virtual void finish(bool sync) = 0;
+};
+
+enum class PathKind { missing, file, directory, other };
+
+struct PathStatus {
+  bool is_link = false;
+  std::int64_t modified = 0;  ///< Seconds since 1970.
+  std::int64_t size = 0;
+};
+
+/// Who may use a file.
+struct Permissions {
+  /// For an owner or a group that is to stay as it is.
+  static constexpr std::uint32_t kUnchanged = ~std::uint32_t{0};
+
+  std::uint32_t mode = 0;
+  std::uint32_t owner = kUnchanged;
+  std::uint32_t group = kUnchanged;
+  /// The POSIX access control list, as the system stores it; empty for none.
+  std::string acl;
+
+  /// Those of a file that only its owner may read and write.
+  static Permissions owner_only() { return {.mode = 0600}; }
+  bool is_private() const { return (mode & 0044) != 0044 || !acl.empty(); }
+  /// Takes away what `other` does not allow.
+  void narrow_to(const Permissions& other);
+};
+
+/// A file system as one host has mounted it.
+struct Mount {
+  /// Equal only for processes that share its cache and its locks.
+  std::string id;
+  /// Whether writes to different ranges of one file are known to add up, from whichever hosts.
+  /// Mounts of object stores upload a file whole, so that one host's writes replace another's.
+  bool is_coherent = false;
+};
+
+/// An exclusive lock, which lasts until `holder` goes or its process ends.
+struct Lock {
+  enum class State { taken, busy, unsupported };
+  State state = State::unsupported;
+  std::shared_ptr<void> holder;
+};
+
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  /// Follows symbolic links.
+  virtual PathKind kind(const std::string& path) = 0;
+  /// Does not follow a symbolic link.
+  virtual PathStatus examine(const std::string& path) = 0;
+  /// The names in a directory, sorted.
+  virtual std::vector<std::string> list(const std::string& directory) = 0;
+  virtual std::unique_ptr<File> open(const std::string& path) = 0;
+
+  /// Makes a new file of `size` zero bytes; an existing one is an error.
+  virtual std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) = 0;
+  /// Opens a file that create() made, perhaps on another rank.
+  virtual std::unique_ptr<OutputFile> reopen(const std::string& path) = 0;
+  /// Makes a directory and any missing parents.
+  virtual void make_directories(const std::string& path) = 0;
+  /// Renames atomically. Without `replace`, an existing `to` is an error.
+  virtual void rename(const std::string& from, const std::string& to, bool replace) = 0;
+  /// Follows symbolic links.
+  virtual Permissions permissions(const std::string& path) = 0;
+  /// Sets as much as the file system and the user's rights allow. A group that is not the one
+  /// asked for gets no more than everybody does.
+  virtual void set_permissions(const std::string& path, const Permissions& permissions) = 0;
+  /// Where `path` lies, or would lie if it were made.
+  virtual Mount mount_of(const std::string& path) = 0;
+  /// Tries once to lock a file, which it makes if need be.
+  virtual Lock lock(const std::string& path) = 0;
+  /// Removes a file or an empty directory, if it exists.
+  virtual void remove(const std::string& path) = 0;
+  virtual void sync_directory(const std::string& path) = 0;
+};
+
+/// The operating system's.
+Store& posix_store();
+
+/// The path of a file that a checkpoint names. Throws a FormatError that starts with `origin` if
+/// the name is absolute or climbs out of `directory`. Symbolic links are left alone.
+std::string path_inside(const std::string& directory, std::string_view name,
+                        std::string_view origin);
+/// The directory that holds `path`; "." if it names none.
+std::string parent_directory(const std::string& path);
+/// Whether two paths of this host lead to one file or directory that exists.
+bool is_same_file(const std::string& a, const std::string& b);
+
+}  // namespace shardwright

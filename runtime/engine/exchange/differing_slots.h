@@ -1,0 +1,21 @@
+#pragma once
+
+#include "runtime/engine/exchange/fetcher.h"
+
+namespace shardwright {
+
+/// The same box of two entries of one dtype and shape.
+struct SlotPair {
+  EntryPtr first;
+  EntryPtr second;
+  Box box;
+};
+
+/// Collective; each rank has pairs of its own. For each, whether the two differ in any bit.
+std::vector<bool> find_differing(Fetcher& fetcher, const std::vector<SlotPair>& pairs);
+
+/// The same for pairs that all ranks list alike. Each rank takes an equal part of every pair, and
+/// all get the same answer.
+std::vector<bool> find_differing_together(Fetcher& fetcher, const std::vector<SlotPair>& pairs);
+
+}  // namespace shardwright

@@ -1,0 +1,179 @@
+#include <fmt/format.h>
+
+#include <set>
+
+#include "runtime/jobs/convert/former_ties.h"
+#include "runtime/jobs/convert/left_behind.h"
+#include "runtime/jobs/convert/shape_like.h"
+#include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/open_folder.h"
+#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/save.h"
+#include "runtime/jobs/write/write_job.h"
+#include "runtime/names/export/cast_weights.h"
+#include "runtime/names/export/conversion_casts.h"
+#include "runtime/names/export/owner_names.h"
+#include "shard/any_tensor.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+#include "shard/limits.h"
+#include "shard/sharding_table.h"
+#include "shard/tree.h"
+#include "shard/tree_codec.h"
+
+namespace shardwright {
+namespace {
+
+// Of each set of replicas, the first.
+Sharding without_replicas(const Sharding& sharding) {
+  if (!sharding.is_regular()) {
+    std::set<Shape> seen;
+    std::vector<RankBox> shards = sharding.shards();
+    std::erase_if(shards,
+                  [&](const RankBox& shard) { return !seen.insert(shard.box.offset).second; });
+    return Sharding(std::move(shards));
+  }
+  const Mesh& mesh = sharding.mesh();
+  if (mesh.shape().size() == 1) return sharding;
+  Shape sizes = mesh.shape();
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (std::holds_alternative<Replicate>(sharding.placements()[d])) sizes[d] = 1;
+  }
+  std::vector<int> ranks = mesh.ranks();
+  std::erase_if(ranks, [&](int rank) {
+    return !std::ranges::equal(mesh.coordinate(rank).value(), sizes, std::less());
+  });
+  return {Mesh(sizes, std::move(ranks)), sharding.placements()};
+}
+
+void choose_shardings(WriteRequest& request, const PolicyRules& policy) {
+  Numbers numbers = policy.numbers_for(request.catalog.surroundings);
+  Balancer balancer(request.shards);
+  for (const auto& [name, entry] : stored_tensors(request.catalog.root)) {
+    if (request.shardings.contains(entry.get())) continue;
+    const Sharding sharding = policy.shards().sharding(name, entry->shape, request.shards, numbers);
+    if (sharding.is_regular() && sharding.placements() == std::vector<Placement>{Replicate{}}) {
+      request.replicated.insert(entry.get());
+      const std::int64_t bytes = numel(entry->shape) * size_of(entry->dtype);
+      request.shardings.emplace(entry.get(),
+                                Balancer::only(balancer.pick(sharding.mesh().ranks(), bytes)));
+    } else {
+      request.shardings.emplace(entry.get(), without_replicas(sharding));
+    }
+  }
+}
+
+// Names that a policy or `like` has asked for stay, as do those that are DCP's already.
+bool should_unwrap(const Catalog& source, std::string_view format, const ConvertOptions& options) {
+  return expects_bare_names(format) && options.like.empty() && !options.output.whole_snapshot &&
+         options.policy.rules().matches_wrappers() && (format != "dcp" || source.format != "dcp") &&
+         has_wrappers(source.root);
+}
+
+// A digest of all that decides where an element lands, and of where it comes from.
+std::string outline_of(const WriteRequest& request, const std::string& source) {
+  BinaryWriter out;
+  out.text(source);
+  out.number(request.shards);
+  std::map<std::string_view, const Origin*> moved;
+  for (const auto& [name, origin] : request.catalog.origins) moved.emplace(name, &origin);
+  for (const auto& [name, origin] : moved) {
+    out.text(name);
+    out.text(origin->stored_name);
+    out.number(origin->earlier_rules.size());
+    for (const std::string& other : origin->other_sources) out.text(other);
+  }
+  ShardingTable shardings;
+  std::unordered_map<EntryPtr, std::size_t> numbers;
+  const auto number_tensor = [&](const Value& tensor) {
+    const EntryPtr entry = entry_of(tensor);
+    out.fixed(entry->dtype);
+    out.shape(entry->shape);
+    const auto placed = request.shardings.find(entry.get());
+    if (placed != request.shardings.end()) out.number(shardings.add(placed->second));
+    return numbers.emplace(entry, numbers.size()).first->second;
+  };
+  BinaryWriter tree;
+  encode_tree(request.catalog.root, number_tensor, tree);
+  shardings.encode(out);
+  return digest_of(out.take() + tree.bytes());
+}
+
+// Each rank fills a share of the files by its own plan, so plans that differ would write garbage.
+std::string require_one_outline(std::vector<std::string>& outlines) {
+  if (const std::size_t rank = first_unlike(outlines); rank > 0) {
+    fail<UsageError>(
+        "ranks 0 and {} would write different checkpoints; a conversion needs the same source, "
+        "policy and options on every rank",
+        rank);
+  }
+  return {};
+}
+
+}  // namespace
+
+SaveReport convert_checkpoint(Store& files, const std::string& source,
+                              const std::string& destination, const ConvertOptions& options) {
+  Flight::finish_saves_to(options.output.group, source);
+  const Stopwatch stopwatch;
+  const SaveOptions& output = options.output;
+  Communicator& group = output.group.communicator();
+  const std::unique_ptr<Engine> engine =
+      start_engine(group, files, output.memory, output.threads, options.verify);
+
+  WriteRequest request{destination, Catalog{}, options.shards != 0 ? options.shards : group.size()};
+  request.source = source;
+  request.weights_dtype = options.dtype;
+  Fetcher fetcher(group, files, *engine, ReadMode::direct);
+  OpenedFolder folder = open_folder_together(group, files, source, destination, fetcher.versions);
+  std::vector<std::string> warnings;
+  group.together("looking for what would be lost", [&] {
+    // A selection, or a model to go by, says which part of the source is wanted.
+    if (options.policy.rules().select_label().empty() && options.like.empty())
+      warnings = require_nothing_left_behind(folder, source, destination);
+  });
+  request.catalog = std::move(folder.catalog);
+  warnings.insert(warnings.end(), request.catalog.losses.begin(), request.catalog.losses.end());
+  renew_ties(fetcher, request.catalog);
+  group.together("starting", [&] {
+    if (request.shards < 1 || request.shards > limits::kRanks) {
+      fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
+    }
+  });
+  const std::string_view format = chosen_format(output.format, destination);
+  const bool unwraps = should_unwrap(request.catalog, format, options);
+  apply_and_check(options.policy, request.catalog, fetcher);
+  if (!options.like.empty()) {
+    request.catalog.root = shape_like(group, files, request.catalog, source, options.like,
+                                      options.policy.rules(), warnings)
+                               .root;
+  }
+  const auto plan_output = [&] {
+    if (options.like.empty()) require_scales_follow(request.catalog);
+    if (options.dtype) cast_weights(request.catalog.root, *options.dtype);
+    choose_shardings(request, options.policy.rules());
+    // Only now, since the policy's `shard` goes by the old names.
+    if (unwraps && remove_wrappers(request.catalog.root)) {
+      warnings.push_back(fmt::format(
+          "wrappers such as 'module.' and '_orig_mod.' are left out of the names, as readers of {} "
+          "expect; a policy with `wrappers: exact` keeps them",
+          format));
+    }
+    return group.size() > 1 ? outline_of(request, source) : std::string();
+  };
+  group.round("planning the output", plan_output, require_one_outline);
+
+  SaveReport report = WriteJob(files, *engine, request, output, Holders::any_rank, {},
+                               {.warnings = std::move(warnings)})
+                          .run(group);
+  report_casts(request.catalog.root, report);
+  report.seconds = stopwatch.seconds();
+  return report;
+}
+
+SaveReport convert(const std::string& source, const std::string& destination,
+                   const ConvertOptions& options) {
+  return convert_checkpoint(posix_store(), source, destination, options);
+}
+
+}  // namespace shardwright

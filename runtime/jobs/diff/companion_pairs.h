@@ -1,0 +1,24 @@
+#pragma once
+
+#include <shardwright/audit.h>
+
+#include "runtime/engine/exchange/fetcher.h"
+#include "runtime/jobs/open/open_folder.h"
+
+namespace shardwright {
+
+/// Two trees to compare. Their differences are named with `prefix`, such as "optimizer.pt:".
+struct TreePair {
+  std::string prefix;
+  Value first;
+  Value second;
+};
+
+/// Collective. Opens the companions that both folders have. One that only one folder has is added
+/// to `differences`, unless it is optional.
+std::vector<TreePair> pair_companions(Fetcher& fetcher, Store& files,
+                                      const std::vector<Companion>& first,
+                                      const std::vector<Companion>& second,
+                                      std::vector<Difference>& differences);
+
+}  // namespace shardwright

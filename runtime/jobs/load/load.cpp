@@ -1,0 +1,168 @@
+#include "runtime/jobs/load/load.h"
+
+#include <shardwright/module.h>
+
+#include "runtime/engine/exchange/differing_slots.h"
+#include "runtime/engine/job.h"
+#include "runtime/engine/probe_frames.h"
+#include "runtime/group/warnings.h"
+#include "runtime/jobs/load/agreement.h"
+#include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/open_together.h"
+#include "runtime/jobs/save/flight.h"
+#include "runtime/state/target/load_ahead.h"
+#include "runtime/state/target/overlaps.h"
+#include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+// Collective.
+void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
+                        const std::string& path) {
+  constexpr std::string_view kPhase = "comparing tied tensors";
+  const auto refuse = [&](const Binding& binding) {
+    fail<MismatchError>(
+        "{}: {} and {} are one tensor in the target, but differ in the checkpoint; untie them, or "
+        "drop one with a policy",
+        printable(path), quote(binding.tied_to->name), quote(binding.name));
+  };
+  std::vector<SlotPair> pairs;
+  std::vector<const Binding*> owners;
+  fetcher.group().together(kPhase, [&] {
+    for (const Binding& binding : bindings) {
+      fetcher.engine().set_name(*binding.entry, binding.saved_name);
+      if (binding.tied_to == nullptr) continue;
+      if (binding.tied_to->entry->shape != binding.entry->shape) refuse(binding);
+      for_each_local_shard(binding.tied_to->destination(), [&](const Box& box, const Tensor&) {
+        pairs.push_back({binding.tied_to->entry, binding.entry, box});
+        owners.push_back(&binding);
+      });
+    }
+  });
+  const std::vector<bool> differs = find_differing(fetcher, pairs);
+  fetcher.group().together(kPhase, [&] {
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      if (differs[i]) refuse(*owners[i]);
+    }
+  });
+}
+
+[[noreturn]] void rethrow_as_partly_overwritten() {
+  Outcome failure = Outcome::of_current_exception();
+  failure.text += kPartlyOverwritten;
+  failure.raise();
+}
+
+std::vector<RankCost> fill_target(Fetcher& fetcher, const ExchangePlan& plan,
+                                  const std::list<Binding>& bindings, const std::string& path,
+                                  const Stopwatch& stopwatch) try {
+  double seconds = 0;
+  fetcher.run(plan, [&] { seconds = stopwatch.seconds(); });
+  RankCost known = fetcher.traffic();
+  known.seconds = seconds;
+  // Checksums come first, so that damage is not taken for a mismatch.
+  std::vector<RankCost> costs = join_costs(fetcher.group(), fetcher.engine(), known);
+  require_overlaps_agree(fetcher, bindings, path);
+  return costs;
+} catch (const Error&) {
+  rethrow_as_partly_overwritten();
+}
+
+}  // namespace
+
+LoadReport load_catalog(Store& files, const std::function<Catalog(Fetcher&)>& open,
+                        const Target& target, const std::string& path, const LoadOptions& options,
+                        const BeforeWriting& before_writing) {
+  const Stopwatch stopwatch;
+  Communicator& group = options.group.communicator();
+  const std::unique_ptr<Engine> engine =
+      start_engine(group, files, options.memory, options.threads, options.verify);
+  Fetcher fetcher(group, files, *engine, options.read);
+  const auto fill_now = [&](const Entry& entry, const Value& tensor) {
+    std::vector<Piece> pieces;
+    engine->collect(entry, tensor, pieces);
+    engine->synchronize();  // The hook may have work under way.
+    fetcher.fetch_alone(std::move(pieces));
+  };
+  EarlyFiller early(fetcher, *target.allocator);
+
+  Catalog catalog = open(fetcher);
+  const MatchContext context{catalog,
+                             options.policy.rules(),
+                             group.rank(),
+                             group.size(),
+                             fill_now,
+                             target.allocator,
+                             std::bind_front(&EarlyFiller::fill, &early)};
+  Matching matching;
+  apply_and_check(options.policy, catalog, fetcher);
+  const ExchangePlan plan = [&] {
+    try {
+      group.together("matching names", [&] {
+        matching = match_target(target, context);
+        early.serve_others();
+      });
+      agree_on_matching(group, matching, context, path, target.warns_of_unused);
+      require_equal_ties(fetcher, matching.bindings, path);
+      return fetcher.prepare([&] {
+        std::vector<Piece> pieces = collect_bindings(*engine, matching.bindings);
+        probe_small_frames(*engine, files, pieces);
+        return pieces;
+      });
+    } catch (const Error&) {
+      if (!early.has_filled()) throw;
+      if (before_writing) before_writing({});
+      rethrow_as_partly_overwritten();
+    }
+  }();
+  if (before_writing) group.together("starting to read", [&] { before_writing(matching.report); });
+  matching.report.ranks = fill_target(fetcher, plan, matching.bindings, path, stopwatch);
+  group.together("finishing the load", [&] {
+    install_resized(matching.bindings, *target.allocator);
+    for (const auto& finisher : matching.finishers) finisher();
+  });
+  matching.report.format = catalog.format;
+  fetcher.describe(matching.report);
+  gather_warnings(group, matching.report.warnings);
+  return std::move(matching.report);
+}
+
+LoadReport load_target(Store& files, const Target& target, const std::string& path,
+                       const LoadOptions& options, const BeforeWriting& before_writing) {
+  Flight::finish_saves_to(options.group, path);
+  const auto open = [&](Fetcher& fetcher) {
+    return open_together(fetcher.group(), files, path, fetcher.versions);
+  };
+  return load_catalog(files, open, target, path, options, before_writing);
+}
+
+LoadReport load(Dict& state, const std::string& path, const LoadOptions& options) {
+  return load_target(posix_store(), {&state, nullptr}, path, options);
+}
+
+LoadReport load(Stateful& target, const std::string& path, const LoadOptions& options) {
+  return load_target(posix_store(), {nullptr, &target}, path, options);
+}
+
+Value read(const std::string& path, const LoadOptions& options) {
+  Value whole;
+  load_target(posix_store(), {nullptr, nullptr, &whole}, path, options);
+  return whole;
+}
+
+void Module::load_state_dict(const Dict& state) {
+  const auto open = [&](Fetcher&) {
+    Catalog catalog{state, "memory"};
+    walk(catalog.root, [](const std::string&, Value& node) {
+      if (is_tensor(node)) node = StoredTensor(entry_of(node));
+      return true;
+    });
+    return catalog;
+  };
+  load_catalog(posix_store(), open, {nullptr, this}, "the state dict", {});
+}
+
+}  // namespace shardwright

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "formats/companions.h"
+#include "runtime/jobs/open/open_together.h"
+
+namespace shardwright {
+
+/// A checkpoint, and the other state in its folder.
+struct OpenedFolder {
+  Catalog catalog;
+  std::vector<Companion> companions;
+};
+
+/// Collective. open_together(), which for a directory also finds the companions that any rank
+/// sees. Whatever is at `other_operand`, such as the job's destination, is none.
+OpenedFolder open_folder_together(Communicator& group, Store& files, const std::string& path,
+                                  const std::string& other_operand,
+                                  OrderReader::Versions& versions);
+
+/// Collective. Throws FormatError if it is damaged.
+Catalog open_companion_together(Communicator& group, Store& files, const Companion& companion,
+                                OrderReader::Versions& versions);
+
+/// Whether two paths lead to one file or directory on this host.
+bool is_same_place(const std::string& first, const std::string& second);
+
+}  // namespace shardwright

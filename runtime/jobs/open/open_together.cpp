@@ -1,0 +1,157 @@
+#include "runtime/jobs/open/open_together.h"
+
+#include <algorithm>
+
+#include <shardwright/error.h>
+
+#include "formats/native/native.h"
+#include "formats/native/tables.h"
+#include "formats/open.h"
+#include "formats/recognize.h"
+#include "formats/run/steps.h"
+#include "formats/store/forwarding_store.h"
+#include "formats/store/paths.h"
+#include "runtime/jobs/open/pooled_store.h"
+#include "shard/crc.h"
+
+namespace shardwright {
+namespace {
+
+// Notes the version of each file, and sums up everything that is read.
+class WitnessFileSystem final : public ForwardingStore {
+ public:
+  WitnessFileSystem(Store& behind, OrderReader::Versions& versions)
+      : ForwardingStore(behind), versions_(versions) {}
+
+  std::unique_ptr<File> open(const std::string& path) override {
+    auto file = std::make_unique<WitnessedFile>(ForwardingStore::open(path), digest_);
+    versions_[path] = file->version();
+    return file;
+  }
+  std::uint32_t digest() const { return digest_; }
+
+ private:
+  class WitnessedFile final : public File {
+   public:
+    WitnessedFile(std::unique_ptr<File> file, std::uint32_t& digest)
+        : file_(std::move(file)), digest_(digest) {
+      digest_ = crc32_of(bytes_of(path() + encode_fixed(size())), digest_);
+    }
+    const std::string& path() const override { return file_->path(); }
+    std::int64_t size() const override { return file_->size(); }
+    std::uint64_t version() const override { return file_->version(); }
+    void read(std::int64_t offset, std::span<std::byte> out) const override {
+      file_->read(offset, out);
+      // A CRC alone would not do: bytes that end in their own CRC all give the same one.
+      const std::string own = digest_of({reinterpret_cast<const char*>(out.data()), out.size()});
+      digest_ = crc32_of(bytes_of(own), digest_);
+    }
+
+   private:
+    std::unique_ptr<File> file_;
+    std::uint32_t& digest_;
+  };
+
+  OrderReader::Versions& versions_;
+  std::uint32_t digest_ = 0;
+};
+
+enum class Verdict : char { done, pool, fail };
+
+// Each attempt is a path, and a digest if it succeeded.
+std::string judge(std::vector<std::string>& attempts) {
+  const std::string_view first_path = BinaryReader(attempts[0]).text();
+  bool is_one_path = true;
+  bool have_all_opened = true;
+  for (const std::string& attempt : attempts) {
+    BinaryReader in(attempt);
+    is_one_path = in.text() == first_path && is_one_path;
+    have_all_opened = have_all_opened && !in.done();
+  }
+  if (have_all_opened && (all_alike(attempts) || !is_one_path)) return encode_fixed(Verdict::done);
+  return encode_fixed(is_one_path && attempts.size() > 1 ? Verdict::pool : Verdict::fail);
+}
+
+// The step of a run, or else the path itself; and its tables, if it is a native checkpoint.
+std::pair<std::string, std::string> look_first(Store& files, const std::string& path) {
+  if (files.kind(path) != PathKind::directory) return {path, ""};
+  std::vector<std::string> names = files.list(path);
+  const std::string step = newest_step_among(names, path);
+  const std::string& folder = step.empty() ? path : step;
+  try {
+    if (!step.empty()) names = files.list(step);
+    if (checkpoint_names(names) != std::vector<std::string>{native::kIndexName} ||
+        !steps_among(names).empty())
+      return {folder, ""};
+    return {folder, read_native_tables(*files.open(path_inside(folder, native::kIndexName, folder)))
+                        .value_or("")};
+  } catch (const Error&) {
+    return {folder, ""};  // Opening it in the usual way says what is wrong.
+  }
+}
+
+}  // namespace
+
+std::string newest_step_together(Communicator& group, Store& files, const std::string& path) {
+  std::string own_path;
+  const std::string step = group.round(
+      kOpening, [&] { return own_path = expand_path(path); },
+      [&](std::vector<std::string>& paths) {
+        return all_alike(paths) ? newest_step_in(files, own_path) : "";
+      });
+  return step.empty() ? own_path : step;
+}
+
+Catalog open_together(Communicator& group, Store& files, const std::string& given_path,
+                      OrderReader::Versions& versions) {
+  std::string own_path;
+  const std::string found = group.round(
+      kOpening, [&] { return own_path = expand_path(given_path); },
+      [&](std::vector<std::string>& paths) {
+        if (!all_alike(paths)) return std::string();
+        const auto [step, tables] = look_first(files, own_path);
+        BinaryWriter out;
+        out.text(step);
+        out.text(tables);
+        return out.take();
+      });
+  BinaryReader in(found);
+  const std::string path(found.empty() ? own_path : in.text());
+  Catalog catalog;
+  // A native checkpoint's files are named after its index, so no rank can mistake another's for
+  // them.
+  if (const std::string_view tables = found.empty() ? "" : in.text(); !tables.empty()) {
+    group.together(kOpening, [&] {
+      catalog = open_native_tables(tables, path_inside(path, native::kIndexName, path));
+      catalog.surroundings.folder = path;
+    });
+    return catalog;
+  }
+  std::exception_ptr failure;
+  const auto attempt = [&] {
+    BinaryWriter out;
+    out.text(path);
+    try {
+      WitnessFileSystem witness(files, versions);
+      catalog = open_checkpoint(witness, path);
+      out.fixed(witness.digest());
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+    return out.take();
+  };
+  const auto verdict = BinaryReader(group.round(kOpening, attempt, judge)).fixed<Verdict>();
+  if (verdict == Verdict::done) return catalog;
+  group.together(kOpening, [&] {
+    if (verdict == Verdict::pool) {
+      PooledStore pooled(group, files);
+      WitnessFileSystem witness(pooled, versions);
+      catalog = open_checkpoint(witness, path);
+    } else if (failure) {
+      std::rethrow_exception(failure);
+    }
+  });
+  return catalog;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "formats/store/store.h"
+#include "runtime/engine/exchange/parcel.h"
+#include "runtime/group/communicator.h"
+#include "shard/catalog.h"
+
+namespace shardwright {
+
+/// Collective. For a run folder its newest step, as rank 0 sees it, since a job may be adding to
+/// it. Any other path as it is.
+std::string newest_step_together(Communicator& group, Store& files, const std::string& path);
+
+/// Collective. open_checkpoint(), also where each rank sees only some of the files. Ranks that give
+/// one path get one catalog: it is an error if they see different contents there. Adds the files
+/// that this rank opened to `versions`.
+Catalog open_together(Communicator& group, Store& files, const std::string& path,
+                      OrderReader::Versions& versions);
+
+}  // namespace shardwright

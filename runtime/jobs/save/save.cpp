@@ -1,0 +1,69 @@
+#include "runtime/jobs/save/save.h"
+
+#include "formats/store/paths.h"
+#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/save_plan.h"
+
+namespace shardwright {
+namespace {
+
+std::unique_ptr<Engine> start_saving(const SaveTask& task) {
+  const SaveOptions& options = task.options;
+  Flight::finish_pending(options.group, task.path);
+  return start_engine(options.group.communicator(), task.files, options.memory, options.threads,
+                      true);
+}
+
+SaveTask task_for(std::function<Dict()> state, const std::string& path,
+                  const SaveOptions& options) {
+  return {posix_store(), std::move(state), path, options};
+}
+
+}  // namespace
+
+SaveReport save_now(const SaveTask& task) {
+  const Stopwatch stopwatch;
+  const std::unique_ptr<Engine> engine = start_saving(task);
+  SavePlan plan = plan_save(task, *engine);
+  SaveReport report = WriteJob(task.files, *engine, plan.request, task.options,
+                               Holders::rank_of_shard, task.make_writer, std::move(plan.report))
+                          .run(task.options.group.communicator());
+  report.seconds = report.stall_seconds = stopwatch.seconds();
+  return report;
+}
+
+PendingSave save_behind(const SaveTask& task) {
+  const Stopwatch stopwatch;
+  Communicator& group = task.options.group.communicator();
+  const std::unique_ptr<Engine> engine = start_saving(task);
+  SavePlan plan = plan_save(task, *engine);
+  SaveMemory& memory = SaveMemory::of(task.options.group);
+  group.together("copying the state", [&] {
+    expand_path(task.path);  // A URL is refused by this call, and not behind it.
+    const bool whole_replicas = chosen_format(task.options.format, task.path) == "torch-sharded";
+    stage(plan.request, group.rank(), whole_replicas, *engine, memory.staging);
+  });
+  if (!memory.background) memory.background = group.duplicate_for_thread();
+  return PendingSave(Flight::start(task, std::move(plan), *memory.background, stopwatch));
+}
+
+SaveReport save(const Dict& state, const std::string& path, const SaveOptions& options) {
+  return save_now(task_for([&] { return state; }, path, options));
+}
+
+SaveReport save(Stateful& source, const std::string& path, const SaveOptions& options) {
+  return save_now(task_for([&] { return source.state_dict(); }, path, options));
+}
+
+PendingSave async_save(const Dict& state, const std::string& path, const SaveOptions& options) {
+  return save_behind(task_for([&] { return state; }, path, options));
+}
+
+PendingSave async_save(Stateful& source, const std::string& path, const SaveOptions& options) {
+  return save_behind(task_for([&] { return source.state_dict(); }, path, options));
+}
+
+bool PendingSave::done() const { return flight_->done(); }
+SaveReport PendingSave::wait() const { return flight_->wait(); }
+
+}  // namespace shardwright

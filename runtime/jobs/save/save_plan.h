@@ -1,0 +1,34 @@
+#pragma once
+
+#include "runtime/jobs/save/save.h"
+#include "runtime/state/union/union_cache.h"
+
+namespace shardwright {
+
+/// What one save of a group leaves for the next.
+struct SaveMemory {
+  /// That of a group of several ranks, or else of the calling thread: a process that saves alone
+  /// passes a new group each time.
+  static SaveMemory& of(const Group& group);
+
+  UnionCache union_cache;
+  Tensor staging;
+  /// For saves that go on behind the caller. Null if no second thread can reach the ranks.
+  std::optional<std::shared_ptr<Communicator>> background;
+};
+
+/// Who writes what, with entries over the caller's own memory.
+struct SavePlan {
+  WriteRequest request;
+  /// What is known before writing.
+  SaveReport report;
+};
+
+/// Collective. Unites the ranks' states and compares their replicas.
+SavePlan plan_save(const SaveTask& task, Engine& engine);
+
+/// Copies what `rank` is to write into `staging`, which grows if it must, and points the request
+/// there. With `whole_replicas`, that includes every replicated tensor.
+void stage(WriteRequest& request, int rank, bool whole_replicas, Engine& engine, Tensor& staging);
+
+}  // namespace shardwright

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+
+#include <shardwright/checkpoint.h>
+
+#include "runtime/jobs/write/rank_writer.h"
+
+namespace shardwright {
+
+using MakeWriter = std::function<std::unique_ptr<Writer>(const WriteRequest&)>;
+
+/// Writes and commits a checkpoint, or leaves the destination as it was. It sets the request's id
+/// and options; every rank passes an otherwise equal one. What it refers to must outlive it.
+class WriteJob {
+ public:
+  /// Without `make_writer`, the options' format decides. `head` is what the report starts from.
+  /// Relative paths start from the working directory of this moment.
+  WriteJob(Store& files, Engine& engine, WriteRequest& request, SaveOptions options,
+           Holders holders, MakeWriter make_writer, SaveReport head);
+
+  /// Collective, on any thread. SIGINT and SIGTERM end the process only once it has tidied up.
+  SaveReport run(Communicator& group);
+
+ private:
+  void resolve_paths(Communicator& group);
+  std::string prepare(Communicator& group);
+  std::vector<std::int64_t> lay_out_files(Communicator& group, RankWriter& own, bool creates_them);
+  void write(Communicator& group);
+  std::string publish(RankWriter& own, const std::vector<std::string>& filled);
+
+  Store& files_;
+  Engine& engine_;
+  WriteRequest& request_;
+  SaveOptions options_;
+  Holders holders_;
+  MakeWriter make_writer_;
+  SaveReport report_;
+  std::filesystem::path working_directory_;
+  std::unique_ptr<Writer> writer_;
+  /// On rank 0.
+  std::vector<std::string> receipts_;
+};
+
+/// Spreads what any of several shards could store, by the bytes given to each so far.
+class Balancer {
+ public:
+  explicit Balancer(int shards) : loads_(shards) {}
+  /// The candidate with the least, which is then charged `bytes`.
+  int pick(std::span<const int> candidates, std::int64_t bytes);
+  /// A sharding that stores a whole tensor in one shard.
+  static Sharding only(int shard) { return {Mesh({1}, {shard}), {Replicate{}}}; }
+
+ private:
+  std::vector<std::int64_t> loads_;
+};
+
+}  // namespace shardwright

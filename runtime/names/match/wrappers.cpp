@@ -1,0 +1,183 @@
+#include "runtime/names/match/wrappers.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "shard/components.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+using Matches = std::vector<std::optional<std::size_t>>;
+
+// How many `module`s stand before each component of a bare name.
+using Depths = std::vector<int>;
+
+struct Candidate {
+  std::size_t position;
+  std::string_view name;
+  Depths depths;
+  bool paired = false;
+};
+using Side = std::vector<Candidate>;
+
+// The names that differ only by wrappers.
+struct Family {
+  Side wanted;
+  Side saved;
+};
+
+Depths module_depths(std::string_view name) {
+  std::vector<std::string_view> components = components_of(name);
+  components.pop_back();
+  Depths depths{0};
+  for (const std::string_view component : components) {
+    if (component == kModuleComponent) {
+      ++depths.back();
+    } else if (!is_certain_wrapper(component)) {
+      depths.push_back(0);
+    }
+  }
+  return depths;
+}
+
+void pair_up(Candidate& wanted, Candidate& saved, Matches& matches) {
+  wanted.paired = saved.paired = true;
+  matches[wanted.position] = saved.position;
+}
+
+// Pairs the whole family if adding or removing `module`s at one place turns one side into the
+// other. A wrapper around a model that has a real child `module` looks like this, and there the
+// names that happen to be equal stand for different tensors.
+bool pair_by_shift(Family& family, Matches& matches) {
+  if (family.wanted.size() != family.saved.size()) return false;
+  for (Side* side : {&family.wanted, &family.saved}) {
+    std::sort(side->begin(), side->end(),
+              [](const Candidate& a, const Candidate& b) { return a.depths < b.depths; });
+    const auto alike = [](const Candidate& a, const Candidate& b) { return a.depths == b.depths; };
+    if (std::adjacent_find(side->begin(), side->end(), alike) != side->end()) return false;
+  }
+  // A shift keeps the order, so the sorted sides can only pair in step.
+  const auto shift_at = [&](std::size_t i) {
+    Depths shift = family.saved[i].depths;
+    for (std::size_t d = 0; d < shift.size(); ++d) shift[d] -= family.wanted[i].depths[d];
+    return shift;
+  };
+  const Depths shift = shift_at(0);
+  if (std::count_if(shift.begin(), shift.end(), [](int by) { return by != 0; }) > 1) return false;
+  for (std::size_t i = 1; i < family.wanted.size(); ++i) {
+    if (shift_at(i) != shift) return false;
+  }
+  for (std::size_t i = 0; i < family.wanted.size(); ++i) {
+    pair_up(family.wanted[i], family.saved[i], matches);
+  }
+  return true;
+}
+
+// Pairs the candidates whose key is held by exactly one unpaired name on each side.
+template <class Key>
+void pair_equal(Family& family, Key Candidate::*key, Matches& matches) {
+  const auto less = [&](const Candidate* a, const Candidate* b) { return a->*key < b->*key; };
+  const auto unpaired = [&](Side& side) {
+    std::vector<Candidate*> sorted;
+    for (Candidate& candidate : side) {
+      if (!candidate.paired) sorted.push_back(&candidate);
+    }
+    std::sort(sorted.begin(), sorted.end(), less);
+    return sorted;
+  };
+  const auto wanted = unpaired(family.wanted);
+  const auto saved = unpaired(family.saved);
+  for (Candidate* candidate : wanted) {
+    const auto own = std::equal_range(wanted.begin(), wanted.end(), candidate, less);
+    const auto other = std::equal_range(saved.begin(), saved.end(), candidate, less);
+    if (own.second - own.first == 1 && other.second - other.first == 1) {
+      pair_up(*candidate, **other.first, matches);
+    }
+  }
+}
+
+Candidate* only_unpaired(Side& side) {
+  const auto is_free = [](const Candidate& candidate) { return !candidate.paired; };
+  if (std::count_if(side.begin(), side.end(), is_free) != 1) return nullptr;
+  return &*std::find_if(side.begin(), side.end(), is_free);
+}
+
+// Wrapping never makes the deeper of two names the shallower, so a last pair that would cross an
+// earlier one is left unmatched.
+void pair_last(Family& family, Matches& matches) {
+  Candidate* wanted = only_unpaired(family.wanted);
+  Candidate* saved = only_unpaired(family.saved);
+  if (wanted == nullptr || saved == nullptr) return;
+  const auto crosses = [&](const Candidate& other) {
+    return other.paired && (wanted->depths <=> other.depths) != (saved->depths <=> other.depths);
+  };
+  if (std::none_of(family.wanted.begin(), family.wanted.end(), crosses)) {
+    pair_up(*wanted, *saved, matches);
+  }
+}
+
+void match_family(Family& family, Matches& matches) {
+  if (family.wanted.size() == 1 && family.saved.size() == 1) {
+    pair_up(family.wanted[0], family.saved[0], matches);
+    return;
+  }
+  for (Side* side : {&family.wanted, &family.saved}) {
+    for (Candidate& candidate : *side) candidate.depths = module_depths(candidate.name);
+  }
+  if (pair_by_shift(family, matches)) return;
+  pair_equal(family, &Candidate::name, matches);
+  pair_equal(family, &Candidate::depths, matches);
+  pair_last(family, matches);
+}
+
+}  // namespace
+
+bool is_certain_wrapper(std::string_view component) {
+  return component == "_orig_mod" || component == "_fsdp_wrapped_module" ||
+         component == "_fpw_module" || component == "_dmp_wrapped_module" ||
+         component == "_checkpoint_wrapped_module";
+}
+
+bool may_be_wrapper(std::string_view component) {
+  return component == kModuleComponent || is_certain_wrapper(component);
+}
+
+std::string without_wrappers(std::string_view name) {
+  std::string bare;
+  bare.reserve(name.size());
+  for (std::size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.')) {
+    const std::string_view component = name.substr(0, dot);
+    if (!may_be_wrapper(component)) bare += name.substr(0, dot + 1);
+    name.remove_prefix(dot + 1);
+  }
+  bare += name;
+  return bare;
+}
+
+std::string bare_path(const std::string& path) {
+  std::string bare = without_wrappers(join_name(path, "x"));
+  bare.resize(bare.size() > 1 ? bare.size() - 2 : 0);
+  return bare;
+}
+
+Matches match_through_wrappers(std::span<const std::string> wanted,
+                               std::span<const std::string> saved) {
+  std::unordered_map<std::string, Family> families;
+  families.reserve(wanted.size());
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    families[without_wrappers(wanted[i])].wanted.push_back({i, wanted[i]});
+  }
+  for (std::size_t i = 0; i < saved.size(); ++i) {
+    const auto family = families.find(without_wrappers(saved[i]));
+    if (family != families.end()) family->second.saved.push_back({i, saved[i]});
+  }
+  Matches matches(wanted.size());
+  for (auto& family : families) {
+    if (!family.second.saved.empty()) match_family(family.second, matches);
+  }
+  return matches;
+}
+
+}  // namespace shardwright

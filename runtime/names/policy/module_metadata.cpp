@@ -1,0 +1,119 @@
+#include "runtime/names/policy/module_metadata.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "shard/components.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+// Evidence that the module at `from` is now at `to`. Of several for one place, the least doubt
+// wins.
+struct Claim {
+  std::string_view from;
+  std::string_view to;
+  Dict* home;
+  int doubt;
+};
+
+// For a path that old and new names merely share, such as a wrapper's once it is gone.
+constexpr int kMereAncestor = 1 << 30;
+
+class Claims {
+ public:
+  explicit Claims(std::size_t leaves) { by_source_.reserve(leaves); }
+
+  void add_leaf(const LeafMove& move) {
+    std::string_view from = parent_name(move.from);
+    for (std::string_view path = from; by_source_.try_emplace(path).second;) {
+      path = parent_name(path);
+    }
+    if (move.home == nullptr) return;
+    // Parents correspond for as long as their children's own names agree.
+    std::string_view to = parent_name(move.to);
+    for (int doubt = from == to ? 0 : 1;; doubt += 2) {
+      if (!add({from, to, move.home, doubt})) return;
+      if (from.empty() || to.empty() || last_component(from) != last_component(to)) break;
+      from = parent_name(from);
+      to = parent_name(to);
+    }
+    while (!is_under(to, from)) from = parent_name(from);
+    while (add({from, from, move.home, kMereAncestor})) from = parent_name(from);
+  }
+
+  void settle() {
+    for (const Claim& claim : claims_) by_source_[claim.from].push_back(&claim);
+  }
+
+  // Null for a module without leaves.
+  const std::vector<const Claim*>* of(std::string_view module) const {
+    const auto found = by_source_.find(module);
+    return found == by_source_.end() ? nullptr : &found->second;
+  }
+
+  bool is_taken(Dict* home, std::string_view path) const {
+    return by_place_.at(home).contains(path);
+  }
+
+ private:
+  // False if the same is already known, and so is all that follows from it.
+  bool add(const Claim& claim) {
+    const auto place = by_place_[claim.home].try_emplace(claim.to, claims_.size());
+    if (place.second) {
+      claims_.push_back(claim);
+      return true;
+    }
+    Claim& held = claims_[place.first->second];
+    if (claim.doubt >= held.doubt) return claim.from != held.from && !claim.from.empty();
+    held = claim;
+    return true;
+  }
+
+  std::vector<Claim> claims_;
+  std::unordered_map<Dict*, std::unordered_map<std::string_view, std::size_t>> by_place_;
+  std::unordered_map<std::string_view, std::vector<const Claim*>> by_source_;
+};
+
+void give(Dict& home, const Value& path, const Value& facts) {
+  Value& attribute = home.attributes()[kMetadataAttribute];
+  if (!attribute.is<Dict>()) {
+    attribute = Dict();
+    attribute.as<Dict>().set_kind(Dict::Kind::ordered);
+    home.set_kind(Dict::Kind::ordered);  // A plain Python dict cannot have attributes.
+  }
+  Dict& metadata = attribute.as<Dict>();
+  const std::size_t before = metadata.size();
+  Value& slot = metadata[path];
+  if (metadata.size() > before) slot = facts;
+}
+
+}  // namespace
+
+void carry_metadata(const Dict& metadata, std::span<const LeafMove> moves) {
+  if (moves.empty()) return;
+  Claims claims(moves.size());
+  for (const LeafMove& move : moves) claims.add_leaf(move);
+  claims.settle();
+  for (const DictItem& item : metadata) {
+    const std::string module = key_name(item.key);
+    if (const auto* own = claims.of(module)) {
+      for (const Claim* claim : *own) give(*claim->home, std::string(claim->to), item.value);
+      continue;
+    }
+    std::string_view parent = parent_name(module);
+    while (claims.of(parent) == nullptr) parent = parent_name(parent);
+    const auto& options = *claims.of(parent);
+    if (options.empty()) continue;
+    const auto doubt = [](const Claim* claim) {
+      return std::pair(claim->doubt == kMereAncestor, claim->from != claim->to);
+    };
+    const Claim& best = **std::min_element(options.begin(), options.end(),
+                                           [&](auto* a, auto* b) { return doubt(a) < doubt(b); });
+    const std::string path = join_name(best.to, relative_name(module, parent));
+    if (!claims.is_taken(best.home, path)) give(*best.home, path, item.value);
+  }
+}
+
+}  // namespace shardwright

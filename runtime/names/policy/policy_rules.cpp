@@ -1,0 +1,188 @@
+#include "runtime/names/policy/policy_rules.h"
+
+#include <algorithm>
+#include <iterator>
+#include <sstream>
+
+#include "runtime/names/match/wrappers.h"
+#include "runtime/names/policy/scaled_weights.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+
+namespace {
+
+// Appends the definitions under a mapping's `let`, if it has one.
+Lets with_let(Lets lets, const Setting& mapping) {
+  const Setting* let = mapping.find("let");
+  if (let == nullptr) return lets;
+  if (let->kind != Setting::Kind::mapping && let->kind != Setting::Kind::nothing)
+    let->expected("numbers by name");
+  Definitions definitions;
+  for (const Setting& item : let->children) definitions.emplace(item.key, Expression(item));
+  lets.push_back(std::make_shared<const Definitions>(std::move(definitions)));
+  return lets;
+}
+
+void add_words(const Setting& setting, std::set<std::string>& words) {
+  std::string text = setting.scalar;
+  std::ranges::replace_if(
+      text, [](char c) { return std::string_view("+-*/()").find(c) != std::string_view::npos; },
+      ' ');
+  std::istringstream stream(text);
+  words.insert(std::istream_iterator<std::string>(stream), {});
+  for (const Setting& child : setting.children) add_words(child, words);
+}
+
+}  // namespace
+
+PolicyRules::PolicyRules(const Setting& document, const Open& open) {
+  if (document.kind == Setting::Kind::nothing) return;
+  if (document.kind == Setting::Kind::list) {
+    document.reject("a policy is a mapping; a list of rules goes under `rules:`");
+  }
+  std::vector<std::string_view> keys{"wrappers",   "resize", "missing",
+                                     "unexpected", "keep",   "per_rank"};
+  for (const std::string_view key : keys) {
+    if (const Setting* own = document.find(key)) own_key_place_ = own->place();
+  }
+  keys.insert(keys.begin(), {"select", "let", "rules", "mesh", "shard"});
+  document.allow_keys(keys);
+  if (const Setting* select = document.find("select")) {
+    set_select(select->scalar == "." ? "" : select->name(), select->place() + " (select)");
+  }
+  lets_ = with_let({}, document);
+  add_words(document, words_);
+  if (const Setting* mesh = document.find("mesh")) shards_.set_mesh(*mesh);
+  if (const Setting* shard = document.find("shard")) {
+    for (const Setting& item : shard->items()) {
+      item.allow_keys({"match", "dim", "replicate", "parts", "heads"});
+      shards_.add(item, lets_);
+    }
+  }
+  if (const Setting* rules = document.find("rules")) {
+    for (const Setting& item : rules->items()) {
+      const Setting* name = item.find("include");
+      name != nullptr ? include(item, open(*name)) : add_step(item);
+    }
+    // Each wraps tensors in a few more views, which are read by recursion.
+    constexpr int kMostLayoutRules = 500;
+    const auto wraps = [](const Step& step) {
+      return (step.forward && step.forward->changes_layout) ||
+             (step.backward && step.backward->changes_layout);
+    };
+    if (std::ranges::count_if(steps_, wraps) > kMostLayoutRules)
+      rules->reject(fmt::format("a policy may have at most {} layout rules", kMostLayoutRules));
+  }
+  if (const Setting* wrappers = document.find("wrappers")) {
+    matches_wrappers_ = wrappers->one_of({"auto", "exact"}) == 0;
+  }
+  if (const Setting* resize = document.find("resize")) resize_ = PatternList(*resize);
+  if (const Setting* keep = document.find("keep")) keep_ = PatternList(*keep);
+  if (const Setting* per_rank = document.find("per_rank"))
+    keeps_per_rank_ = per_rank->one_of({"error", "keep"}) == 1;
+  if (const Setting* missing = document.find("missing")) missing_ = Tolerance::parse(*missing);
+  if (const Setting* other = document.find("unexpected")) unexpected_ = Tolerance::parse(*other);
+}
+
+PolicyRules::Tolerance PolicyRules::Tolerance::parse(const Setting& setting) {
+  if (setting.kind == Setting::Kind::list) return {Severity::error, PatternList(setting)};
+  if (setting.scalar == "error") return {Severity::error};
+  if (setting.scalar == "warn") return {Severity::warn};
+  if (setting.scalar == "ignore") return {Severity::ignore};
+  setting.expected("error, warn, ignore or a list of patterns in [ ]");
+}
+
+void PolicyRules::add_step(const Setting& item) {
+  steps_.emplace_back(Step::parse(item)).lets = lets_;
+  if (const Setting* join = item.find("join")) {
+    ShardRules undone;
+    for (const Setting& one : join->one_or_more()) undone.add(one, lets_);
+    shards_backwards_.append(undone, steps_.back().options.under, {});
+  }
+}
+
+void PolicyRules::include(const Setting& item, PolicyRules other) {
+  item.allow_keys({"include", "let", "reverse", "under", "optional", "only"});
+  if (const Setting* reverse = item.find("reverse"); reverse != nullptr && reverse->flag())
+    other = other.reversed();
+  if (!other.own_key_place_.empty())
+    item.reject(fmt::format("the key at {} cannot be included; put it in this policy",
+                            other.own_key_place_));
+  if (!other.select_.empty()) {
+    if (!select_.empty() || !steps_.empty() || item.children.size() > 1)
+      item.reject(
+          "a policy with `select` can be included only first, with no options, and not after "
+          "another `select`");
+    set_select(other.select_, other.select_label_);
+  }
+  // Steps for the way back are listed last to first.
+  if (const Setting* only = item.find("only"); only != nullptr && only->scalar == "reverse")
+    std::ranges::reverse(other.steps_);
+  Lets outer = with_let({}, item);
+  outer.insert(outer.end(), lets_.begin(), lets_.end());
+  for (Step& step : other.steps_) {
+    step.confine(item);
+    step.lets.insert(step.lets.begin(), outer.begin(), outer.end());
+    steps_.push_back(std::move(step));
+  }
+  words_.merge(other.words_);
+  const Setting* under = item.find("under");
+  shards_.append(other.shards_, under != nullptr ? under->name() : "", outer);
+  shards_backwards_.append(other.shards_backwards_, under != nullptr ? under->name() : "", outer);
+}
+
+PolicyRules PolicyRules::reversed() const {
+  if (!select_.empty())
+    fail<PolicyError>("the policy cannot run backwards: {} loses something, and has no inverse",
+                      select_label_);
+  PolicyRules inverse = *this;
+  for (Step& step : inverse.steps_) step = step.reversed();
+  std::ranges::reverse(inverse.steps_);
+  std::swap(inverse.shards_, inverse.shards_backwards_);
+  return inverse;
+}
+
+bool PolicyRules::keeps(std::string_view name) const {
+  if (keep_.patterns().empty()) return false;
+  const auto covers = [&](std::string_view path) {
+    for (std::size_t dot = path.find('.'); dot != path.npos; dot = path.find('.', dot + 1)) {
+      if (keep_.matches(path.substr(0, dot))) return true;
+    }
+    return keep_.matches(path);
+  };
+  return covers(name) || (matches_wrappers_ && covers(without_wrappers(name)));
+}
+
+void PolicyRules::set_number(const std::string& name, std::int64_t value) {
+  if (!words_.contains(name)) {
+    fail<PolicyError>(
+        "the policy uses no number named {}; {:.200}", quote(name),
+        words_.empty() ? "it has none" : suggest(name, {words_.begin(), words_.end()}));
+  }
+  set_[name] = value;
+}
+
+void PolicyRules::set_select(std::string subtree, std::string label) {
+  select_ = std::move(subtree);
+  select_label_ = std::move(label);
+}
+
+Catalog PolicyRules::apply(Catalog catalog) const {
+  catalog.scaled_weights = find_scaled_weights(catalog.root);
+  const bool moves_scaled = !catalog.scaled_weights.empty() && !steps_.empty();
+  std::vector<NamedEntry> before;
+  if (moves_scaled) before = stored_tensors(catalog.root);
+  if (!select_.empty()) select_subtree(catalog, select_, select_label_);
+  Numbers numbers = numbers_for(catalog.surroundings);
+  std::set<std::string> layout_rules;
+  for (const Step& step : steps_) {
+    step.apply(catalog, numbers);
+    if (step.forward && step.forward->changes_layout)
+      layout_rules.insert(fmt::format("{} ({})", step.options.place, step.options.name));
+  }
+  if (moves_scaled) require_scales_in_step(catalog, before, layout_rules);
+  return catalog;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,155 @@
+#include <memory_resource>
+#include <unordered_map>
+
+#include "runtime/state/target/matching.h"
+#include "runtime/state/target/overlaps.h"
+#include "shard/any_tensor.h"
+#include "shard/binary.h"
+#include "shard/dtype_traits.h"
+#include "shard/fail.h"
+#include "shard/labels.h"
+
+namespace shardwright {
+namespace {
+
+bool takes_saved_shape(const Binding& binding, const PolicyRules& policy) {
+  const Value& target = binding.target;
+  const auto* sharded = target.get_if<ShardedTensor>();
+  if (sharded != nullptr && !sharded->sharding().is_regular()) return false;
+  const Role role = role_of(target);
+  const bool is_parameter = role == Role::parameter || role == Role::frozen_parameter;
+  return (numel(shape_of(target)) == 0 && (sharded != nullptr || !is_parameter)) ||
+         policy.may_resize(binding.name);
+}
+
+Value with_shape(const Value& target, const EntryPtr& entry, Allocator& allocator) {
+  if (target.is<StoredTensor>()) return StoredTensor(entry);
+  return allocator.allocate(entry->shape, dtype_of(target), &target);
+}
+
+// Sharded handles over the same memory are tied too, as the DTensors of a `state_dict()` are.
+std::string target_key(const Value& target) {
+  if (!target.is<ShardedTensor>()) return tie_key(target);
+  BinaryWriter key;
+  for_each_local_shard(target, [&](const Box& box, const Tensor& memory) {
+    if (box.empty()) return;
+    key.shape(shape_of(target));
+    key.shape(box.offset);
+    key.text(tie_key(memory));
+  });
+  return key.bytes().empty() ? tie_key(target) : key.take();
+}
+
+void require_loadable(const Binding& binding, int rank) {
+  const auto* sharded = binding.target.get_if<ShardedTensor>();
+  if (sharded != nullptr && sharded->rank() != rank && rank >= 0) {
+    fail<UsageError>("{} was made for rank {}, but this is rank {} of the group",
+                     quote(binding.name), sharded->rank(), rank);
+  }
+  for_each_local_shard(binding.target, [&](const Box&, const Tensor& memory) {
+    require_distinct_elements(memory, binding.name);
+  });
+}
+
+// Says whether the entry fits the target, and makes it ready if so.
+bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
+  const profile::Labelled labelled({.tensor = binding.name});
+  const DType wanted = dtype_of(binding.target);
+  const DType found = binding.entry->dtype;
+  const Shape& shape = shape_of(binding.target);
+  const auto misfit = [&](std::string advice) {
+    matching.mismatch.misfits.push_back({binding.name, binding.saved_name, form_of(binding.target),
+                                         form_of(StoredTensor(binding.entry)), std::move(advice)});
+    return false;
+  };
+  require_readable(*binding.entry, binding.saved_name);
+  const bool resizes = binding.entry->shape != shape;
+  if (resizes && !takes_saved_shape(binding, context.policy)) return misfit("");
+  if (!cast_is_implicit(found, wanted)) {
+    return misfit(can_cast(found, wanted) ? "values could change; a `cast` rule allows it" : "");
+  }
+  // A group of one may load any rank's slice.
+  require_loadable(binding, context.world_size > 1 ? context.rank : -1);
+
+  if (resizes) {
+    matching.report.resized.push_back({binding.name, shape, binding.entry->shape});
+    binding.resized = with_shape(binding.target, binding.entry, *context.allocator);
+  }
+  if (found != wanted) {
+    matching.report.cast.push_back({binding.name, found, wanted, !cast_is_exact(found, wanted)});
+  }
+  return true;
+}
+
+void note_match(const Binding& binding, const MatchContext& context, LoadReport& report) {
+  const Catalog& catalog = context.catalog;
+  const auto origin = catalog.origins.find(binding.saved_name);
+  const bool by_rule = origin != catalog.origins.end();
+  const std::string& in_file = by_rule ? origin->second.stored_name : binding.saved_name;
+  if (by_rule && origin->second.rule != context.policy.select_label())
+    report.through_rules.push_back({binding.name, in_file});
+  if (binding.name != binding.saved_name)
+    report.through_wrappers.push_back({binding.name, in_file});
+  ++report.tensors;
+}
+
+}  // namespace
+
+void note_missing(DescribedName missing, Matching& matching, const PolicyRules& policy) {
+  if (policy.if_missing(missing.name) == Severity::error) {
+    matching.mismatch.missing.push_back(std::move(missing));
+  } else {
+    matching.report.missing.push_back(std::move(missing.name));
+  }
+}
+
+void check_bindings(Matching& matching, const MatchContext& context) {
+  struct Tie {
+    Binding* loader = nullptr;
+    EntryPtr stored;
+    bool is_saved = false;
+    bool is_kept = false;
+  };
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_map<std::string, Tie> ties(matching.bindings.size(), &arena);
+  std::vector<Tie*> in_order;
+  for (const Binding& binding : matching.bindings) {
+    Tie& tie = *in_order.emplace_back(&ties[target_key(binding.target)]);
+    tie.is_saved = tie.is_saved || binding.entry != nullptr;
+    tie.is_kept = tie.is_kept || context.policy.keeps(binding.name);
+  }
+
+  const auto is_needed = [&](Binding& binding, Tie& tie) {
+    if (tie.is_kept && binding.is_loaded) {
+      matching.mismatch.other.push_back(fmt::format(
+          "{} is tied to a name under `keep`, but was loaded for a hook; keep both names",
+          quote(binding.name)));
+    }
+    if (tie.is_kept) {
+      matching.report.kept.push_back(binding.name);
+      return false;
+    }
+    if (!binding.entry) {
+      if (tie.is_saved) return false;
+      note_missing({binding.name, form_of(binding.target)}, matching, context.policy);
+      return false;
+    }
+    if (!fit(binding, matching, context)) return false;
+    note_match(binding, context, matching.report);
+    // As in PyTorch, a later name of a tied tensor overwrites what a hook has made of an earlier.
+    if (tie.loader != nullptr && !binding.is_loaded) tie.loader->is_loaded = false;
+    // Another handle of the same memory must still be pointed at the resized tensor.
+    if (tie.stored == binding.entry && binding.resized.is<None>()) return false;
+    if (tie.loader == nullptr) tie.stored = binding.entry;
+    binding.entry = make_cast_entry(binding.entry, dtype_of(binding.target));
+    binding.tied_to = tie.loader;
+    if (tie.loader == nullptr) tie.loader = &binding;
+    return true;
+  };
+  auto binding = matching.bindings.begin();
+  for (Tie* tie : in_order) {
+    binding = is_needed(*binding, *tie) ? std::next(binding) : matching.bindings.erase(binding);
+  }
+}
+
+}  // namespace shardwright

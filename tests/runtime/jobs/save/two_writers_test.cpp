@@ -1,0 +1,133 @@
+// Another job acts in the destination, at the worst moment of a write.
+#include <filesystem>
+#include <future>
+
+#include "runtime/checkpointer/run.h"
+#include "runtime/jobs/save/save.h"
+#include "tests/runtime/checkpointer/steps.h"
+#include "tests/support/watched_files.h"
+
+namespace shardwright::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+class TwoWriters : public testing::Test {
+ protected:
+  void write(Store& through, const std::string& format, int mark, bool overwrite) const {
+    const std::string source = scratch.path(std::to_string(mark) + ".safetensors");
+    save({{"a", floats(Floats(6, mark))}, {"b", floats(Floats(6, mark))}}, source, {.sync = false});
+    convert_checkpoint(through, source, destination,
+                       {.output = {.format = format,
+                                   .overwrite = overwrite,
+                                   .sync = false,
+                                   .threads = 1,
+                                   .max_shard_size = 24}});
+  }
+  float mark() const { return floats_of(read(destination).as<Dict>().at("b"))[0]; }
+
+  /// Has `files` call `intrude` once, before the first such action on a path with this part.
+  void before(std::string_view action, std::string_view part, std::function<void()> intrude) {
+    files.on_access = [=, has_come = false](const WatchedFiles::Access& access) mutable {
+      if (access.action == action && access.path.find(part) != std::string::npos &&
+          !std::exchange(has_come, true))
+        intrude();
+    };
+  }
+  /// Runs a job until it has ended, or is waiting for the caller's lock.
+  void start(const std::function<void()>& job) {
+    other = std::async(std::launch::async, job);
+    other.wait_for(300ms);
+  }
+
+  // An `hf` overwrite that dies after it has moved the old index away.
+  void die_while_moving() const {
+    struct Dying final : ForwardingStore {
+      void rename(const std::string& from, const std::string& to, bool replace) override {
+        if (++renames > 1) throw IoError("killed");
+        ForwardingStore::rename(from, to, replace);
+      }
+      int renames = 0;
+    } dying;
+    EXPECT_EQ(error_of([&] { write(dying, "hf", 9, true); }), "killed");
+    EXPECT_THAT(error_of([&] { mark(); }), HasSubstr("interrupted"));
+  }
+
+  Scratch scratch;
+  std::string destination = scratch.path("new/out");
+  WatchedFiles files;
+  std::future<void> other;
+};
+
+TEST_F(TwoWriters, ThatSaveOneStepLeaveOneOfThem) {
+  Checkpointer(destination).save(5, marked(1));
+  Dict state = marked(0);
+  shardwright::Run run(files, destination, {});
+  run.resume(state, {});
+  Checkpointer rival(destination);
+  rival.resume(state);
+  before("open", "step_5/index.h5", [&] { start([&] { rival.save(5, marked(3)); }); });
+  run.save(5, marked(2));
+  other.get();
+  EXPECT_THAT(names_in(destination), testing::ElementsAre("step_5", HasSubstr("aside")));
+  EXPECT_EQ(resumed_mark(destination), 3);
+}
+
+TEST_F(TwoWriters, ThatOverwriteLeaveNoDataFileBehind) {
+  write(posix_store(), "hdf5", 1, false);
+  const std::size_t names = names_in(destination).size();
+  before("rename", "", [&] { start([&] { write(posix_store(), "hdf5", 3, true); }); });
+  write(files, "hdf5", 2, true);
+  other.get();
+  EXPECT_EQ(mark(), 3);
+  EXPECT_EQ(names_in(destination).size(), names);
+}
+
+TEST_F(TwoWriters, NeverBothFillOneNewDirectory) {
+  int count = 0;
+  for (const std::string format : {"hdf5", "dcp", "hf", "torch-sharded"}) {
+    SCOPED_TRACE(format);
+    destination = scratch.path(format);
+    const int theirs = ++count;
+    before("create", "shard-", [&] { write(posix_store(), format, theirs, true); });
+    EXPECT_THAT(error_of<UsageError>([&] { write(files, "hdf5", 10 + theirs, false); }),
+                HasSubstr(format == "hdf5" ? "already exists" : "another format"));
+    EXPECT_EQ(mark(), theirs);
+  }
+}
+
+TEST_F(TwoWriters, AUsersFileThatComesMeanwhileIsNoRival) {
+  before("create", "shard-", [&] { save({{"seed", 1}}, destination + "/rng.pt"); });
+  write(files, "hdf5", 1, false);
+  EXPECT_EQ(mark(), 1);
+  EXPECT_TRUE(std::filesystem::exists(destination + "/rng.pt"));
+}
+
+TEST_F(TwoWriters, OneThatDiesWhileMovingDoesNotFailTheOther) {
+  write(posix_store(), "hf", 1, false);
+  before("create", ".new/", [&] { die_while_moving(); });
+  write(files, "hf", 2, true);
+  EXPECT_EQ(mark(), 2);
+}
+
+TEST_F(TwoWriters, OneThatIsSlowToTidyUpDoesNotFailTheOther) {
+  write(posix_store(), "hf", 1, false);
+  die_while_moving();
+  std::vector<Lock> held;
+  for (const std::string& name : names_in(destination)) {
+    if (name.ends_with(".lock")) held.push_back(files.lock(destination + "/" + name));
+  }
+  ASSERT_EQ(held.size(), 1);
+  write(files, "hf", 2, true);
+  EXPECT_EQ(mark(), 2);
+}
+
+TEST_F(TwoWriters, OneThatFailsMayRemoveTheDirectoriesThatItMade) {
+  before("create", ".lock", [&] { std::filesystem::remove_all(scratch.path("new")); });
+  write(files, "safetensors", 1, false);
+  EXPECT_EQ(mark(), 1);
+}
+
+}  // namespace
+}  // namespace shardwright::test
