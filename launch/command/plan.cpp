@@ -6,7 +6,7 @@
 #include "formats/open.h"
 #include "launch/command/commands.h"
 #include "launch/command/text.h"
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 #include "runtime/jobs/convert/shape_like.h"
 #include "runtime/names/policy/suggest.h"
 #include "shard/any_tensor.h"

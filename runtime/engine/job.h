@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 #include "runtime/group/communicator.h"
 
 namespace shardwright {

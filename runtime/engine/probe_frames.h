@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/store/store.h"
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 
 namespace shardwright {
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "formats/open.h"
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 

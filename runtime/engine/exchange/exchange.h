@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 #include "runtime/group/communicator.h"
 
 namespace shardwright {

@@ -5,7 +5,7 @@
 #include <shardwright/report.h>
 
 #include "runtime/engine/exchange/exchange.h"
-#include "runtime/engine/exchange/parcel.h"
+#include "runtime/engine/exchange/order.h"
 
 namespace shardwright {
 

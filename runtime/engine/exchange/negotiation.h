@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/engine/exchange/exchange.h"
-#include "runtime/engine/exchange/parcel.h"
+#include "runtime/engine/exchange/order.h"
 
 namespace shardwright {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <vector>
 
-#include "runtime/engine/exchange/parcel.h"
+#include "runtime/engine/exchange/order.h"
 
 namespace shardwright {
 

@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "runtime/engine/engine.h"
-#include "runtime/engine/exchange/parcel.h"
+#include "runtime/engine/exchange/order.h"
+#include "runtime/engine/local/engine.h"
 #include "runtime/group/communicator.h"
 
 namespace shardwright {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 
 namespace shardwright {
 

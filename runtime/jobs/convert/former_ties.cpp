@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "runtime/engine/exchange/differing_slots.h"
+#include "runtime/engine/differing_slots.h"
 #include "shard/any_tensor.h"
 #include "shard/tree.h"
 

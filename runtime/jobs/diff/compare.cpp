@@ -1,6 +1,6 @@
 #include "runtime/jobs/diff/compare.h"
 
-#include "runtime/engine/exchange/differing_slots.h"
+#include "runtime/engine/differing_slots.h"
 #include "runtime/engine/job.h"
 #include "runtime/jobs/diff/leaf_pairs.h"
 #include "runtime/jobs/open/apply_policy.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/engine/exchange/slot_share.h"
 #include "runtime/engine/job.h"
+#include "runtime/engine/slot_share.h"
 #include "runtime/jobs/diff/companion_pairs.h"
 #include "runtime/jobs/diff/element_diff.h"
 #include "runtime/jobs/diff/leaf_pairs.h"

@@ -2,7 +2,7 @@
 
 #include <shardwright/module.h>
 
-#include "runtime/engine/exchange/differing_slots.h"
+#include "runtime/engine/differing_slots.h"
 #include "runtime/engine/job.h"
 #include "runtime/engine/probe_frames.h"
 #include "runtime/group/warnings.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/engine/exchange/differing_slots.h"
+#include "runtime/engine/differing_slots.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "shard/binary.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/store/store.h"
-#include "runtime/engine/exchange/parcel.h"
+#include "runtime/engine/exchange/order.h"
 #include "runtime/group/communicator.h"
 #include "shard/catalog.h"
 

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "formats/torch/archive_writer.h"
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 
 namespace shardwright {
 

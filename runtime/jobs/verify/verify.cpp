@@ -4,8 +4,8 @@
 #include <unordered_set>
 
 #include "formats/store/paths.h"
-#include "runtime/engine/exchange/slot_share.h"
 #include "runtime/engine/job.h"
+#include "runtime/engine/slot_share.h"
 #include "runtime/jobs/open/open_folder.h"
 #include "runtime/jobs/save/flight.h"
 #include "shard/fail.h"

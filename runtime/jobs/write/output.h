@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 
 namespace shardwright {
 

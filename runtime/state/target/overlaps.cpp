@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/engine/exchange/differing_slots.h"
+#include "runtime/engine/differing_slots.h"
 #include "shard/any_tensor.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"

@@ -1,4 +1,4 @@
-#include "runtime/engine/engine.h"
+#include "runtime/engine/local/engine.h"
 
 #include <gmock/gmock.h>
 

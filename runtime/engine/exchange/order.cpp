@@ -1,4 +1,4 @@
-#include "runtime/engine/exchange/parcel.h"
+#include "runtime/engine/exchange/order.h"
 
 #include "formats/frames.h"
 #include "shard/relay.h"

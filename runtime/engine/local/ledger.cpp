@@ -1,4 +1,4 @@
-#include "runtime/engine/ledger.h"
+#include "runtime/engine/local/ledger.h"
 
 #include <algorithm>
 #include <set>

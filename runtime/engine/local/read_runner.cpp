@@ -1,4 +1,4 @@
-#include "runtime/engine/read_runner.h"
+#include "runtime/engine/local/read_runner.h"
 
 #include <algorithm>
 #include <cstring>

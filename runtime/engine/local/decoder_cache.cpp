@@ -1,4 +1,4 @@
-#include "runtime/engine/decoder_cache.h"
+#include "runtime/engine/local/decoder_cache.h"
 
 #include <condition_variable>
 #include <set>

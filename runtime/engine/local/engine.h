@@ -9,8 +9,8 @@
 
 #include <shardwright/value.h>
 
-#include "runtime/engine/open_files.h"
-#include "runtime/engine/read_runner.h"
+#include "runtime/engine/local/open_files.h"
+#include "runtime/engine/local/read_runner.h"
 #include "shard/layout.h"
 
 namespace shardwright {

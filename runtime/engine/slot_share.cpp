@@ -1,4 +1,4 @@
-#include "runtime/engine/exchange/slot_share.h"
+#include "runtime/engine/slot_share.h"
 
 #include <algorithm>
 

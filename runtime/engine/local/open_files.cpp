@@ -1,6 +1,6 @@
-#include "runtime/engine/open_files.h"
+#include "runtime/engine/local/open_files.h"
 
-#include "runtime/engine/decoder_cache.h"
+#include "runtime/engine/local/decoder_cache.h"
 #include "shard/fail.h"
 
 namespace shardwright {

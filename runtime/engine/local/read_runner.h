@@ -7,7 +7,7 @@
 
 #include "formats/store/store.h"
 #include "runtime/device/mover.h"
-#include "runtime/engine/ledger.h"
+#include "runtime/engine/local/ledger.h"
 #include "shard/plan.h"
 
 namespace shardwright {

@@ -1,4 +1,4 @@
-#include "runtime/engine/exchange/differing_slots.h"
+#include "runtime/engine/differing_slots.h"
 
 #include <algorithm>
 #include <cstring>
