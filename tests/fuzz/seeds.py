@@ -212,7 +212,7 @@ def policy_seeds(_: Path) -> Seeds:
     for policy in ROOT.glob("configs/*.yaml"):
         yield policy.read_bytes()
     yield from re.findall(
-        rb"```yaml\n(.*?)```", (ROOT / "docs/policies.md").read_bytes(), re.DOTALL
+        rb"```yaml\n(.*?)```", (ROOT / "docs/reference/policies.md").read_bytes(), re.DOTALL
     )
     yield b"\xef\xbb\xbfrules:\r\n  - &a {drop: '*.bias', optional: true}\r\n  - {<<: *a}\r\n"
     yield b"""select: state_dict
