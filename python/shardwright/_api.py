@@ -31,10 +31,42 @@ def load(
     threads: int = 0,
     read: Literal["auto", "direct", "shared"] = "auto",
 ) -> LoadReport:
-    """Collective. Loads a checkpoint of any format into `target`, in place.
+    """Loads a checkpoint of any format into `target`, in place. Collective.
 
-    The target is a module, a state dict, or a dict of modules, optimizers, tensors and plain
-    values. Each rank reads only its slices. Modules on the meta device get memory on `device`.
+    Each rank reads only the slices that it holds. Names are matched through wrappers such as
+    `module.`, and whatever else differs must be settled by the policy.
+
+    Args:
+        target: A module, a list of modules that are one model's stages, an object with
+            `state_dict()` and `load_state_dict()`, or a dict of those, optimizers, tensors and
+            plain values. Tensors are filled, and a plain value is replaced in its dict.
+        path: A checkpoint's file or folder. A run folder stands for its newest step.
+        policy: Rules for names, shapes and dtypes: the path of a YAML file, the name of a
+            shipped policy, or a dict of the same form.
+        device: Where modules on the `meta` device get their memory. The default is the CPU, or
+            the device of a DTensor's mesh.
+        allow: Classes, or their dotted names, that may be built from the checkpoint. Each is
+            called with whatever the file says.
+        group: The ranks that take part: a process group, an mpi4py communicator or `"alone"`.
+            By default, PyTorch's default group if there is one, else the ranks that `mpirun` or
+            `srun` started, else this process.
+        timeout: Seconds or a `timedelta`, 10 minutes by default. A rank that shows no progress
+            for so long ends the job.
+        verify: Whether to check every checksum that the bytes read allow.
+        memory: The most bytes that a rank stages or maps at once; at least 1 MiB.
+        threads: Threads for each rank. With 0, a rank takes its share of the host's cores.
+        read: With `"direct"`, each rank reads its own slices. With `"shared"`, one rank reads
+            what several need, and passes it on. `"auto"` chooses. The same on every rank.
+
+    Returns:
+        What was loaded, and what was left out.
+
+    Raises:
+        MismatchError: The checkpoint does not fit the target.
+        FormatError: The checkpoint is damaged, or holds something that is not supported.
+        IoError: A file could not be found or read.
+        PolicyError: The policy is not valid, or one of its rules does not apply.
+        UsageError: An argument is wrong, or the target holds something that cannot be filled.
     """
     call = Call(team_for(group, timeout), timeout)
     source, options = call.together(
@@ -58,10 +90,23 @@ def read(
     timeout: Timeout = None,
     verify: bool = True,
 ) -> Any:
-    """A whole checkpoint of any format, in host memory. Nothing in the file is run.
+    """Reads a whole checkpoint of any format into host memory, as `torch.load` would.
 
-    The tensors are PyTorch's if that is installed, and else NumPy's. What was saved as a NumPy
-    array is one again, unless `library` is "torch".
+    Nothing in the file is run: an object whose class is not allowed comes back as a `Foreign`
+    record. The call is collective only if it is given a `group`.
+
+    Args:
+        path: A checkpoint's file or folder. A run folder stands for its newest step.
+        policy: Rules that select, rename or reshape what is read, as for `load`.
+        allow: Classes, or their dotted names, that may be built from the checkpoint.
+        library: Whose tensors to make, `"torch"` or `"numpy"`. By default they are PyTorch's if
+            that is installed, and what was saved as a NumPy array is an array again.
+        group: The ranks that read together, as for `load`. Each gets the whole checkpoint.
+        timeout: As for `load`.
+        verify: Whether to check the checksums.
+
+    Returns:
+        The saved state, which is usually a dict.
     """
     if library not in ("torch", "numpy", None):
         raise UsageError(f'library= is "torch" or "numpy", not {library!r}')
@@ -82,6 +127,21 @@ def read(
 
 
 class SaveOptions(TypedDict, total=False):
+    """The keyword options of `save`, `async_save` and `StorageWriter`.
+
+    Attributes:
+        overwrite: Whether an existing checkpoint may be replaced. It stays whole until the new
+            one is. False by default, except for `StorageWriter`.
+        sync: Whether to wait until the data is on the disk. True by default.
+        memory: The most bytes that a rank stages at once.
+        threads: Threads for each rank. By default, a rank takes its share of the host's cores.
+        max_shard_size: For `hf`, the most bytes of tensors in one file, unless a single tensor
+            has more. 5 GB by default.
+        assets: For `hf`, the folder with `config.json` and the tokenizer's files.
+        whole_snapshot: For `hf`, whether to write a training snapshot as it is, rather than ask
+            for its weights to be selected.
+    """
+
     overwrite: bool
     sync: bool
     memory: int
@@ -116,7 +176,29 @@ def save(
     timeout: Timeout = None,
     **options: Unpack[SaveOptions],
 ) -> SaveReport:
-    """Collective. Saves the union of what the ranks hold; it appears whole or not at all."""
+    """Saves the union of what the ranks hold. Collective.
+
+    The checkpoint appears whole or not at all. A tensor that several ranks hold is written once,
+    after its replicas have been compared. Wrap what should differ between ranks in `PerRank`.
+
+    Args:
+        state: Anything that `load` takes as a target.
+        path: The file or folder to write.
+        format: The name of a format, such as `"hdf5"` (the native directory), `"torch"`,
+            `"dcp"`, `"safetensors"` or `"hf"`. By default the path's extension decides.
+        group: The ranks that take part, as for `load`.
+        timeout: As for `load`.
+        **options: `overwrite`, `sync`, `memory`, `threads`, and for `hf` also `max_shard_size`,
+            `assets` and `whole_snapshot`. `SaveOptions` describes them.
+
+    Returns:
+        What was written.
+
+    Raises:
+        MismatchError: Ranks hold different values under one name.
+        IoError: The checkpoint could not be written.
+        UsageError: An argument is wrong, or the state holds something that cannot be saved.
+    """
     call = Call(team_for(group, timeout), timeout)
     how = save_options(format, options)
     saved = save_with(
@@ -134,7 +216,23 @@ def async_save(
     timeout: Timeout = None,
     **options: Unpack[SaveOptions],
 ) -> PendingSave:
-    """Collective. save(), which returns once it has copied the state."""
+    """Saves as `save` does, but returns once the state has been copied. Collective.
+
+    The caller may then change the state, while a thread writes and commits the checkpoint. Each
+    rank needs host memory for a copy of its part. The group's next save waits for this one, and
+    so does the end of the process.
+
+    Args:
+        state: As for `save`.
+        path: As for `save`.
+        format: As for `save`.
+        group: As for `load`.
+        timeout: As for `load`.
+        **options: As for `save`.
+
+    Returns:
+        The save that is under way. Its `result()` waits for the commit.
+    """
     call = Call(team_for(group, timeout), timeout)
     how = save_options(format, options)
     pending = save_with(
@@ -157,9 +255,19 @@ def diff(
     group: Any = None,
     timeout: Timeout = None,
 ) -> list[Difference]:
-    """Collective. How two states or checkpoints differ; empty if they are bit-equal.
+    """Compares two states or checkpoints, whatever their formats and shardings. Collective.
 
-    The policy applies to the first that is a path. Tolerances need two paths.
+    Args:
+        first: The path of a checkpoint, or anything that `save` takes as a state.
+        second: Likewise.
+        policy: Rules for the first of the two that is a path, as for `load`.
+        atol: The absolute tolerance for elements. Tolerances need two paths.
+        rtol: The relative tolerance. With both at 0, elements must have equal bits.
+        group: The ranks that take part, as for `load`.
+        timeout: As for `load`.
+
+    Returns:
+        One item for each name that differs, the same on every rank. Empty if the two are equal.
     """
     call = Call(team_for(group, timeout), timeout)
     rules = call.together("reading the policy", lambda: policy_of(policy))

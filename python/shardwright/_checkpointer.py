@@ -1,4 +1,4 @@
-"""Training runs. docs/training.md tells what they promise."""
+"""Training runs: numbered checkpoints in one folder, and stopping in time for a pre-emption."""
 
 import os
 import weakref
@@ -15,9 +15,16 @@ from ._tensors import Tensors
 
 
 class Checkpointer:
-    """Numbered steps in a folder that all ranks share. Every call is collective, this one too.
+    """Keeps the checkpoints of a training run as numbered steps in one folder.
 
-    After a save, the newest `keep` steps stay (0 keeps all), and multiples of `keep_every`.
+    Making one is collective, and so are its methods. A kill at any moment leaves a whole step.
+
+    Args:
+        folder: The run's folder, which all ranks must share.
+        keep: How many of the newest steps stay after a save. With 0, all stay.
+        keep_every: Steps whose numbers are multiples of this stay too.
+        group: The ranks that take part, as for `load`.
+        timeout: As for `load`. It holds for every method.
     """
 
     def __init__(
@@ -32,7 +39,7 @@ class Checkpointer:
         self._call = Call(team_for(group, timeout), timeout)
         self._run = _core.Run(os.fsdecode(folder), self._call.team.group, keep, keep_every)
         self.report: LoadReport | None = None
-        """Of what the last resume() loaded."""
+        """The report of the last `resume()`, or None if that loaded nothing."""
 
     def resume(
         self,
@@ -46,9 +53,27 @@ class Checkpointer:
         device: Any = None,
         allow: Iterable[Any] = (),
     ) -> int | None:
-        """Loads the newest step that is not damaged, and returns its number.
+        """Loads the newest step that is not damaged into `state`. Collective.
 
-        A first start returns None, after loading `init_from` into `state[init_into]` if given.
+        It changes no file. Each damaged step that it passes over is a warning in `report`.
+
+        Args:
+            state: Anything that `load` takes as a target.
+            step: Load this step and no other.
+            policy: Rules for the run's own steps, as for `load`.
+            init_from: A checkpoint of any format, to load if the run has no step yet.
+            init_into: The key of `state` that `init_from` fills, such as `"model"`. By default
+                it fills the whole state.
+            init_policy: Rules for `init_from`.
+            device: Where modules on the `meta` device get their memory, as for `load`.
+            allow: Classes that may be built from the checkpoint, as for `load`.
+
+        Returns:
+            The number of the step that was loaded, or None on a first start.
+
+        Raises:
+            MismatchError: The step does not fit the state. Older ones are not tried.
+            FormatError: Every step is damaged.
         """
         call = self._call
         options = call.together(
@@ -71,29 +96,48 @@ class Checkpointer:
         return None if resumed is None else int(resumed)
 
     def save(self, step: int, state: Any) -> SaveReport:
+        """Saves `state` as a step, and then removes the steps that need not stay. Collective.
+
+        Args:
+            step: The step's number.
+            state: Anything that the function `save` takes.
+
+        Returns:
+            What was written.
+        """
         call = self._call
         saved = save_with(lambda wire: self._run.save(call.core, step, wire), call, state)
         return save_report(saved, call.rank)
 
     def async_save(self, step: int, state: Any) -> PendingSave:
-        """save(), which returns once it has copied the state."""
+        """Saves as `save` does, but returns once the state has been copied. Collective.
+
+        Args:
+            step: The step's number.
+            state: Anything that the function `save` takes.
+
+        Returns:
+            The save that is under way. The next `save` or `resume` waits for it.
+        """
         call = self._call
         pending = save_with(lambda wire: self._run.async_save(call.core, step, wire), call, state)
         return PendingSave(pending, call)
 
     def wait(self) -> None:
-        """Waits for a pending save, and raises its error. Any thread may call it."""
+        """Waits for the pending save, if any, and raises its error. Any thread may call it."""
         self._run.wait(waiting_caller())
 
     def steps(self) -> list[int]:
-        """Oldest first."""
+        """Returns the numbers of the steps in the folder, oldest first. Collective."""
         return self._run.steps(self._call.core)
 
 
 class Preemption:
-    """While this lives, SIGUSR1 and SIGTERM only set a flag. There may be one at a time.
+    """Catches the signals with which a scheduler announces the end of a job.
 
-    The workers of a DataLoader, which launchers signal too, go on working.
+    While this object lives, SIGUSR1 and SIGTERM only set a flag, which `requested` reads. The
+    workers of a `DataLoader`, which launchers signal too, go on working. A process may have one
+    at a time. Make it first, so that an early signal is not fatal.
     """
 
     def __init__(self) -> None:
@@ -102,5 +146,10 @@ class Preemption:
         weakref.finalize(self, _workers.set_catching, False).atexit = False
 
     def requested(self, group: Any = None, *, timeout: Timeout = None) -> bool:
-        """Collective. Whether any rank has had a signal, so that all stop at one step."""
+        """Whether any rank has had a signal. Collective, so that all ranks stop at one step.
+
+        Args:
+            group: The ranks that take part, as for `load`.
+            timeout: As for `load`.
+        """
         return self._signals.requested(Call(team_for(group, timeout), timeout).core)

@@ -1,5 +1,8 @@
+"""The exceptions. The binding raises them by name, for the library's errors of the same names."""
+
+
 class Error(Exception):
-    """Any failure of Shardwright's. In a collective call, every rank gets it."""
+    """The base of Shardwright's exceptions. In a collective call, every rank gets the error."""
 
 
 class IoError(Error, OSError):
@@ -19,7 +22,7 @@ class MismatchError(Error):
 
 
 class UsageError(Error):
-    """The call's arguments are wrong."""
+    """A call's arguments are wrong, or its state holds something that is not supported."""
 
 
 class Cancelled(BaseException):

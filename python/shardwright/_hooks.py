@@ -13,10 +13,17 @@ from ._torch_tensors import is_sharded_tensor
 
 
 def register_sharded_hooks(module: Any) -> tuple[Any, Any]:
-    """Covers `module` and its submodules. Returns the two hooks' handles, which remove them.
+    """Makes the `ShardedTensor` attributes of a module and its submodules part of its state dict.
 
     A load fills an attribute's shards where they are. An attribute that is None, or has no
-    elements, becomes a ShardedTensor of the saved shape, cut by rows over the default group.
+    elements, becomes a `ShardedTensor` of the saved shape, cut by rows over the default group.
+    Registering is not collective.
+
+    Args:
+        module: A `torch.nn.Module`.
+
+    Returns:
+        The handles of the state dict hook and of the load hook. Their `remove()` undoes this.
     """
     return (
         module.register_state_dict_post_hook(_add_to_state),

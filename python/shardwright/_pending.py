@@ -1,4 +1,4 @@
-"""Saves that go on behind their caller."""
+"""Asynchronous saves, and waiting for them when the process ends."""
 
 import atexit
 import functools
@@ -27,7 +27,7 @@ def waiting_caller() -> _core.Caller:
 
 
 class PendingSave:
-    """A save that goes on behind its caller, and commits with no further call."""
+    """An asynchronous save that is under way. It commits with no further call."""
 
     def __init__(self, pending: _core.PendingSave, call: Call) -> None:
         self._pending = pending
@@ -35,13 +35,16 @@ class PendingSave:
         _finish_saves_at_exit(os.getpid())
 
     def done(self) -> bool:
-        """Collective. Whether result() would return or raise at once."""
+        """Whether `result()` would return or raise at once. Collective."""
         return self._pending.done(self._call.core)
 
     def result(self) -> SaveReport:
-        """Waits until the checkpoint is committed, or raises why it is not.
+        """Waits until the checkpoint is committed, or raises the error that prevented that.
 
         Every rank calls it, on any thread.
+
+        Returns:
+            What was written.
         """
         # The binding logs the warnings, since other calls wait for the save too.
         return SaveReport(**self._pending.wait(waiting_caller()))

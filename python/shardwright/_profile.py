@@ -24,7 +24,21 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """What this process did with memory inside a scope, in bytes."""
+    """What this process did with memory inside a scope. Sizes are in bytes.
+
+    Attributes:
+        peak: The most that was allocated, not yet freed, and touched.
+        peak_allocated: The same with the pages that were never touched. Assert on this for a
+            bound.
+        peak_resident: The kernel's count of anonymous and shared memory, above its level at the
+            start.
+        peak_file_mapped: The kernel's count of mapped files, above its level at the start.
+        peak_children: What child processes had written and did not share.
+        peak_device: Shardwright's own tensors and buffers on GPUs.
+        growth_per_step: What each step leaves behind after the warm-up. It is 0 unless the
+            growth is steady.
+        steps: How many steps there were.
+    """
 
     peak: int
     peak_allocated: int
@@ -37,7 +51,14 @@ class MemoryUse:
 
 
 class MemoryProfile:
-    """What `profile_memory` returns: a context manager and a decorator."""
+    """A memory profile of one scope: a context manager, and also a decorator.
+
+    `profile_memory` makes one. A process may have one open at a time. No method is collective.
+
+    Args:
+        folder: As for `profile_memory`.
+        limit: As for `profile_memory`.
+    """
 
     def __init__(self, folder: Path, *, limit: int | None = None) -> None:
         if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**63):
@@ -59,7 +80,7 @@ class MemoryProfile:
         return self._result
 
     def step(self) -> None:
-        """Marks the end of one iteration."""
+        """Marks the end of one iteration, so that steady growth can be told from warm-up."""
         self._open_scope().step(_torch_cuda_totals())
         self._steps += 1
 
@@ -67,6 +88,9 @@ class MemoryProfile:
         """Yields the loader's items, and leaves out what the body of the loop allocates.
 
         Each item is a step, unless the body calls `step()` itself.
+
+        Args:
+            loader: The iterable to profile, such as a `DataLoader`.
         """
         return self._iterate(loader, self._open_scope())
 
@@ -143,9 +167,15 @@ class MemoryProfile:
 def profile_memory(folder: Path, *, limit: int | None = None) -> MemoryProfile:
     """Profiles what all threads allocate in a `with` block or a decorated function.
 
-    The report is written into `folder` at the end, also after an exception, and at once if the
-    process and its children come to hold more than `limit` bytes. It is not collective: ranks that
-    are given one shared folder appear in one report.
+    It is not collective, but ranks that are given one shared folder appear in one report.
+
+    Args:
+        folder: Where the report is written when the scope ends, also by an exception.
+        limit: If the process and its children come to hold more than so many bytes, the report
+            is written at once.
+
+    Returns:
+        The profile. Its `result` has this rank's numbers once the scope has ended.
     """
     return MemoryProfile(folder, limit=limit)
 

@@ -1,4 +1,4 @@
-"""What calls return. docs/library.md explains the fields."""
+"""What calls return, and the logger that gets their warnings."""
 
 import logging
 from dataclasses import dataclass
@@ -8,17 +8,41 @@ logger = logging.getLogger("shardwright")
 
 
 class Match(NamedTuple):
+    """A value that was loaded from another name.
+
+    Attributes:
+        name: Its name in the target.
+        saved_name: Its name in the checkpoint.
+    """
+
     name: str
     saved_name: str
 
 
 class Resize(NamedTuple):
+    """A tensor of the target that took the saved shape.
+
+    Attributes:
+        name: Its name in the target.
+        old_shape: Its shape before the load.
+        new_shape: Its shape after the load.
+    """
+
     name: str
     old_shape: tuple[int, ...]
     new_shape: tuple[int, ...]
 
 
 class Cast(NamedTuple):
+    """A tensor whose dtype changed on the way.
+
+    Attributes:
+        name: Its name in the target.
+        saved_dtype: Its dtype in the checkpoint, such as `"float32"`.
+        dtype: The dtype that it was given.
+        narrows: Whether values may have been rounded.
+    """
+
     name: str
     saved_dtype: str
     dtype: str
@@ -27,6 +51,19 @@ class Cast(NamedTuple):
 
 @dataclass(frozen=True)
 class RankCost:
+    """What a load cost one rank.
+
+    Attributes:
+        bytes_needed: The stored bytes of the elements that the rank wanted.
+        bytes_read: The bytes that it fetched from files, for itself or for others.
+        bytes_unverified: The payload among those that no checksum covered.
+        reads: How many read requests it made.
+        files_opened: How many files its payload came from.
+        seconds: The time from opening the checkpoint to the rank's last byte.
+        bytes_sent: The payload that it passed on to other ranks.
+        bytes_received: The payload that other ranks passed on to it.
+    """
+
     bytes_needed: int
     bytes_read: int
     bytes_unverified: int
@@ -39,6 +76,29 @@ class RankCost:
 
 @dataclass(frozen=True, repr=False)
 class LoadReport:
+    """What a load did.
+
+    The lists of names describe this rank's target, except `unexpected` and `unused`, which are
+    the same on every rank.
+
+    Attributes:
+        format: The checkpoint's format.
+        tensors: How many tensor names were loaded.
+        through_wrappers: What was matched by adding or removing wrappers such as `module.`.
+        through_rules: What was matched under a name that a rule gave.
+        resized: The tensors that took the saved shape.
+        cast: The tensors whose dtype changed.
+        kept: The names that were left as they were, by the policy's `keep`.
+        missing: The names that the checkpoint lacks, where that was allowed.
+        unexpected: The saved names that no rank wanted, where the policy allowed that.
+        unused: What the checkpoint holds beside what the target names.
+        warnings: Sentences for a person. Rank 0 has those of all ranks, and logs them to the
+            logger `shardwright`.
+        ranks: What the load cost each rank.
+        read: The read mode that was taken: `"direct"` or `"shared"`.
+        transports: What carried payload between ranks: any of `"mpi"`, `"tcp"` and `"nccl"`.
+    """
+
     format: str
     tensors: int
     through_wrappers: list[Match]
@@ -61,6 +121,20 @@ class LoadReport:
 
 @dataclass(frozen=True)
 class SaveReport:
+    """What a save did. It is the same on every rank, apart from the times.
+
+    Attributes:
+        format: The format that was written.
+        tensors: How many tensor names were written.
+        files: How many files hold payload.
+        bytes_written: The bytes that all ranks wrote.
+        seconds: How long the save took.
+        stall_seconds: For how many of those seconds it kept its caller waiting.
+        reused_plan: Whether the state had the structure of the group's last save.
+        differing_buffers: The buffers that differed between ranks. The lowest rank's were saved.
+        warnings: Sentences for a person. Rank 0 logs them to the logger `shardwright`.
+    """
+
     format: str
     tensors: int
     files: int
@@ -74,6 +148,13 @@ class SaveReport:
 
 @dataclass(frozen=True)
 class Difference:
+    """One way in which the two sides of a `diff` differ.
+
+    Attributes:
+        name: The name of the tensor or value.
+        description: A sentence that says how it differs.
+    """
+
     name: str
     description: str
 

@@ -24,7 +24,15 @@ from ._torch_tensors import dtype_named
 
 
 class StorageReader(dcp.StorageReader):  # type: ignore[misc]
-    """Stands in for FileSystemReader. Names must match exactly, once `policy` has been applied."""
+    """Lets `torch.distributed.checkpoint.load` read any format, in place of `FileSystemReader`.
+
+    Names must match exactly, once the policy has been applied. Each rank reads on its own.
+
+    Args:
+        path: A checkpoint's file or folder.
+        policy: Rules for names, shapes and dtypes, as for `load`.
+        allow: Classes, or their dotted names, that may be built from the checkpoint.
+    """
 
     def __init__(self, path: Path, policy: Policy = None, *, allow: Iterable[Any] = ()) -> None:
         self._path = _core.absolute_path(os.fsdecode(path))

@@ -23,9 +23,16 @@ from ._tensors import BUFFER, PLAIN, Tensors, describe_boxes
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
-    """Stands in for FileSystemWriter, and like it overwrites by default.
+    """Lets `torch.distributed.checkpoint.save` write any format, in place of `FileSystemWriter`.
 
-    The ranks meet through DCP's plans, so it works on whichever group and thread DCP does.
+    It serves DCP's `async_save` too. The ranks find each other through DCP's plans, so the save is
+    collective over whichever group DCP uses, on whichever thread.
+
+    Args:
+        path: The file or folder to write.
+        format: As for `save`.
+        timeout: As for `load`.
+        **options: As for `save`, but `overwrite` is true by default, as it is in DCP.
     """
 
     def __init__(

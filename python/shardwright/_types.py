@@ -7,14 +7,27 @@ from typing import Any, Literal
 
 @dataclass(eq=False)
 class PerRank:
-    """State that differs between ranks and returns to its own rank. A load sets `value`."""
+    """Marks a value that differs between ranks, such as a random generator or a data loader.
+
+    A save stores every rank's value, and a load gives each rank its own. On another number of
+    ranks the values have no owner, which is an error unless the policy has `per_rank: keep`.
+
+    Attributes:
+        value: This rank's value: anything that a state may hold. A load fills or replaces it.
+    """
 
     value: Any
 
 
 @dataclass(eq=False)
 class Sharded:
-    """This rank's box of a larger tensor: `local`, which starts at `offset` in `global_shape`."""
+    """This rank's box of a larger tensor, for parallelism that is written by hand.
+
+    Attributes:
+        local: The PyTorch tensor or NumPy array that holds the box. A load fills it in place.
+        global_shape: The shape of the whole tensor.
+        offset: The index in the whole tensor at which `local` starts.
+    """
 
     local: Any
     global_shape: Sequence[int]
@@ -23,9 +36,19 @@ class Sharded:
 
 @dataclass
 class Foreign:
-    """How a pickle would have built an object, had it been run. Saving one keeps the object.
+    """An inert record of how a pickle would have built an object, had it been run.
 
-    `parts` has those present of "callable", "args", "kwargs", "state", "items" and "entries".
+    It stands in for a saved object whose class is not in `allow`. Saving the record stores the
+    object again.
+
+    Attributes:
+        kind: `"global"` for a class or function itself, `"call"` for the result of calling
+            one, `"instance"` for an object made by its class's `__new__`, and `"cycle"` for a
+            reference to an object that encloses this one.
+        module: The module of the class or function.
+        name: Its qualified name in that module.
+        parts: Those of `"callable"`, `"args"`, `"kwargs"`, `"state"`, `"items"` and
+            `"entries"` that the pickle gave.
     """
 
     kind: Literal["global", "call", "instance", "cycle"]

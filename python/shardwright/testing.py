@@ -28,9 +28,21 @@ def assert_resumes(
 ) -> None:
     """Saves a state on some ranks, loads it on others, and asserts that it is bit-equal.
 
-    Each rank is a new process in a process group, and so both functions must be defined at the top
-    of a module. `build()`, or `build(device)`, returns the state. `train(state)` runs before the
-    save, so that an optimizer has moments. `PerRank` values are compared on equal numbers of ranks.
+    Call it from one process: it starts the ranks itself, on GPUs if there are any. Each rank is a
+    new process in a process group, so both functions must be defined at the top of a module. The
+    comparison uses PyTorch alone. `PerRank` values are compared only on equal numbers of ranks.
+
+    Args:
+        build: Returns the state on each rank. It is given the rank's device if it takes an
+            argument.
+        save_ranks: How many ranks save.
+        load_ranks: How many ranks load.
+        train: Is called with the state before the save, so that an optimizer has moments.
+        format: The format to save in.
+        timeout: For how many seconds to wait for a rank to end.
+
+    Raises:
+        AssertionError: The loaded state differs, or a rank failed or did not end in time.
     """
     with tempfile.TemporaryDirectory() as folder:
         sides = []
