@@ -1,8 +1,8 @@
 #include "formats/dcp/chunk_frame.h"
 
-#include "formats/codec/decoder.h"
-#include "formats/frames.h"
-#include "formats/malformed.h"
+#include "formats/common/codec/decoder.h"
+#include "formats/common/malformed.h"
+#include "formats/registry/frames.h"
 #include "shard/geometry.h"
 
 namespace shardwright::dcp {

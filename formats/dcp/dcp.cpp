@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <tuple>
 
-#include "formats/annex.h"
-#include "formats/codec/decoder.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/codec/decoder.h"
+#include "formats/common/pickle/machine.h"
+#include "formats/common/ranks/rank_files.h"
+#include "formats/common/ranks/unite.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/dcp/metadata.h"
 #include "formats/frameworks/frameworks.h"
-#include "formats/pickle/machine.h"
-#include "formats/ranks/rank_files.h"
-#include "formats/ranks/unite.h"
-#include "formats/recognize.h"
 #include "formats/torch/state_tree.h"
 #include "shard/binary.h"
 #include "shard/tree.h"

@@ -5,11 +5,11 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "formats/annex.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/malformed.h"
+#include "formats/common/pickle/tree_builder.h"
+#include "formats/common/ranks/rank_part.h"
 #include "formats/dcp/chunk_frame.h"
-#include "formats/malformed.h"
-#include "formats/pickle/tree_builder.h"
-#include "formats/ranks/rank_part.h"
 #include "formats/store/store.h"
 #include "formats/torch/tensor_record.h"
 #include "shard/geometry.h"

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "formats/pickle/graph.h"
+#include "formats/common/pickle/graph.h"
 #include "shard/binary.h"
 #include "shard/crc.h"
 #include "shard/entry.h"

@@ -4,10 +4,10 @@
 #include <charconv>
 #include <unordered_set>
 
-#include "formats/annex.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/pickle/literals.h"
+#include "formats/common/ranks/rank_files.h"
 #include "formats/dcp/metadata.h"
-#include "formats/pickle/literals.h"
-#include "formats/ranks/rank_files.h"
 #include "formats/torch/archive_writer.h"
 #include "shard/fail.h"
 #include "shard/limits.h"

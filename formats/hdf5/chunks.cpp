@@ -3,16 +3,16 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/codec/decoder.h"
-#include "formats/hdf5/door_driver.h"
-#include "formats/malformed.h"
+#include "formats/common/codec/decoder.h"
+#include "formats/common/malformed.h"
+#include "formats/hdf5/file_driver.h"
 #include "shard/geometry.h"
 
 namespace shardwright::hdf5 {
 namespace {
 
 using Step = Encoding::Step;
-using ChunkPlace = DoorDriver::ChunkPlace;
+using ChunkPlace = FileDriver::ChunkPlace;
 
 // Looking in vain for a chunk takes HDF5 longer than finding one, and no byte of the file pays.
 constexpr std::int64_t kAbsentChunkCost = 1024;

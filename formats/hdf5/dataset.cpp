@@ -1,7 +1,7 @@
 #include "formats/hdf5/dataset.h"
 
+#include "formats/common/malformed.h"
 #include "formats/hdf5/chunks.h"
-#include "formats/malformed.h"
 #include "shard/binary.h"
 #include "shard/dtype_traits.h"
 #include "shard/entry.h"

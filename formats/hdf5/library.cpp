@@ -6,7 +6,7 @@
 #include <chrono>
 #include <cstdlib>
 
-#include "formats/hdf5/door_driver.h"
+#include "formats/hdf5/file_driver.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 
@@ -147,7 +147,7 @@ void Session::throw_last_error() const {
 
 OpenFile::OpenFile(const File& source)
     : session(source.path(), Session::Purpose::read),
-      driver(std::make_unique<DoorDriver>(session, source)),
+      driver(std::make_unique<FileDriver>(session, source)),
       link_access(session.own(H5Pcreate(H5P_DATASET_ACCESS))) {
   const auto refuse = [](const char*, const char*, const char*, const char*, unsigned*, hid_t,
                          void*) -> herr_t { return -1; };

@@ -84,7 +84,7 @@ class Session {
   mutable std::exception_ptr cause_;
 };
 
-class DoorDriver;
+class FileDriver;
 
 /// An HDF5 file open for reading, in a session of its own. External links fail to open.
 struct OpenFile {
@@ -92,7 +92,7 @@ struct OpenFile {
   ~OpenFile();
 
   Session session;
-  std::unique_ptr<DoorDriver> driver;
+  std::unique_ptr<FileDriver> driver;
   Id link_access;
   Id file;
 };

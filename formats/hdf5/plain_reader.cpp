@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/common/recognize/recognize.h"
 #include "formats/hdf5/dataset.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/hdf5/visible_tree.h"
-#include "formats/recognize.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
 #include "shard/tree.h"

@@ -2,9 +2,9 @@
 #include <optional>
 #include <unordered_map>
 
-#include "formats/annex.h"
-#include "formats/file_writer.h"
-#include "formats/foreign_writers.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/foreign_writers.h"
+#include "formats/common/publish/file_writer.h"
 #include "formats/hdf5/skeleton.h"
 #include "formats/hdf5/visible_tree.h"
 #include "shard/fail.h"

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "formats/malformed.h"
+#include "formats/common/malformed.h"
 
 namespace shardwright::hdf5 {
 

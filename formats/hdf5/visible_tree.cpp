@@ -4,11 +4,11 @@
 #include <set>
 #include <utility>
 
-#include "formats/annex.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/pickle/literals.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/hdf5/skeleton.h"
 #include "formats/hdf5/values.h"
-#include "formats/pickle/literals.h"
 #include "shard/binary.h"
 #include "shard/crc.h"
 #include "shard/fail.h"

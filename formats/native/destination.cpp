@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "formats/checkpoint_files.h"
+#include "formats/common/publish/checkpoint_files.h"
+#include "formats/common/publish/replacement.h"
+#include "formats/common/publish/step_names.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/dcp/dcp.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/tables.h"
-#include "formats/recognize.h"
-#include "formats/replacement.h"
-#include "formats/run/steps.h"
 #include "shard/fail.h"
 
 namespace shardwright::native {

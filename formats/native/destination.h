@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/publication.h"
+#include "formats/common/publish/publication.h"
 
 namespace shardwright::native {
 

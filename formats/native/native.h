@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "formats/writer.h"
+#include "formats/common/writer.h"
 
 namespace shardwright {
 

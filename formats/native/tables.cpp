@@ -1,6 +1,6 @@
 #include "formats/native/tables.h"
 
-#include "formats/publication.h"
+#include "formats/common/publish/publication.h"
 #include "shard/crc.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"

@@ -7,7 +7,7 @@
 #include <memory_resource>
 #include <unordered_set>
 
-#include "formats/recognize.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/safetensors/tree_entry.h"
 #include "shard/binary.h"
 #include "shard/fail.h"

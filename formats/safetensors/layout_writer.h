@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/writer.h"
+#include "formats/common/writer.h"
 #include "shard/tree.h"
 
 // What a single safetensors file and a model folder share.

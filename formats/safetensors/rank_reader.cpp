@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <map>
 
-#include "formats/ranks/rank_files.h"
-#include "formats/recognize.h"
+#include "formats/common/ranks/rank_files.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/fail.h"

@@ -1,6 +1,6 @@
 #include <unordered_map>
 
-#include "formats/recognize.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/safetensors/tree_entry.h"

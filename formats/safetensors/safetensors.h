@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/writer.h"
+#include "formats/common/writer.h"
 
 namespace shardwright {
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "formats/kind_marks.h"
+#include "formats/common/annex/kind_marks.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/tree_codec.h"

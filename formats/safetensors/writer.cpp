@@ -1,6 +1,6 @@
 #include <unordered_set>
 
-#include "formats/file_writer.h"
+#include "formats/common/publish/file_writer.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/layout_writer.h"
 #include "formats/safetensors/safetensors.h"

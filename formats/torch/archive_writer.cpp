@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/annex.h"
-#include "formats/recognize.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/torch/tensor_record.h"
 #include "shard/binary.h"
 #include "shard/geometry.h"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "formats/pickle/pickle_writer.h"
-#include "formats/zip/zip_writer.h"
+#include "formats/common/pickle/pickle_writer.h"
+#include "formats/common/zip/zip_writer.h"
 #include "shard/catalog.h"
 
 namespace shardwright::torch_save {

@@ -4,10 +4,10 @@
 #include <charconv>
 #include <unordered_map>
 
-#include "formats/annex.h"
-#include "formats/other_formats.h"
-#include "formats/pickle/machine.h"
-#include "formats/pickle/tree_builder.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/pickle/machine.h"
+#include "formats/common/pickle/tree_builder.h"
+#include "formats/common/recognize/other_formats.h"
 #include "shard/binary.h"
 
 namespace shardwright::torch_save {

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/pickle/machine.h"
+#include "formats/common/pickle/machine.h"
+#include "formats/common/zip/zip_reader.h"
 #include "formats/torch/tensor_record.h"
-#include "formats/zip/zip_reader.h"
 
 namespace shardwright::torch_save {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/malformed.h"
+#include "formats/common/malformed.h"
 #include "shard/entry.h"
 #include "shard/geometry.h"
 

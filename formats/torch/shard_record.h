@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/pickle/tree_builder.h"
+#include "formats/common/pickle/tree_builder.h"
 #include "formats/torch/tensor_record.h"
 
 // What one rank's pickle says about a ShardedTensor or a DTensor. Faults are Malformed.

@@ -1,14 +1,14 @@
 // One torch.save file for each rank, holding ShardedTensors as FSDP's SHARDED_STATE_DICT does.
 #include <algorithm>
 
-#include "formats/annex.h"
-#include "formats/checkpoint_files.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/foreign_writers.h"
+#include "formats/common/publish/checkpoint_files.h"
+#include "formats/common/publish/directory_writer.h"
+#include "formats/common/publish/step_names.h"
+#include "formats/common/ranks/unite.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/dcp/dcp.h"
-#include "formats/directory_writer.h"
-#include "formats/foreign_writers.h"
-#include "formats/ranks/unite.h"
-#include "formats/recognize.h"
-#include "formats/run/steps.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/torch/archive_writer.h"
 #include "formats/torch/torch_set.h"

@@ -5,10 +5,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "formats/codec/decoder.h"
-#include "formats/malformed.h"
-#include "formats/pickled_modules.h"
-#include "formats/ranks/rank_part.h"
+#include "formats/common/codec/decoder.h"
+#include "formats/common/malformed.h"
+#include "formats/common/ranks/rank_part.h"
+#include "formats/torch/pickled_modules.h"
 #include "formats/torch/shard_record.h"
 #include "shard/dtype_traits.h"
 #include "shard/entry.h"

@@ -4,7 +4,7 @@
 
 #include <shardwright/value.h>
 
-#include "formats/pickle/tree_builder.h"
+#include "formats/common/pickle/tree_builder.h"
 #include "formats/torch/container.h"
 
 namespace shardwright::torch_save {

@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "formats/pickle/machine.h"
+#include "formats/common/pickle/machine.h"
 #include "shard/binary.h"
 #include "shard/limits.h"
 

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <utility>
 
-#include "formats/malformed.h"
+#include "formats/common/malformed.h"
 #include "shard/geometry.h"
 #include "shard/limits.h"
 

@@ -7,7 +7,7 @@
 
 #include <shardwright/tensor.h>
 
-#include "formats/pickle/graph.h"
+#include "formats/common/pickle/graph.h"
 #include "shard/piece.h"
 
 namespace shardwright::torch_save {

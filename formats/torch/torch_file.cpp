@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/malformed.h"
-#include "formats/recognize.h"
+#include "formats/common/malformed.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/torch/state_tree.h"
 #include "formats/torch/tar_container.h"
 

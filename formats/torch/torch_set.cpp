@@ -5,11 +5,11 @@
 #include <unordered_map>
 #include <utility>
 
-#include "formats/annex.h"
-#include "formats/ranks/rank_files.h"
-#include "formats/ranks/rank_part.h"
-#include "formats/ranks/unite.h"
-#include "formats/recognize.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/ranks/rank_files.h"
+#include "formats/common/ranks/rank_part.h"
+#include "formats/common/ranks/unite.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/torch/torch_file.h"
 #include "shard/fail.h"
 #include "shard/tree.h"

@@ -1,5 +1,5 @@
-#include "formats/file_writer.h"
-#include "formats/foreign_writers.h"
+#include "formats/common/foreign_writers.h"
+#include "formats/common/publish/file_writer.h"
 #include "formats/torch/archive_writer.h"
 
 namespace shardwright {

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "formats/open.h"
+#include "formats/registry/open/open.h"
 #include "launch/command/commands.h"
 #include "launch/command/text.h"
 #include "runtime/engine/local/engine.h"

@@ -1,6 +1,6 @@
 #include "python/binding/unread.h"
 
-#include "formats/open.h"
+#include "formats/registry/open/open.h"
 #include "formats/store/paths.h"
 #include "runtime/jobs/load/load.h"
 #include "runtime/jobs/open/apply_policy.h"

@@ -1,7 +1,7 @@
 """Values that are stored as simpler ones, and the marks by which they get their classes back.
 
 An array is stored as a tensor, a namedtuple as a tuple, a defaultdict as a dict and a random
-generator as its state, so that every tool can read them. formats/kind_marks.h describes the marks.
+generator as its state, so that every tool can read them. formats/common/annex/kind_marks.h describes the marks.
 """
 
 import random

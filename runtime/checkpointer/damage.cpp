@@ -5,7 +5,7 @@
 #include "formats/dcp/dcp.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
-#include "formats/run/other_checkpoints.h"
+#include "formats/registry/folders/other_checkpoints.h"
 #include "shard/fail.h"
 
 namespace shardwright {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "formats/recognize.h"
-#include "formats/run/other_checkpoints.h"
-#include "formats/run/steps.h"
+#include "formats/common/publish/step_names.h"
+#include "formats/common/recognize/recognize.h"
+#include "formats/registry/folders/other_checkpoints.h"
 #include "shard/fail.h"
 
 namespace shardwright {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/common/publish/publication.h"
 #include "formats/native/tables.h"
-#include "formats/publication.h"
 #include "shard/fail.h"
 
 namespace shardwright {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/write_lock.h"
+#include "formats/common/publish/write_lock.h"
 
 // What a run folder holds while steps come and go, and how it is cleared after a crash.
 namespace shardwright {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "formats/recognize.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/store/paths.h"
 #include "runtime/checkpointer/damage.h"
 #include "runtime/checkpointer/first_start.h"

@@ -3,7 +3,7 @@
 #include <shardwright/checkpointer.h>
 #include <shardwright/error.h>
 
-#include "formats/run/steps.h"
+#include "formats/common/publish/step_names.h"
 #include "runtime/checkpointer/step_writer.h"
 #include "runtime/jobs/save/save.h"
 #include "runtime/state/target/matching.h"

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "formats/common/publish/publication.h"
+#include "formats/common/publish/step_names.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
-#include "formats/publication.h"
-#include "formats/run/steps.h"
 #include "runtime/checkpointer/leftovers.h"
 #include "shard/fail.h"
 

@@ -3,7 +3,7 @@
 #include <limits>
 #include <set>
 
-#include "formats/writer.h"
+#include "formats/common/writer.h"
 
 namespace shardwright {
 

@@ -4,8 +4,8 @@
 
 #include <shardwright/error.h>
 
-#include "formats/open.h"
-#include "formats/writer.h"
+#include "formats/common/writer.h"
+#include "formats/registry/open/open.h"
 #include "shard/binary.h"
 #include "shard/crc.h"
 #include "shard/tree.h"

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
-#include "formats/pickle/machine.h"
-#include "formats/pickle/tree_builder.h"
+#include "formats/common/pickle/machine.h"
+#include "formats/common/pickle/tree_builder.h"
 #include "shard/tree.h"
 #include "tests/formats/pytorch_bytes.h"
 #include "tests/support/scratch.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "formats/open.h"
+#include "formats/registry/open/open.h"
 #include "runtime/engine/local/engine.h"
 #include "shard/fail.h"
 #include "shard/tree.h"

@@ -3,8 +3,8 @@
 
 #include <resolv.h>
 
-#include "formats/annex.h"
-#include "formats/codec/decoder.h"
+#include "formats/common/annex/annex.h"
+#include "formats/common/codec/decoder.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
 #include "shard/crc.h"

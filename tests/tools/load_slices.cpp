@@ -11,7 +11,7 @@
 
 #include <shardwright/shardwright.h>
 
-#include "formats/open.h"
+#include "formats/registry/open/open.h"
 #include "shard/tree.h"
 
 namespace shardwright {

@@ -1,6 +1,6 @@
 #include "runtime/engine/exchange/order.h"
 
-#include "formats/frames.h"
+#include "formats/registry/frames.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/frames.h"
+#include "formats/registry/frames.h"
 
 namespace shardwright {
 namespace {

@@ -4,8 +4,8 @@
 #include <set>
 #include <utility>
 
-#include "formats/codec/decoder.h"
-#include "formats/malformed.h"
+#include "formats/common/codec/decoder.h"
+#include "formats/common/malformed.h"
 
 namespace shardwright {
 namespace {

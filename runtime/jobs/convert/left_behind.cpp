@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/recognize.h"
+#include "formats/common/recognize/recognize.h"
 #include "shard/fail.h"
 #include "shard/option_names.h"
 #include "shard/tree.h"

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "formats/open.h"
+#include "formats/registry/open/open.h"
 #include "runtime/jobs/load/agreement.h"
 #include "runtime/jobs/load/load.h"
 #include "shard/any_tensor.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/companions.h"
+#include "formats/registry/folders/companions.h"
 #include "runtime/jobs/open/open_together.h"
 
 namespace shardwright {

@@ -4,11 +4,11 @@
 
 #include <shardwright/error.h>
 
+#include "formats/common/publish/step_names.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
-#include "formats/open.h"
-#include "formats/recognize.h"
-#include "formats/run/steps.h"
+#include "formats/registry/open/open.h"
 #include "formats/store/forwarding_store.h"
 #include "formats/store/paths.h"
 #include "runtime/jobs/open/pooled_store.h"

@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <utility>
 
+#include "formats/common/publish/step_names.h"
 #include "formats/hdf5/hdf5_file.h"
-#include "formats/run/steps.h"
 #include "formats/store/paths.h"
 #include "runtime/group/deferred_signals.h"
 #include "shard/fail.h"

@@ -1,7 +1,7 @@
 #include <shardwright/torch_writer.h>
 
-#include "formats/file_writer.h"
-#include "formats/publication.h"
+#include "formats/common/publish/file_writer.h"
+#include "formats/common/publish/publication.h"
 #include "formats/store/paths.h"
 #include "runtime/jobs/torch_writer/storage_writer.h"
 #include "shard/binary.h"

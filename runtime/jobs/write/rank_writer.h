@@ -1,7 +1,7 @@
 #pragma once
 
-#include "formats/hidden_files.h"
-#include "formats/writer.h"
+#include "formats/common/publish/hidden_files.h"
+#include "formats/common/writer.h"
 #include "runtime/engine/job.h"
 #include "runtime/jobs/write/spool.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "formats/misleading_names.h"
-#include "formats/publication.h"
+#include "formats/common/publish/publication.h"
+#include "formats/registry/misleading_names.h"
 #include "formats/store/paths.h"
 #include "runtime/group/deferred_signals.h"
 #include "shard/binary.h"

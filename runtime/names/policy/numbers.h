@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "formats/config_files.h"
+#include "formats/common/json/config_files.h"
 #include "runtime/names/policy/setting.h"
 #include "shard/catalog.h"
 

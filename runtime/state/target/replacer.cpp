@@ -3,7 +3,7 @@
 #include <set>
 #include <utility>
 
-#include "formats/kind_marks.h"
+#include "formats/common/annex/kind_marks.h"
 #include "runtime/state/target/hyperparameters.h"
 #include "runtime/state/target/pickled_arrays.h"
 #include "shard/any_tensor.h"

@@ -42,7 +42,7 @@ class Replacer {
   const Schedules& schedules_;
   std::list<std::function<void()>> object_finishers_;
   std::unordered_map<EntryPtr, Value> allocated_;
-  // By saved name; see formats/kind_marks.h.
+  // By saved name; see formats/common/annex/kind_marks.h.
   std::map<std::string, Value> kinds_;
 };
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "formats/ranks/unjoined.h"
+#include "formats/common/ranks/unjoined.h"
 #include "runtime/names/policy/rules/each_tensor.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"

@@ -11,7 +11,7 @@
 #include <future>
 #include <map>
 
-#include "formats/replacement.h"
+#include "formats/common/publish/replacement.h"
 #include "formats/store/forwarding_store.h"
 #include "runtime/jobs/save/save.h"
 #include "tests/runtime/states.h"

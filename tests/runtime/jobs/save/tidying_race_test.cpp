@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "formats/replacement.h"
+#include "formats/common/publish/replacement.h"
 #include "runtime/checkpointer/leftovers.h"
 #include "tests/runtime/states.h"
 #include "tests/support/dice.h"

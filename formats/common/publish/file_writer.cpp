@@ -1,0 +1,57 @@
+#include "formats/common/publish/file_writer.h"
+
+#include <atomic>
+#include <ctime>
+
+#include "formats/common/publish/replacement.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+// A large directory is searched once a minute, or filling one would take quadratic time.
+void clear_leftovers_beside(Store& files, const std::string& directory) {
+  constexpr std::size_t kManyNames = 1000;
+  static std::atomic<std::size_t> last_large;
+  const std::size_t directory_and_minute =
+      std::hash<std::string>()(fmt::format("{} {}", directory, std::time(nullptr) / 60));
+  if (last_large == directory_and_minute) return;
+  std::vector<std::string> names;
+  try {
+    names = files.list(directory);
+  } catch (const IoError&) {
+    return;  // It may not exist yet, or a user may be allowed to write to it and not to list it.
+  }
+  if (names.size() > kManyNames) last_large = directory_and_minute;
+  clear_ended_writes(files, directory, names);
+}
+
+}  // namespace
+
+FileWriter::FileWriter(const WriteRequest& request, FileLayout layout,
+                       std::vector<std::string> warnings)
+    : request_(request),
+      publication_(request, parent_directory(request.path), request.path),
+      layout_(std::move(layout)),
+      warnings_(std::move(warnings)) {
+  layout_.path = publication_.temporary_path();
+}
+
+void FileWriter::prepare(Store& files) {
+  const PathKind kind = files.kind(request_.path);
+  if (kind == PathKind::directory || kind == PathKind::other || request_.path.ends_with('/')) {
+    fail<UsageError>("{}: this format is one file, and this is not the path of a regular file",
+                     printable(request_.path));
+  }
+  if (kind == PathKind::file && !request_.overwrite) publication_.refuse_existing();
+  preparation.is_private = kind == PathKind::file && files.permissions(request_.path).is_private();
+  clear_leftovers_beside(files, publication_.hidden().directory());
+  publication_.begin(files);
+}
+
+void FileWriter::commit(Store& files, const std::vector<std::string>& /*receipts*/) {
+  publication_.publish(files);
+  publication_.hidden().unlock(files);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,254 @@
+#include "formats/common/publish/replacement.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ctime>
+#include <map>
+#include <set>
+
+#include "formats/common/publish/checkpoint_files.h"
+#include "formats/common/publish/publication.h"
+#include "formats/common/recognize/recognize.h"
+#include "formats/dcp/dcp.h"
+#include "formats/native/tables.h"
+#include "shard/binary.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kPlanSuffix = "plan";
+constexpr std::string_view kAsideSuffix = "old";
+constexpr std::int64_t kLongestPlan = std::int64_t{64} << 20;
+
+// The three places where a file can be during a replacement.
+struct Places {
+  Places(Store& files, const HiddenFiles& hidden)
+      : files(files),
+        home(hidden.directory()),
+        staging(hidden.path(kStagingSuffix)),
+        aside(hidden.path(kAsideSuffix)) {}
+
+  // The listing also shows a link that leads nowhere.
+  std::set<std::string> names_in(const std::string& place) const {
+    if (files.kind(place) != PathKind::directory) return {};
+    if (place != home && files.examine(place).is_link) return {};
+    const std::vector<std::string> names = files.list(place);
+    return {names.begin(), names.end()};
+  }
+  void move(const std::string& name, const std::string& from, const std::string& to,
+            bool replace = false) const {
+    files.rename(path_inside(from, name, home), path_inside(to, name, home), replace);
+  }
+
+  Store& files;
+  std::string home;
+  std::string staging;
+  std::string aside;
+};
+
+// Nothing if there is none. No file is moved before the plan is whole, so a torn one is none too.
+std::optional<Replacement> stored_replacement(Store& files, const HiddenFiles& hidden) try {
+  const std::string path = hidden.path(kPlanSuffix);
+  if (files.kind(path) != PathKind::file) return std::nullopt;
+  const auto file = files.open(path);
+  const std::string bytes = file->read_string(0, std::min(file->size(), kLongestPlan));
+  BinaryReader in(bytes, path);
+  Replacement plan;
+  plan.old_index = in.text();
+  for (auto* names : {&plan.leaving, &plan.arriving, &plan.data_files}) {
+    for (std::uint64_t left = in.number(); left > 0; --left) names->emplace_back(in.text());
+  }
+  return plan;
+} catch (const FormatError&) {
+  return std::nullopt;
+}
+
+// Another program may have saved here since, so this goes by which index the directory has now.
+bool is_half_done(const Replacement& plan, const Places& places) {
+  if (plan.arriving.empty()) return false;
+  const std::string& new_index = plan.arriving.back();
+  const std::set<std::string> home = places.names_in(places.home);
+  if (home.contains(plan.old_index) || !places.names_in(places.staging).contains(new_index))
+    return false;
+  return !home.contains(new_index) || (std::ranges::count(plan.leaving, new_index) > 0 &&
+                                       !places.names_in(places.aside).contains(new_index));
+}
+
+// It passes through the same states as carry_out(), so it may be interrupted as well.
+void undo(const Replacement& plan, const Places& places) {
+  const std::set<std::string> home = places.names_in(places.home);
+  const std::set<std::string> staged = places.names_in(places.staging);
+  const std::set<std::string> aside = places.names_in(places.aside);
+  for (const std::string& name : plan.arriving) {
+    if (home.contains(name) && !staged.contains(name))
+      places.move(name, places.home, places.staging);
+  }
+  for (auto name = plan.leaving.rbegin(); name != plan.leaving.rend(); ++name) {
+    if (*name == plan.old_index) places.files.sync_directory(places.home);
+    if (aside.contains(*name)) places.move(*name, places.aside, places.home);
+  }
+}
+
+void remove_unlisted(Store& files, const HiddenFiles& hidden,
+                     const std::vector<std::string>& planned) {
+  const std::string& directory = hidden.directory();
+  const std::vector<std::string> names = files.list(directory);
+  const std::set<std::string> candidates(planned.begin(), planned.end());
+  std::set<std::string> unlisted;
+  for (const std::string& name : names) {
+    // Only these formats have data files lie beside those of another checkpoint.
+    const bool is_native = native::is_data_file_name(name);
+    if ((candidates.contains(name) && (is_native || is_dcp_rank_file(name))) ||
+        (is_native && name.find(id_text(hidden.id())) != std::string::npos))
+      unlisted.insert(name);
+  }
+  if (unlisted.empty()) return;
+  for (const CheckpointFiles& present : indexed_checkpoints(files, directory, names)) {
+    if (present.is_damaged) return;
+    for (const std::string& name : present.names) unlisted.erase(name);
+  }
+  for (const std::string& name : unlisted) files.remove(path_inside(directory, name, directory));
+}
+
+// The caller holds the DirectoryLock.
+void settle(Store& files, const HiddenFiles& hidden, const Replacement& plan) {
+  if (const Places places(files, hidden); is_half_done(plan, places)) undo(plan, places);
+  // Otherwise a power cut could bring back an index whose files are gone.
+  files.sync_directory(hidden.directory());
+  remove_unlisted(files, hidden, plan.data_files);
+  files.remove(hidden.path(kPlanSuffix));
+}
+
+// By id, whether the write has another hidden file than its lock.
+std::map<std::uint64_t, bool> writes_among(const std::vector<std::string>& names) {
+  std::map<std::uint64_t, bool> writes;
+  for (const std::string& name : names) {
+    if (const auto id = HiddenFiles::owner_of(name)) writes[*id] |= !name.ends_with(".lock");
+  }
+  return writes;
+}
+
+std::optional<Replacement> half_done_replacement(Store& files, const HiddenFiles& hidden) try {
+  std::optional<Replacement> plan = stored_replacement(files, hidden);
+  return plan && is_half_done(*plan, Places(files, hidden)) ? plan : std::nullopt;
+} catch (const IoError&) {
+  return std::nullopt;  // The write has just finished.
+}
+
+[[noreturn]] void refuse_half_done(const HiddenFiles& hidden, const Replacement& plan,
+                                   const std::vector<std::string>& names) {
+  std::vector<std::string> stale;
+  for (const std::string& name : plan.leaving) {
+    if (std::ranges::binary_search(names, name) && std::ranges::count(plan.arriving, name) == 0)
+      stale.push_back(quote(name));
+  }
+  fail<FormatError>(
+      "{}: a write was interrupted while it moved its files into place, or is doing so now. "
+      "Nothing is lost. To recover the new checkpoint, {}move all files of {} into this "
+      "directory; or write it again, which first puts back what was here",
+      printable(hidden.directory()),
+      stale.empty() ? "" : fmt::format("remove the old {}, and ", fmt::join(stale, ", ")),
+      printable(hidden.path(kStagingSuffix)));
+}
+
+// Moving files takes moments. So even where locks do not reach, a write that stops at it has died.
+bool stays_half_done(Store& files, const HiddenFiles& hidden) {
+  constexpr std::int64_t kLongestMoveSeconds = 600;
+  return half_done_replacement(files, hidden) &&
+         std::time(nullptr) - files.examine(hidden.path(kPlanSuffix)).modified >
+             kLongestMoveSeconds;
+}
+
+}  // namespace
+
+void Replacement::store(Store& files, const HiddenFiles& hidden, bool sync) const {
+  BinaryWriter out;
+  out.text(old_index);
+  for (const auto* names : {&leaving, &arriving, &data_files}) {
+    out.number(names->size());
+    for (const std::string& name : *names) out.text(name);
+  }
+  const auto file = files.create(hidden.path(kPlanSuffix), 0);
+  file->write(0, bytes_of(out.bytes()));
+  file->finish(sync);
+}
+
+void Replacement::carry_out(Store& files, const HiddenFiles& hidden, bool sync) const {
+  const Places places(files, hidden);
+  // The syncs keep a power cut from showing either index beside the other checkpoint's files.
+  const auto settle = [&] {
+    if (sync) files.sync_directory(places.home);
+  };
+  store(files, hidden, sync && !leaving.empty());
+  if (!leaving.empty()) {
+    files.make_directories(places.aside);
+    if (sync) files.sync_directory(places.staging);
+    settle();
+  }
+  for (const std::string& name : leaving) {
+    places.move(name, places.home, places.aside);
+    if (name == leaving.front()) settle();
+  }
+  for (const std::string& name : arriving) {
+    if (name == arriving.back()) settle();
+    places.move(name, places.staging, places.home, /*replace=*/name == old_index);
+  }
+  settle();
+}
+
+void tidy_up_after(Store& files, HiddenFiles& hidden) noexcept try {
+  if (files.kind(hidden.path(kPlanSuffix)) == PathKind::file) {
+    const DirectoryLock lock(files, hidden.directory());
+    // Another write may have settled it while this one waited.
+    settle(files, hidden, stored_replacement(files, hidden).value_or(Replacement()));
+  } else {
+    remove_unlisted(files, hidden, {});
+  }
+  hidden.remove_all(files);
+} catch (const std::exception&) {
+  // The lock goes with its holder, and the next write then takes over.
+}
+
+void clear_ended_writes(Store& files, const std::string& directory,
+                        const std::vector<std::string>& names) {
+  for (const auto& [id, has_more_than_lock] : writes_among(names)) {
+    try {
+      HiddenFiles hidden(directory, id);
+      if (id == DirectoryLock::kId) {
+        const DirectoryLock removed_when_free(files, directory);
+      } else if (hidden.take_over(files, has_more_than_lock) || stays_half_done(files, hidden)) {
+        tidy_up_after(files, hidden);
+      }
+    } catch (const Error&) {
+      continue;  // They are another user's, or another write is clearing them too.
+    }
+  }
+}
+
+// A write holds the directory's lock from its first move to its last. So if that lock reaches it,
+// one that is half done now has stopped moving.
+std::vector<std::string> settled_names(Store& files, const DirectoryLock& lock) {
+  std::vector<std::string> names = files.list(lock.directory());
+  for (const auto& [id, has_more_than_lock] : writes_among(names)) {
+    const HiddenFiles hidden(lock.directory(), id);
+    const std::optional<Replacement> plan = half_done_replacement(files, hidden);
+    if (!plan) continue;
+    if (!lock.is_effective() || !hidden.shares_locks(files)) refuse_half_done(hidden, *plan, names);
+    settle(files, hidden, *plan);
+    names = files.list(lock.directory());
+  }
+  return names;
+}
+
+void refuse_interrupted_replacement(Store& files, const std::string& directory,
+                                    const std::vector<std::string>& names) {
+  for (const auto& [id, has_more_than_lock] : writes_among(names)) {
+    const HiddenFiles hidden(directory, id);
+    const std::optional<Replacement> plan = half_done_replacement(files, hidden);
+    if (plan) refuse_half_done(hidden, *plan, names);
+  }
+}
+
+}  // namespace shardwright

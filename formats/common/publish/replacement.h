@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "formats/common/publish/hidden_files.h"
+
+// Replacing a checkpoint of several files inside its directory, and tidying up after a write that
+// did not get to the end of that.
+namespace shardwright {
+
+/// The suffix of the hidden directory in which a write's files grow under their final names.
+inline constexpr std::string_view kStagingSuffix = "new";
+
+/// Which files of a directory a write changes. It is stored before the first change, so that the
+/// next write can tidy up if this one is killed.
+struct Replacement {
+  /// The index of the checkpoint that goes, if there is one.
+  std::string old_index;
+  /// Moved out of the way first, in this order, starting with the old index.
+  std::vector<std::string> leaving;
+  /// Then moved in from the staging directory, in this order, ending with the new index.
+  std::vector<std::string> arriving;
+  /// Data files of either checkpoint, which are removed once no index lists them.
+  std::vector<std::string> data_files;
+
+  void store(Store& files, const HiddenFiles& hidden, bool sync) const;
+  /// Moves the files. From the first move until the last, the directory has no index, unless
+  /// nothing is leaving. The caller holds the DirectoryLock.
+  void carry_out(Store& files, const HiddenFiles& hidden, bool sync) const;
+};
+
+/// Tidies up after a write that has ended, however far it got: undoes a replacement that is half
+/// done, and removes its data files that no index lists, and its hidden files. If that fails, the
+/// rest is left for the next write.
+void tidy_up_after(Store& files, HiddenFiles& hidden) noexcept;
+
+/// tidy_up_after() each write that left files among a directory's `names` and no longer runs.
+void clear_ended_writes(Store& files, const std::string& directory,
+                        const std::vector<std::string>& names);
+
+/// The sorted names in a locked directory, once any replacement that is half done has been undone.
+/// Throws as refuse_interrupted_replacement() does if that write may still be running elsewhere.
+std::vector<std::string> settled_names(Store& files, const DirectoryLock& lock);
+
+/// Throws a FormatError that says how to recover, if a replacement in the directory with these
+/// sorted `names` is half done.
+void refuse_interrupted_replacement(Store& files, const std::string& directory,
+                                    const std::vector<std::string>& names);
+
+}  // namespace shardwright

@@ -1,0 +1,61 @@
+#include "formats/common/publish/step_names.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "formats/common/publish/publication.h"
+#include "formats/common/recognize/recognize.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kStepPrefix = "step_";
+constexpr std::string_view kAsideMark = ".aside-";
+
+}  // namespace
+
+std::string step_name(std::int64_t number) { return fmt::format("{}{}", kStepPrefix, number); }
+
+std::vector<SavedStep> steps_among(const std::vector<std::string>& names) {
+  std::vector<SavedStep> steps;
+  for (const std::string& name : names) {
+    if (!name.starts_with(kStepPrefix) ||
+        name.find_first_not_of("0123456789", kStepPrefix.size()) != name.npos) {
+      continue;
+    }
+    std::int64_t number = 0;
+    const auto parsed = std::from_chars(&name[kStepPrefix.size()], &name[name.size()], number);
+    if (parsed.ec == std::errc()) steps.push_back({number, name});
+  }
+  std::ranges::sort(steps, {},
+                    [](const SavedStep& step) { return std::pair(step.number, step.name.size()); });
+  return steps;
+}
+
+std::string set_aside_name(const std::string& name, std::uint64_t id) {
+  return fmt::format("{}{}{}", name, kAsideMark, id_text(id));
+}
+
+bool is_set_aside(std::string_view name) {
+  return name.starts_with(kStepPrefix) && name.find(kAsideMark) != name.npos;
+}
+
+std::string newest_step_among(const std::vector<std::string>& names, const std::string& path) {
+  const std::vector<SavedStep> steps = steps_among(names);
+  if (steps.empty()) return {};
+  if (std::vector<std::string> others = checkpoint_names(names); !others.empty()) {
+    others.push_back(steps.back().name);
+    fail<FormatError>("{}: holds several checkpoints: {}; give the path of the one you mean",
+                      printable(path), list_briefly(others));
+  }
+  return path_inside(path, steps.back().name, path);
+}
+
+std::string newest_step_in(Store& files, const std::string& path) {
+  if (files.kind(path) != PathKind::directory) return path;
+  const std::string step = newest_step_among(files.list(path), path);
+  return step.empty() ? path : step;
+}
+
+}  // namespace shardwright

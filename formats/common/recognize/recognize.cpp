@@ -1,0 +1,106 @@
+#include "formats/common/recognize/recognize.h"
+
+#include <strings.h>
+
+#include <algorithm>
+
+#include "formats/common/recognize/other_formats.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+bool starts_in_any_case(std::string_view text, std::string_view start) {
+  return text.size() >= start.size() && strncasecmp(text.data(), start.data(), start.size()) == 0;
+}
+
+std::string describe(std::string_view head) {
+  if (head.empty()) return "the file is empty";
+  const std::string_view text = skip_text_lead(head);
+  if (text.starts_with("version https://git-lfs")) {
+    return "it is a Git LFS pointer; `git lfs pull` fetches the real file";
+  }
+  if (starts_in_any_case(text, "<!doctype html") || starts_in_any_case(text, "<html")) {
+    return "it is an HTML page, as a failed download leaves behind";
+  }
+  if (head.starts_with("\x1f\x8b")) return "it is compressed with gzip; unpack it first";
+  if (text.starts_with("<?xml")) return "it is an XML page, as a failed download leaves behind";
+  if (head.starts_with("\xff\xfe") && head.find('\0') == 3)
+    return "it is UTF-16 text; save it as UTF-8";
+  return {};
+}
+
+}  // namespace
+
+std::string read_head(const File& file) {
+  return file.read_string(0, std::min<std::int64_t>(file.size(), 512));
+}
+
+std::string_view skip_text_lead(std::string_view text) {
+  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+}
+
+std::size_t comment_size(std::string_view text) {
+  if (text.starts_with("//")) return std::min(text.find('\n'), text.size());
+  if (text.starts_with("/*")) return std::min(text.find("*/", 2), text.size() - 2) + 2;
+  return 0;
+}
+
+void blank_comments(std::string& json) {
+  for (std::size_t at = 0; (at = json.find_first_of("\"/", at)) != json.npos;) {
+    const std::string_view rest = std::string_view(json).substr(at);
+    if (const std::size_t size = comment_size(rest); size > 0) {
+      json.replace(at, size, size, ' ');
+    } else if (json[at++] == '"') {
+      while (at < json.size() && json[at] != '"') at += json[at] == '\\' ? 2 : 1;
+      ++at;
+    }
+  }
+}
+
+bool is_no_checkpoint(std::string_view head) { return !describe(head).empty(); }
+
+void refuse_unknown_file(const File& file, std::string_view expected) {
+  const std::string head = read_head(file);
+  std::string what = describe(head);
+  if (what.empty()) what = describe_other_file(file);
+  if (what.empty()) what = "it starts with " + quote(head.substr(0, 16));
+  fail<FormatError>("{}: not {}: {}", printable(file.path()), expected, what);
+}
+
+std::vector<std::string> checkpoint_names(const std::vector<std::string>& names) {
+  const auto where = [&](bool (*test)(std::string_view)) {
+    std::vector<std::string> found;
+    std::copy_if(names.begin(), names.end(), std::back_inserter(found), test);
+    return found;
+  };
+  std::vector<std::string> found = where([](std::string_view name) {
+    return name == "index.h5" || name == ".metadata" || name == "model.safetensors" ||
+           name.ends_with(".safetensors.index.json");
+  });
+  if (!found.empty()) return found;
+  // Beside safetensors these are copies, which open_model_folder() compares.
+  found = where([](std::string_view name) {
+    return name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json";
+  });
+  if (!found.empty()) return found;
+  found = where([](std::string_view name) {
+    return name.ends_with(".safetensors") && !name.starts_with('.');
+  });
+  // "model-00001-of-00002.safetensors" is only a part.
+  std::erase_if(found, [](std::string_view name) { return name.find("-of-") != name.npos; });
+  return found;
+}
+
+std::string list_briefly(const std::vector<std::string>& names) {
+  constexpr std::size_t kShown = 8;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(names.size(), kShown); ++i) {
+    text += (i == 0 ? "" : ", ") + quote(names[i]);
+  }
+  if (names.size() > kShown) text += fmt::format(" and {} more", names.size() - kShown);
+  return text;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,307 @@
+// A model folder as Transformers' save_pretrained() leaves it.
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "formats/common/foreign_writers.h"
+#include "formats/common/publish/directory_writer.h"
+#include "formats/common/recognize/recognize.h"
+#include "formats/hf/assets.h"
+#include "formats/hf/model_config.h"
+#include "formats/hf/model_weights.h"
+#include "formats/safetensors/header.h"
+#include "formats/safetensors/layout_writer.h"
+#include "shard/fail.h"
+#include "shard/option_names.h"
+
+namespace shardwright {
+namespace safetensors {
+namespace {
+
+constexpr const char* kConfig = "config.json";
+// More than an index has around its list of tensors.
+constexpr std::int64_t kIndexFrame = 256;
+
+// A name that shows the state to be more than a model's weights, or empty.
+std::string sign_of_snapshot(const Value& root) {
+  if (!root.is<Dict>()) return {};
+  constexpr std::array kKeys{"state_dict", "model",     "model_state_dict",     "model_state",
+                             "module",     "optimizer", "optimizer_state_dict", "optimizer_states"};
+  const auto is_part = [](const Value& node) { return !is_tensor(node) && contains_tensor(node); };
+  std::string sign;
+  bool has_part = false;
+  for (const auto& [key, value] : root.as<Dict>()) {
+    has_part = has_part || is_part(value);
+    if (is_part(value) && std::ranges::find(kKeys, key_name(key)) != kKeys.end())
+      return key_name(key);
+    if (value.is<std::int64_t>()) sign = key_name(key);  // Such as the epoch.
+  }
+  if (!has_part) sign.clear();
+  walk(root, [&](const std::string& name, const Value&) {
+    if (name.ends_with("param_groups") || name.ends_with(".exp_avg")) sign = name;
+    return sign.empty();
+  });
+  return sign;
+}
+
+std::string whole_snapshot_option() {
+  return std::string(
+      for_caller({"--whole-snapshot", "whole_snapshot=True", "SaveOptions::whole_snapshot"}));
+}
+
+// from_pretrained() would only warn of names that it does not know, and go on with random weights.
+void refuse_snapshot(const WriteRequest& request) {
+  const std::string sign = request.whole_snapshot ? "" : sign_of_snapshot(request.catalog.root);
+  if (sign.empty()) return;
+  fail<UsageError>(
+      "{}: the state is a training snapshot, which holds {}, but hf is for a model's weights. Pick "
+      "them {}, or write everything with {}",
+      printable(request.path), quote(sign),
+      for_caller({"with --select NAME", "by saving the model itself", "with a policy's select"}),
+      whole_snapshot_option());
+}
+
+// PEFT moves each adapted layer's weights under "base_layer", and the model under "base_model".
+void refuse_adapters(const WriteRequest& request, const std::vector<NamedEntry>& tensors,
+                     std::string_view mark) {
+  const auto find = [&](std::string_view part) {
+    return std::ranges::find_if(
+        tensors, [&](const NamedEntry& tensor) { return tensor.name.find(part) != part.npos; });
+  };
+  const auto marked = find(mark);
+  if (request.whole_snapshot || marked == tensors.end()) return;
+  if (find(".lora_") == tensors.end() && !marked->name.starts_with("base_model.model.")) return;
+  fail<UsageError>(
+      "{}: the state has PEFT's names, such as {}, under which from_pretrained() would not find "
+      "the weights. Merge the adapters first, choose another format, or write it as it is with {}",
+      printable(request.path), quote(marked->name), whole_snapshot_option());
+}
+
+// PyTorch's AveragedModel keeps the model under "module", beside its counter.
+void refuse_averaged_model(const WriteRequest& request, const std::vector<NamedEntry>& tensors) {
+  const Value& root = request.catalog.root;
+  const auto is_inside = [](const NamedEntry& one) { return one.name.starts_with("module."); };
+  if (request.whole_snapshot || !root.is<Dict>() || !root.as<Dict>().contains("n_averaged") ||
+      std::ranges::none_of(tensors, is_inside)) {
+    return;
+  }
+  fail<UsageError>(
+      "{}: the state is an AveragedModel's, under whose names from_pretrained() would not find the "
+      "weights. Pick them {}, or write everything with {}",
+      printable(request.path),
+      for_caller({"with --select module", "by saving its module", "with `select: module`"}),
+      whole_snapshot_option());
+}
+
+std::string text_of(Store& files, const std::string& folder, const std::string& name) {
+  const auto file = files.open(path_inside(folder, name, folder));
+  return file->read_string(0, file->size());
+}
+
+bool is_quantized(const std::string& config) {
+  return config.find("\"quantization_config\"") != std::string::npos;
+}
+
+std::int64_t size_in_bytes(const NamedEntry& tensor) {
+  return numel(tensor.entry->shape) * size_of(tensor.entry->dtype);
+}
+
+class HfWriter final : public DirectoryWriter {
+ public:
+  explicit HfWriter(const WriteRequest& request)
+      : DirectoryWriter(request, "hf"), tensors_(distinctly_named_tensors(request)) {
+    refuse_snapshot(request);
+    refuse_adapters(request, tensors_, ".base_layer.");
+    refuse_averaged_model(request, tensors_);
+    if (request.max_shard_size < 1)
+      fail<UsageError>("the largest size of a shard must be above zero");
+    std::int64_t filled = 0;
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      const std::int64_t size = size_in_bytes(tensors_[i]);
+      if (filled > 0 && size > request.max_shard_size - filled) {
+        starts_.push_back(i);
+        filled = 0;
+      }
+      filled += size;
+    }
+    starts_.push_back(tensors_.size());
+  }
+
+  bool is_sharded() const override { return false; }
+  std::size_t file_count() const override { return starts_.size() - 1; }
+  std::vector<std::string> warnings() const override { return warnings_; }
+
+  FileLayout file(std::size_t index) const override {
+    FileLayout layout = lay_out(tensors_in(index), request, index == 0);
+    layout.path = path_of(file_name(index, {}));
+    return layout;
+  }
+
+ private:
+  std::span<const NamedEntry> tensors_in(std::size_t index) const {
+    return std::span(tensors_).subspan(starts_[index], starts_[index + 1] - starts_[index]);
+  }
+
+  std::string file_name(std::size_t index, const std::string& /*receipt*/) const override {
+    return file_count() == 1
+               ? "model.safetensors"
+               : fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, file_count());
+  }
+
+  void examine(Store& files, const std::vector<std::string>& staying) override {
+    if (!request.source.empty()) source_folder_ = assets_beside(files, request.source);
+    assets_folder_ = request.assets.empty() ? source_folder_ : request.assets;
+    if (!assets_folder_.empty()) assets_ = list_assets(files, assets_folder_);
+    made_ = request.own_assets;
+    // A live model that is no longer quantised has no use for the settings of its base.
+    if (made_.contains(kConfig) && !is_quantized(made_[kConfig]))
+      std::erase_if(assets_, is_quantizer_config);
+    for (const std::string& name : assets_) {
+      if (!made_.contains(name))
+        require_whole_asset(files, path_inside(assets_folder_, name, assets_folder_));
+    }
+    refuse_stale_assets(files, with_templates(files, request.path, staying));
+    fit_config(files, staying);
+    std::erase_if(assets_, [&](const std::string& name) { return made_.contains(name); });
+    if (made_.contains(kConfig) || std::ranges::binary_search(assets_, kConfig) ||
+        std::ranges::binary_search(staying, kConfig)) {
+      // Adapters alone, beside a model's configuration, would be taken for that model.
+      if (std::ranges::any_of(tensors_, [](const NamedEntry& tensor) {
+            return tensor.name.find(".lora_") != std::string::npos;
+          })) {
+        refuse_adapters(request, tensors_, "base_model.model.");
+      }
+      return;
+    }
+    // from_pretrained() fails without one, so nobody who misses this gets a wrong model.
+    warnings_.push_back(fmt::format(
+        "there is no config.json to carry along, and from_pretrained() needs one; {} names a "
+        "folder that has it",
+        for_caller({"--assets", "assets=", "SaveOptions::assets"})));
+  }
+
+  // Transformers would read what is left of another model's tokenizer, or its generation settings,
+  // together with the new files. What lies beside unchanged ones has been put there for this model.
+  void refuse_stale_assets(Store& files, const std::vector<std::string>& staying) const {
+    std::set<AssetKind> changed;
+    for (const std::string& name : assets_) {
+      if (made_.contains(name) &&
+          files.kind(path_inside(assets_folder_, name, assets_folder_)) == PathKind::missing)
+        continue;
+      if (!std::ranges::binary_search(staying, name) ||
+          text_of(files, assets_folder_, name) != text_of(files, request.path, name)) {
+        changed.insert(kind_of_asset(name));
+      }
+    }
+    std::vector<std::string> stale;
+    std::ranges::copy_if(staying, std::back_inserter(stale), [&](const std::string& name) {
+      return is_asset(name) && changed.contains(kind_of_asset(name)) &&
+             !std::ranges::binary_search(assets_, name) && !request.own_assets.contains(name);
+    });
+    refuse_beside(stale);
+  }
+
+  // A configuration that is not the live model's own was written for other weights than these.
+  void fit_config(Store& files, const std::vector<std::string>& staying) {
+    const bool is_copied = std::ranges::binary_search(assets_, kConfig);
+    if (made_.contains(kConfig) || (!is_copied && !std::ranges::binary_search(staying, kConfig)))
+      return;
+    const std::string& folder = is_copied ? assets_folder_ : request.path;
+    const std::string config = text_of(files, folder, kConfig);
+    std::optional<DType> dtype = request.weights_dtype;
+    // Many programs keep settings of their own in a config.json.
+    if (is_copied || !config_text(config, "model_type").empty()) {
+      refuse_hidden_weights(files, folder, config);
+      if (!dtype) dtype = changed_dtype(files, folder, config);
+    }
+    if (dtype) made_[kConfig] = config_with_dtype(config, *dtype);
+  }
+
+  // Names that differ from the source's own are what a policy has asked for.
+  void refuse_hidden_weights(Store& files, const std::string& folder,
+                             const std::string& config) const {
+    if (request.whole_snapshot || is_same_file(folder, source_folder_)) return;
+    const std::set<std::string> names = weight_names_in(files, folder);
+    if (are_named_otherwise(tensors_, names)) {
+      fail<UsageError>(
+          "{}: names such as {} are unlike those of the weights in {}, such as {}, so "
+          "from_pretrained() would not find them. Rename them with a policy, or write them as they "
+          "are with {}",
+          printable(request.path), quote(tensors_.front().name), printable(folder),
+          quote(*names.begin()), whole_snapshot_option());
+    }
+    const std::string prefix = hiding_prefix(tensors_, names, config);
+    if (prefix.empty()) return;
+    fail<UsageError>(
+        "{}: the names start with {}, unlike those of the weights in {}, so from_pretrained() "
+        "would find none of them. {} the rule `strip_prefix: {}`, or write them as they are with "
+        "{}",
+        printable(request.path), quote(prefix + "."), printable(folder),
+        request.source.empty() ? "Save the model that lies under that name, convert with"
+                               : "Give a policy with",
+        printable(prefix), whole_snapshot_option());
+  }
+
+  // from_pretrained() casts the weights to the dtype that the configuration names, if it names one.
+  std::optional<DType> changed_dtype(Store& files, const std::string& folder,
+                                     const std::string& config) const {
+    std::string name = config_text(config, "dtype");
+    if (name.empty()) name = config_text(config, "torch_dtype");
+    const std::optional<DType> stated = parse_dtype(name);
+    if (!stated || is_quantized(config)) return std::nullopt;
+    const std::optional<DType> better = better_dtype(tensors_, *stated);
+    // A model that is only written again keeps the configuration that its author gave it.
+    if (better && is_same_file(folder, source_folder_) &&
+        better_dtype(weights_in(files, folder), *stated) == better)
+      return std::nullopt;
+    return better;
+  }
+
+  void complete(Store& files, const std::vector<std::string>& /*receipts*/) override {
+    for (const std::string& name : assets_) {
+      if (name.starts_with(kTemplateFolder)) files.make_directories(path_of(kTemplateFolder));
+      copy_file(files, path_inside(assets_folder_, name, assets_folder_), path_of(name),
+                request.sync);
+      if (request.sync && name.starts_with(kTemplateFolder))
+        files.sync_directory(path_of(kTemplateFolder));
+    }
+    for (const auto& [name, text] : made_) write_small_file(files, name, text);
+    if (file_count() == 1) return;
+    std::int64_t total = 0;
+    std::string places;
+    for (std::size_t index = 0; index < file_count(); ++index) {
+      for (const NamedEntry& tensor : tensors_in(index)) {
+        total += size_in_bytes(tensor);
+        places += fmt::format("{}\n    {}: \"{}\"", places.empty() ? "" : ",",
+                              json_string(tensor.name, request.path), file_name(index, {}));
+      }
+    }
+    if (std::ssize(places) > kMaxHeaderSize - kIndexFrame) {
+      fail<FormatError>("{}: the tensors' names need an index of over {} bytes, which is not read",
+                        printable(request.path), kMaxHeaderSize);
+    }
+    write_small_file(
+        files, "model.safetensors.index.json",
+        fmt::format(
+            "{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{{}\n  }}\n}}\n",
+            total, places));
+  }
+
+  std::vector<NamedEntry> tensors_;
+  std::vector<std::size_t> starts_{0};
+  std::string source_folder_;
+  std::string assets_folder_;
+  // The assets that are copied from that folder, and the text of those that are made.
+  std::vector<std::string> assets_;
+  std::map<std::string, std::string> made_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace
+}  // namespace safetensors
+
+std::unique_ptr<Writer> make_hf_writer(const WriteRequest& request) {
+  return std::make_unique<safetensors::HfWriter>(request);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,95 @@
+#include "formats/hf/model_config.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace shardwright::safetensors {
+namespace {
+
+constexpr std::string_view kJsonSpace = " \t\r\n";
+
+// Splits the first token off some JSON: a string with its quotes, a word, or one other character.
+std::string_view take_token(std::string_view& json) {
+  std::size_t size = 1;
+  if (json[0] == '"') {
+    while (size < json.size() && json[size] != '"') size += json[size] == '\\' ? 2 : 1;
+    ++size;
+  } else if (json.starts_with("null")) {
+    size = 4;
+  }
+  const std::string_view token = json.substr(0, size);
+  json.remove_prefix(token.size());
+  return token;
+}
+
+}  // namespace
+
+bool is_model_dtype(DType dtype) {
+  constexpr std::array kModelTypes{DType::float16, DType::bfloat16, DType::float32, DType::float64};
+  return std::ranges::count(kModelTypes, dtype) > 0;
+}
+
+std::string config_text(std::string_view config, std::string_view key) {
+  const std::string quoted = fmt::format("\"{}\"", key);
+  std::string_view previous;
+  bool is_wanted = false;
+  for (std::int64_t depth = 0; !config.empty();) {
+    const std::string_view token = take_token(config);
+    if (token == "[" || kJsonSpace.find(token[0]) != kJsonSpace.npos) continue;
+    if (is_wanted) return token[0] == '"' ? std::string(token.substr(1, token.size() - 2)) : "";
+    if (token == "{") ++depth;
+    if (token == "}") --depth;
+    is_wanted = depth == 1 && token == ":" && previous == quoted;
+    previous = token;
+  }
+  return {};
+}
+
+bool is_cut_short(std::string_view json) {
+  std::int64_t depth = 0;
+  while (!json.empty()) {
+    const char first = take_token(json)[0];
+    if (first == '{' || first == '[') ++depth;
+    if (first == '}' || first == ']') --depth;
+  }
+  return depth > 0;
+}
+
+// The text is edited and not parsed, since Python writes NaN and Infinity, which JSON lacks.
+std::string config_with_dtype(std::string_view config, DType dtype) {
+  const std::size_t start = config.find_first_not_of(kJsonSpace);
+  if (!is_model_dtype(dtype) || start == config.npos || config[start] != '{')
+    return std::string(config);
+
+  const std::string name = fmt::format("\"{}\"", to_string(dtype));
+  std::string edited;
+  std::vector<std::string_view> parents;  // The key of each open object.
+  std::string_view key;
+  std::string_view previous;
+  bool is_stated = false;
+  bool has_members = false;
+  while (!config.empty()) {
+    const std::string_view token = take_token(config);
+    const bool is_dtype = previous == ":" && (key == "\"dtype\"" || key == "\"torch_dtype\"") &&
+                          (token[0] == '"' || token == "null") &&
+                          std::ranges::count(parents, "\"quantization_config\"") == 0;
+    edited += is_dtype ? std::string_view(name) : token;
+    if (kJsonSpace.find(token[0]) != kJsonSpace.npos) continue;
+    is_stated = is_stated || (is_dtype && parents.size() == 1);
+    has_members = has_members || token == ":";
+    if (token == ":") key = previous;
+    if (token == "{") parents.push_back(key);
+    if (token == "}" && !parents.empty()) parents.pop_back();
+    previous = token;
+  }
+  // Transformers reads this spelling both before and after version 5.
+  if (!is_stated)
+    edited.insert(start + 1,
+                  fmt::format("\n  \"torch_dtype\": {}{}", name, has_members ? "," : ""));
+  return edited;
+}
+
+}  // namespace shardwright::safetensors
