@@ -2,7 +2,7 @@
 
 namespace shardwright {
 
-// expand_path() has refused every URL, so what is left is a path of a mounted file system.
+// Mounted file systems are the only store.
 Store& Stores::at(const std::string& /*path*/) const {
   return only_ != nullptr ? *only_ : posix_store();
 }

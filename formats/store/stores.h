@@ -15,7 +15,7 @@ class Stores {
   /// Sends every path to one store, which must outlive this. Tests use it to inject faults.
   Stores(Store& only) : only_(&only) {}  // NOLINT(google-explicit-constructor)
 
-  /// `path` has been through expand_path(). The store outlives every job.
+  /// Never fails: a path that no store serves is refused by expand_path().
   Store& at(const std::string& path) const;
 
  private:

@@ -181,8 +181,8 @@ std::string inspect_json(const std::string& path, const Catalog& catalog, const 
 
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group) {
   Output output;
-  OrderReader::Versions versions;
-  Catalog catalog = open_together(group.communicator(), posix_store(), arguments.source, versions);
+  Job job(group.communicator());
+  Catalog catalog = open_together(job, arguments.source);
   group.communicator().together("applying the policy", [&] {
     if (group.rank() != 0) return;
     catalog = policy.rules().apply(std::move(catalog));

@@ -150,10 +150,10 @@ std::string load_json(const std::string& path, const LoadReport& report,
 Output load(const Arguments& arguments, const Policy& policy, const Group& group) {
   Communicator& communicator = group.communicator();
   const Device device = arguments.device == "cuda" ? cuda_device(group) : Device();
-  OrderReader::Versions versions;
-  Catalog model = open_together(communicator, posix_store(), arguments.source, versions);
+  Job job(communicator);
+  Catalog model = open_together(job, arguments.source);
   if (!arguments.like.empty()) {
-    Value like = open_together(communicator, posix_store(), arguments.like, versions).root;
+    Value like = open_together(job, arguments.like).root;
     require_match(communicator, model, like, arguments.source, policy.rules());
     model.root = std::move(like);
   }

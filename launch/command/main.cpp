@@ -55,7 +55,7 @@ int run_command(int argc, char** argv, const Group& group) {
   }
   if (line.run != nullptr)
     line.arguments.source =
-        newest_step_together(group.communicator(), posix_store(), arguments.source);
+        newest_step_together(group.communicator(), Stores().at(arguments.source), arguments.source);
   group.communicator().progress().set_display(make_progress_display(arguments.progress));
   const Output output =
       line.run != nullptr ? line.run(arguments, policy, group) : Output{line.help};

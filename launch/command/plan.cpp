@@ -143,11 +143,13 @@ std::string plan_json(const std::vector<PlannedTensor>& tensors,
   return format_json(json);
 }
 
+Catalog open_alone(const std::string& path) { return open_checkpoint(Stores().at(path), path); }
+
 Output suggest(const Arguments& arguments) {
   if (arguments.like.empty() || !arguments.policy.empty() || !arguments.select.empty())
     fail<UsageError>("--suggest needs --like, and takes no --policy or --select");
-  const Suggestion suggestion = suggest_policy(open_checkpoint(posix_store(), arguments.source),
-                                               open_checkpoint(posix_store(), arguments.like));
+  const Suggestion suggestion =
+      suggest_policy(open_alone(arguments.source), open_alone(arguments.like));
   Output output{arguments.json ? format_json({{"policy", suggestion.yaml},
                                               {"is_complete", suggestion.is_complete}})
                                : suggestion.yaml};
@@ -158,22 +160,22 @@ Output suggest(const Arguments& arguments) {
 }
 
 Output plan_alone(const Arguments& arguments, const PolicyRules& policy, int ranks) {
-  Store& files = posix_store();
-  const Catalog source = policy.apply(open_checkpoint(files, arguments.source));
+  const Catalog source = policy.apply(open_alone(arguments.source));
   Output output;
   const Group alone;
-  const Likeness target = arguments.like.empty()
-                              ? Likeness{source.root}
-                              : shape_like(alone.communicator(), files, source, arguments.source,
-                                           arguments.like, policy, output.warnings);
-  const std::vector<PlannedTensor> tensors = plan_tensors(target, source, policy, ranks);
   const int threads = std::max(arguments.threads, 1);
-  Engine engine(files, {arguments.memory, threads, !arguments.no_verify});
+  Job job(alone.communicator(), {}, {arguments.memory, threads, !arguments.no_verify});
+  const Likeness target =
+      arguments.like.empty()
+          ? Likeness{source.root}
+          : shape_like(job, source, arguments.source, arguments.like, policy, output.warnings);
+  const std::vector<PlannedTensor> tensors = plan_tensors(target, source, policy, ranks);
+
   std::vector<PlannedRank> planned;
   const int count = std::min(ranks, kMostPlannedRanks);
   for (int i = 0; i < count; ++i)
     planned.push_back(
-        plan_rank(tensors, i * (ranks - 1) / std::max(count - 1, 1), engine, threads));
+        plan_rank(tensors, i * (ranks - 1) / std::max(count - 1, 1), job.engine(), threads));
   output.text = (arguments.json ? plan_json : plan_text)(tensors, planned, ranks);
   return output;
 }

@@ -52,7 +52,7 @@ nb::tuple load_into(const Caller& caller, nb::handle wire, nb::handle path, nb::
   const std::string source = from_text(path);
   const LoadOptions how = loading(caller, options);
   LoadReport report;
-  without_python(caller, [&] { report = load_target(posix_store(), target, source, how); });
+  without_python(caller, [&] { report = load_target({}, target, source, how); });
   return nb::make_tuple(to_wire(state), fields_of(report));
 }
 
@@ -75,7 +75,7 @@ nb::object save_to(const Caller& caller, nb::handle wire, nb::handle path,
   const std::string destination = from_text(path);
   const SaveOptions how = saving(caller, options);
   return start_save(caller, wire, [&](const Dict& state) {
-    return Save({posix_store(), [&] { return state; }, destination, how});
+    return Save({{}, [&] { return state; }, destination, how});
   });
 }
 

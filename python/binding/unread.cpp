@@ -35,11 +35,9 @@ class UnreadCheckpoint {
     const std::string source = absolute_path(from_text(path));
     const Caller alone;
     without_python(alone, [&] {
-      Communicator& group = alone.group.communicator();
-      const auto engine = start_engine(group);
-      Fetcher fetcher(group, posix_store(), *engine, ReadMode::direct);
-      catalog_ = open_checkpoint(posix_store(), source);
-      apply_and_check(policy, catalog_, fetcher);
+      Job job(alone.group.communicator());
+      catalog_ = open_checkpoint(job.stores().at(source), source);
+      apply_and_check(policy, catalog_, job);
     });
   }
 
@@ -60,18 +58,19 @@ class UnreadCheckpoint {
       if (!complaint.empty()) throw MismatchError(complaint);
 
       Communicator& group = alone.group.communicator();
-      const auto engine = start_engine(group);
+      Job job(group);
+      Engine& engine = job.engine();
       std::vector<Piece> pieces;
       for (std::size_t i = 0; i < boxes.size(); ++i) {
         const auto& [name, source, offset, target] = boxes[i];
         const auto& tensor = target.value.as<Tensor>();
         require_distinct_elements(tensor, name);
-        engine->set_name(*entries[i].entry, name);
-        engine->use(tensor.device());
-        engine->collect(*entries[i].entry, {offset, tensor.shape()}, tensor, pieces);
+        engine.set_name(*entries[i].entry, name);
+        engine.use(tensor.device());
+        engine.collect(*entries[i].entry, {offset, tensor.shape()}, tensor, pieces);
       }
-      group.together("reading", [&] { engine->run(engine->prepare(std::move(pieces))); });
-      join_costs(group, *engine);
+      group.together("reading", [&] { engine.run(engine.prepare(std::move(pieces))); });
+      join_costs(group, engine);
     });
   }
 

@@ -276,7 +276,7 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
 }
 
 SaveTask Run::task_for(std::int64_t step, const Dict& state) const {
-  return {.files = files_,
+  return {.stores = files_,
           .state =
               [&state, step] {
                 if (step < 0) fail<UsageError>("a step cannot be negative, as {} is", step);

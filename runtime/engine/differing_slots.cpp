@@ -69,17 +69,17 @@ class Comparison {
 
 }  // namespace
 
-std::vector<bool> find_differing(Fetcher& fetcher, const std::vector<SlotPair>& pairs) {
-  Comparison comparison(fetcher.engine(), pairs);
-  while (fetcher.group().any("comparing tensors", !comparison.is_over())) {
-    fetcher.run(fetcher.prepare([&] { return comparison.collect_next(); }));
+std::vector<bool> find_differing(Job& job, const std::vector<SlotPair>& pairs) {
+  Comparison comparison(job.engine(), pairs);
+  while (job.group().any("comparing tensors", !comparison.is_over())) {
+    job.run(job.prepare([&] { return comparison.collect_next(); }));
     comparison.compare_fetched();
   }
   return comparison.result();
 }
 
-std::vector<bool> find_differing_together(Fetcher& fetcher, const std::vector<SlotPair>& pairs) {
-  Communicator& group = fetcher.group();
+std::vector<bool> find_differing_together(Job& job, const std::vector<SlotPair>& pairs) {
+  Communicator& group = job.group();
   std::vector<SlotPair> own;
   std::vector<std::size_t> pair_of;
   for (std::size_t i = 0; i < pairs.size(); ++i) {
@@ -90,7 +90,7 @@ std::vector<bool> find_differing_together(Fetcher& fetcher, const std::vector<Sl
       pair_of.push_back(i);
     }
   }
-  const std::vector<bool> own_differs = find_differing(fetcher, own);
+  const std::vector<bool> own_differs = find_differing(job, own);
   const auto list_own = [&] {
     BinaryWriter out;
     for (std::size_t i = 0; i < own.size(); ++i) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/engine/exchange/fetcher.h"
+#include "runtime/engine/job.h"
 
 namespace shardwright {
 
@@ -12,10 +12,10 @@ struct SlotPair {
 };
 
 /// Collective; each rank has pairs of its own. For each, whether the two differ in any bit.
-std::vector<bool> find_differing(Fetcher& fetcher, const std::vector<SlotPair>& pairs);
+std::vector<bool> find_differing(Job& job, const std::vector<SlotPair>& pairs);
 
 /// The same for pairs that all ranks list alike. Each rank takes an equal part of every pair, and
 /// all get the same answer.
-std::vector<bool> find_differing_together(Fetcher& fetcher, const std::vector<SlotPair>& pairs);
+std::vector<bool> find_differing_together(Job& job, const std::vector<SlotPair>& pairs);
 
 }  // namespace shardwright

@@ -6,19 +6,14 @@
 
 namespace shardwright {
 
-std::unique_ptr<Engine> start_engine(Communicator& group, Store& files, std::int64_t memory,
-                                     int threads, bool verify) {
+Job::Job(Communicator& group, Stores stores, const JobOptions& options)
+    : group_(group), stores_(stores), mode_(options.read) {
   const int share = group.topology().threads;
-  std::unique_ptr<Engine> engine;
   group.together("starting", [&] {
-    engine = std::make_unique<Engine>(files, EngineOptions{memory, threads > 0 ? threads : share,
-                                                           verify, [&group] { group.pulse(); }});
+    engine_ = std::make_unique<Engine>(
+        stores, EngineOptions{options.memory, options.threads > 0 ? options.threads : share,
+                              options.verify, [&group] { group.pulse(); }});
   });
-  return engine;
-}
-
-std::unique_ptr<Engine> start_engine(Communicator& group) {
-  return start_engine(group, posix_store(), kDefaultMemory, 0, true);
 }
 
 std::string finish_reading(Engine& engine, RankCost known, bool shares_all_sums) {

@@ -7,7 +7,7 @@
 
 namespace shardwright {
 
-void probe_small_frames(Engine& engine, Store& files, const std::vector<Piece>& pieces) {
+void probe_small_frames(Engine& engine, Stores stores, const std::vector<Piece>& pieces) {
   // Records are padded to 64 bytes, so sizes that are this near may be of one kind of tensor.
   constexpr std::int64_t kNear = 128;
   // Views that were saved with their whole storage have wrappings of every size.
@@ -25,7 +25,8 @@ void probe_small_frames(Engine& engine, Store& files, const std::vector<Piece>& 
   while (largest.size() > kMostProbes) largest.erase(std::prev(largest.end()));
   for (const auto& [size, piece] : largest) {
     // Another rank reads what this one cannot see.
-    if (files.kind(piece->source.file->path) == PathKind::missing) continue;
+    if (stores.at(piece->source.file->path).kind(piece->source.file->path) == PathKind::missing)
+      continue;
     try {
       engine.resolve(piece->source.frame, *piece->source.file);
     } catch (const FormatError& error) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/store/store.h"
+#include "formats/store/stores.h"
 #include "runtime/engine/local/engine.h"
 
 namespace shardwright {
@@ -11,6 +11,6 @@ namespace shardwright {
 /// Reading every header first would double the requests. But what wraps a plain tensor has nearly
 /// the same size throughout a checkpoint, and a tensor subclass takes more, so it is enough to try
 /// one frame for each size of wrapping.
-void probe_small_frames(Engine& engine, Store& files, const std::vector<Piece>& pieces);
+void probe_small_frames(Engine& engine, Stores stores, const std::vector<Piece>& pieces);
 
 }  // namespace shardwright

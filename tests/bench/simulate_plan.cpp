@@ -127,7 +127,7 @@ Json simulate_plan(const Json& request) {
     constexpr std::string_view kPlanned = "the plan is ready";
     try {
       load_catalog(
-          files, [&](Fetcher&) { return open_native_tables(index, "index.h5"); }, {&target}, "",
+          files, [&](Job&) { return open_native_tables(index, "index.h5"); }, {&target}, "",
           {.threads = 1}, [&](const LoadReport&) { throw Error(std::string(kPlanned)); });
     } catch (const Error& error) {
       if (error.what() != kPlanned) throw;

@@ -83,14 +83,14 @@ CopySum sum_share(const File& file, std::int64_t index, std::int64_t shares, Com
 }
 
 // The ranks that see one copy divide it among them, in their order.
-std::string sum_own_copies(const Sightings& copied, Store& files, Communicator& group) {
+std::string sum_own_copies(const Sightings& copied, Stores stores, Communicator& group) {
   BinaryWriter out;
   for (const auto& [path, seen] : copied) {
     const auto own =
         std::ranges::find(seen, static_cast<std::uint64_t>(group.rank()), &Sighting::rank);
     if (own == seen.end()) continue;
     const auto index = std::ranges::count(seen.begin(), own, own->version, &Sighting::version);
-    const auto file = files.open(std::string(path));
+    const auto file = stores.at(std::string(path)).open(std::string(path));
     CopySum sum;
     if (std::ranges::any_of(seen, &Sighting::needs_whole)) {
       sum = sum_share(*file, index, std::ranges::count(seen, own->version, &Sighting::version),
@@ -125,7 +125,7 @@ void require_equal_sums(const Sightings& copied, const std::vector<std::string>&
 
 }  // namespace
 
-void require_equal_copies(Communicator& group, Store& files, Engine& engine,
+void require_equal_copies(Communicator& group, Stores stores, Engine& engine,
                           const std::vector<Piece>& pieces) {
   const auto list_versions = [&] {
     BinaryWriter out;
@@ -134,7 +134,7 @@ void require_equal_copies(Communicator& group, Store& files, Engine& engine,
     for (const Piece& piece : pieces) {
       const SourceFile* source = piece.source.file.get();
       if (!seen.insert(source).second || !paths.insert(source->path).second) continue;
-      if (files.kind(source->path) == PathKind::missing) continue;
+      if (stores.at(source->path).kind(source->path) == PathKind::missing) continue;
       // The file itself, and not what a compressed record in it decodes to.
       const auto file = engine.open({source->path, source->version});
       // Mounts of one remote file may give it different versions, though it is no copy.
@@ -151,7 +151,7 @@ void require_equal_copies(Communicator& group, Store& files, Engine& engine,
   Sightings copied;
   add_sightings(encoded, copied);
   group.round(
-      kComparingCopies, [&] { return sum_own_copies(copied, files, group); },
+      kComparingCopies, [&] { return sum_own_copies(copied, stores, group); },
       [&](std::vector<std::string>& sums) {
         require_equal_sums(copied, sums);
         return std::string();

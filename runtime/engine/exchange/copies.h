@@ -11,7 +11,7 @@ namespace shardwright {
 ///
 /// Copies are compared whole. Samples are enough where the catalog has the payload's checksums,
 /// where all ranks reach the file over a network, or where the engine is told not to verify.
-void require_equal_copies(Communicator& group, Store& files, Engine& engine,
+void require_equal_copies(Communicator& group, Stores stores, Engine& engine,
                           const std::vector<Piece>& pieces);
 
 }  // namespace shardwright

@@ -41,12 +41,13 @@ struct Parcel {
   std::byte* place_in_target(Device device) const;
 };
 
+/// File::version() of some files, by path.
+using FileVersions = std::unordered_map<std::string, std::uint64_t>;
+
 /// Turns orders back into pieces, which it must outlive.
 class OrderReader {
  public:
-  /// File::version() of the files from which the catalog was read, by path.
-  using Versions = std::unordered_map<std::string, std::uint64_t>;
-  explicit OrderReader(const Versions& versions) : versions_(versions) {}
+  explicit OrderReader(const FileVersions& versions) : versions_(versions) {}
 
   /// Appends the pieces that fill the order's message at `message`.
   void append_pieces(const Order& order, std::byte* message, Device device,
@@ -59,7 +60,7 @@ class OrderReader {
                                                    const std::optional<Encoding>& encoding = {});
 
  private:
-  const Versions& versions_;
+  const FileVersions& versions_;
   std::map<std::pair<std::string, std::optional<Encoding>>, std::shared_ptr<const SourceFile>>
       files_;
   std::map<std::pair<const SourceFile*, std::string>, std::shared_ptr<const Frame>> frames_;

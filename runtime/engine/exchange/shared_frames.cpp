@@ -95,15 +95,15 @@ class Switchboard {
 
 }  // namespace
 
-void resolve_frames_together(Communicator& group, Store& files, Engine& engine, OrderReader& reader,
-                             const std::set<std::string>& hidden,
+void resolve_frames_together(Communicator& group, Stores stores, Engine& engine,
+                             OrderReader& reader, const std::set<std::string>& hidden,
                              const std::function<std::vector<Piece*>()>& pieces) {
   std::map<std::string, std::vector<Piece*>> waiting;
   const auto ask = [&] {
     for (Piece* piece : pieces()) waiting[question_about(piece->source)].push_back(piece);
     BinaryWriter seen;
     for (const std::string& path : hidden) {
-      if (files.kind(path) != PathKind::missing) seen.text(path);
+      if (stores.at(path).kind(path) != PathKind::missing) seen.text(path);
     }
     BinaryWriter out;
     out.text(seen.bytes());

@@ -11,8 +11,8 @@ namespace shardwright {
 /// Collective. Gives the `pieces` that have large frames their real layouts, so that they can be
 /// cut where their bytes really are. One rank that sees the file reads each header, for all that
 /// need it. `hidden` has the files that some rank cannot see.
-void resolve_frames_together(Communicator& group, Store& files, Engine& engine, OrderReader& reader,
-                             const std::set<std::string>& hidden,
+void resolve_frames_together(Communicator& group, Stores stores, Engine& engine,
+                             OrderReader& reader, const std::set<std::string>& hidden,
                              const std::function<std::vector<Piece*>()>& pieces);
 
 }  // namespace shardwright

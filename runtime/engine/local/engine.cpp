@@ -41,8 +41,8 @@ class CountingSource final : public ByteSource {
 
 }  // namespace
 
-Engine::Engine(Store& file_system, EngineOptions options)
-    : options_(std::move(options)), files_(file_system, options_.memory) {
+Engine::Engine(Stores stores, EngineOptions options)
+    : options_(std::move(options)), files_(stores, options_.memory) {
   if (options_.memory < kLeastMemory) {
     fail<UsageError>("the memory budget is {} bytes, but must be at least 1 MiB", options_.memory);
   }

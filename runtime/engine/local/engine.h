@@ -34,7 +34,7 @@ struct Extent {
 /// Moves all payload, for one job on one rank. Not collective, and for one caller at a time.
 class Engine {
  public:
-  Engine(Store& file_system, EngineOptions options);
+  Engine(Stores stores, EngineOptions options);
 
   /// Tells what messages should call an entry.
   void set_name(const Entry& entry, std::string_view name) { names_.try_emplace(&entry, name); }

@@ -5,8 +5,8 @@
 
 namespace shardwright {
 
-OpenFiles::OpenFiles(Store& file_system, std::int64_t decoder_memory)
-    : file_system_(file_system), decoders_(std::make_shared<DecoderCache>(decoder_memory)) {}
+OpenFiles::OpenFiles(Stores stores, std::int64_t decoder_memory)
+    : stores_(stores), decoders_(std::make_shared<DecoderCache>(decoder_memory)) {}
 
 std::shared_ptr<const File> OpenFiles::get(const SourceFile& source) {
   std::shared_ptr<const File> file = get_stored(source);
@@ -18,7 +18,7 @@ std::shared_ptr<const File> OpenFiles::get_stored(const SourceFile& source) {
   Known& known = known_.try_emplace(source.path, Known{source.version}).first->second;
   if (known.file) return known.file;
   lock.unlock();  // Opening may take long, and other threads have other files to open.
-  std::shared_ptr<const File> file = file_system_.open(source.path);
+  std::shared_ptr<const File> file = stores_.at(source.path).open(source.path);
   lock.lock();
   if (known.version != 0 && known.version != file->version()) {
     fail<IoError>("{}: changed while it was being read", printable(source.path));

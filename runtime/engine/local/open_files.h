@@ -6,7 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "formats/store/store.h"
+#include "formats/store/stores.h"
 
 namespace shardwright {
 
@@ -20,7 +20,7 @@ class OpenFiles {
   static constexpr std::size_t kMostOpen = 256;
 
   /// `decoder_memory` bounds what is kept of encoded sources between reads.
-  OpenFiles(Store& file_system, std::int64_t decoder_memory);
+  OpenFiles(Stores stores, std::int64_t decoder_memory);
 
   /// Throws if the file is not the one that the catalog, or an earlier call, saw. An encoded source
   /// opens as a file of its decoded bytes.
@@ -40,7 +40,7 @@ class OpenFiles {
 
   std::shared_ptr<const File> get_stored(const SourceFile& source);
 
-  Store& file_system_;
+  Stores stores_;
   std::shared_ptr<DecoderCache> decoders_;
   std::atomic<bool> has_remote_ = false;
   std::mutex mutex_;

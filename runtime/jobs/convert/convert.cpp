@@ -112,20 +112,19 @@ std::string require_one_outline(std::vector<std::string>& outlines) {
 
 }  // namespace
 
-SaveReport convert_checkpoint(Store& files, const std::string& source,
+SaveReport convert_checkpoint(Stores stores, const std::string& source,
                               const std::string& destination, const ConvertOptions& options) {
   Flight::finish_saves_to(options.output.group, source);
   const Stopwatch stopwatch;
   const SaveOptions& output = options.output;
   Communicator& group = output.group.communicator();
-  const std::unique_ptr<Engine> engine =
-      start_engine(group, files, output.memory, output.threads, options.verify);
+  Job job(group, stores, {output.memory, output.threads, options.verify, ReadMode::direct});
 
   WriteRequest request{destination, Catalog{}, options.shards != 0 ? options.shards : group.size()};
   request.source = source;
   request.weights_dtype = options.dtype;
-  Fetcher fetcher(group, files, *engine, ReadMode::direct);
-  OpenedFolder folder = open_folder_together(group, files, source, destination, fetcher.versions);
+
+  OpenedFolder folder = open_folder_together(job, source, destination);
   std::vector<std::string> warnings;
   group.together("looking for what would be lost", [&] {
     // A selection, or a model to go by, says which part of the source is wanted.
@@ -134,7 +133,7 @@ SaveReport convert_checkpoint(Store& files, const std::string& source,
   });
   request.catalog = std::move(folder.catalog);
   warnings.insert(warnings.end(), request.catalog.losses.begin(), request.catalog.losses.end());
-  renew_ties(fetcher, request.catalog);
+  renew_ties(job, request.catalog);
   group.together("starting", [&] {
     if (request.shards < 1 || request.shards > limits::kRanks) {
       fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
@@ -142,11 +141,11 @@ SaveReport convert_checkpoint(Store& files, const std::string& source,
   });
   const std::string_view format = chosen_format(output.format, destination);
   const bool unwraps = should_unwrap(request.catalog, format, options);
-  apply_and_check(options.policy, request.catalog, fetcher);
+  apply_and_check(options.policy, request.catalog, job);
   if (!options.like.empty()) {
-    request.catalog.root = shape_like(group, files, request.catalog, source, options.like,
-                                      options.policy.rules(), warnings)
-                               .root;
+    request.catalog.root =
+        shape_like(job, request.catalog, source, options.like, options.policy.rules(), warnings)
+            .root;
   }
   const auto plan_output = [&] {
     if (options.like.empty()) require_scales_follow(request.catalog);
@@ -163,9 +162,9 @@ SaveReport convert_checkpoint(Store& files, const std::string& source,
   };
   group.round("planning the output", plan_output, require_one_outline);
 
-  SaveReport report = WriteJob(files, *engine, request, output, Holders::any_rank, {},
-                               {.warnings = std::move(warnings)})
-                          .run(group);
+  SaveReport report =
+      WriteJob(job, request, output, Holders::any_rank, {}, {.warnings = std::move(warnings)})
+          .run();
   report_casts(request.catalog.root, report);
   report.seconds = stopwatch.seconds();
   return report;
@@ -173,7 +172,7 @@ SaveReport convert_checkpoint(Store& files, const std::string& source,
 
 SaveReport convert(const std::string& source, const std::string& destination,
                    const ConvertOptions& options) {
-  return convert_checkpoint(posix_store(), source, destination, options);
+  return convert_checkpoint({}, source, destination, options);
 }
 
 }  // namespace shardwright

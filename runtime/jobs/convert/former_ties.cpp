@@ -8,7 +8,7 @@
 
 namespace shardwright {
 
-void renew_ties(Fetcher& fetcher, Catalog& catalog) {
+void renew_ties(Job& job, Catalog& catalog) {
   std::vector<SlotPair> pairs;
   for (const auto& [copy, first] : catalog.former_ties) {
     if (copy->dtype != first->dtype || copy->shape != first->shape || !copy->defect().empty() ||
@@ -17,7 +17,7 @@ void renew_ties(Fetcher& fetcher, Catalog& catalog) {
     pairs.push_back({first, copy, Box::whole(copy->shape)});
   }
   catalog.former_ties.clear();
-  const std::vector<bool> differs = find_differing_together(fetcher, pairs);
+  const std::vector<bool> differs = find_differing_together(job, pairs);
   std::unordered_map<EntryPtr, EntryPtr> firsts;
   for (std::size_t i = 0; i < pairs.size(); ++i) {
     if (!differs[i]) firsts.emplace(pairs[i].second, pairs[i].first);

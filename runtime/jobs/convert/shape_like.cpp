@@ -11,15 +11,16 @@
 
 namespace shardwright {
 
-Likeness shape_like(Communicator& group, Store& files, const Catalog& source,
-                    const std::string& path, const std::string& like, const PolicyRules& policy,
+Likeness shape_like(Job& job, const Catalog& source, const std::string& path,
+                    const std::string& like, const PolicyRules& policy,
                     std::vector<std::string>& warnings) {
+  Communicator& group = job.group();
   const MatchContext context{source, policy};
   Value model;
   Matching matching;
   group.together("matching names", [&] {
     model =
-        target_like(open_checkpoint(files, like).root,
+        target_like(open_checkpoint(job.stores().at(like), like).root,
                     [](const std::string&, const EntryPtr& entry) { return StoredTensor(entry); });
     matching = match_target({&model.as<Dict>()}, context);
   });

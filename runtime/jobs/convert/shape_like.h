@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/store/store.h"
-#include "runtime/group/communicator.h"
+#include "runtime/engine/job.h"
 #include "runtime/names/policy/policy_rules.h"
 
 namespace shardwright {
@@ -15,8 +15,8 @@ struct Likeness {
 
 /// Collective. Matches `source`, which messages call `path`, to the checkpoint `like` as a load
 /// would to a target, reading no payload.
-Likeness shape_like(Communicator& group, Store& files, const Catalog& source,
-                    const std::string& path, const std::string& like, const PolicyRules& policy,
+Likeness shape_like(Job& job, const Catalog& source, const std::string& path,
+                    const std::string& like, const PolicyRules& policy,
                     std::vector<std::string>& warnings);
 
 }  // namespace shardwright

@@ -4,15 +4,14 @@
 
 namespace shardwright {
 
-std::vector<TreePair> pair_companions(Fetcher& fetcher, Store& files,
-                                      const std::vector<Companion>& first,
+std::vector<TreePair> pair_companions(Job& job, const std::vector<Companion>& first,
                                       const std::vector<Companion>& second,
                                       std::vector<Difference>& differences) {
   std::map<std::string, std::pair<const Companion*, const Companion*>> by_name;
   for (const Companion& companion : first) by_name[companion.name].first = &companion;
   for (const Companion& companion : second) by_name[companion.name].second = &companion;
   const auto tree_of = [&](const Companion& companion) {
-    Value root = open_companion_together(fetcher.group(), files, companion, fetcher.versions).root;
+    Value root = open_companion_together(job, companion).root;
     // Which version of the library wrote a configuration says nothing about the model.
     if (companion.kind == Companion::Kind::json && root.is<Dict>())
       root.as<Dict>().erase("transformers_version");

@@ -2,7 +2,7 @@
 
 #include <shardwright/audit.h>
 
-#include "runtime/engine/exchange/fetcher.h"
+#include "runtime/engine/job.h"
 #include "runtime/jobs/open/open_folder.h"
 
 namespace shardwright {
@@ -16,8 +16,7 @@ struct TreePair {
 
 /// Collective. Opens the companions that both folders have. One that only one folder has is added
 /// to `differences`, unless it is optional.
-std::vector<TreePair> pair_companions(Fetcher& fetcher, Store& files,
-                                      const std::vector<Companion>& first,
+std::vector<TreePair> pair_companions(Job& job, const std::vector<Companion>& first,
                                       const std::vector<Companion>& second,
                                       std::vector<Difference>& differences);
 

@@ -43,15 +43,14 @@ Pairing pair_tensors(const Value& first, const Value& second, std::string_view f
 }
 
 // Collective.
-std::vector<StateDifference> finish_comparing(Fetcher& fetcher, const LiveState& live,
-                                              Pairing pairing) {
+std::vector<StateDifference> finish_comparing(Job& job, const LiveState& live, Pairing pairing) {
   for (const std::string& name : live.compare_replicas().names()) {
     pairing.differences.push_back(
         {name, fmt::format("{} differs between its replicas", quote(name))});
   }
   for (std::size_t i = 0; i < pairing.names.size(); ++i)
-    fetcher.engine().set_name(*pairing.tensors[i].second, pairing.names[i]);
-  const std::vector<bool> differs = find_differing_together(fetcher, pairing.tensors);
+    job.engine().set_name(*pairing.tensors[i].second, pairing.names[i]);
+  const std::vector<bool> differs = find_differing_together(job, pairing.tensors);
   for (std::size_t i = 0; i < differs.size(); ++i) {
     if (differs[i])
       pairing.differences.push_back(
@@ -65,14 +64,13 @@ std::vector<StateDifference> finish_comparing(Fetcher& fetcher, const LiveState&
 std::vector<StateDifference> compare_states(const Dict& first, const Dict& second,
                                             const Group& group) try {
   Communicator& communicator = group.communicator();
-  const auto engine = start_engine(communicator);
-  Fetcher fetcher(communicator, posix_store(), *engine, ReadMode::direct);
-  const LiveState live(fetcher, [&] { return Dict{{"first", first}, {"second", second}}; });
+  Job job(communicator);
+  const LiveState live(job, [&] { return Dict{{"first", first}, {"second", second}}; });
   const Dict& both = live.root().as<Dict>();
   Pairing pairing =
       pair_tensors(both.at("first"), both.at("second"), "the first state", "the second state");
 
-  return finish_comparing(fetcher, live, std::move(pairing));
+  return finish_comparing(job, live, std::move(pairing));
 } catch (const MismatchError& error) {
   return {{"", error.what()}};
 }
@@ -81,12 +79,10 @@ std::vector<StateDifference> compare_with_checkpoint(const Dict& state, const st
                                                      const LoadOptions& options) try {
   Flight::finish_saves_to(options.group, path);
   Communicator& group = options.group.communicator();
-  const auto engine =
-      start_engine(group, posix_store(), options.memory, options.threads, options.verify);
-  Fetcher fetcher(group, posix_store(), *engine, options.read);
-  const LiveState live(fetcher, [&] { return state; });
-  Catalog saved = open_together(group, posix_store(), path, fetcher.versions);
-  apply_and_check(options.policy, saved, fetcher);
+  Job job(group, {}, {options.memory, options.threads, options.verify, options.read});
+  const LiveState live(job, [&] { return state; });
+  Catalog saved = open_together(job, path);
+  apply_and_check(options.policy, saved, job);
   Pairing pairing;
   group.round(
       kPhase,
@@ -102,8 +98,8 @@ std::vector<StateDifference> compare_with_checkpoint(const Dict& state, const st
             "to compare a state with a checkpoint, all ranks need the same path and policy");
       });
 
-  std::vector<StateDifference> differences = finish_comparing(fetcher, live, std::move(pairing));
-  join_costs(group, *engine);
+  std::vector<StateDifference> differences = finish_comparing(job, live, std::move(pairing));
+  join_costs(group, job.engine());
   return differences;
 } catch (const MismatchError& error) {
   return {{"", error.what()}};

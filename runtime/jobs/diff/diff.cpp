@@ -114,19 +114,18 @@ DiffReport diff(const std::string& first, const std::string& second, const DiffO
   for (const std::string& path : {first, second}) Flight::finish_saves_to(options.group, path);
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
-  Store& files = posix_store();
-  const auto engine = start_engine(group, files, options.memory, options.threads, options.verify);
-  Fetcher fetcher(group, files, *engine, ReadMode::direct);
-  OpenedFolder a = open_folder_together(group, files, first, second, fetcher.versions);
-  OpenedFolder b = open_folder_together(group, files, second, first, fetcher.versions);
-  apply_and_check(options.policy, a.catalog, fetcher);
-  apply_and_check({}, b.catalog, fetcher);
+  Job job(group, {}, {options.memory, options.threads, options.verify});
+  Engine* engine = &job.engine();
+  OpenedFolder a = open_folder_together(job, first, second);
+  OpenedFolder b = open_folder_together(job, second, first);
+  apply_and_check(options.policy, a.catalog, job);
+  apply_and_check({}, b.catalog, job);
 
   DiffReport report;
   std::vector<TreePair> trees;
   // A selection asks about one part of the checkpoint, and about nothing beside it.
   if (!group.any("comparing names", !options.policy.rules().select_label().empty()))
-    trees = pair_companions(fetcher, files, a.companions, b.companions, report.differences);
+    trees = pair_companions(job, a.companions, b.companions, report.differences);
   trees.push_back({"", std::move(a.catalog.root), std::move(b.catalog.root)});
   Pairs pairs;
   std::optional<SlotShare> share;

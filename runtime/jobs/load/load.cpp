@@ -20,8 +20,7 @@ namespace shardwright {
 namespace {
 
 // Collective.
-void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
-                        const std::string& path) {
+void require_equal_ties(Job& job, const std::list<Binding>& bindings, const std::string& path) {
   constexpr std::string_view kPhase = "comparing tied tensors";
   const auto refuse = [&](const Binding& binding) {
     fail<MismatchError>(
@@ -31,9 +30,9 @@ void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
   };
   std::vector<SlotPair> pairs;
   std::vector<const Binding*> owners;
-  fetcher.group().together(kPhase, [&] {
+  job.group().together(kPhase, [&] {
     for (const Binding& binding : bindings) {
-      fetcher.engine().set_name(*binding.entry, binding.saved_name);
+      job.engine().set_name(*binding.entry, binding.saved_name);
       if (binding.tied_to == nullptr) continue;
       if (binding.tied_to->entry->shape != binding.entry->shape) refuse(binding);
       for_each_local_shard(binding.tied_to->destination(), [&](const Box& box, const Tensor&) {
@@ -42,8 +41,8 @@ void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
       });
     }
   });
-  const std::vector<bool> differs = find_differing(fetcher, pairs);
-  fetcher.group().together(kPhase, [&] {
+  const std::vector<bool> differs = find_differing(job, pairs);
+  job.group().together(kPhase, [&] {
     for (std::size_t i = 0; i < pairs.size(); ++i) {
       if (differs[i]) refuse(*owners[i]);
     }
@@ -56,16 +55,16 @@ void require_equal_ties(Fetcher& fetcher, const std::list<Binding>& bindings,
   failure.raise();
 }
 
-std::vector<RankCost> fill_target(Fetcher& fetcher, const ExchangePlan& plan,
+std::vector<RankCost> fill_target(Job& job, const ExchangePlan& plan,
                                   const std::list<Binding>& bindings, const std::string& path,
                                   const Stopwatch& stopwatch) try {
   double seconds = 0;
-  fetcher.run(plan, [&] { seconds = stopwatch.seconds(); });
-  RankCost known = fetcher.traffic();
+  job.run(plan, [&] { seconds = stopwatch.seconds(); });
+  RankCost known = job.traffic();
   known.seconds = seconds;
   // Checksums come first, so that damage is not taken for a mismatch.
-  std::vector<RankCost> costs = join_costs(fetcher.group(), fetcher.engine(), known);
-  require_overlaps_agree(fetcher, bindings, path);
+  std::vector<RankCost> costs = join_costs(job.group(), job.engine(), known);
+  require_overlaps_agree(job, bindings, path);
   return costs;
 } catch (const Error&) {
   rethrow_as_partly_overwritten();
@@ -73,23 +72,22 @@ std::vector<RankCost> fill_target(Fetcher& fetcher, const ExchangePlan& plan,
 
 }  // namespace
 
-LoadReport load_catalog(Store& files, const std::function<Catalog(Fetcher&)>& open,
+LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
                         const Target& target, const std::string& path, const LoadOptions& options,
                         const BeforeWriting& before_writing) {
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
-  const std::unique_ptr<Engine> engine =
-      start_engine(group, files, options.memory, options.threads, options.verify);
-  Fetcher fetcher(group, files, *engine, options.read);
+  Job job(group, stores, {options.memory, options.threads, options.verify, options.read});
+  Engine& engine = job.engine();
   const auto fill_now = [&](const Entry& entry, const Value& tensor) {
     std::vector<Piece> pieces;
-    engine->collect(entry, tensor, pieces);
-    engine->synchronize();  // The hook may have work under way.
-    fetcher.fetch_alone(std::move(pieces));
+    engine.collect(entry, tensor, pieces);
+    engine.synchronize();  // The hook may have work under way.
+    job.fetch_alone(std::move(pieces));
   };
-  EarlyFiller early(fetcher, *target.allocator);
+  EarlyFiller early(job, *target.allocator);
 
-  Catalog catalog = open(fetcher);
+  Catalog catalog = open(job);
   const MatchContext context{catalog,
                              options.policy.rules(),
                              group.rank(),
@@ -98,7 +96,7 @@ LoadReport load_catalog(Store& files, const std::function<Catalog(Fetcher&)>& op
                              target.allocator,
                              std::bind_front(&EarlyFiller::fill, &early)};
   Matching matching;
-  apply_and_check(options.policy, catalog, fetcher);
+  apply_and_check(options.policy, catalog, job);
   const ExchangePlan plan = [&] {
     try {
       group.together("matching names", [&] {
@@ -106,10 +104,10 @@ LoadReport load_catalog(Store& files, const std::function<Catalog(Fetcher&)>& op
         early.serve_others();
       });
       agree_on_matching(group, matching, context, path, target.warns_of_unused);
-      require_equal_ties(fetcher, matching.bindings, path);
-      return fetcher.prepare([&] {
-        std::vector<Piece> pieces = collect_bindings(*engine, matching.bindings);
-        probe_small_frames(*engine, files, pieces);
+      require_equal_ties(job, matching.bindings, path);
+      return job.prepare([&] {
+        std::vector<Piece> pieces = collect_bindings(engine, matching.bindings);
+        probe_small_frames(engine, stores, pieces);
         return pieces;
       });
     } catch (const Error&) {
@@ -119,42 +117,40 @@ LoadReport load_catalog(Store& files, const std::function<Catalog(Fetcher&)>& op
     }
   }();
   if (before_writing) group.together("starting to read", [&] { before_writing(matching.report); });
-  matching.report.ranks = fill_target(fetcher, plan, matching.bindings, path, stopwatch);
+  matching.report.ranks = fill_target(job, plan, matching.bindings, path, stopwatch);
   group.together("finishing the load", [&] {
     install_resized(matching.bindings, *target.allocator);
     for (const auto& finisher : matching.finishers) finisher();
   });
   matching.report.format = catalog.format;
-  fetcher.describe(matching.report);
+  job.describe(matching.report);
   gather_warnings(group, matching.report.warnings);
   return std::move(matching.report);
 }
 
-LoadReport load_target(Store& files, const Target& target, const std::string& path,
+LoadReport load_target(Stores stores, const Target& target, const std::string& path,
                        const LoadOptions& options, const BeforeWriting& before_writing) {
   Flight::finish_saves_to(options.group, path);
-  const auto open = [&](Fetcher& fetcher) {
-    return open_together(fetcher.group(), files, path, fetcher.versions);
-  };
-  return load_catalog(files, open, target, path, options, before_writing);
+  const auto open = [&](Job& job) { return open_together(job, path); };
+  return load_catalog(stores, open, target, path, options, before_writing);
 }
 
 LoadReport load(Dict& state, const std::string& path, const LoadOptions& options) {
-  return load_target(posix_store(), {&state, nullptr}, path, options);
+  return load_target({}, {&state, nullptr}, path, options);
 }
 
 LoadReport load(Stateful& target, const std::string& path, const LoadOptions& options) {
-  return load_target(posix_store(), {nullptr, &target}, path, options);
+  return load_target({}, {nullptr, &target}, path, options);
 }
 
 Value read(const std::string& path, const LoadOptions& options) {
   Value whole;
-  load_target(posix_store(), {nullptr, nullptr, &whole}, path, options);
+  load_target({}, {nullptr, nullptr, &whole}, path, options);
   return whole;
 }
 
 void Module::load_state_dict(const Dict& state) {
-  const auto open = [&](Fetcher&) {
+  const auto open = [&](Job&) {
     Catalog catalog{state, "memory"};
     walk(catalog.root, [](const std::string&, Value& node) {
       if (is_tensor(node)) node = StoredTensor(entry_of(node));
@@ -162,7 +158,7 @@ void Module::load_state_dict(const Dict& state) {
     });
     return catalog;
   };
-  load_catalog(posix_store(), open, {nullptr, this}, "the state dict", {});
+  load_catalog({}, open, {nullptr, this}, "the state dict", {});
 }
 
 }  // namespace shardwright

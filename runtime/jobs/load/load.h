@@ -2,12 +2,12 @@
 
 #include <shardwright/checkpoint.h>
 
-#include "formats/store/store.h"
+#include "formats/store/stores.h"
 #include "runtime/state/target/matching.h"
 
 namespace shardwright {
 
-class Fetcher;
+class Job;
 
 /// Ends the message of a load that failed after it had begun to write.
 inline constexpr std::string_view kPartlyOverwritten = "\nThe target is partly overwritten.";
@@ -18,12 +18,12 @@ using BeforeWriting = std::function<void(const LoadReport&)>;
 
 /// Collective. Loads from the catalog that `open`, which is collective too, gives. Messages call it
 /// `path`.
-LoadReport load_catalog(Store& files, const std::function<Catalog(Fetcher&)>& open,
+LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
                         const Target& target, const std::string& path, const LoadOptions& options,
                         const BeforeWriting& before_writing = {});
 
-/// Collective. load(), through a given door.
-LoadReport load_target(Store& files, const Target& target, const std::string& path,
+/// Collective. load(), through given stores.
+LoadReport load_target(Stores stores, const Target& target, const std::string& path,
                        const LoadOptions& options, const BeforeWriting& before_writing = {});
 
 /// A target with the names of the tensors of `root`, each replaced by `make(name, entry)`. Tied

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
+#include <shardwright/error.h>
+
 #include "runtime/engine/differing_slots.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "shard/binary.h"
 
 namespace shardwright {
 
-void apply_and_check(const Policy& policy, Catalog& catalog, Fetcher& fetcher) {
+void apply_and_check(const Policy& policy, Catalog& catalog, Job& job) {
   std::vector<SlotPair> pairs;
   std::vector<const Equality*> claims;
   const auto apply = [&] {
@@ -27,13 +29,13 @@ void apply_and_check(const Policy& policy, Catalog& catalog, Fetcher& fetcher) {
     return outline.empty() ? outline : digest_of(outline);
   };
   const std::string verdict =
-      fetcher.group().round("applying the policy", apply, [](std::vector<std::string>& outlines) {
+      job.group().round("applying the policy", apply, [](std::vector<std::string>& outlines) {
         return std::string(!all_alike(outlines) ? "apart" : outlines[0].empty() ? "" : "together");
       });
   if (verdict.empty()) return;
   const std::vector<bool> differs =
-      (verdict == "together" ? find_differing_together : find_differing)(fetcher, pairs);
-  fetcher.group().together("comparing replicas", [&] {
+      (verdict == "together" ? find_differing_together : find_differing)(job, pairs);
+  job.group().together("comparing replicas", [&] {
     for (std::size_t i = 0; i < claims.size(); ++i) {
       if (differs[i]) throw MismatchError(claims[i]->complaint);
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <utility>
 
 #include "formats/store/paths.h"
 #include "runtime/jobs/open/pooled_store.h"
@@ -39,17 +40,16 @@ void drop_companion_at(Communicator& group, const std::string& path,
 
 }  // namespace
 
-OpenedFolder open_folder_together(Communicator& group, Store& files, const std::string& path,
-                                  const std::string& other_operand,
-                                  OrderReader::Versions& versions) {
-  OrderReader::Versions own;
+OpenedFolder open_folder_together(Job& job, const std::string& path,
+                                  const std::string& other_operand) {
+  Communicator& group = job.group();
+  Store& files = job.stores().at(path);
+  FileVersions earlier = std::exchange(job.versions, {});
   OpenedFolder folder;
-  folder.catalog = open_together(group, files, path, own);
+  folder.catalog = open_together(job, path);
   std::set<std::string> opened;
-  for (const auto& [file, version] : own) {
-    opened.insert(file);
-    versions[file] = version;
-  }
+  for (const auto& file : job.versions) opened.insert(file.first);
+  job.versions.merge(earlier);
   if (!is_one_directory(group, files, path)) return folder;
   PooledStore pooled(group, files);
   folder.companions = find_companions(pooled, folder.catalog, opened);
@@ -57,11 +57,9 @@ OpenedFolder open_folder_together(Communicator& group, Store& files, const std::
   return folder;
 }
 
-Catalog open_companion_together(Communicator& group, Store& files, const Companion& companion,
-                                OrderReader::Versions& versions) {
-  if (companion.kind == Companion::Kind::checkpoint)
-    return open_together(group, files, companion.path, versions);
-  PooledStore pooled(group, files);
+Catalog open_companion_together(Job& job, const Companion& companion) {
+  if (companion.kind == Companion::Kind::checkpoint) return open_together(job, companion.path);
+  PooledStore pooled(job.group(), job.stores().at(companion.path));
   return open_plain_companion(pooled, companion);
 }
 

@@ -13,13 +13,11 @@ struct OpenedFolder {
 
 /// Collective. open_together(), which for a directory also finds the companions that any rank
 /// sees. Whatever is at `other_operand`, such as the job's destination, is none.
-OpenedFolder open_folder_together(Communicator& group, Store& files, const std::string& path,
-                                  const std::string& other_operand,
-                                  OrderReader::Versions& versions);
+OpenedFolder open_folder_together(Job& job, const std::string& path,
+                                  const std::string& other_operand);
 
 /// Collective. Throws FormatError if it is damaged.
-Catalog open_companion_together(Communicator& group, Store& files, const Companion& companion,
-                                OrderReader::Versions& versions);
+Catalog open_companion_together(Job& job, const Companion& companion);
 
 /// Whether two paths lead to one file or directory on this host.
 bool is_same_place(const std::string& first, const std::string& second);

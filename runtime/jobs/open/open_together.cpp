@@ -18,9 +18,9 @@ namespace shardwright {
 namespace {
 
 // Notes the version of each file, and sums up everything that is read.
-class WitnessFileSystem final : public ForwardingStore {
+class WitnessStore final : public ForwardingStore {
  public:
-  WitnessFileSystem(Store& behind, OrderReader::Versions& versions)
+  WitnessStore(Store& behind, FileVersions& versions)
       : ForwardingStore(behind), versions_(versions) {}
 
   std::unique_ptr<File> open(const std::string& path) override {
@@ -52,7 +52,7 @@ class WitnessFileSystem final : public ForwardingStore {
     std::uint32_t& digest_;
   };
 
-  OrderReader::Versions& versions_;
+  FileVersions& versions_;
   std::uint32_t digest_ = 0;
 };
 
@@ -102,8 +102,9 @@ std::string newest_step_together(Communicator& group, Store& files, const std::s
   return step.empty() ? own_path : step;
 }
 
-Catalog open_together(Communicator& group, Store& files, const std::string& given_path,
-                      OrderReader::Versions& versions) {
+Catalog open_together(Job& job, const std::string& given_path) {
+  Communicator& group = job.group();
+  Store& files = job.stores().at(given_path);
   std::string own_path;
   const std::string found = group.round(
       kOpening, [&] { return own_path = expand_path(given_path); },
@@ -132,7 +133,7 @@ Catalog open_together(Communicator& group, Store& files, const std::string& give
     BinaryWriter out;
     out.text(path);
     try {
-      WitnessFileSystem witness(files, versions);
+      WitnessStore witness(files, job.versions);
       catalog = open_checkpoint(witness, path);
       out.fixed(witness.digest());
     } catch (const Error&) {
@@ -145,7 +146,7 @@ Catalog open_together(Communicator& group, Store& files, const std::string& give
   group.together(kOpening, [&] {
     if (verdict == Verdict::pool) {
       PooledStore pooled(group, files);
-      WitnessFileSystem witness(pooled, versions);
+      WitnessStore witness(pooled, job.versions);
       catalog = open_checkpoint(witness, path);
     } else if (failure) {
       std::rethrow_exception(failure);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/store/store.h"
-#include "runtime/engine/exchange/order.h"
+#include "runtime/engine/job.h"
 #include "runtime/group/communicator.h"
 #include "shard/catalog.h"
 
@@ -13,8 +13,7 @@ std::string newest_step_together(Communicator& group, Store& files, const std::s
 
 /// Collective. open_checkpoint(), also where each rank sees only some of the files. Ranks that give
 /// one path get one catalog: it is an error if they see different contents there. Adds the files
-/// that this rank opened to `versions`.
-Catalog open_together(Communicator& group, Store& files, const std::string& path,
-                      OrderReader::Versions& versions);
+/// that this rank opened to the job's `versions`.
+Catalog open_together(Job& job, const std::string& path);
 
 }  // namespace shardwright

@@ -13,13 +13,13 @@ LoadReport copy_into(const Target& target, const std::function<Dict()>& source,
                      const LoadOptions& options) {
   std::optional<LiveState> live;
   ReplicaFaults faults;
-  const auto open = [&](Fetcher& fetcher) {
-    live.emplace(fetcher, source);
+  const auto open = [&](Job& job) {
+    live.emplace(job, source);
     if (options.verify) faults = live->compare_replicas();
     faults.require_only_buffers("copy the state");
     return Catalog{live->root(), "memory"};
   };
-  LoadReport report = load_catalog(posix_store(), open, target, "the source state", options);
+  LoadReport report = load_catalog({}, open, target, "the source state", options);
   faults.warn(report.warnings);
   return report;
 }
@@ -28,20 +28,18 @@ LoadReport copy_into(const Target& target, const std::function<Dict()>& source,
 // Either may be None on a rank that has no part in it.
 Value move_tensor(const Group& group, const std::function<Value()>& source,
                   const std::function<Value(const Entry&)>& make_target) {
-  Communicator& communicator = group.communicator();
-  const auto engine = start_engine(communicator);
-  Fetcher fetcher(communicator, posix_store(), *engine, ReadMode::direct);
-  const LiveState live(fetcher, [&] {
+  Job job(group.communicator());
+  const LiveState live(job, [&] {
     const Value own = source();
     return own.is<None>() ? Dict() : Dict{{std::string(kBareTensorName), own}};
   });
   live.compare_replicas().require_only_buffers("reshard");
   Value target;
-  fetcher.run(fetcher.prepare([&] {
+  job.run(job.prepare([&] {
     const EntryPtr entry = entry_of(live.root().as<Dict>().at(std::string(kBareTensorName)));
     target = make_target(*entry);
     std::vector<Piece> pieces;
-    engine->collect(*entry, target, pieces);
+    job.engine().collect(*entry, target, pieces);
     return pieces;
   }));
   return target;
@@ -68,10 +66,10 @@ ShardedTensor allocate_like(const Entry& entry, const Sharding& sharding, const 
 std::vector<std::string> find_differing_replicas(const std::function<Dict()>& state,
                                                  const Group& group) {
   Communicator& communicator = group.communicator();
-  const auto engine = start_engine(communicator);
-  const UnitedState united(communicator, *engine, state,
+  Job job(communicator);
+  const UnitedState united(communicator, job.engine(), state,
                            [](std::size_t, const UnitedTensor& tensor) { return tensor.note; });
-  return united.compare_replicas(communicator, *engine).names();
+  return united.compare_replicas(communicator, job.engine()).names();
 }
 
 }  // namespace

@@ -72,10 +72,9 @@ struct Flight::Work {
       : background(std::move(background)),
         group(this->background ? *this->background : task.options.group.communicator()),
         request(std::move(planned.request)),
-        engine(task.files,
-               {task.options.memory, threads_for(task.options), true, [this] { group.pulse(); }}),
-        job(task.files, engine, request, task.options, Holders::rank_of_shard, task.make_writer,
-            std::move(planned.report)) {}
+        job(group, task.stores, {task.options.memory, threads_for(task.options)}),
+        write(job, request, task.options, Holders::rank_of_shard, task.make_writer,
+              std::move(planned.report)) {}
 
   static int threads_for(const SaveOptions& options) {
     if (options.threads > 0) return options.threads;
@@ -85,8 +84,8 @@ struct Flight::Work {
   std::shared_ptr<Communicator> background;
   Communicator& group;
   WriteRequest request;
-  Engine engine;
-  WriteJob job;
+  Job job;
+  WriteJob write;
   std::optional<DeferredSignals> signals;
 };
 
@@ -106,16 +105,16 @@ std::shared_ptr<Flight> Flight::start(const SaveTask& task, SavePlan plan,
   });
   if (group.size() > 1) group.channel().before_finalize([] { finish_all(true); });
 
+  if (background) background->set_timeout(group.timeout());
   std::shared_ptr<Flight> flight(new Flight(task));
   flight->work_ = std::make_unique<Work>(task, std::move(plan), std::move(background));
   Work& work = *flight->work_;
   if (work.background) {
-    work.group.set_timeout(group.timeout());
     work.signals.emplace(DeferredSignals::Work::finishes);
     const auto save = [&self = *flight, &work, stopwatch, stall = stopwatch.seconds()] {
       DeferredSignals::never_stop_this_thread();
       try {
-        self.report_ = work.job.run(work.group);
+        self.report_ = work.write.run();
         self.report_.seconds = stopwatch.seconds();
         self.report_.stall_seconds = stall;
       } catch (...) {
@@ -130,7 +129,7 @@ std::shared_ptr<Flight> Flight::start(const SaveTask& task, SavePlan plan,
     };
     flight->saving_ = std::async(std::launch::async, save);
   } else {
-    SaveReport& report = flight->report_ = work.job.run(group);
+    SaveReport& report = flight->report_ = work.write.run();
     report.seconds = report.stall_seconds = stopwatch.seconds();
     report.warnings.emplace_back(
         "the save did not run in the background: MPI was started without MPI_THREAD_MULTIPLE, and "

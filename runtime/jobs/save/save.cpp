@@ -7,27 +7,26 @@
 namespace shardwright {
 namespace {
 
-std::unique_ptr<Engine> start_saving(const SaveTask& task) {
+Job start_saving(const SaveTask& task) {
   const SaveOptions& options = task.options;
   Flight::finish_pending(options.group, task.path);
-  return start_engine(options.group.communicator(), task.files, options.memory, options.threads,
-                      true);
+  return Job(options.group.communicator(), task.stores, {options.memory, options.threads});
 }
 
 SaveTask task_for(std::function<Dict()> state, const std::string& path,
                   const SaveOptions& options) {
-  return {posix_store(), std::move(state), path, options};
+  return {{}, std::move(state), path, options};
 }
 
 }  // namespace
 
 SaveReport save_now(const SaveTask& task) {
   const Stopwatch stopwatch;
-  const std::unique_ptr<Engine> engine = start_saving(task);
-  SavePlan plan = plan_save(task, *engine);
-  SaveReport report = WriteJob(task.files, *engine, plan.request, task.options,
-                               Holders::rank_of_shard, task.make_writer, std::move(plan.report))
-                          .run(task.options.group.communicator());
+  Job job = start_saving(task);
+  SavePlan plan = plan_save(task, job.engine());
+  SaveReport report = WriteJob(job, plan.request, task.options, Holders::rank_of_shard,
+                               task.make_writer, std::move(plan.report))
+                          .run();
   report.seconds = report.stall_seconds = stopwatch.seconds();
   return report;
 }
@@ -35,13 +34,13 @@ SaveReport save_now(const SaveTask& task) {
 PendingSave save_behind(const SaveTask& task) {
   const Stopwatch stopwatch;
   Communicator& group = task.options.group.communicator();
-  const std::unique_ptr<Engine> engine = start_saving(task);
-  SavePlan plan = plan_save(task, *engine);
+  Job job = start_saving(task);
+  SavePlan plan = plan_save(task, job.engine());
   SaveMemory& memory = SaveMemory::of(task.options.group);
   group.together("copying the state", [&] {
     expand_path(task.path);  // A URL is refused by this call, and not behind it.
     const bool whole_replicas = chosen_format(task.options.format, task.path) == "torch-sharded";
-    stage(plan.request, group.rank(), whole_replicas, *engine, memory.staging);
+    stage(plan.request, group.rank(), whole_replicas, job.engine(), memory.staging);
   });
   if (!memory.background) memory.background = group.duplicate_for_thread();
   return PendingSave(Flight::start(task, std::move(plan), *memory.background, stopwatch));

@@ -8,10 +8,9 @@
 
 namespace shardwright {
 
-/// A save, with the door and the writer that it goes through.
+/// A save, with the stores and the writer that it goes through.
 struct SaveTask {
-  /// Must outlast the save.
-  Store& files;
+  Stores stores;
   /// Called once, before the save's function returns.
   std::function<Dict()> state;
   std::string path;
@@ -24,8 +23,8 @@ struct SaveTask {
 SaveReport save_now(const SaveTask& task);
 PendingSave save_behind(const SaveTask& task);
 
-/// Collective. convert() through a given door.
-SaveReport convert_checkpoint(Store& files, const std::string& source,
+/// Collective. convert() through given stores.
+SaveReport convert_checkpoint(Stores stores, const std::string& source,
                               const std::string& destination, const ConvertOptions& options);
 
 }  // namespace shardwright

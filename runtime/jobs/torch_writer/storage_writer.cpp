@@ -99,7 +99,7 @@ EntryPtr StorageWriter::write_tensor(const Tensor& tensor, Engine& engine, ZipWr
 
 void StorageWriter::write_tensors(Value& tree, ZipWriter& zip, OutputFile& file) {
   // A new one each time, since it waits for a GPU's earlier work only once.
-  Engine engine(posix_store(), {});
+  Engine engine({}, {});
   walk(tree, [&](const std::string&, Value& node) {
     if (const auto* tensor = node.get_if<Tensor>())
       node = StoredTensor(write_tensor(*tensor, engine, zip, file));

@@ -107,8 +107,8 @@ class TorchWriter::State {
     layout_.literals.clear();
   }
 
-  Store& files_ = posix_store();
   WriteRequest request_;
+  Store& files_ = Stores().at(request_.path);
   FileWriter writer_;
   std::unique_ptr<OutputFile> file_;
   FileLayout layout_;

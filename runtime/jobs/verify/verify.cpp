@@ -155,8 +155,8 @@ VerifyReport verify(const std::string& path, const VerifyOptions& options) {
   Flight::finish_saves_to(options.group, path);
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
-  Store& files = posix_store();
-  const auto engine = start_engine(group, files, options.memory, options.threads, true);
+  Job job(group, {}, {options.memory, options.threads});
+  Store& files = job.stores().at(path);
   group.round(
       "opening the checkpoint", [&] { return path; },
       [](std::vector<std::string>& paths) {
@@ -165,10 +165,10 @@ VerifyReport verify(const std::string& path, const VerifyOptions& options) {
       });
 
   VerifyReport report;
-  OrderReader::Versions versions;
+
   OpenedFolder folder;
   try {
-    folder = open_folder_together(group, files, path, "", versions);
+    folder = open_folder_together(job, path, "");
     report.format = folder.catalog.format;
   } catch (const FormatError& error) {
     report.problems.emplace_back(error.what());
@@ -181,10 +181,9 @@ VerifyReport verify(const std::string& path, const VerifyOptions& options) {
     std::vector<Catalog> catalogs;
     catalogs.push_back(std::move(folder.catalog));
     for (const Companion& one : folder.companions) {
-      passes([&] { catalogs.push_back(open_companion_together(group, files, one, versions)); },
-             report.problems);
+      passes([&] { catalogs.push_back(open_companion_together(job, one)); }, report.problems);
     }
-    passes([&] { check_payload(group, *engine, catalogs, report); }, report.problems);
+    passes([&] { check_payload(group, job.engine(), catalogs, report); }, report.problems);
   }
   report.seconds = stopwatch.seconds();
   return report;

@@ -1,6 +1,8 @@
 // A spool is a series of batches, each after a head, and ends with an empty one.
 #include "runtime/jobs/write/spool.h"
 
+#include <utility>
+
 #include "shard/crc.h"
 #include "shard/fail.h"
 

@@ -30,10 +30,11 @@ bool can_share_files(Communicator& group, Store& files, const std::string& direc
 
 }  // namespace
 
-WriteJob::WriteJob(Store& files, Engine& engine, WriteRequest& request, SaveOptions options,
-                   Holders holders, MakeWriter make_writer, SaveReport head)
-    : files_(files),
-      engine_(engine),
+WriteJob::WriteJob(Job& job, WriteRequest& request, SaveOptions options, Holders holders,
+                   MakeWriter make_writer, SaveReport head)
+    : job_(job),
+      files_(job.stores().at(request.path)),
+      engine_(job.engine()),
       request_(request),
       options_(std::move(options)),
       holders_(holders),
@@ -49,7 +50,8 @@ WriteJob::WriteJob(Store& files, Engine& engine, WriteRequest& request, SaveOpti
   report_.format = chosen_format(options_.format, request.path);
 }
 
-SaveReport WriteJob::run(Communicator& group) {
+SaveReport WriteJob::run() {
+  Communicator& group = job_.group();
   const DeferredSignals deferred;
   try {
     write(group);

@@ -16,11 +16,11 @@ class WriteJob {
  public:
   /// Without `make_writer`, the options' format decides. `head` is what the report starts from.
   /// Relative paths start from the working directory of this moment.
-  WriteJob(Store& files, Engine& engine, WriteRequest& request, SaveOptions options,
-           Holders holders, MakeWriter make_writer, SaveReport head);
+  WriteJob(Job& job, WriteRequest& request, SaveOptions options, Holders holders,
+           MakeWriter make_writer, SaveReport head);
 
   /// Collective, on any thread. SIGINT and SIGTERM end the process only once it has tidied up.
-  SaveReport run(Communicator& group);
+  SaveReport run();
 
  private:
   void resolve_paths(Communicator& group);
@@ -29,6 +29,7 @@ class WriteJob {
   void write(Communicator& group);
   std::string publish(RankWriter& own, const std::vector<std::string>& filled);
 
+  Job& job_;
   Store& files_;
   Engine& engine_;
   WriteRequest& request_;

@@ -4,11 +4,6 @@
 #include <iterator>
 
 namespace shardwright {
-namespace {
-
-constexpr std::string_view kReadingForHooks = "reading for a hook";
-
-}  // namespace
 
 bool load_ahead(std::span<Binding* const> bindings, Matching& matching, const MatchContext& context,
                 EarlyRead how) {
@@ -51,21 +46,20 @@ void install_resized(const std::list<Binding>& bindings, Allocator& allocator) {
 
 void EarlyFiller::fill(std::list<Binding> batch, EarlyRead how) {
   const std::list<Binding>& bindings = filled_.emplace_back(std::move(batch));
-  Engine& engine = fetcher_.engine();
+  Engine& engine = job_.engine();
   for (const Binding& binding : bindings) engine.set_name(*binding.entry, binding.saved_name);
   std::vector<Piece> pieces = collect_bindings(engine, bindings);
   engine.synchronize();  // A hook may have work under way.
   if (spans_hosts_ && how == EarlyRead::with_others) {
-    fetcher_.group().any(kReadingForHooks, true);
-    fetcher_.fetch_early(std::move(pieces));
+    job_.fetch_on_demand(std::move(pieces));
   } else {
-    fetcher_.fetch_alone(std::move(pieces));
+    job_.fetch_alone(std::move(pieces));
   }
   install_resized(bindings, allocator_);
 }
 
 void EarlyFiller::serve_others() {
-  while (spans_hosts_ && fetcher_.group().any(kReadingForHooks, false)) fetcher_.fetch_early({});
+  if (spans_hosts_) job_.serve_others();
 }
 
 void CatchUp::operator()() {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "runtime/engine/exchange/fetcher.h"
+#include "runtime/engine/job.h"
 #include "runtime/state/target/matching.h"
 
 namespace shardwright {
@@ -16,16 +16,12 @@ bool load_ahead(std::span<Binding* const> bindings, Matching& matching, const Ma
 /// Fills bindings while the ranks are inside the round that matches names.
 ///
 /// Across hosts, a rank may need bytes that only another can see, or that are best read once for
-/// all. But ranks need not have the same hooks, so none knows how often the others will ask. Each
-/// request therefore starts with a vote, and a rank that has finished matching keeps voting, and
-/// serving, until nobody asks.
+/// all. Ranks need not have the same hooks, so each fetches on demand.
 class EarlyFiller {
  public:
   /// Collective. Both must outlive this.
-  EarlyFiller(Fetcher& fetcher, Allocator& allocator)
-      : fetcher_(fetcher),
-        allocator_(allocator),
-        spans_hosts_(fetcher.group().topology().hosts > 1) {}
+  EarlyFiller(Job& job, Allocator& allocator)
+      : job_(job), allocator_(allocator), spans_hosts_(job.group().topology().hosts > 1) {}
 
   /// As MatchContext::fill_bindings.
   void fill(std::list<Binding> batch, EarlyRead how);
@@ -34,7 +30,7 @@ class EarlyFiller {
   bool has_filled() const { return !filled_.empty(); }
 
  private:
-  Fetcher& fetcher_;
+  Job& job_;
   Allocator& allocator_;
   bool spans_hosts_;
   // These stay, since the engine knows their entries by address.

@@ -123,14 +123,13 @@ void require_distinct_elements(const Tensor& target, const std::string& name) {
     fail<UsageError>("cannot load into {}: its elements share memory", quote(name));
 }
 
-void require_overlaps_agree(Fetcher& fetcher, const std::list<Binding>& bindings,
-                            const std::string& path) {
+void require_overlaps_agree(Job& job, const std::list<Binding>& bindings, const std::string& path) {
   const std::vector<const Binding*> overlapping = find_overlapping(bindings);
   constexpr std::string_view kComparing = "comparing overlapping tensors";
-  if (!fetcher.group().any(kComparing, !overlapping.empty())) return;
+  if (!job.group().any(kComparing, !overlapping.empty())) return;
   std::vector<SlotPair> pairs;
   std::vector<const Binding*> owners;
-  fetcher.group().together(kComparing, [&] {
+  job.group().together(kComparing, [&] {
     for (const Binding* binding : overlapping) {
       const EntryPtr loaded = entry_of(binding->destination());
       for_each_local_shard(binding->destination(), [&](const Box& box, const Tensor&) {
@@ -139,8 +138,8 @@ void require_overlaps_agree(Fetcher& fetcher, const std::list<Binding>& bindings
       });
     }
   });
-  const std::vector<bool> differs = find_differing(fetcher, pairs);
-  fetcher.group().together(kComparing, [&] {
+  const std::vector<bool> differs = find_differing(job, pairs);
+  job.group().together(kComparing, [&] {
     for (std::size_t i = 0; i < pairs.size(); ++i) {
       if (!differs[i]) continue;
       fail<MismatchError>(

@@ -44,13 +44,13 @@ class HeldEntry final : public Entry {
 
 }  // namespace
 
-LiveState::LiveState(Fetcher& fetcher, const std::function<Dict()>& state)
-    : fetcher_(fetcher),
-      united_(fetcher.group(), fetcher.engine(), state,
+LiveState::LiveState(Job& job, const std::function<Dict()>& state)
+    : job_(job),
+      united_(job.group(), job.engine(), state,
               [&](std::size_t number, const UnitedTensor& tensor) {
-                return std::make_shared<HeldEntry>(number, tensor, fetcher.group().rank());
+                return std::make_shared<HeldEntry>(number, tensor, job.group().rank());
               }) {
-  fetcher.find_held = [this](Piece& piece) {
+  job.find_held = [this](Piece& piece) {
     const HeldShard& held = *piece.source.held;
     for (const LocalShard& shard : united_.tensors[held.tensor].own_shards()) {
       if (shard.box != held.box) continue;

@@ -1,4 +1,4 @@
-#include "runtime/engine/exchange/fetcher.h"
+#include "runtime/engine/job.h"
 
 #include <algorithm>
 #include <utility>
@@ -17,6 +17,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::string_view kPlanningReads = "planning the reads";
+constexpr std::string_view kAsking = "asking other ranks for bytes";
 // Below this many reads of each byte, passing bytes on costs more than it saves.
 constexpr double kLeastOverlap = 1.25;
 
@@ -26,7 +27,7 @@ bool has_large_frame(const Piece& piece) {
   return frame != nullptr && !frame->is_small() && !frame->is_encoded;
 }
 
-Needs needs_of(const std::vector<Piece>& pieces, Store& files, Engine& engine, ReadMode mode,
+Needs needs_of(const std::vector<Piece>& pieces, Stores stores, Engine& engine, ReadMode mode,
                int hosts) {
   Needs needs{{.mode = mode, .stripe = engine.stripe_size(), .memory = engine.memory()}};
   std::unordered_set<std::string_view> seen;
@@ -41,7 +42,7 @@ Needs needs_of(const std::vector<Piece>& pieces, Store& files, Engine& engine, R
   }
   std::mutex mutex;
   engine.overlap(sources.size(), [&](std::size_t i) {
-    const bool is_hidden = files.kind(sources[i]->path) == PathKind::missing;
+    const bool is_hidden = stores.at(sources[i]->path).kind(sources[i]->path) == PathKind::missing;
     const bool is_remote = !is_hidden && mode == ReadMode::automatic && hosts > 1 &&
                            !engine.open(*sources[i])->is_local();
     const std::lock_guard lock(mutex);
@@ -107,13 +108,14 @@ class Wishes {
   }
 
   /// Also tells which of the files that others cannot see this rank can.
-  std::string encode(const std::set<std::string>& hidden, Store& files) {
+  std::string encode(const std::set<std::string>& hidden, Stores stores) {
     for (const std::string& path : hidden) number_of(path);
     std::vector<FileWish> wishes(numbers_.size());
     for (const auto& [path, file] : numbers_) {
       std::vector<std::int64_t> stripes;
       for (const Assignment& cut : cuts_[file]) stripes.push_back(dealt_with(cut));
-      wishes[file] = {path, !hidden.contains(path) || files.kind(path) != PathKind::missing,
+      wishes[file] = {path,
+                      !hidden.contains(path) || stores.at(path).kind(path) != PathKind::missing,
                       ranges_of(std::move(stripes))};
     }
     return encode_wishes(wishes, direct_bytes_);
@@ -152,18 +154,18 @@ class Wishes {
 
 }  // namespace
 
-void Fetcher::resolve_own(std::vector<Piece>& pieces) const {
+void Job::resolve_own(std::vector<Piece>& pieces) const {
   for (Piece& piece : pieces) {
     if (piece.source.held && piece.source.held->rank == group_.rank()) find_held(piece);
   }
 }
 
-ExchangePlan Fetcher::prepare(const std::function<std::vector<Piece>()>& collect) {
+ExchangePlan Job::prepare(const std::function<std::vector<Piece>()>& collect) {
   return plan_reads(collect, /*compares_copies=*/true);
 }
 
-ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& collect,
-                                 bool compares_copies) {
+ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
+                             bool compares_copies) {
   const int hosts = group_.topology().hosts;
   std::vector<Piece> pieces;
   std::optional<Snapshots> snapshots;
@@ -171,11 +173,11 @@ ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& coll
       kPlanningReads,
       [&] {
         pieces = collect();
-        engine_.synchronize();  // Hooks may have queued work since the GPUs came into use.
+        engine_->synchronize();  // Hooks may have queued work since the GPUs came into use.
         resolve_own(pieces);
-        snapshots.emplace(engine_, pieces);
+        snapshots.emplace(*engine_, pieces);
         for (Piece& piece : pieces) snapshots->protect(piece);
-        return needs_of(pieces, files_, engine_, mode_, hosts).encode();
+        return needs_of(pieces, stores_, *engine_, mode_, hosts).encode();
       },
       Needs::combine));
 
@@ -183,7 +185,7 @@ ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& coll
     // What hooks have read must be the same on every host too.
     const std::size_t planned = pieces.size();
     for (const auto& [path, piece] : read_early_) pieces.push_back(piece);
-    require_equal_copies(group_, files_, engine_, pieces);
+    require_equal_copies(group_, stores_, *engine_, pieces);
     pieces.resize(planned);
   }
 
@@ -198,7 +200,7 @@ ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& coll
   Wishes wishes(all.facts.stripe);
   std::string directory;
   if (has_partners() && all.facts.has_large_frame) {
-    resolve_frames_together(group_, files_, engine_, reader_, all.hidden, [&] {
+    resolve_frames_together(group_, stores_, *engine_, reader_, all.hidden, [&] {
       std::vector<Piece*> framed;
       for (Piece& piece : pieces) {
         if (has_large_frame(piece) && is_shared(piece.source.file->path)) framed.push_back(&piece);
@@ -211,7 +213,7 @@ ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& coll
       for (const Piece& piece : pieces) {
         if (piece.source.file && is_shared(piece.source.file->path)) wishes.add(piece);
       }
-      return wishes.encode(all.hidden, files_);
+      return wishes.encode(all.hidden, stores_);
     };
     // Each rank's share ends with whether sharing pays.
     const auto decide = [&](std::vector<std::string>& of_ranks) {
@@ -229,14 +231,14 @@ ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& coll
 
   ExchangePlan plan;
   if (!has_partners()) {
-    group_.together(kPlanningReads, [&] { plan.alone = engine_.prepare(std::move(pieces)); });
+    group_.together(kPlanningReads, [&] { plan.alone = engine_->prepare(std::move(pieces)); });
     return plan;
   }
 
   Terms terms{all.facts.stripe, all.facts.memory / 4 / 256 * 256};
   if (all.facts.has_gpu) {
     terms.nccl =
-        group_.device_transport(engine_.gpus().empty() ? Device() : engine_.gpus().front());
+        group_.device_transport(engine_->gpus().empty() ? Device() : engine_->gpus().front());
     if (terms.nccl == nullptr) nccl_obstacle_ = group_.nccl_obstacle();
   }
   const auto assign = [&] {
@@ -252,20 +254,20 @@ ExchangePlan Fetcher::plan_reads(const std::function<std::vector<Piece>()>& coll
         alone.push_back(std::move(piece));
       }
     }
-    plan.alone = engine_.prepare(std::move(alone));
+    plan.alone = engine_->prepare(std::move(alone));
     return assignments;
   };
   const auto localize = [&](Piece& piece) {
     find_held(piece);
-    engine_.use(piece.source.device);
+    engine_->use(piece.source.device);
     snapshots->protect(piece);
   };
-  negotiate_rounds(group_, engine_, terms, reader_, assign, localize, plan);
+  negotiate_rounds(group_, *engine_, terms, reader_, assign, localize, plan);
   return plan;
 }
 
-void Fetcher::run(const ExchangePlan& plan, const std::function<void()>& landed) {
-  run_exchange(group_, engine_, plan, landed);
+void Job::run(const ExchangePlan& plan, const std::function<void()>& after_step) {
+  run_exchange(group_, *engine_, plan, after_step);
   if (plan.rounds.empty()) return;
   for (const std::size_t side : {0, 1}) {
     bool has_sent = false;
@@ -282,18 +284,26 @@ void Fetcher::run(const ExchangePlan& plan, const std::function<void()>& landed)
   }
 }
 
-void Fetcher::note_files(const std::vector<Piece>& pieces) {
+void Job::note_files(const std::vector<Piece>& pieces) {
   for (const Piece& piece : pieces) {
     if (piece.source.file) read_early_.try_emplace(piece.source.file->path, piece);
   }
 }
 
-void Fetcher::fetch_early(std::vector<Piece> pieces) {
+// No rank knows how often the others will ask. So each request starts with a vote, and a rank that
+// has finished keeps voting, and serving, until nobody asks.
+void Job::fetch_on_demand(std::vector<Piece> pieces) {
+  group_.any(kAsking, true);
   note_files(pieces);
   run(plan_reads([&] { return std::move(pieces); }, /*compares_copies=*/false));
 }
 
-void Fetcher::fetch_alone(std::vector<Piece> pieces) {
+void Job::serve_others() {
+  while (group_.any(kAsking, false))
+    run(plan_reads([] { return std::vector<Piece>(); }, /*compares_copies=*/false));
+}
+
+void Job::fetch_alone(std::vector<Piece> pieces) {
   note_files(pieces);
   resolve_own(pieces);
   for (const Piece& piece : pieces) {
@@ -301,11 +311,11 @@ void Fetcher::fetch_alone(std::vector<Piece> pieces) {
     fail<UsageError>("a hook cannot read a tensor that rank {} holds part of",
                      piece.source.held->rank);
   }
-  engine_.run(engine_.prepare(std::move(pieces)));
-  engine_.ledger().settle();
+  engine_->run(engine_->prepare(std::move(pieces)));
+  engine_->ledger().settle();
 }
 
-void Fetcher::describe(LoadReport& report) const {
+void Job::describe(LoadReport& report) const {
   report.read = has_shared_ ? ReadMode::shared : ReadMode::direct;
   if (has_used_[0]) report.transports.emplace_back(group_.channel().name());
   if (has_used_[1]) report.transports.emplace_back("nccl");
