@@ -68,7 +68,8 @@ std::size_t first_unlike(const std::vector<std::string>& results) {
 }
 
 Communicator::Communicator(std::unique_ptr<Channel> channel)
-    : channel_(std::move(channel)),
+    : Collectives(channel ? channel->rank() : 0, channel ? channel->size() : 1),
+      channel_(std::move(channel)),
       outcomes_(rank() == 0 ? size() : 1),
       last_heard_(outcomes_.size()) {}
 
@@ -287,10 +288,9 @@ void Communicator::abort_transfer(Transport& transport, const Outcome& cause) {
   cause.raise();
 }
 
-std::vector<std::string> Communicator::all_to_all(std::string_view phase,
-                                                  std::vector<std::string> messages) {
+std::vector<std::string> Communicator::exchange_messages(std::string_view phase,
+                                                         std::vector<std::string> messages) {
   std::vector<std::string> received(size());
-  received[rank()] = std::move(messages[rank()]);
   if (size() == 1) return received;
   const auto exchange = [&](const auto& outgoing, const auto& incoming) {
     std::vector<Transfer> sends;
@@ -341,16 +341,6 @@ void Communicator::end_job(std::string message) {
   std::abort();
 }
 
-void Communicator::together(std::string_view phase, const std::function<void()>& work) {
-  round(
-      phase,
-      [&] {
-        work();
-        return std::string();
-      },
-      [](std::vector<std::string>&) { return std::string(); });
-}
-
 std::string Communicator::deal(
     std::string_view phase, const Work& work,
     const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide) {
@@ -376,15 +366,6 @@ std::string Communicator::deal(
   return own;
 }
 
-bool Communicator::any(std::string_view phase, bool own) {
-  return !round(
-              phase, [&] { return std::string(own ? "y" : ""); },
-              [](std::vector<std::string>& votes) {
-                return *std::max_element(votes.begin(), votes.end());
-              })
-              .empty();
-}
-
 const Topology& Communicator::topology() {
   if (topology_) return *topology_;
   const std::string all = round("starting", describe_place, [](std::vector<std::string>& places) {
@@ -394,17 +375,6 @@ const Topology& Communicator::topology() {
   });
   return topology_.emplace(
       BinaryReader(std::string_view(all).substr(rank() * sizeof(Topology))).fixed<Topology>());
-}
-
-std::vector<std::string> Communicator::all_gather(std::string_view phase, const Work& work) {
-  const std::string joined = round(phase, work, [](std::vector<std::string>& results) {
-    BinaryWriter out;
-    for (const std::string& result : results) out.text(result);
-    return out.take();
-  });
-  std::vector<std::string> results;
-  for (BinaryReader in(joined); !in.done();) results.emplace_back(in.text());
-  return results;
 }
 
 }  // namespace shardwright

@@ -9,6 +9,7 @@
 
 #include "runtime/group/awake_clock.h"
 #include "runtime/group/channel.h"
+#include "runtime/group/collectives.h"
 #include "runtime/group/outcome.h"
 #include "runtime/group/progress.h"
 #include "runtime/group/stall_watch.h"
@@ -22,7 +23,7 @@ inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minute
 
 /// Keeps ranks in step by rounds: each rank sends the outcome of its work to rank 0, which answers
 /// all alike. So an error reaches every rank with its cause, and a silent rank is known by name.
-class Communicator {
+class Communicator final : public Collectives {
  public:
   using Work = std::function<std::string()>;
   using Decide = std::function<std::string(std::vector<std::string>&)>;
@@ -30,8 +31,6 @@ class Communicator {
   /// No channel means a group of one.
   explicit Communicator(std::unique_ptr<Channel> channel = nullptr);
 
-  int rank() const { return channel_ ? channel_->rank() : 0; }
-  int size() const { return channel_ ? channel_->size() : 1; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   std::chrono::milliseconds timeout() const { return timeout_; }
   /// While this says so, the rank's work fails, as for Ctrl-C. If the other ranks do not follow, it
@@ -48,17 +47,11 @@ class Communicator {
   /// Collective. Runs `work` on every rank and `decide` on rank 0, which gets their results by
   /// rank, and returns the decision. If either throws anywhere, this throws everywhere. `phase`
   /// completes "while ..." in messages. Whatever may fail on one rank alone belongs in a round.
-  std::string round(std::string_view phase, const Work& work, const Decide& decide);
+  std::string round(std::string_view phase, const Work& work, const Decide& decide) override;
   /// Collective. A round whose decision is a different one for each rank.
   std::string deal(
       std::string_view phase, const Work& work,
-      const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide);
-  /// Collective. A round without results.
-  void together(std::string_view phase, const std::function<void()>& work);
-  /// Collective. Every rank's result, by rank.
-  std::vector<std::string> all_gather(std::string_view phase, const Work& work);
-  /// Collective. Whether any rank passes true.
-  bool any(std::string_view phase, bool own);
+      const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide) override;
   /// Collective. The same ranks again, for another thread. If the channel takes calls from one
   /// thread only, they talk over TCP; where that fails too, this gives null on every rank.
   std::shared_ptr<Communicator> duplicate_for_thread();
@@ -77,8 +70,6 @@ class Communicator {
   /// abort theirs as the round ends.
   void transfer(std::string_view phase, Transport& transport,
                 const std::function<std::unique_ptr<Pending>()>& start);
-  /// Collective. Sends each rank its message, and returns theirs for this one.
-  std::vector<std::string> all_to_all(std::string_view phase, std::vector<std::string> messages);
 
   /// Collective. NCCL, started on `device` unless the group has it already; or null, on every rank,
   /// if that cannot be. It lasts until the next call, or a transfer() that fails.
@@ -92,6 +83,7 @@ class Communicator {
  private:
   using Clock = std::chrono::steady_clock;
 
+  Messages exchange_messages(std::string_view phase, Messages messages) override;
   Outcome lead(std::string_view phase, Outcome own, const Decide& decide);
   Outcome follow(std::string_view phase, const Outcome& own);
   [[noreturn]] void fail_round(Outcome failure);
