@@ -12,8 +12,21 @@
 #include "formats/store/store.h"
 #include "shard/catalog.h"
 #include "shard/layout.h"
+#include "shard/tree.h"
 
 namespace shardwright {
+
+/// How to write a model folder. Only a format with Format::is_model_folder looks at it.
+struct ModelExport {
+  // These three are as in SaveOptions.
+  std::int64_t max_shard_size = 0;
+  std::string assets;
+  bool whole_snapshot = false;
+  /// Small files by name, such as a live model's config.json, which take the place of such assets.
+  std::map<std::string, std::string> own_assets;
+  /// What a conversion has cast the weights to, which config.json must then say.
+  std::optional<DType> weights_dtype;
+};
 
 /// What to write. Every rank makes an equal one.
 struct WriteRequest {
@@ -27,19 +40,13 @@ struct WriteRequest {
   std::uint64_t id = 0;
   bool overwrite = false;
   bool sync = true;
-  /// The entries that belong whole in every shard of a format that has replicas, and can be had
-  /// there.
+  /// The entries that every rank has whole. A format with Format::holds_replicas stores them in
+  /// every shard.
   std::unordered_set<const Entry*> replicated;
 
-  // For "hf", as in SaveOptions. `source` is the checkpoint that is being converted, if any.
-  std::int64_t max_shard_size = 0;
-  std::string assets;
+  /// The path of the checkpoint that is being converted, if any.
   std::string source;
-  bool whole_snapshot = false;
-  /// Small files by name, such as a live model's config.json, which take the place of such assets.
-  std::map<std::string, std::string> own_assets;
-  /// What a conversion has cast the weights to, which config.json must then say.
-  std::optional<DType> weights_dtype;
+  ModelExport model;
 };
 
 /// What Writer::prepare() learns of the destination, which all ranks need to make their files.
@@ -79,11 +86,9 @@ class Writer {
   virtual void abandon(Store& files) noexcept = 0;
 };
 
-/// `format`, or the one that the path's extension implies if that is empty.
-std::string_view chosen_format(std::string_view format, const std::string& path);
-
-/// The writer of the chosen_format(). `request` must outlive it. Throws UsageError for a format
-/// that cannot be written.
-std::unique_ptr<Writer> make_writer(std::string_view format, const WriteRequest& request);
+/// The request's tensors, for a format that holds them under flat names. Throws FormatError if two
+/// have one name. `format` is for the message.
+std::vector<NamedEntry> distinctly_named_tensors(const WriteRequest& request,
+                                                 std::string_view format);
 
 }  // namespace shardwright

@@ -2,7 +2,7 @@
 
 #include "formats/common/codec/decoder.h"
 #include "formats/common/malformed.h"
-#include "formats/registry/frames.h"
+#include "formats/dcp/dcp.h"
 #include "shard/geometry.h"
 
 namespace shardwright::dcp {
@@ -40,6 +40,7 @@ StoredView ChunkFrame::resolve(const ByteSource& bytes, const SourceFile& file) 
 }
 
 void ChunkFrame::encode(BinaryWriter& out) const {
+  out.text(kFormatName);
   out.integer(offset);
   out.integer(size);
   out.fixed(dtype_);
@@ -47,16 +48,12 @@ void ChunkFrame::encode(BinaryWriter& out) const {
   out.shape(shape);
 }
 
-}  // namespace shardwright::dcp
-
-namespace shardwright {
-
-std::shared_ptr<const Frame> decode_frame(BinaryReader& in) {
+std::shared_ptr<const Frame> ChunkFrame::decode(BinaryReader& in) {
   const std::int64_t begin = in.integer();
   const std::int64_t length = in.integer();
   const auto dtype = in.fixed<DType>();
   const bool is_zstd = in.fixed<bool>();
-  return std::make_shared<dcp::ChunkFrame>(begin, length, dtype, in.shape(), is_zstd);
+  return std::make_shared<ChunkFrame>(begin, length, dtype, in.shape(), is_zstd);
 }
 
-}  // namespace shardwright
+}  // namespace shardwright::dcp

@@ -14,6 +14,8 @@ class ChunkFrame final : public Frame {
 
   StoredView resolve(const ByteSource& bytes, const SourceFile& file) const override;
   void encode(BinaryWriter& out) const override;
+  /// As Format::decode_frame.
+  static std::shared_ptr<const Frame> decode(BinaryReader& in);
 
  private:
   StoredView locate(const torch_save::Container& container) const;

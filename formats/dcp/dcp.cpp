@@ -6,11 +6,13 @@
 #include "formats/common/annex/annex.h"
 #include "formats/common/codec/decoder.h"
 #include "formats/common/pickle/machine.h"
+#include "formats/common/publish/checkpoint_files.h"
 #include "formats/common/ranks/rank_files.h"
 #include "formats/common/ranks/unite.h"
 #include "formats/common/recognize/recognize.h"
+#include "formats/dcp/chunk_frame.h"
 #include "formats/dcp/metadata.h"
-#include "formats/frameworks/frameworks.h"
+#include "formats/megatron/megatron.h"
 #include "formats/torch/state_tree.h"
 #include "shard/binary.h"
 #include "shard/tree.h"
@@ -19,8 +21,8 @@ namespace shardwright {
 namespace {
 
 using dcp::Item;
+using dcp::kMetadataName;
 
-constexpr std::string_view kMetadataName = ".metadata";
 // Values this small and this near are read together. Larger ones hold tensors' payload.
 constexpr std::int64_t kSmallValue = 64 << 10;
 constexpr std::int64_t kNearValue = 4 << 10;
@@ -29,6 +31,11 @@ constexpr std::int64_t kLongestRun = 1 << 20;
 constexpr std::int64_t kMostGaps = 1 << 16;
 
 bool is_rank_metadata(std::string_view name) { return without_numbers(name) == "__*.metadata"; }
+
+// One rank's data or metadata.
+bool is_dcp_rank_file(std::string_view name) {
+  return name.ends_with(".distcp") || is_rank_metadata(name);
+}
 
 // A file with one range of it in memory.
 class ReadAhead final : public ByteSource {
@@ -72,7 +79,8 @@ std::int64_t end_of_run(std::span<const PendingValue> values) {
   return end;
 }
 
-// What the values of one checkpoint may still take. Each compressed one adds its share.
+// Limits on the memory and work that the plain values of one checkpoint may still take, so that a
+// small file cannot expand without bound. Each compressed value raises them by its stored size.
 struct Allowance {
   pickle::CopyBudget copies;
   std::int64_t pickles = most_expanded(0);
@@ -190,7 +198,7 @@ Catalog read_tree(Store& files, const std::string& directory, const std::string&
   const pickle::Graph graph = pickle::parse(bytes);
   const dcp::Metadata metadata = dcp::parse_metadata(graph, directory, path, is_of_rank);
   std::vector<Value> values = read_values(files, metadata);
-  Catalog catalog{List(), "dcp"};
+  Catalog catalog{List(), dcp::kFormatName};
   if (!metadata.annex.empty()) {
     std::ranges::copy_if(values, std::back_inserter(catalog.root.as<List>()), is_tensor);
     if (restore_from_annex(catalog, metadata.annex, dcp::outline_of_keys(metadata.items), path))
@@ -203,10 +211,10 @@ Catalog read_tree(Store& files, const std::string& directory, const std::string&
 }
 
 // With use_collectives=False, each rank lists its own part.
-Value read_ranks(Store& files, const std::string& directory) {
+Value read_ranks(const OpenContext& context, const std::string& directory) {
+  Store& files = context.files;
   const std::vector<std::string> names = files.list(directory);
-  std::vector<std::string> own;
-  std::copy_if(names.begin(), names.end(), std::back_inserter(own), is_rank_metadata);
+  std::vector<std::string> own = names_where(names, is_rank_metadata);
   if (own.empty()) {
     fail<FormatError>(
         "{}: has no {} file: the save did not finish, or the copy left out hidden files",
@@ -223,29 +231,90 @@ Value read_ranks(Store& files, const std::string& directory) {
     roots.push_back(
         read_tree(files, directory, path_inside(directory, name, directory), true).root);
   }
-  return unite_ranks(files, roots, directory);
+  return unite_ranks(context, roots, directory);
+}
+
+// The metadata is a bare pickle, and a data file starts as any torch.save file does.
+Recognized recognize_by_name(const File& file, std::string_view /*head*/) {
+  const std::string_view name = base_name(file.path());
+  return name == kMetadataName || is_dcp_rank_file(name) ? Recognized::maybe : Recognized::no;
+}
+
+std::optional<Catalog> open_metadata(const OpenContext& context, const File& file) {
+  if (base_name(file.path()) == kMetadataName)
+    return open_dcp(context, parent_directory(file.path()));
+  fail<FormatError>(
+      "{}: this is one rank's shard of a torch.distributed.checkpoint; give the directory with all "
+      "the ranks' files",
+      printable(file.path()));
 }
 
 }  // namespace
 
 bool is_dcp_directory(Store& files, const std::string& directory) {
   if (files.kind(path_inside(directory, kMetadataName, directory)) == PathKind::file) return true;
-  if (files.kind(directory) != PathKind::directory) return false;
-  const std::vector<std::string> names = files.list(directory);
-  return std::any_of(names.begin(), names.end(), is_dcp_rank_file);
+  return files.kind(directory) == PathKind::directory &&
+         std::ranges::any_of(files.list(directory), is_dcp_rank_file);
 }
 
-Catalog open_dcp(Store& files, const std::string& directory) {
+Catalog open_dcp(const OpenContext& context, const std::string& directory) {
   const std::string path = path_inside(directory, kMetadataName, directory);
-  Catalog catalog = files.kind(path) == PathKind::missing
-                        ? Catalog{read_ranks(files, directory), "dcp"}
-                        : read_tree(files, directory, path, false);
-  complete_torch_dist(files, directory, catalog);
+  Catalog catalog = context.files.kind(path) == PathKind::missing
+                        ? Catalog{read_ranks(context, directory), dcp::kFormatName}
+                        : read_tree(context.files, directory, path, false);
+  complete_torch_dist(context.files, directory, catalog);
   return catalog;
 }
 
-bool is_dcp_rank_file(std::string_view name) {
-  return name.ends_with(".distcp") || is_rank_metadata(name);
+CheckpointFiles find_dcp_checkpoint(const Directory& directory) {
+  FileCollector found(directory);
+  for (const std::string& name : directory.names) {
+    if (name != kMetadataName && !is_rank_metadata(name)) continue;
+    found.add_index(name, [&](const File& index) {
+      pickle::require_size(index.size());
+      const std::string bytes = index.read_string(0, index.size());
+      const pickle::Graph graph = pickle::parse(bytes);
+      for (const auto& file :
+           dcp::parse_metadata(graph, "", index.path(), name != kMetadataName).files) {
+        if (is_dcp_rank_file(file->path)) found.add(file->path);
+      }
+      // Megatron describes its checkpoint in this file, and then common.pt is its own too.
+      if (directory.has("metadata.json") &&
+          read_head(*directory.open("metadata.json")).find("\"sharded_backend\"") !=
+              std::string::npos) {
+        found.add("metadata.json");
+        found.add("common.pt");
+      }
+    });
+  }
+  CheckpointFiles files = found.take();
+  if (!files.names.empty() && directory.has("common.pt") &&
+      std::ranges::count(files.names, "common.pt") == 0)
+    files.also_read = {"common.pt"};
+  return files;
+}
+
+std::vector<Format> dcp_formats() {
+  const auto open_directory = [](const OpenContext& context, const Directory& directory) {
+    const bool is_dcp = is_dcp_directory(context.files, directory.path);
+    return is_dcp ? std::optional(open_dcp(context, directory.path)) : std::nullopt;
+  };
+  const auto entry_point = [](std::string_view name) {
+    return name == kMetadataName ? EntryPoint::index : EntryPoint::no;
+  };
+  return {Format{
+      .name = dcp::kFormatName,
+      .recognize = recognize_by_name,
+      .open_file = open_metadata,
+      .open_directory = open_directory,
+      .rank_files = [](const auto& names) { return names_where(names, is_dcp_rank_file); },
+      .decode_frame = dcp::ChunkFrame::decode,
+      .entry_point = entry_point,
+      .is_data_file = is_dcp_rank_file,
+      .find_checkpoints = [](const Directory& in) { return std::vector{find_dcp_checkpoint(in)}; },
+      .make_writer = make_dcp_writer,
+      .is_sharded = true,
+      .expects_bare_names = true}};
 }
 
 }  // namespace shardwright

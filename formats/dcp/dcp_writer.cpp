@@ -1,6 +1,6 @@
 #include "formats/common/annex/annex.h"
-#include "formats/common/foreign_writers.h"
 #include "formats/common/publish/directory_writer.h"
+#include "formats/dcp/dcp.h"
 #include "formats/dcp/metadata.h"
 #include "formats/dcp/metadata_writer.h"
 #include "formats/torch/archive_writer.h"
@@ -11,11 +11,12 @@ namespace shardwright {
 namespace dcp {
 namespace {
 
-// Shard 0 also holds the plain values.
+// Shard 0 also holds the plain values. A file's receipt says where each of its items lies, from
+// which the committing rank makes the metadata.
 class DcpWriter final : public DirectoryWriter {
  public:
-  explicit DcpWriter(const WriteRequest& request)
-      : DirectoryWriter(request, "dcp"), items_(flatten(request.catalog.root, request.path)) {
+  DcpWriter(const WriteRequest& request, const Formats& formats)
+      : DirectoryWriter(request, formats), items_(flatten(request.catalog.root, request.path)) {
     std::set<std::string> foreign;
     for (const FlatItem& item : items_) {
       if (is_tensor(*item.value)) continue;
@@ -25,12 +26,11 @@ class DcpWriter final : public DirectoryWriter {
     }
     annex_ = encode_annex(request.catalog, outline_of_keys(items_), request.path);
     pickle::require_readable_size(annex_.size());
-    warnings_ = torch_save::warnings_about(foreign);
+    notes = torch_save::warnings_about(foreign);
   }
 
   bool is_sharded() const override { return true; }
   std::size_t file_count() const override { return request.shards; }
-  std::vector<std::string> warnings() const override { return warnings_; }
 
   FileLayout file(std::size_t shard) const override {
     FileLayout layout{.path = path_of(data_file_name(shard, preparation.generation))};
@@ -76,6 +76,17 @@ class DcpWriter final : public DirectoryWriter {
     return receipt.empty() ? "" : data_file_name(shard, preparation.generation);
   }
 
+  std::string index_name() const override { return kMetadataName; }
+  CheckpointFiles find_own(const Directory& destination) const override {
+    return find_dcp_checkpoint(destination);
+  }
+
+  // PyTorch saves over a DCP checkpoint whatever lies beside it, and none of that is made worse.
+  std::vector<std::string> rivals_among(const std::vector<std::string>& staying) const override {
+    return is_old_of_own_format() ? std::vector<std::string>()
+                                  : DirectoryWriter::rivals_among(staying);
+  }
+
   void examine(Store& files, const std::vector<std::string>& staying) override {
     if (files.kind(request.path) == PathKind::directory)
       preparation.generation = next_generation(files.list(request.path));
@@ -90,25 +101,18 @@ class DcpWriter final : public DirectoryWriter {
         item.places.push_back({shard, begin, in.integer() - begin, {in.shape(), in.shape()}});
       }
     }
-    FileLayout metadata;
-    metadata.append(encode_metadata(items_, annex_, preparation.generation));
-    const auto file = files.create(path_of(".metadata"), 0);
-    if (preparation.is_private)
-      files.set_permissions(path_of(".metadata"), Permissions::owner_only());
-    metadata.stream_literals([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
-    file->finish(request.sync);
+    write_small_file(files, kMetadataName, encode_metadata(items_, annex_, preparation.generation));
   }
 
   std::vector<FlatItem> items_;
   ByteChain annex_;
-  std::vector<std::string> warnings_;
 };
 
 }  // namespace
 }  // namespace dcp
 
-std::unique_ptr<Writer> make_dcp_writer(const WriteRequest& request) {
-  return std::make_unique<dcp::DcpWriter>(request);
+std::unique_ptr<Writer> make_dcp_writer(const WriteRequest& request, const Formats& formats) {
+  return std::make_unique<dcp::DcpWriter>(request, formats);
 }
 
 }  // namespace shardwright

@@ -1,10 +1,12 @@
-// DeepSpeed's directories, and the partitions of ZeRO's stages 1 to 3.
+// DeepSpeed's directories, which are only read. Under ZeRO's stages 1 to 3, each rank saves a slice
+// of a few flat buffers that hold all the master weights and moments. This cuts those back into
+// named tensors, as views (flat_buffer.h). stage_0.h does the same for a run without ZeRO.
 #include <algorithm>
 
+#include "formats/common/format.h"
 #include "formats/common/ranks/rank_files.h"
 #include "formats/deepspeed/flat_buffer.h"
 #include "formats/deepspeed/stage_0.h"
-#include "formats/frameworks/frameworks.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
@@ -14,13 +16,13 @@ namespace shardwright {
 namespace frameworks {
 namespace {
 
+// The trees in one kind of file, by rank.
 class SavedFiles {
  public:
-  SavedFiles(Store& files, const std::string& directory, std::vector<std::string> names) {
-    if (names.empty()) return;
-    for (std::string& name : names) name = path_inside(directory, name, directory);
-    const std::vector<std::string> paths = in_rank_order(names, directory);
-    for (const std::string& path : paths) roots_.push_back(read_dict(files, path));
+  SavedFiles(const Directory& directory, std::vector<std::string> paths) {
+    if (paths.empty()) return;
+    paths = in_rank_order(paths, directory.path);
+    for (const std::string& path : paths) roots_.push_back(read_dict(directory.files, path));
     for (std::size_t i = 0; i < paths.size(); ++i)
       ranks.emplace_back(&roots_[i], printable(paths[i]));
   }
@@ -173,22 +175,16 @@ void refuse_variants(const std::string& directory, const std::vector<std::string
   }
 }
 
-}  // namespace
-}  // namespace frameworks
-
-std::optional<Catalog> open_deepspeed(Store& files, const std::string& directory,
-                                      const std::vector<std::string>& names) try {
-  using namespace frameworks;
+std::optional<Catalog> open_deepspeed(const OpenContext& context, const Directory& directory) try {
   const auto ending_in = [&](std::string_view end) {
-    std::vector<std::string> some = names;
-    std::erase_if(some,
-                  [&](const std::string& name) { return !name.ends_with(end) || name[0] == '.'; });
-    return some;
+    return directory.paths_of(names_where(directory.names, [&](std::string_view name) {
+      return name.ends_with(end) && name[0] != '.';
+    }));
   };
   if (ending_in("model_states.pt").empty()) return std::nullopt;
-  refuse_variants(directory, names);
-  const SavedFiles models(files, directory, ending_in("model_states.pt"));
-  const SavedFiles optimizers(files, directory, ending_in("optim_states.pt"));
+  refuse_variants(directory.path, directory.names);
+  const SavedFiles models(directory, ending_in("model_states.pt"));
+  const SavedFiles optimizers(directory, ending_in("optim_states.pt"));
   const Field& first = models.ranks[0];
   if (first["ds_autoep_layers"])
     first["ds_autoep_layers"].refuse("AutoEP experts are not supported");
@@ -199,19 +195,26 @@ std::optional<Catalog> open_deepspeed(Store& files, const std::string& directory
                           "frozen_param_shapes", "frozen_param_fragments"})
     rest.erase(key);
   if (!optimizers.ranks.empty()) {
-    ZeroReader(models.ranks, optimizers.ranks, directory).read(root);
+    ZeroReader(models.ranks, optimizers.ranks, directory.path).read(root);
   } else if (first["param_shapes"]) {
-    fail_missing_rank(directory, 0, "ZeRO keeps the weights in its *_optim_states.pt");
+    fail_missing_rank(directory.path, 0, "ZeRO keeps the weights in its *_optim_states.pt");
   } else {
-    read_stage_0_masters(files, first, directory, root);
+    read_stage_0_masters(context.payload, first, directory.path, root);
   }
   for (DictItem& item : rest) {
     if (!root.contains(item.key)) root[item.key] = std::move(item.value);
   }
   return Catalog{std::move(root), "deepspeed"};
 } catch (const UsageError& error) {
-  fail<FormatError>("{}: the ranks' files do not fit together: {}", printable(directory),
+  fail<FormatError>("{}: the ranks' files do not fit together: {}", printable(directory.path),
                     error.what());
+}
+
+}  // namespace
+}  // namespace frameworks
+
+std::vector<Format> deepspeed_formats() {
+  return {Format{.name = "deepspeed", .open_directory = frameworks::open_deepspeed}};
 }
 
 }  // namespace shardwright

@@ -5,7 +5,7 @@
 #include <set>
 #include <tuple>
 
-#include "formats/common/ranks/piece_reader.h"
+#include "formats/common/ranks/replicas.h"
 #include "shard/geometry.h"
 #include "shard/strided_loop.h"
 
@@ -19,7 +19,7 @@ class Lookalikes {
  public:
   using Positions = std::set<std::size_t>;
 
-  Lookalikes(Store& files, const std::vector<EntryPtr>& weights) : reader_(files) {
+  Lookalikes(PayloadReader& payload, const std::vector<EntryPtr>& weights) : payload_(payload) {
     for (const EntryPtr& weight : weights) {
       if (weight->dtype == DType::float16 || weight->dtype == DType::bfloat16)
         precision_ = weight->dtype;
@@ -35,14 +35,14 @@ class Lookalikes {
 
  private:
   // The shape, the digest of a sample, and where that does not suffice the digest of all.
-  using Key = std::tuple<Shape, std::uint64_t, std::uint64_t>;
+  using Key = std::tuple<Shape, std::uint32_t, std::uint32_t>;
 
-  std::uint64_t digest(const Entry& entry, const Box& box) {
+  std::uint32_t digest(const Entry& entry, const Box& box) {
     const std::optional<Piece> piece = sole_piece(entry, box);
     if (!piece || !is_roundable(piece->conversion.stored())) return 0;
     // A broadcast tensor may have any number of elements, and no optimizer can update one.
     if (source_span(piece->axes, 1) < element_count(piece->axes)) return 0;
-    return reader_.digest(*piece, precision_);
+    return payload_.digests({slot_of(*piece, precision_)})[0];
   }
   Key sample_key(const Entry& entry) {
     const std::int64_t count = std::min(numel(entry.shape), kSampledElements);
@@ -54,7 +54,7 @@ class Lookalikes {
     return key;
   }
 
-  PieceReader reader_;
+  PayloadReader& payload_;
   DType precision_ = DType::float32;
   std::map<Key, int> sample_counts_;
   std::map<Key, Positions> positions_;
@@ -117,9 +117,10 @@ bool settle_by_value(std::vector<std::vector<Master>>& groups) {
 
 }  // namespace
 
-MasterPairing pair_master_weights(Store& files, const std::vector<std::vector<EntryPtr>>& groups,
+MasterPairing pair_master_weights(PayloadReader& payload,
+                                  const std::vector<std::vector<EntryPtr>>& groups,
                                   const std::vector<EntryPtr>& weights) {
-  Lookalikes lookalikes(files, weights);
+  Lookalikes lookalikes(payload, weights);
   std::vector<std::vector<Master>> masters;
   for (const std::vector<EntryPtr>& group : groups) {
     std::vector<Master>& own = masters.emplace_back();

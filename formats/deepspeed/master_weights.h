@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "formats/store/store.h"
+#include "formats/common/payload_reader.h"
 #include "shard/entry.h"
 
 namespace shardwright::frameworks {
@@ -19,7 +19,8 @@ struct MasterPairing {
 /// For a file that does not name its master weights. A weight is its master, rounded, so this reads
 /// a sample of each. Weights that are equal are told apart by their order, which must be the
 /// model's, provided that the rest of their group keeps that order.
-MasterPairing pair_master_weights(Store& files, const std::vector<std::vector<EntryPtr>>& groups,
+MasterPairing pair_master_weights(PayloadReader& payload,
+                                  const std::vector<std::vector<EntryPtr>>& groups,
                                   const std::vector<EntryPtr>& weights);
 
 }  // namespace shardwright::frameworks

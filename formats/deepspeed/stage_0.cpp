@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "formats/common/ranks/piece_reader.h"
+#include "formats/common/ranks/replicas.h"
 #include "formats/deepspeed/flat_buffer.h"
 #include "formats/deepspeed/master_weights.h"
 #include "shard/fail.h"
@@ -71,7 +71,7 @@ std::vector<Mirrored> joined_weights(const Field& file) {
 
 class Stage0Reader {
  public:
-  Stage0Reader(Store& files, const Field& file)
+  Stage0Reader(PayloadReader& payload, const Field& file)
       : file_(file),
         is_fused_(file["optimizer"]["fp32_groups_flat"]),
         mirrored_(is_fused_ ? joined_weights(file) : separate_weights(file)) {
@@ -85,7 +85,7 @@ class Stage0Reader {
     }
     std::vector<EntryPtr> weights;
     for (const Mirrored& one : mirrored_) weights.push_back(one.whole);
-    pairing_ = pair_master_weights(files, groups, weights);
+    pairing_ = pair_master_weights(payload, groups, weights);
   }
 
   void read(const std::string& directory, Dict& root) {
@@ -160,11 +160,11 @@ class Stage0Reader {
 
 }  // namespace
 
-void read_stage_0_masters(Store& files, const Field& file, const std::string& directory,
+void read_stage_0_masters(PayloadReader& payload, const Field& file, const std::string& directory,
                           Dict& root) {
   if (!file["optimizer"]["fp32_groups"] && !file["optimizer"]["fp32_groups_flat"]) return;
   if (!file["module"].value().is<Dict>()) file["module"].refuse("is no dict");
-  Stage0Reader(files, file).read(directory, root);
+  Stage0Reader(payload, file).read(directory, root);
 }
 
 Dict numbers_among(const Field& holder) {

@@ -6,7 +6,8 @@
 
 namespace shardwright::hdf5 {
 
-/// An HDF5 file driver that reads a File, so that HDF5 too goes through the door.
+/// An HDF5 file driver that reads a File, so that HDF5 too goes through the Store. It has a
+/// StructureGuard look at the bytes before HDF5 gets them.
 class FileDriver final : private ByteSource {
  public:
   /// Where a chunk is stored, and which filters were left out for it.

@@ -3,16 +3,16 @@
 #include <algorithm>
 
 #include "formats/hdf5/library.h"
+#include "formats/hdf5/raw_fields.h"
 
 namespace shardwright {
 
 void start_hdf5() { const hdf5::Session session("", hdf5::Session::Purpose::write); }
 
 bool is_hdf5_file(const File& file) {
-  constexpr std::string_view kSignature = "\x89HDF\r\n\x1a\n";
-  for (std::int64_t at = 0; at + std::ssize(kSignature) <= file.size();
+  for (std::int64_t at = 0; at + std::ssize(hdf5::kSignature) <= file.size();
        at = std::max<std::int64_t>(512, 2 * at)) {
-    if (file.read_string(at, kSignature.size()) == kSignature) return true;
+    if (file.read_string(at, hdf5::kSignature.size()) == hdf5::kSignature) return true;
   }
   return false;
 }
@@ -33,10 +33,22 @@ Hdf5Location locate_in_hdf5(const File& file, const std::string& group,
   return {true, Hdf5Location::Range{offset, size}};
 }
 
-Hdf5Lookup look_up_in_hdf5(const File& file, const std::string& group, const std::string& dataset) {
-  const auto [has_group, range] = locate_in_hdf5(file, group, dataset);
-  if (!range) return {.has_group = has_group};
-  return {true, file.read_string(range->offset, range->size)};
+std::optional<std::string> Hdf5Location::read(const File& file) const {
+  return range ? std::optional(file.read_string(range->offset, range->size)) : std::nullopt;
+}
+
+Recognized recognize_hdf5(const File& file, std::string_view head) {
+  return head.starts_with(hdf5::kSignature) || is_hdf5_file(file) ? Recognized::yes
+                                                                  : Recognized::no;
+}
+
+std::vector<Format> hdf5_formats() {
+  return {Format{.name = "h5",
+                 .extensions = {{".h5", HoldsState::usually}, {".hdf5", HoldsState::usually}},
+                 .recognize = recognize_hdf5,
+                 .open_file = [](const OpenContext&,
+                                 const File& file) { return std::optional(open_plain_hdf5(file)); },
+                 .make_writer = make_plain_hdf5_writer}};
 }
 
 }  // namespace shardwright

@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "formats/common/annex/annex.h"
-#include "formats/common/foreign_writers.h"
 #include "formats/common/publish/file_writer.h"
+#include "formats/hdf5/hdf5_file.h"
 #include "formats/hdf5/skeleton.h"
 #include "formats/hdf5/visible_tree.h"
 #include "shard/fail.h"
@@ -74,7 +74,8 @@ class GroupWriter {
 }  // namespace
 }  // namespace hdf5
 
-std::unique_ptr<Writer> make_plain_hdf5_writer(const WriteRequest& request) {
+std::unique_ptr<Writer> make_plain_hdf5_writer(const WriteRequest& request,
+                                               const Formats& formats) {
   auto [root, cost] = hdf5::visible_tree(request.catalog.root, request.path);
   const Value visible = std::move(root);
   ByteChain annex =
@@ -92,7 +93,7 @@ std::unique_ptr<Writer> make_plain_hdf5_writer(const WriteRequest& request) {
         "format",
         printable(request.path));
   }
-  return std::make_unique<FileWriter>(request, std::move(layout));
+  return std::make_unique<FileWriter>(request, formats, std::move(layout));
 }
 
 }  // namespace shardwright

@@ -8,6 +8,8 @@
 
 namespace shardwright::hdf5 {
 
+inline constexpr std::string_view kSignature = "\x89HDF\r\n\x1a\n";
+
 /// The bytes in an address and in a length, as the superblock says. At most 8 each.
 struct FieldSizes {
   std::size_t address = 8;

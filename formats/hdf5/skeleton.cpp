@@ -34,7 +34,19 @@ class MemoryFile {
   MemoryFile& operator=(const MemoryFile&) = delete;
   ~MemoryFile() { close(fd_); }
 
+  /// The name by which HDF5 can open it.
   std::string path() const { return fmt::format("/proc/self/fd/{}", fd_); }
+  std::int64_t size() const { return lseek(fd_, 0, SEEK_END); }
+
+  std::string read(std::int64_t offset, std::int64_t size) const {
+    std::string bytes(size, '\0');
+    for (std::int64_t done = 0; done < size;) {
+      const std::int64_t count = pread(fd_, &bytes[done], size - done, offset + done);
+      if (count <= 0) fail<IoError>("cannot read back the structure of an HDF5 file from memory");
+      done += count;
+    }
+    return bytes;
+  }
 
  private:
   int fd_;
@@ -200,11 +212,11 @@ void Skeleton::add_hard_link(const std::string& name, const std::string& target)
 
 FileLayout Skeleton::finish() {
   state_->session.check(H5Fclose(state_->file.release()));
-  const auto built = posix_store().open(state_->memory.path());
-  FileLayout layout{.path = state_->path, .size = built->size()};
+  const MemoryFile& built = state_->memory;
+  FileLayout layout{.path = state_->path, .size = built.size()};
   std::int64_t at = 0;
   const auto copy_until = [&](std::int64_t end) {
-    if (end > at) layout.literals.push_back({at, built->read_string(at, end - at)});
+    if (end > at) layout.literals.push_back({at, built.read(at, end - at)});
   };
   for (const auto& [offset, size] : state_->hole_sizes) {
     copy_until(offset);

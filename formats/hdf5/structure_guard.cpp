@@ -31,7 +31,7 @@ bool StructureGuard::is_checked(std::uint64_t address) const {
 }
 
 void StructureGuard::check_superblock(std::uint64_t address, std::string_view bytes) {
-  if (is_on_ || !bytes.starts_with("\x89HDF\r\n\x1a\n")) return;
+  if (is_on_ || !bytes.starts_with(kSignature)) return;
   constexpr std::uint64_t kLongest = 64;
   const std::string superblock = read({address, std::min(kLongest, size_ - address)});
   RawFields in(std::string_view(superblock).substr(8), sizes_, "the superblock");

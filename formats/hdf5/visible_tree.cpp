@@ -159,7 +159,7 @@ std::optional<std::string> take_annex(Dict& root, const File& file) {
                              : nullptr;
   if (dataset == nullptr || !is_tensor(*dataset)) return std::nullopt;
   root.erase(key);
-  return look_up_in_hdf5(file, key, kAnnexDataset).bytes;
+  return locate_in_hdf5(file, key, kAnnexDataset).read(file);
 }
 
 }  // namespace

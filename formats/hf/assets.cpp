@@ -4,11 +4,12 @@
 #include <array>
 
 #include "formats/common/recognize/recognize.h"
+#include "formats/hf/hf.h"
 #include "formats/hf/model_config.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
-namespace shardwright::safetensors {
+namespace shardwright::hf {
 
 bool is_quantizer_config(std::string_view name) {
   return name == "quantize_config.json" || name == "quant_config.json" ||
@@ -58,9 +59,8 @@ AssetKind kind_of_asset(std::string_view name) {
 
 std::string assets_beside(Store& files, const std::string& path) {
   if (files.kind(path) == PathKind::directory) return path;
-  const std::string rooted = "/" + path;
-  const bool is_models = rooted.ends_with("/model.safetensors") ||
-                         rooted.ends_with("/pytorch_model.bin") || rooted.ends_with(".index.json");
+  const bool is_models =
+      entry_point(base_name(path)) != EntryPoint::no || path.ends_with(".index.json");
   return is_models ? parent_directory(path) : "";
 }
 
@@ -98,9 +98,7 @@ void require_whole_asset(Store& files, const std::string& path) {
   if ((is_json || head.starts_with("version https://git-lfs")) && is_no_checkpoint(head))
     refuse_unknown_file(*file, "a file that Transformers can read");
   if (!is_json || file->size() > kLongestChecked) return;
-  std::string json = file->read_string(0, file->size());
-  blank_comments(json);
-  if (is_cut_short(json))
+  if (is_cut_short(file->read_string(0, file->size())))
     fail<FormatError>("{}: is truncated: its JSON does not end; fetch it again", printable(path));
 }
 
@@ -114,4 +112,4 @@ void copy_file(Store& files, const std::string& from, const std::string& to, boo
   target->finish(sync);
 }
 
-}  // namespace shardwright::safetensors
+}  // namespace shardwright::hf

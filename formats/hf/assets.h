@@ -3,7 +3,7 @@
 #include "formats/store/store.h"
 
 // The files beside a model's weights that Transformers needs: its configuration and its tokenizer.
-namespace shardwright::safetensors {
+namespace shardwright::hf {
 
 /// The one folder among them. Its files are named with it, as in "<folder>/tool_use.jinja".
 inline constexpr std::string_view kTemplateFolder = "additional_chat_templates";
@@ -26,4 +26,4 @@ std::vector<std::string> list_assets(Store& files, const std::string& directory)
 void require_whole_asset(Store& files, const std::string& path);
 void copy_file(Store& files, const std::string& from, const std::string& to, bool sync);
 
-}  // namespace shardwright::safetensors
+}  // namespace shardwright::hf

@@ -3,19 +3,17 @@
 #include <array>
 #include <set>
 
-#include "formats/common/foreign_writers.h"
 #include "formats/common/publish/directory_writer.h"
 #include "formats/common/recognize/recognize.h"
 #include "formats/hf/assets.h"
+#include "formats/hf/hf.h"
 #include "formats/hf/model_config.h"
 #include "formats/hf/model_weights.h"
-#include "formats/safetensors/header.h"
-#include "formats/safetensors/layout_writer.h"
+#include "formats/safetensors/safetensors.h"
 #include "shard/fail.h"
 #include "shard/option_names.h"
 
-namespace shardwright {
-namespace safetensors {
+namespace shardwright::hf {
 namespace {
 
 constexpr const char* kConfig = "config.json";
@@ -51,7 +49,8 @@ std::string whole_snapshot_option() {
 
 // from_pretrained() would only warn of names that it does not know, and go on with random weights.
 void refuse_snapshot(const WriteRequest& request) {
-  const std::string sign = request.whole_snapshot ? "" : sign_of_snapshot(request.catalog.root);
+  const std::string sign =
+      request.model.whole_snapshot ? "" : sign_of_snapshot(request.catalog.root);
   if (sign.empty()) return;
   fail<UsageError>(
       "{}: the state is a training snapshot, which holds {}, but hf is for a model's weights. Pick "
@@ -69,7 +68,7 @@ void refuse_adapters(const WriteRequest& request, const std::vector<NamedEntry>&
         tensors, [&](const NamedEntry& tensor) { return tensor.name.find(part) != part.npos; });
   };
   const auto marked = find(mark);
-  if (request.whole_snapshot || marked == tensors.end()) return;
+  if (request.model.whole_snapshot || marked == tensors.end()) return;
   if (find(".lora_") == tensors.end() && !marked->name.starts_with("base_model.model.")) return;
   fail<UsageError>(
       "{}: the state has PEFT's names, such as {}, under which from_pretrained() would not find "
@@ -81,7 +80,7 @@ void refuse_adapters(const WriteRequest& request, const std::vector<NamedEntry>&
 void refuse_averaged_model(const WriteRequest& request, const std::vector<NamedEntry>& tensors) {
   const Value& root = request.catalog.root;
   const auto is_inside = [](const NamedEntry& one) { return one.name.starts_with("module."); };
-  if (request.whole_snapshot || !root.is<Dict>() || !root.as<Dict>().contains("n_averaged") ||
+  if (request.model.whole_snapshot || !root.is<Dict>() || !root.as<Dict>().contains("n_averaged") ||
       std::ranges::none_of(tensors, is_inside)) {
     return;
   }
@@ -106,19 +105,47 @@ std::int64_t size_in_bytes(const NamedEntry& tensor) {
   return numel(tensor.entry->shape) * size_of(tensor.entry->dtype);
 }
 
+// Such as model.fp16.safetensors, which from_pretrained(variant="fp16") reads, or its index.
+bool is_variant_name(std::string_view name) {
+  const auto lies_between = [&](std::string_view start, std::string_view end) {
+    return name.size() > start.size() + end.size() && name.starts_with(start) &&
+           name.ends_with(end);
+  };
+  return lies_between("model.", ".safetensors") || lies_between("pytorch_model.", ".bin") ||
+         lies_between("model.safetensors.index.", ".json") ||
+         lies_between("pytorch_model.bin.index.", ".json");
+}
+
+// Whether Transformers or Diffusers may read this file where model.safetensors is meant.
+bool is_other_model_weights(std::string_view name) {
+  return name == kPickledWeightsName || name == kPickledIndexName || is_variant_name(name) ||
+         (name.starts_with("diffusion_pytorch_model") &&
+          (name.ends_with(".safetensors") || name.ends_with(".bin")));
+}
+
+// Many programs keep settings of their own in a config.json.
+bool is_model_config(Store& files, const std::string& path) {
+  constexpr std::int64_t kLongest = 16 << 20;
+  if (files.kind(path) != PathKind::file) return false;
+  const auto file = files.open(path);
+  return file->read_string(0, std::min(file->size(), kLongest)).find("\"model_type\"") !=
+         std::string::npos;
+}
+
 class HfWriter final : public DirectoryWriter {
  public:
-  explicit HfWriter(const WriteRequest& request)
-      : DirectoryWriter(request, "hf"), tensors_(distinctly_named_tensors(request)) {
+  HfWriter(const WriteRequest& request, const Formats& formats)
+      : DirectoryWriter(request, formats),
+        tensors_(distinctly_named_tensors(request, "safetensors")) {
     refuse_snapshot(request);
     refuse_adapters(request, tensors_, ".base_layer.");
     refuse_averaged_model(request, tensors_);
-    if (request.max_shard_size < 1)
+    if (request.model.max_shard_size < 1)
       fail<UsageError>("the largest size of a shard must be above zero");
     std::int64_t filled = 0;
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       const std::int64_t size = size_in_bytes(tensors_[i]);
-      if (filled > 0 && size > request.max_shard_size - filled) {
+      if (filled > 0 && size > request.model.max_shard_size - filled) {
         starts_.push_back(i);
         filled = 0;
       }
@@ -129,10 +156,9 @@ class HfWriter final : public DirectoryWriter {
 
   bool is_sharded() const override { return false; }
   std::size_t file_count() const override { return starts_.size() - 1; }
-  std::vector<std::string> warnings() const override { return warnings_; }
 
   FileLayout file(std::size_t index) const override {
-    FileLayout layout = lay_out(tensors_in(index), request, index == 0);
+    FileLayout layout = safetensors::lay_out(tensors_in(index), request, index == 0);
     layout.path = path_of(file_name(index, {}));
     return layout;
   }
@@ -144,15 +170,53 @@ class HfWriter final : public DirectoryWriter {
 
   std::string file_name(std::size_t index, const std::string& /*receipt*/) const override {
     return file_count() == 1
-               ? "model.safetensors"
+               ? kWeightsName
                : fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, file_count());
   }
 
+  std::string index_name() const override { return file_count() == 1 ? kWeightsName : kIndexName; }
+
+  CheckpointFiles find_own(const Directory& destination) const override {
+    CheckpointFiles own = find_indexed(destination, kIndexName, ".safetensors");
+    if (destination.has(kWeightsName) && std::ranges::count(own.names, kWeightsName) == 0)
+      own.names.emplace_back(kWeightsName);
+    return own;
+  }
+
+  // Also the files that Transformers would read with the new weights, or in their place.
+  std::vector<std::string> rivals_among(const std::vector<std::string>& staying) const override {
+    const bool replaces_source = is_in_place() && !old_names().empty();
+    // A conversion in place cannot replace weights of another name, and their owner goes on reading
+    // them. Mistral's folders are meant to have both.
+    std::vector<std::string> unreplaced;
+    if (is_in_place() && !replaces_source) unreplaced = formats.checkpoint_names(staying);
+    std::erase(unreplaced, "consolidated.safetensors");
+    std::vector<std::string> rivals = DirectoryWriter::rivals_among(staying);
+    for (const std::string& name : staying) {
+      const bool is_other_weights =
+          is_other_model_weights(name) &&
+          (request.model.weights_dtype || !is_same_file(request.source, final_path(name)));
+      // from_pretrained() applies an adapter to whatever weights lie beside it.
+      const bool is_other_adapter = name == "adapter_config.json" && !replaces_source;
+      if ((is_other_weights || is_other_adapter || std::ranges::count(unreplaced, name) > 0) &&
+          std::ranges::count(rivals, name) == 0)
+        rivals.push_back(name);
+    }
+    return rivals;
+  }
+
+  // A configuration or tokenizer replaces another model's, but not some other program's file.
+  bool may_replace_unlisted(Store& files) const override {
+    return (!old_names().empty() && entry_point(old_names()[0]) != EntryPoint::no) ||
+           is_model_config(files, final_path(kConfig));
+  }
+
+  // Chooses the assets to copy or make, and refuses weights that from_pretrained() would not find.
   void examine(Store& files, const std::vector<std::string>& staying) override {
     if (!request.source.empty()) source_folder_ = assets_beside(files, request.source);
-    assets_folder_ = request.assets.empty() ? source_folder_ : request.assets;
+    assets_folder_ = request.model.assets.empty() ? source_folder_ : request.model.assets;
     if (!assets_folder_.empty()) assets_ = list_assets(files, assets_folder_);
-    made_ = request.own_assets;
+    made_ = request.model.own_assets;
     // A live model that is no longer quantised has no use for the settings of its base.
     if (made_.contains(kConfig) && !is_quantized(made_[kConfig]))
       std::erase_if(assets_, is_quantizer_config);
@@ -174,7 +238,7 @@ class HfWriter final : public DirectoryWriter {
       return;
     }
     // from_pretrained() fails without one, so nobody who misses this gets a wrong model.
-    warnings_.push_back(fmt::format(
+    notes.push_back(fmt::format(
         "there is no config.json to carry along, and from_pretrained() needs one; {} names a "
         "folder that has it",
         for_caller({"--assets", "assets=", "SaveOptions::assets"})));
@@ -196,7 +260,7 @@ class HfWriter final : public DirectoryWriter {
     std::vector<std::string> stale;
     std::ranges::copy_if(staying, std::back_inserter(stale), [&](const std::string& name) {
       return is_asset(name) && changed.contains(kind_of_asset(name)) &&
-             !std::ranges::binary_search(assets_, name) && !request.own_assets.contains(name);
+             !std::ranges::binary_search(assets_, name) && !request.model.own_assets.contains(name);
     });
     refuse_beside(stale);
   }
@@ -208,7 +272,7 @@ class HfWriter final : public DirectoryWriter {
       return;
     const std::string& folder = is_copied ? assets_folder_ : request.path;
     const std::string config = text_of(files, folder, kConfig);
-    std::optional<DType> dtype = request.weights_dtype;
+    std::optional<DType> dtype = request.model.weights_dtype;
     // Many programs keep settings of their own in a config.json.
     if (is_copied || !config_text(config, "model_type").empty()) {
       refuse_hidden_weights(files, folder, config);
@@ -220,7 +284,7 @@ class HfWriter final : public DirectoryWriter {
   // Names that differ from the source's own are what a policy has asked for.
   void refuse_hidden_weights(Store& files, const std::string& folder,
                              const std::string& config) const {
-    if (request.whole_snapshot || is_same_file(folder, source_folder_)) return;
+    if (request.model.whole_snapshot || is_same_file(folder, source_folder_)) return;
     const std::set<std::string> names = weight_names_in(files, folder);
     if (are_named_otherwise(tensors_, names)) {
       fail<UsageError>(
@@ -265,43 +329,43 @@ class HfWriter final : public DirectoryWriter {
       if (request.sync && name.starts_with(kTemplateFolder))
         files.sync_directory(path_of(kTemplateFolder));
     }
-    for (const auto& [name, text] : made_) write_small_file(files, name, text);
+    for (const auto& [name, text] : made_) write_small_file(files, name, ByteChain(text));
     if (file_count() == 1) return;
     std::int64_t total = 0;
     std::string places;
     for (std::size_t index = 0; index < file_count(); ++index) {
       for (const NamedEntry& tensor : tensors_in(index)) {
         total += size_in_bytes(tensor);
-        places += fmt::format("{}\n    {}: \"{}\"", places.empty() ? "" : ",",
-                              json_string(tensor.name, request.path), file_name(index, {}));
+        places +=
+            fmt::format("{}\n    {}: \"{}\"", places.empty() ? "" : ",",
+                        safetensors::json_string(tensor.name, request.path), file_name(index, {}));
       }
     }
-    if (std::ssize(places) > kMaxHeaderSize - kIndexFrame) {
+    if (std::ssize(places) > safetensors::kMaxHeaderSize - kIndexFrame) {
       fail<FormatError>("{}: the tensors' names need an index of over {} bytes, which is not read",
-                        printable(request.path), kMaxHeaderSize);
+                        printable(request.path), safetensors::kMaxHeaderSize);
     }
     write_small_file(
-        files, "model.safetensors.index.json",
-        fmt::format(
+        files, kIndexName,
+        ByteChain(fmt::format(
             "{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{{}\n  }}\n}}\n",
-            total, places));
+            total, places)));
   }
 
   std::vector<NamedEntry> tensors_;
+  // Where each file starts in `tensors_`, and then their end.
   std::vector<std::size_t> starts_{0};
   std::string source_folder_;
   std::string assets_folder_;
   // The assets that are copied from that folder, and the text of those that are made.
   std::vector<std::string> assets_;
   std::map<std::string, std::string> made_;
-  std::vector<std::string> warnings_;
 };
 
 }  // namespace
-}  // namespace safetensors
 
-std::unique_ptr<Writer> make_hf_writer(const WriteRequest& request) {
-  return std::make_unique<safetensors::HfWriter>(request);
+std::unique_ptr<Writer> make_folder_writer(const WriteRequest& request, const Formats& formats) {
+  return std::make_unique<HfWriter>(request, formats);
 }
 
-}  // namespace shardwright
+}  // namespace shardwright::hf

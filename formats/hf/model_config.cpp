@@ -3,42 +3,19 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <vector>
+#include "formats/common/json/json.h"
+#include "formats/common/ranks/replicas.h"
 
-namespace shardwright::safetensors {
-namespace {
-
-constexpr std::string_view kJsonSpace = " \t\r\n";
-
-// Splits the first token off some JSON: a string with its quotes, a word, or one other character.
-std::string_view take_token(std::string_view& json) {
-  std::size_t size = 1;
-  if (json[0] == '"') {
-    while (size < json.size() && json[size] != '"') size += json[size] == '\\' ? 2 : 1;
-    ++size;
-  } else if (json.starts_with("null")) {
-    size = 4;
-  }
-  const std::string_view token = json.substr(0, size);
-  json.remove_prefix(token.size());
-  return token;
-}
-
-}  // namespace
-
-bool is_model_dtype(DType dtype) {
-  constexpr std::array kModelTypes{DType::float16, DType::bfloat16, DType::float32, DType::float64};
-  return std::ranges::count(kModelTypes, dtype) > 0;
-}
+namespace shardwright::hf {
 
 std::string config_text(std::string_view config, std::string_view key) {
   const std::string quoted = fmt::format("\"{}\"", key);
   std::string_view previous;
   bool is_wanted = false;
   for (std::int64_t depth = 0; !config.empty();) {
-    const std::string_view token = take_token(config);
-    if (token == "[" || kJsonSpace.find(token[0]) != kJsonSpace.npos) continue;
+    const std::string_view token = take_json_token(config);
+    if (token == "[" || is_json_filler(token)) continue;
     if (is_wanted) return token[0] == '"' ? std::string(token.substr(1, token.size() - 2)) : "";
     if (token == "{") ++depth;
     if (token == "}") --depth;
@@ -51,7 +28,7 @@ std::string config_text(std::string_view config, std::string_view key) {
 bool is_cut_short(std::string_view json) {
   std::int64_t depth = 0;
   while (!json.empty()) {
-    const char first = take_token(json)[0];
+    const char first = take_json_token(json)[0];
     if (first == '{' || first == '[') ++depth;
     if (first == '}' || first == ']') --depth;
   }
@@ -60,8 +37,8 @@ bool is_cut_short(std::string_view json) {
 
 // The text is edited and not parsed, since Python writes NaN and Infinity, which JSON lacks.
 std::string config_with_dtype(std::string_view config, DType dtype) {
-  const std::size_t start = config.find_first_not_of(kJsonSpace);
-  if (!is_model_dtype(dtype) || start == config.npos || config[start] != '{')
+  const std::size_t start = config.find_first_not_of(" \t\r\n");
+  if (!is_roundable(dtype) || start == config.npos || config[start] != '{')
     return std::string(config);
 
   const std::string name = fmt::format("\"{}\"", to_string(dtype));
@@ -72,12 +49,12 @@ std::string config_with_dtype(std::string_view config, DType dtype) {
   bool is_stated = false;
   bool has_members = false;
   while (!config.empty()) {
-    const std::string_view token = take_token(config);
+    const std::string_view token = take_json_token(config);
     const bool is_dtype = previous == ":" && (key == "\"dtype\"" || key == "\"torch_dtype\"") &&
                           (token[0] == '"' || token == "null") &&
                           std::ranges::count(parents, "\"quantization_config\"") == 0;
     edited += is_dtype ? std::string_view(name) : token;
-    if (kJsonSpace.find(token[0]) != kJsonSpace.npos) continue;
+    if (is_json_filler(token)) continue;
     is_stated = is_stated || (is_dtype && parents.size() == 1);
     has_members = has_members || token == ":";
     if (token == ":") key = previous;
@@ -92,4 +69,4 @@ std::string config_with_dtype(std::string_view config, DType dtype) {
   return edited;
 }
 
-}  // namespace shardwright::safetensors
+}  // namespace shardwright::hf

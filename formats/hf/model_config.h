@@ -5,16 +5,13 @@
 
 #include <shardwright/dtype.h>
 
-namespace shardwright::safetensors {
-
-/// Whether from_pretrained() can build a model in this dtype.
-bool is_model_dtype(DType dtype);
+namespace shardwright::hf {
 
 /// The text that a `config.json` has under a key of its top level, or the first of a list of them.
 /// Empty if there is none.
 std::string config_text(std::string_view config, std::string_view key);
 
-/// Whether this JSON, which has no comments, ends inside an object or a list.
+/// Whether this JSON ends inside an object or a list.
 bool is_cut_short(std::string_view json);
 
 /// The text of a `config.json` that says that the weights have this dtype, in its sub-models' parts
@@ -22,4 +19,4 @@ bool is_cut_short(std::string_view json);
 /// cannot build a model in this dtype.
 std::string config_with_dtype(std::string_view config, DType dtype);
 
-}  // namespace shardwright::safetensors
+}  // namespace shardwright::hf

@@ -5,18 +5,20 @@
 #include <map>
 #include <set>
 
+#include "formats/common/ranks/replicas.h"
+#include "formats/common/recognize/recognize.h"
+#include "formats/hf/hf.h"
 #include "formats/hf/model_config.h"
-#include "formats/registry/open/open.h"
-#include "formats/safetensors/header.h"
+#include "formats/safetensors/safetensors.h"
+#include "formats/torch/torch_file.h"
 #include "shard/geometry.h"
 
-namespace shardwright::safetensors {
+namespace shardwright::hf {
 namespace {
 
 // The path of the file by which from_pretrained() finds a folder's weights, or empty.
 std::string weights_file_in(Store& files, const std::string& folder) {
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
-                           "pytorch_model.bin.index.json"}) {
+  for (const char* name : {kWeightsName, kIndexName, kPickledWeightsName, kPickledIndexName}) {
     std::string path = path_inside(folder, name, folder);
     if (files.kind(path) == PathKind::file) return path;
   }
@@ -96,7 +98,7 @@ std::optional<DType> better_dtype(const std::vector<NamedEntry>& tensors, DType 
   std::map<DType, std::int64_t> vectors;
   for (const NamedEntry& tensor : tensors) {
     const Entry& entry = *tensor.entry;
-    if (is_model_dtype(entry.dtype)) {
+    if (is_roundable(entry.dtype)) {
       (entry.shape.size() < 2 ? vectors : matrices)[entry.dtype] += numel(entry.shape);
     } else if (entry.shape.size() >= 2 && tensor.name.ends_with("weight")) {
       return std::nullopt;
@@ -114,7 +116,15 @@ std::optional<DType> better_dtype(const std::vector<NamedEntry>& tensors, DType 
 std::vector<NamedEntry> weights_in(Store& files, const std::string& folder) try {
   const std::string path = weights_file_in(files, folder);
   if (path.empty()) return {};
-  return stored_tensors(open_checkpoint(files, path).root);
+  const auto file = files.open(path);
+  if (path.ends_with(".json")) return stored_tensors(open_index(files, *file).root);
+  if (!safetensors::is_safetensors(read_head(*file)))
+    return stored_tensors(open_torch_file(*file).root);
+  const safetensors::OpenedFile opened(*file);
+  std::vector<NamedEntry> tensors;
+  for (const safetensors::TensorRecord& record : opened.header.tensors)
+    tensors.push_back({record.name, safetensors::Located{&opened, &record}.entry(Role::plain)});
+  return tensors;
 } catch (const Error&) {
   return {};  // Such as a Git LFS pointer, in a folder that was fetched for its small files.
 }
@@ -175,4 +185,4 @@ std::string hiding_prefix(const std::vector<NamedEntry>& tensors,
   return prefix;
 }
 
-}  // namespace shardwright::safetensors
+}  // namespace shardwright::hf

@@ -9,7 +9,7 @@
 #include "shard/tree.h"
 
 // Whether the weights of an export fit the configuration that they are given.
-namespace shardwright::safetensors {
+namespace shardwright::hf {
 
 /// The dtype that a configuration should name in place of `stated`, or nothing if that one fits.
 /// Matrices decide, since 16-bit models keep norms in float32. Quantised weights decide nothing.
@@ -30,4 +30,4 @@ bool are_named_otherwise(const std::vector<NamedEntry>& tensors,
 std::string hiding_prefix(const std::vector<NamedEntry>& tensors,
                           const std::set<std::string>& names, std::string_view config);
 
-}  // namespace shardwright::safetensors
+}  // namespace shardwright::hf

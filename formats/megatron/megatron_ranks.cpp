@@ -6,7 +6,7 @@
 #include "formats/common/ranks/rank_files.h"
 #include "formats/common/ranks/unite.h"
 #include "formats/common/ranks/unjoined.h"
-#include "formats/frameworks/frameworks.h"
+#include "formats/megatron/megatron.h"
 #include "formats/torch/fields.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -163,12 +163,8 @@ void check_layout(const Field& file, std::int64_t ranks, std::int64_t stages) {
           fmt::format("but there are folders for {}", stages));
 }
 
-}  // namespace
-}  // namespace frameworks
-
-std::optional<Catalog> open_megatron_ranks(Store& files, const std::string& directory,
-                                           const std::vector<std::string>& names) {
-  using namespace frameworks;
+std::optional<Catalog> open_megatron_ranks(const OpenContext& context, const Directory& listed) {
+  const auto& [files, directory, names] = listed;
   const auto folders = list_folders(directory, names);
   if (folders.empty()) return std::nullopt;
   Catalog catalog{.format = "megatron"};
@@ -181,11 +177,11 @@ std::optional<Catalog> open_megatron_ranks(Store& files, const std::string& dire
                         folders[0][0], of_rank[0]);
     std::vector<Field> stages;
     for (const std::string& folder : of_rank) {
-      const std::string path = path_inside(directory, folder + "/model_optim_rng.pt", directory);
+      const std::string path = listed.path_of(folder + "/model_optim_rng.pt");
       stages.emplace_back(&saved.emplace_back(read_dict(files, path)), printable(path));
       check_layout(stages.back(), std::ssize(folders), std::ssize(of_rank));
     }
-    note_arguments(stages[0]["args"], catalog);
+    note_megatron_arguments(stages[0]["args"], catalog);
     joined.emplace_back(join_stages(stages));
   }
   catalog.root = pair_parts(joined, directory, catalog.equalities);
@@ -207,11 +203,18 @@ std::optional<Catalog> open_megatron_ranks(Store& files, const std::string& dire
     }
     file = std::move(rest);
   }
-  Value rest = unite_ranks(files, saved, directory);
+  Value rest = unite_ranks(context, saved, directory);
   for (DictItem& item : rest.as<Dict>()) {
     if (!root.contains(item.key)) root[item.key] = std::move(item.value);
   }
   return catalog;
+}
+
+}  // namespace
+}  // namespace frameworks
+
+std::vector<Format> megatron_formats() {
+  return {Format{.name = "megatron", .open_directory = frameworks::open_megatron_ranks}};
 }
 
 }  // namespace shardwright

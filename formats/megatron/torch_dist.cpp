@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "formats/frameworks/frameworks.h"
+#include "formats/megatron/megatron.h"
 #include "formats/torch/fields.h"
 #include "formats/torch/torch_file.h"
 #include "shard/fail.h"
@@ -76,6 +76,17 @@ void nest_optimizer(Dict& root, const Field& common) {
 }  // namespace
 }  // namespace frameworks
 
+void note_megatron_arguments(const frameworks::Field& arguments, Catalog& catalog) {
+  if (!arguments || !arguments.value().is<Object>()) return;
+  const Value* state = arguments.value().as<Object>().parts.find("state");
+  if (state == nullptr) return;
+  for_each_child(*state, [&](const Value& key, const Value& value) {
+    if (!value.is<bool>() && !value.is<std::int64_t>()) return;
+    catalog.surroundings.numbers["args." + key_name(key)] =
+        value.is<bool>() ? std::int64_t{value.as<bool>()} : value.as<std::int64_t>();
+  });
+}
+
 void complete_torch_dist(Store& files, const std::string& directory, Catalog& catalog) {
   using namespace frameworks;
   auto* root = catalog.root.get_if<Dict>();
@@ -94,7 +105,7 @@ void complete_torch_dist(Store& files, const std::string& directory, Catalog& ca
                       printable(path));
   }
   const Field fields(&common, printable(path));
-  note_arguments(fields["args"], catalog);
+  note_megatron_arguments(fields["args"], catalog);
   if (fields["args"] || fields["optimizer"]) nest_model(*root);
   nest_optimizer(*root, fields);
   (*root)["common_state"] = std::move(common);

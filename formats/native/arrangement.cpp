@@ -77,8 +77,8 @@ std::optional<std::string> Arrangement::find_fault() const {
   return std::nullopt;
 }
 
-std::vector<Part> Arrangement::overlapping(std::size_t tensor, const Box& box) const {
-  std::vector<Part> parts;
+std::vector<ShardBox> Arrangement::overlapping(std::size_t tensor, const Box& box) const {
+  std::vector<ShardBox> parts;
   if (box.empty()) return parts;
   const TensorRow& row = tensors_[tensor];
   const Sharding& sharding = shardings_[row.sharding];
@@ -95,9 +95,9 @@ std::vector<Part> Arrangement::overlapping(std::size_t tensor, const Box& box) c
   return parts;
 }
 
-std::vector<PlacedPart> Arrangement::contents(std::size_t shard) const {
+std::vector<PlacedBox> Arrangement::contents(std::size_t shard) const {
   const auto rank = static_cast<int>(shard);
-  std::vector<PlacedPart> placed;
+  std::vector<PlacedBox> placed;
   for (const Use& use : uses_by_shard_[shard]) {
     const Sharding& sharding = shardings_[use.sharding];
     for (const std::size_t tensor : filled_tensors_by_sharding_[use.sharding]) {
@@ -106,11 +106,11 @@ std::vector<PlacedPart> Arrangement::contents(std::size_t shard) const {
       if (!box.empty()) placed.push_back({tensor, {rank, use.ordinal, std::move(box)}});
     }
   }
-  std::sort(placed.begin(), placed.end(), [](const PlacedPart& a, const PlacedPart& b) {
+  std::sort(placed.begin(), placed.end(), [](const PlacedBox& a, const PlacedBox& b) {
     return std::tie(a.tensor, a.part.ordinal) < std::tie(b.tensor, b.part.ordinal);
   });
   std::map<DType, std::int64_t> ends;
-  for (PlacedPart& item : placed) {
+  for (PlacedBox& item : placed) {
     const DType dtype = tensors_[item.tensor].dtype;
     item.offset = ends[dtype];
     ends[dtype] += numel(item.part.box.shape) * size_of(dtype);

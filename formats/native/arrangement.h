@@ -17,15 +17,15 @@ struct TensorRow {
 };
 
 /// A non-empty box of a tensor in a shard.
-struct Part {
+struct ShardBox {
   int shard = 0;
   std::size_t ordinal = 0;  ///< Orders and tells apart the boxes of one tensor in one shard.
   Box box;
 };
 
-struct PlacedPart {
+struct PlacedBox {
   std::size_t tensor = 0;
-  Part part;
+  ShardBox part;
   std::int64_t offset = 0;  ///< In bytes, inside the shard's dataset of the tensor's dtype.
 };
 
@@ -42,9 +42,9 @@ class Arrangement {
   const std::vector<TensorRow>& tensors() const { return tensors_; }
   const std::vector<Sharding>& shardings() const { return shardings_; }
   /// The parts of a tensor that share an element with `box`.
-  std::vector<Part> overlapping(std::size_t tensor, const Box& box) const;
+  std::vector<ShardBox> overlapping(std::size_t tensor, const Box& box) const;
   /// All that a shard holds, ordered by tensor and ordinal.
-  std::vector<PlacedPart> contents(std::size_t shard) const;
+  std::vector<PlacedBox> contents(std::size_t shard) const;
 
  private:
   struct Use {

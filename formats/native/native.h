@@ -2,18 +2,29 @@
 
 #include <optional>
 
-#include "formats/common/writer.h"
+#include "formats/common/format.h"
 
+// The native format: a directory with an HDF5 data file for each shard, and an index.h5 whose
+// tables describe them all. tables.h has what is stored, and arrangement.h works out from that
+// where each box lies. The reader and the writer are thin layers over those two.
 namespace shardwright {
 
-/// Reads the checkpoint whose index is this HDF5 file, opening no other. Gives nothing for an HDF5
-/// file that is no part of a native checkpoint, and throws for a data file.
-std::optional<Catalog> open_native_index(const File& file);
-/// The bytes of its tables, likewise.
-std::optional<std::string> read_native_tables(const File& file);
-/// The checkpoint from the tables that the index at `path` holds.
-Catalog open_native_tables(std::string_view bytes, const std::string& path);
+namespace native {
+inline constexpr std::string_view kFormatName = "hdf5";
+}  // namespace native
 
-std::unique_ptr<Writer> make_native_writer(const WriteRequest& request);
+/// Whether this is an HDF5 file with the tables of a checkpoint. It may be too damaged to tell.
+bool is_native_index(const File& file);
+/// The bytes of an HDF5 file's tables. Gives nothing for a file that is no part of a native
+/// checkpoint, and throws for a data file.
+std::optional<std::string> read_native_tables(const File& file);
+/// The checkpoint from the tables that the index at `path` holds. It opens no file.
+Catalog open_native_tables(std::string_view bytes, const std::string& path);
+/// The files of the native checkpoint in a directory.
+CheckpointFiles find_native_checkpoint(const Directory& directory);
+
+const Formats& all_formats();  // TEMPORARY
+std::unique_ptr<Writer> make_native_writer(const WriteRequest& request,
+                                           const Formats& formats = all_formats());
 
 }  // namespace shardwright

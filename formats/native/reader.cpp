@@ -27,17 +27,17 @@ class OpenedTables {
 
   const Arrangement& arrangement() const { return arrangement_; }
 
-  StoredView locate(std::size_t tensor, const Part& part) const {
+  StoredView locate(std::size_t tensor, const ShardBox& part) const {
     const Located& located = locate_shard(part.shard);
     const auto place =
         std::partition_point(located.places.begin(), located.places.end(), [&](const Place& other) {
           return std::tie(other.tensor, other.ordinal) < std::tie(tensor, part.ordinal);
         });
     const DType dtype = arrangement_.tensors()[tensor].dtype;
-    const Extent& extent = files_[part.shard].at(dtype);
+    const DatasetRange& dataset = files_[part.shard].at(dtype);
     return {.source = Source{.file = located.file,
-                             .checksum = checksum_of(extent, id_, part.shard, block_size_)},
-            .offset = extent.offset + place->offset,
+                             .checksum = checksum_of(dataset, id_, part.shard, block_size_)},
+            .offset = dataset.offset + place->offset,
             .strides = row_major_strides(part.box.shape, size_of(dtype))};
   }
 
@@ -63,14 +63,14 @@ class OpenedTables {
         path_inside(parent_directory(index_path_), data_file_name(id_, shard), index_path_);
     Located located{std::make_shared<const SourceFile>(SourceFile{path})};
     std::map<DType, std::int64_t> sizes;
-    for (const PlacedPart& item : arrangement_.contents(shard)) {
+    for (const PlacedBox& item : arrangement_.contents(shard)) {
       located.places.push_back({item.tensor, item.part.ordinal, item.offset});
       const DType dtype = arrangement_.tensors()[item.tensor].dtype;
       sizes[dtype] += numel(item.part.box.shape) * size_of(dtype);
     }
     for (const auto& [dtype, size] : sizes) {
-      const auto extent = files_[shard].find(dtype);
-      const std::int64_t held = extent == files_[shard].end() ? 0 : extent->second.size;
+      const auto dataset = files_[shard].find(dtype);
+      const std::int64_t held = dataset == files_[shard].end() ? 0 : dataset->second.size;
       if (held != size) {
         corrupt(fmt::format("shard {} needs {} bytes of {}, but its dataset has {}", shard, size,
                             to_string(dtype), held));
@@ -90,61 +90,58 @@ class OpenedTables {
 
 class NativeEntry final : public Entry {
  public:
-  NativeEntry(std::shared_ptr<const OpenedTables> store, std::size_t number, const TensorRow& row)
-      : Entry(row.dtype, row.shape, row.role), store_(std::move(store)), number_(number) {}
+  NativeEntry(std::shared_ptr<const OpenedTables> tables, std::size_t number, const TensorRow& row)
+      : Entry(row.dtype, row.shape, row.role), tables_(std::move(tables)), number_(number) {}
 
   void append_pieces(const Box& box, const Destination& destination,
                      std::vector<Piece>& pieces) const override {
-    for (Part& part : store_->arrangement().overlapping(number_, box)) {
-      StoredView view = store_->locate(number_, part);
+    for (ShardBox& part : tables_->arrangement().overlapping(number_, box)) {
+      StoredView view = tables_->locate(number_, part);
       append_overlap({std::move(part.box), std::move(view)}, dtype, box, destination, pieces);
     }
   }
 
   std::vector<Box> stored_boxes() const override {
     std::vector<Box> boxes;
-    for (Part& part : store_->arrangement().overlapping(number_, Box::whole(shape))) {
+    for (ShardBox& part : tables_->arrangement().overlapping(number_, Box::whole(shape))) {
       boxes.push_back(std::move(part.box));
     }
     return boxes;
   }
 
  private:
-  std::shared_ptr<const OpenedTables> store_;
+  std::shared_ptr<const OpenedTables> tables_;
   std::size_t number_;
 };
 
 Catalog make_catalog(Tables tables, const std::string& path) {
-  const auto store = std::make_shared<const OpenedTables>(tables, path);
+  const auto opened = std::make_shared<const OpenedTables>(tables, path);
   std::vector<Value> tensors;
-  tensors.reserve(store->arrangement().tensors().size());
-  for (const TensorRow& row : store->arrangement().tensors()) {
-    tensors.emplace_back(StoredTensor(std::make_shared<NativeEntry>(store, tensors.size(), row)));
+  tensors.reserve(opened->arrangement().tensors().size());
+  for (const TensorRow& row : opened->arrangement().tensors()) {
+    tensors.emplace_back(StoredTensor(std::make_shared<NativeEntry>(opened, tensors.size(), row)));
   }
   BinaryReader in(tables.tree, path);
   Value root = decode_tree(in, tensors);
   if (!in.done()) in.corrupt("bytes follow the state tree");
-  return {.root = std::move(root), .format = "hdf5", .metadata = std::move(tables.metadata)};
+  return {.root = std::move(root),
+          .format = std::string(kFormatName),
+          .metadata = std::move(tables.metadata)};
 }
 
 }  // namespace
 }  // namespace native
 
 std::optional<std::string> read_native_tables(const File& file) {
-  Hdf5Lookup found = look_up_in_hdf5(file, native::kReservedGroup, native::kTablesName);
+  const Hdf5Location found = locate_in_hdf5(file, native::kReservedGroup, native::kTablesName);
   if (!found.has_group) return std::nullopt;
-  if (!found.bytes) {
+  if (!found.range) {
     fail<FormatError>(
         "{}: this is one data file of a native checkpoint; give the directory that holds all of "
         "them and {}",
         printable(file.path()), native::kIndexName);
   }
-  return std::move(found.bytes);
-}
-
-std::optional<Catalog> open_native_index(const File& file) {
-  const std::optional<std::string> tables = read_native_tables(file);
-  return tables ? std::optional(open_native_tables(*tables, file.path())) : std::nullopt;
+  return found.read(file);
 }
 
 Catalog open_native_tables(std::string_view bytes, const std::string& path) {

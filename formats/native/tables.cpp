@@ -73,7 +73,7 @@ void check_totals(const Tables& tables, const BinaryReader& in) {
     add(totals[row.dtype].needed, numel(row.shape) * size_of(row.dtype));
   }
   for (const FileRow& file : tables.files) {
-    for (const auto& [dtype, extent] : file) add(totals[dtype].held, extent.size);
+    for (const auto& [dtype, dataset] : file) add(totals[dtype].held, dataset.size);
   }
   for (const auto& [dtype, total] : totals) {
     if (total.needed != total.held) {
@@ -102,11 +102,11 @@ bool is_data_file_name(std::string_view name) {
 
 void encode_file_row(const FileRow& row, BinaryWriter& out) {
   out.number(row.size());
-  for (const auto& [dtype, extent] : row) {
+  for (const auto& [dtype, dataset] : row) {
     out.number(static_cast<std::uint64_t>(dtype));
-    out.number(extent.offset);
-    out.number(extent.size);
-    out.number(extent.checksums_offset);
+    out.number(dataset.offset);
+    out.number(dataset.size);
+    out.number(dataset.checksums_offset);
   }
 }
 
@@ -114,19 +114,19 @@ FileRow decode_file_row(BinaryReader& in) {
   FileRow row;
   for (std::size_t left = in.count(); left > 0; --left) {
     const DType dtype = decode_dtype(in);
-    const Extent extent{decode_size(in), decode_size(in), decode_size(in)};
-    if (!row.emplace(dtype, extent).second) in.corrupt("a file has two datasets of one dtype");
+    const DatasetRange dataset{decode_size(in), decode_size(in), decode_size(in)};
+    if (!row.emplace(dtype, dataset).second) in.corrupt("a file has two datasets of one dtype");
   }
   return row;
 }
 
-Checksum checksum_of(const Extent& extent, std::uint64_t id, std::size_t shard,
+Checksum checksum_of(const DatasetRange& dataset, std::uint64_t id, std::size_t shard,
                      std::int64_t block_size) {
   return {.kind = Checksum::Kind::blocks,
-          .begin = extent.offset,
-          .end = extent.offset + extent.size,
+          .begin = dataset.offset,
+          .end = dataset.offset + dataset.size,
           .block_size = block_size,
-          .table_offset = extent.checksums_offset,
+          .table_offset = dataset.checksums_offset,
           .salt = id ^ shard};
 }
 

@@ -22,18 +22,18 @@ std::string data_file_name(std::uint64_t id, std::size_t shard);
 bool is_data_file_name(std::string_view name);
 
 /// Where a data file has the elements of one dtype, and their checksums.
-struct Extent {
+struct DatasetRange {
   std::int64_t offset = 0;
   std::int64_t size = 0;
   std::int64_t checksums_offset = 0;
 };
 
 /// Empty for a shard that has no file.
-using FileRow = std::map<DType, Extent>;
+using FileRow = std::map<DType, DatasetRange>;
 
 void encode_file_row(const FileRow& row, BinaryWriter& out);
 FileRow decode_file_row(BinaryReader& in);
-Checksum checksum_of(const Extent& extent, std::uint64_t id, std::size_t shard,
+Checksum checksum_of(const DatasetRange& dataset, std::uint64_t id, std::size_t shard,
                      std::int64_t block_size);
 
 struct Tables {

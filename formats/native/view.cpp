@@ -59,7 +59,7 @@ void add_view(hdf5::Skeleton& index, const Value& root,
   std::vector<std::vector<hdf5::Mapping>> mappings(arrangement.tensors().size());
   for (std::size_t shard = 0; shard < files.size(); ++shard) {
     if (files[shard].empty()) continue;
-    for (PlacedPart& item : arrangement.contents(shard)) {
+    for (PlacedBox& item : arrangement.contents(shard)) {
       const DType dtype = arrangement.tensors()[item.tensor].dtype;
       mappings[item.tensor].push_back(
           {std::move(item.part.box), data_file_name(id, shard), std::string(to_string(dtype)),

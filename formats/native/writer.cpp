@@ -1,6 +1,9 @@
+#include <algorithm>
+#include "formats/common/publish/publication.h"
 #include "formats/common/publish/replacement.h"
+#include "formats/common/publish/step_names.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/hdf5/skeleton.h"
-#include "formats/native/destination.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
 #include "formats/native/view.h"
@@ -61,13 +64,16 @@ struct Contents {
   ByteChain tree;
 };
 
+// Data files have the id of their write in their names, so they grow in place, beside those of the
+// checkpoint that they replace. Renaming the new index over the old one is then the whole commit.
 class NativeWriter final : public Writer {
  public:
-  explicit NativeWriter(const WriteRequest& request)
+  NativeWriter(const WriteRequest& request, const Formats& formats)
       : request_(request),
+        formats_(formats),
         contents_(request),
         arrangement_(contents_.rows, contents_.shardings, request.shards),
-        publication_(request, request.path, path_of(kIndexName)) {
+        publication_(request, formats, request.path, path_of(kIndexName)) {
     if (const auto fault = arrangement_.find_fault()) {
       fail<UsageError>("{}: cannot be sharded in this way: {}", printable(request.path), *fault);
     }
@@ -81,7 +87,7 @@ class NativeWriter final : public Writer {
     std::map<DType, Region> regions;
     FileRow row;
     std::int64_t payload = 0;
-    for (PlacedPart& item : arrangement_.contents(shard)) {
+    for (PlacedBox& item : arrangement_.contents(shard)) {
       const EntryPtr& entry = contents_.entries[item.tensor];
       const std::int64_t size = numel(item.part.box.shape) * size_of(entry->dtype);
       row[entry->dtype].size += size;
@@ -102,8 +108,7 @@ class NativeWriter final : public Writer {
   }
 
   void prepare(Store& files) override {
-    permissions_ = narrowest_permissions(files, request_.path,
-                                         examine_destination(files, request_, publication_));
+    permissions_ = narrowest_permissions(files, request_.path, examine_destination(files));
     preparation.is_private = permissions_ && permissions_->is_private();
     publication_.begin(files);
   }
@@ -114,12 +119,7 @@ class NativeWriter final : public Writer {
       BinaryReader receipt(receipts.at(shard));
       rows.push_back(decode_file_row(receipt));
     }
-    const FileLayout index = build_index(rows);
-    const auto output = files.create(publication_.temporary_path(), index.size);
-    if (preparation.is_private)
-      files.set_permissions(publication_.temporary_path(), Permissions::owner_only());
-    index.stream_literals([&](std::int64_t at, auto bytes) { output->write(at, bytes); });
-    output->finish(request_.sync);
+    write_file(files, build_index(rows), preparation.is_private, request_.sync);
     require_data_files(files, rows);
     for (std::size_t shard = 0; permissions_ && shard < rows.size(); ++shard) {
       if (!rows[shard].empty()) files.set_permissions(data_path(shard), *permissions_);
@@ -134,11 +134,64 @@ class NativeWriter final : public Writer {
   }
 
  private:
+  // Returns the names of the checkpoint that is to be replaced, or refuses the destination.
+  std::vector<std::string> examine_destination(Store& files) const {
+    std::unique_ptr<DirectoryLock> lock = publication_.lock_destination(files);
+    if (!lock) return {};
+    const Directory destination{files, request_.path, settled_names(formats_, files, *lock)};
+    lock.reset();
+    const std::vector<std::string> data_files = names_where(destination.names, is_data_file_name);
+    for (const std::string& name : data_files) {
+      if (name.find(id_text(request_.id)) == name.npos) continue;
+      fail<UsageError>("{}: already has {}, with the id of this write", printable(request_.path),
+                       quote(name));
+    }
+    // Beside data files, even an index that is too damaged to be recognised is one of ours.
+    if (destination.has(kIndexName) &&
+        (!data_files.empty() || is_native_index(*destination.open(kIndexName)))) {
+      if (!request_.overwrite) publication_.refuse_existing();
+      return find_native_checkpoint(destination).names;
+    }
+    std::vector<std::string> foreign = without_bookkeeping(destination.names);
+    std::erase_if(foreign, is_data_file_name);
+    refuse_other_format(formats_.checkpoint_names(foreign));
+    refuse_other_format(
+        names_where(foreign, [&](auto name) { return formats_.is_data_file(name); }));
+    publication_.require_empty(foreign);
+    if (const std::vector<SavedStep> steps = steps_among(foreign); !steps.empty()) {
+      fail<UsageError>("{}: is a run folder, with {}; write to a new path",
+                       printable(request_.path), quote(steps.back().name));
+    }
+    return {};
+  }
+
+  // Another job may have saved here since. Files that a user has put here meanwhile, such as a
+  // generator's state, are no reason to refuse. Returns the names of the data files to replace.
+  std::vector<std::string> reexamine_destination(Store& files, const DirectoryLock& lock) const {
+    const Directory destination{files, request_.path, settled_names(formats_, files, lock)};
+    if (destination.has(kIndexName)) {
+      if (!request_.overwrite) publication_.refuse_existing();
+      return names_where(find_native_checkpoint(destination).names, is_data_file_name);
+    }
+    for (const CheckpointFiles& other : formats_.indexed_checkpoints(destination))
+      refuse_other_format(other.names);
+    refuse_other_format(names_where(destination.names, [&](std::string_view name) {
+      return formats_.entry_point(name) == EntryPoint::index;
+    }));
+    return {};
+  }
+
+  void refuse_other_format(const std::vector<std::string>& names) const {
+    if (names.empty()) return;
+    fail<UsageError>("{}: holds a checkpoint of another format ({}), which is never overwritten",
+                     printable(request_.path), list_briefly(names));
+  }
+
+  // The old data files are noted first, so that the next write removes them if this one dies.
   void publish(Store& files) {
     HiddenFiles& hidden = publication_.hidden();
     std::optional<DirectoryLock> lock(std::in_place, files, request_.path);
-    const Replacement replacement{.data_files =
-                                      reexamine_destination(files, request_, publication_, *lock)};
+    const Replacement replacement{.data_files = reexamine_destination(files, *lock)};
     if (!replacement.data_files.empty()) replacement.store(files, hidden, /*sync=*/false);
     publication_.publish(files);
     lock.reset();
@@ -161,11 +214,11 @@ class NativeWriter final : public Writer {
   static FileLayout build_data_file(const std::string& path, std::int64_t payload, FileRow& row) {
     hdf5::Skeleton skeleton(path, payload + payload / kBlockSize * size_of(DType::uint32));
     skeleton.add_group(kReservedGroup);
-    for (auto& [dtype, extent] : row) {
+    for (auto& [dtype, dataset] : row) {
       const std::string name(to_string(dtype));
-      extent.offset = skeleton.add_flat(name, dtype, extent.size / size_of(dtype));
-      extent.checksums_offset = skeleton.add_flat(reserved_name(name + ".crc32"), DType::uint32,
-                                                  (extent.size + kBlockSize - 1) / kBlockSize);
+      dataset.offset = skeleton.add_flat(name, dtype, dataset.size / size_of(dtype));
+      dataset.checksums_offset = skeleton.add_flat(reserved_name(name + ".crc32"), DType::uint32,
+                                                   (dataset.size + kBlockSize - 1) / kBlockSize);
     }
     return skeleton.finish();
   }
@@ -183,6 +236,7 @@ class NativeWriter final : public Writer {
         skeleton.add_flat(reserved_name(kTablesName), DType::uint8, tables.size());
     add_view(skeleton, request_.catalog.root, contents_.numbers, arrangement_, rows, request_.id);
     FileLayout layout = skeleton.finish();
+    layout.path = publication_.temporary_path();
     layout.place(offset, std::move(tables));
     return layout;
   }
@@ -200,6 +254,7 @@ class NativeWriter final : public Writer {
   }
 
   const WriteRequest& request_;
+  const Formats& formats_;
   Contents contents_;
   Arrangement arrangement_;
   Publication publication_;
@@ -210,8 +265,8 @@ class NativeWriter final : public Writer {
 }  // namespace
 }  // namespace native
 
-std::unique_ptr<Writer> make_native_writer(const WriteRequest& request) {
-  return std::make_unique<native::NativeWriter>(request);
+std::unique_ptr<Writer> make_native_writer(const WriteRequest& request, const Formats& formats) {
+  return std::make_unique<native::NativeWriter>(request, formats);
 }
 
 }  // namespace shardwright

@@ -7,7 +7,6 @@
 #include <memory_resource>
 #include <unordered_set>
 
-#include "formats/common/recognize/recognize.h"
 #include "formats/safetensors/tree_entry.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
@@ -271,52 +270,6 @@ std::map<std::string, Shape> take_saved_offsets(Header& header, const std::strin
     }
   }
   return offsets;
-}
-
-std::unique_ptr<File> open_listed(Store& files, const File& index, const std::string& name) {
-  const std::string path = path_inside(parent_directory(index.path()), name, index.path());
-  if (files.kind(path) == PathKind::missing) {
-    fail<FormatError>("{}: lists the file {}, which is missing", printable(index.path()),
-                      quote(name));
-  }
-  return files.open(path);
-}
-
-void fail_not_held(const File& index, const WeightPlace& listed) {
-  fail<FormatError>("{}: lists tensor {} in {}, which does not hold it", printable(index.path()),
-                    quote(listed.tensor), quote(listed.file));
-}
-
-void fail_not_listed(const File& index, const WeightPlace& held) {
-  fail<FormatError>("{}: {} holds tensor {}, but the index does not list it there",
-                    printable(index.path()), quote(held.file), quote(held.tensor));
-}
-
-std::vector<WeightPlace> read_weight_map(const File& index) {
-  const auto refuse = [&](std::string_view cause) {
-    fail<FormatError>("{}: this JSON is not a checkpoint's index: {}", printable(index.path()),
-                      cause);
-  };
-  if (index.size() > kMaxHeaderSize) refuse(fmt::format("it has over {} bytes", kMaxHeaderSize));
-  std::string bytes = index.read_string(0, index.size());
-  blank_comments(bytes);
-  const std::string_view json = skip_text_lead(bytes);
-  dom::parser parser;
-  dom::element root;
-  if (const auto error = parser.parse(json.data(), json.size()).get(root)) {
-    refuse(simdjson::error_message(error));
-  }
-  dom::object map;
-  if (root["weight_map"].get(map) != simdjson::SUCCESS) refuse("it has no \"weight_map\"");
-  std::vector<WeightPlace> places;
-  std::unordered_set<std::string_view> names(map.size());
-  for (const dom::key_value_pair item : map) {
-    std::string_view file;
-    if (item.value.get(file) != simdjson::SUCCESS) refuse(quote(item.key) + " has no file name");
-    if (!names.insert(item.key).second) refuse(fmt::format("it has {} twice", quote(item.key)));
-    places.push_back({std::string(item.key), std::string(file)});
-  }
-  return places;
 }
 
 }  // namespace shardwright::safetensors

@@ -9,7 +9,7 @@
 #include "shard/byte_chain.h"
 #include "shard/entry.h"
 
-// The JSON of safetensors files and of their indexes.
+// The JSON of safetensors files.
 namespace shardwright::safetensors {
 
 /// The owner's limit on a header.
@@ -45,17 +45,5 @@ std::string json_string(std::string_view text, const std::string& path);
 
 /// Removes kShardingKey from the metadata, and gives where each tensor's slice starts.
 std::map<std::string, Shape> take_saved_offsets(Header& header, const std::string& path);
-
-struct WeightPlace {
-  std::string tensor;
-  std::string file;
-};
-
-/// The "weight_map" of an index, in order.
-std::vector<WeightPlace> read_weight_map(const File& index);
-/// Opens a file that an index names.
-std::unique_ptr<File> open_listed(Store& files, const File& index, const std::string& name);
-[[noreturn]] void fail_not_held(const File& index, const WeightPlace& listed);
-[[noreturn]] void fail_not_listed(const File& index, const WeightPlace& held);
 
 }  // namespace shardwright::safetensors

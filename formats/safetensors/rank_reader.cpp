@@ -8,7 +8,7 @@
 #include "shard/fail.h"
 #include "shard/geometry.h"
 
-namespace shardwright {
+namespace shardwright::safetensors {
 namespace {
 
 // The files say where each slice starts, but not how large the whole is.
@@ -21,18 +21,18 @@ struct SlicedTensor {
 
 void add_slices(const File& file, Catalog& catalog, std::map<std::string, SlicedTensor>& tensors) {
   if (!is_safetensors(read_head(file))) refuse_unknown_file(file, "a safetensors file");
-  safetensors::Header header = safetensors::read_header(file);
-  std::map<std::string, Shape> offsets = safetensors::take_saved_offsets(header, file.path());
+  Header header = read_header(file);
+  std::map<std::string, Shape> offsets = take_saved_offsets(header, file.path());
   catalog.metadata.merge(header.metadata);
   const auto source = file.as_source();
-  for (const safetensors::TensorRecord& record : header.tensors) {
+  for (const TensorRecord& record : header.tensors) {
     const auto refuse = [&](std::string_view cause) {
       fail<FormatError>("{}: corrupt: tensor {} {}", printable(file.path()), quote(record.name),
                         cause);
     };
     const auto offset = offsets.find(record.name);
     if (offset == offsets.end() || offset->second.size() != record.shape.size()) {
-      refuse(fmt::format("has no offset in {}", safetensors::kShardingKey));
+      refuse(fmt::format("has no offset in {}", kShardingKey));
     }
     SlicedTensor& tensor =
         tensors.try_emplace(record.name, SlicedTensor{record.dtype, Shape(record.shape.size(), 0)})
@@ -57,12 +57,8 @@ void add_slices(const File& file, Catalog& catalog, std::map<std::string, Sliced
 
 }  // namespace
 
-bool is_rank_safetensors_name(std::string_view name) {
-  return without_numbers(name) == "shard-*-model-*-of-*.safetensors";
-}
-
-Catalog open_rank_safetensors(Store& files, const std::vector<std::string>& paths,
-                              const std::string& origin) {
+Catalog open_rank_files(const OpenContext& context, const std::vector<std::string>& paths,
+                        const std::string& origin) {
   // A rank may have several files, whose names differ after this.
   std::vector<std::string> ranks;
   ranks.reserve(paths.size());
@@ -72,7 +68,7 @@ Catalog open_rank_safetensors(Store& files, const std::vector<std::string>& path
 
   Catalog catalog{Dict(), "dcp"};
   std::map<std::string, SlicedTensor> tensors;
-  for (const std::string& path : paths) add_slices(*files.open(path), catalog, tensors);
+  for (const std::string& path : paths) add_slices(*context.files.open(path), catalog, tensors);
   for (auto& [name, tensor] : tensors) {
     catalog.root.as<Dict>()[name] = StoredTensor(
         tensor.defect.empty()
@@ -82,4 +78,4 @@ Catalog open_rank_safetensors(Store& files, const std::vector<std::string>& path
   return catalog;
 }
 
-}  // namespace shardwright
+}  // namespace shardwright::safetensors

@@ -3,13 +3,13 @@
 #include <resolv.h>
 
 #include <algorithm>
-#include <map>
+
 #include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "formats/common/annex/kind_marks.h"
-#include "shard/crc.h"
+#include "formats/common/annex/state_codec.h"
 #include "shard/fail.h"
 #include "shard/tree_codec.h"
 
@@ -68,34 +68,12 @@ bool is_told_by_names(const Value& root) {
 
 ByteChain encode_tree_entry(const Value& root, const std::string& path) {
   if (is_told_by_names(root)) return {};
-  std::map<std::string, const Value*> by_name;
-  walk(root, [&](const std::string& name, const Value& node) {
-    if (node.is<StoredTensor>()) by_name[name] = &node;
-    return true;
-  });
-
-  BinaryWriter out;
-  out.number(by_name.size());
-  std::unordered_map<const Value*, std::size_t> numbers;
-  std::unordered_map<const Entry*, std::size_t> first_numbers;
-  for (const auto& [name, node] : by_name) {
-    const std::size_t number = numbers.size();
-    numbers[node] = number;
-    const Entry* entry = node->as<StoredTensor>().entry().get();
-    out.fixed(entry->role);
-    out.number(number - first_numbers.emplace(entry, number).first->second);
-  }
-  const auto number_tensor = [&](const Value& node) {
-    if (!numbers.contains(&node)) {
-      fail<FormatError>("{}: safetensors cannot hold a {} that is a dict's key or attribute",
-                        printable(path), repr(node));
-    }
-    return numbers[&node];
-  };
-  ByteChain fields(out.take());
-  fields.append(encode_tree(root, number_tensor));
-  const auto summed = std::make_shared<ByteChain>(encode_fixed(fields.crc32()));
-  summed->append(fields);
+  const EncodedState state = encode_state(root, TensorOrder::by_name, path);
+  BinaryWriter count;
+  count.number(state.tensors);
+  ByteChain fields(count.take() + state.table);
+  fields.append(state.tree);
+  const auto summed = std::make_shared<ByteChain>(with_checksum(fields));
   ByteChain text{std::string(kVersionPrefix)};
   text.append((summed->size() + 2) / 3 * 4,
               [summed](const ByteSink& sink) { stream_base64(*summed, sink); });
@@ -108,30 +86,24 @@ std::optional<Value> decode_tree_entry(
     decltype(Catalog::former_ties)& former_ties) {
   if (!text.starts_with(kVersionPrefix)) return std::nullopt;
   const std::string bytes = from_base64(text.substr(kVersionPrefix.size()));
-  BinaryReader in(bytes, fmt::format("{}: metadata {}", path, kTreeKey));
-  const auto sum = in.fixed<std::uint32_t>();
-  if (sum != crc32_of(bytes_of(bytes).subspan(sizeof sum))) in.corrupt("its checksum is wrong");
+  BinaryReader in = checked_fields(bytes, fmt::format("{}: metadata {}", path, kTreeKey));
   if (in.number() != names.size()) return std::nullopt;
 
   std::vector<std::size_t> sorted(names.size());
   std::iota(sorted.begin(), sorted.end(), 0);
   std::sort(sorted.begin(), sorted.end(), [&](auto a, auto b) { return names[a] < names[b]; });
-  std::vector<Value> tensors;
   decltype(Catalog::former_ties) ties;
   std::unordered_map<const Entry*, std::string_view> unplaced;
-  for (const std::size_t i : sorted) {
-    const auto role = static_cast<Role>(in.index(static_cast<std::size_t>(Role::buffer) + 1));
-    // The tie. Any tool may have changed one of the copies since, so each name keeps its own bytes.
-    const std::size_t back = in.index(tensors.size() + 1);
-    const EntryPtr entry = make_tensor(i, role);
-    if (back > 0)
-      ties.emplace_back(entry, tensors[tensors.size() - back].as<StoredTensor>().entry());
-    unplaced[entry.get()] = names[i];
-    tensors.emplace_back(StoredTensor(entry));
-  }
+  const auto make_sorted = [&](std::size_t number, Role role) {
+    EntryPtr entry = make_tensor(sorted[number], role);
+    unplaced[entry.get()] = names[sorted[number]];
+    return entry;
+  };
+  const std::vector<Value> tensors = decode_tensor_table(in, names.size(), make_sorted, ties);
   Value root = decode_tree(in, tensors);
   if (!in.done()) in.corrupt("bytes follow the tree");
 
+  // The entry counts only if its tree gives every tensor the name that it has in the file.
   for (const NamedEntry& tensor : stored_tensors(root)) {
     const auto placed = unplaced.extract(tensor.entry.get());
     if (!placed || placed.mapped() != tensor.name) return std::nullopt;

@@ -1,26 +1,7 @@
-#include <unordered_set>
-
-#include "formats/common/publish/file_writer.h"
-#include "formats/safetensors/header.h"
-#include "formats/safetensors/layout_writer.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/safetensors/tree_entry.h"
-#include "shard/fail.h"
 
-namespace shardwright {
-namespace safetensors {
-
-std::vector<NamedEntry> distinctly_named_tensors(const WriteRequest& request) {
-  std::vector<NamedEntry> tensors = stored_tensors(request.catalog.root);
-  std::unordered_set<std::string_view> names;
-  for (const NamedEntry& tensor : tensors) {
-    if (!names.insert(tensor.name).second) {
-      fail<FormatError>("{}: two tensors have the name {}, and safetensors would lose one",
-                        printable(request.path), quote(tensor.name));
-    }
-  }
-  return tensors;
-}
+namespace shardwright::safetensors {
 
 // The header keeps the tree's order. The data has the widest elements first, which aligns them all.
 FileLayout lay_out(std::span<const NamedEntry> tensors, const WriteRequest& request,
@@ -57,11 +38,4 @@ FileLayout lay_out(std::span<const NamedEntry> tensors, const WriteRequest& requ
   return layout;
 }
 
-}  // namespace safetensors
-
-std::unique_ptr<Writer> make_safetensors_writer(const WriteRequest& request) {
-  const std::vector<NamedEntry> tensors = safetensors::distinctly_named_tensors(request);
-  return std::make_unique<FileWriter>(request, safetensors::lay_out(tensors, request, true));
-}
-
-}  // namespace shardwright
+}  // namespace shardwright::safetensors

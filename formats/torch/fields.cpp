@@ -1,16 +1,11 @@
 #include "formats/torch/fields.h"
 
-#include <algorithm>
-
-#include "formats/common/recognize/recognize.h"
-#include "formats/frameworks/frameworks.h"
 #include "formats/torch/torch_file.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
 
-namespace shardwright {
-namespace frameworks {
+namespace shardwright::frameworks {
 namespace {
 
 const std::vector<Value>* sequence_in(const Value* value) {
@@ -83,42 +78,9 @@ EntryPtr Field::tensor() const {
 }
 
 Value read_dict(Store& files, const std::string& path) {
-  const auto file = files.open(path);
-  if (!is_torch_file(read_head(*file))) refuse_unknown_file(*file, "a torch.save file");
-  Value root = open_torch_file(*file).root;
+  Value root = open_torch_file(*files.open(path)).root;
   if (!root.is<Dict>()) fail<FormatError>("{}: holds no dict", printable(path));
   return root;
 }
 
-void note_arguments(const Field& arguments, Catalog& catalog) {
-  if (!arguments || !arguments.value().is<Object>()) return;
-  const Value* state = arguments.value().as<Object>().parts.find("state");
-  if (state == nullptr) return;
-  for_each_child(*state, [&](const Value& key, const Value& value) {
-    if (!value.is<bool>() && !value.is<std::int64_t>()) return;
-    catalog.surroundings.numbers["args." + key_name(key)] =
-        value.is<bool>() ? std::int64_t{value.as<bool>()} : value.as<std::int64_t>();
-  });
-}
-
-}  // namespace frameworks
-
-std::string latest_in(Store& files, const std::string& directory,
-                      const std::vector<std::string>& names) {
-  constexpr std::string_view kMegatron = "latest_checkpointed_iteration.txt";
-  constexpr std::int64_t kLongest = 255;
-  for (const std::string_view name : {std::string_view("latest"), kMegatron}) {
-    const std::string path = path_inside(directory, name, directory);
-    if (!std::ranges::binary_search(names, name) || files.kind(path) != PathKind::file) continue;
-    const auto file = files.open(path);
-    const std::string text = file->read_string(0, std::min(file->size(), kLongest));
-    std::string tag(skip_text_lead(text));
-    tag.erase(tag.find_last_not_of(" \t\r\n") + 1);
-    if (name == kMegatron && tag != "release") tag = fmt::format("iter_{:0>7}", tag);
-    if (std::ranges::binary_search(names, tag)) return path_inside(directory, tag, path);
-    fail<FormatError>("{}: names {}, which is not beside it", printable(path), quote(tag));
-  }
-  return {};
-}
-
-}  // namespace shardwright
+}  // namespace shardwright::frameworks

@@ -35,7 +35,4 @@ class Field {
 /// A torch.save file that holds a dict.
 Value read_dict(Store& files, const std::string& path);
 
-/// Notes the integers and flags among Megatron's `args` as "args.NAME", for policies.
-void note_arguments(const Field& arguments, Catalog& catalog);
-
 }  // namespace shardwright::frameworks

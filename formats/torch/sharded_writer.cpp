@@ -2,14 +2,9 @@
 #include <algorithm>
 
 #include "formats/common/annex/annex.h"
-#include "formats/common/foreign_writers.h"
-#include "formats/common/publish/checkpoint_files.h"
 #include "formats/common/publish/directory_writer.h"
 #include "formats/common/publish/step_names.h"
 #include "formats/common/ranks/unite.h"
-#include "formats/common/recognize/recognize.h"
-#include "formats/dcp/dcp.h"
-#include "formats/safetensors/safetensors.h"
 #include "formats/torch/archive_writer.h"
 #include "formats/torch/torch_set.h"
 #include "shard/fail.h"
@@ -187,20 +182,21 @@ class ShardedTensorWriter {
 
 class ShardedWriter final : public DirectoryWriter {
  public:
-  explicit ShardedWriter(const WriteRequest& request) : DirectoryWriter(request, "torch-sharded") {
+  ShardedWriter(const WriteRequest& request, const Formats& formats)
+      : DirectoryWriter(request, formats) {
     Pickler values;
     values.tree(request.catalog.root, [&](const EntryPtr&) { values.op(Opcode::none); });
-    warnings_ = warnings_about(values.foreign_names());
+    notes = warnings_about(values.foreign_names());
   }
 
   bool is_sharded() const override { return true; }
   std::size_t file_count() const override { return request.shards; }
-  std::vector<std::string> warnings() const override { return warnings_; }
 
   FileLayout file(std::size_t shard) const override {
     Archive archive;
     Value root = request.catalog.root;
     std::unordered_set<const Entry*> own;
+    // Of PerRank state, each file has only its own rank's value.
     walk(root, [&](const std::string&, Value& node) {
       if (!is_of_every_rank(node, request.shards)) return true;
       node = node.as<Dict>().pop(shard);
@@ -236,26 +232,28 @@ class ShardedWriter final : public DirectoryWriter {
   std::string file_name(std::size_t shard, const std::string& /*receipt*/) const override {
     return rank_file_name(shard);
   }
-  // With no index, this is the last thing that a reader looks for.
-  void examine(Store& /*files*/, const std::vector<std::string>& staying) override {
-    refuse_beside(checkpoint_names(staying));
-    std::vector<std::string> others = torch_rank_names(staying);
-    std::ranges::copy_if(staying, std::back_inserter(others), [](const std::string& name) {
-      return is_dcp_rank_file(name) || is_rank_safetensors_name(name);
-    });
-    for (const SavedStep& step : steps_among(staying)) others.push_back(step.name);
-    refuse_beside(others);
+  std::string index_name() const override { return rank_file_name(0); }
+  // The new files need their names, so any files that have those are replaced.
+  CheckpointFiles find_own(const Directory& destination) const override {
+    return find_rank_checkpoint(destination, request.shards);
   }
-  void complete(Store&, const std::vector<std::string>&) override {}
-
-  std::vector<std::string> warnings_;
+  // With no index, these files are the last thing that a reader looks for. So any other checkpoint
+  // beside them would be read in their place.
+  void examine(Store& /*files*/, const std::vector<std::string>& staying) override {
+    refuse_beside(formats.checkpoint_names(staying));
+    for (const Format& format : formats) {
+      if (format.rank_files != nullptr) refuse_beside(format.rank_files(staying));
+    }
+    for (const SavedStep& step : steps_among(staying)) refuse_beside({step.name});
+  }
 };
 
 }  // namespace
 }  // namespace torch_save
 
-std::unique_ptr<Writer> make_torch_sharded_writer(const WriteRequest& request) {
-  return std::make_unique<torch_save::ShardedWriter>(request);
+std::unique_ptr<Writer> make_torch_sharded_writer(const WriteRequest& request,
+                                                  const Formats& formats) {
+  return std::make_unique<torch_save::ShardedWriter>(request, formats);
 }
 
 }  // namespace shardwright

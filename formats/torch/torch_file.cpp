@@ -30,7 +30,7 @@ Catalog open_torch_file(const File& file, std::string* annex) try {
     return catalog_of(torch_save::LegacyContainer(file, 0, file.size()), "torch-legacy");
   if (torch_save::TarContainer::starts(head))
     return catalog_of(torch_save::TarContainer(file, file.size()), "torch-legacy");
-  fail<Malformed>("is not a torch.save file");
+  refuse_unknown_file(file, "a torch.save file");
 } catch (const Malformed& fault) {
   fault.blame(file.path());
 }

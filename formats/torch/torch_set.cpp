@@ -1,11 +1,9 @@
 #include "formats/torch/torch_set.h"
 
 #include <algorithm>
-#include <map>
-#include <unordered_map>
-#include <utility>
 
 #include "formats/common/annex/annex.h"
+#include "formats/common/publish/checkpoint_files.h"
 #include "formats/common/ranks/rank_files.h"
 #include "formats/common/ranks/rank_part.h"
 #include "formats/common/ranks/unite.h"
@@ -15,12 +13,6 @@
 #include "shard/tree.h"
 
 namespace shardwright {
-namespace {
-
-Catalog open_member(const File& file, std::string* annex = nullptr) {
-  if (!is_torch_file(read_head(file))) refuse_unknown_file(file, "a torch.save file");
-  return open_torch_file(file, annex);
-}
 
 bool names_a_rank(std::string_view path) {
   for (std::size_t at = 0; (at = path.find("rank", at)) != path.npos; ++at) {
@@ -30,29 +22,12 @@ bool names_a_rank(std::string_view path) {
   return false;
 }
 
-}  // namespace
-
-std::vector<std::string> torch_rank_names(const std::vector<std::string>& names) {
-  std::map<std::string, std::vector<std::string>> sets;
-  for (const std::string& name : names) {
-    const bool is_torch = name.ends_with(".pt") || name.ends_with(".pth") ||
-                          name.ends_with(".bin") || name.ends_with(".ckpt");
-    if (is_torch && !name.starts_with('.') && name.find("-of-") == name.npos) {
-      sets[without_numbers(name)].push_back(name);
-    }
-  }
-  std::vector<std::string> found;
-  for (const auto& [form, set] : sets) {
-    if (set.size() > 1 || names_a_rank(set[0])) found.insert(found.end(), set.begin(), set.end());
-  }
-  return found;
-}
-
-Catalog open_torch_ranks(Store& files, const std::vector<std::string>& paths,
+Catalog open_torch_ranks(const OpenContext& context, const std::vector<std::string>& paths,
                          const std::string& origin) {
   // Numbered files may as well be a run's epochs, or slices that only their model can join.
-  if (const std::string& any = paths[0]; !names_a_rank(any.substr(any.rfind('/') + 1)) &&
-                                         rank_parts(open_member(*files.open(any)).root).empty()) {
+  if (const std::string& any = paths[0];
+      !names_a_rank(base_name(any)) &&
+      rank_parts(open_torch_file(*context.files.open(any)).root).empty()) {
     fail<FormatError>(
         "{}: holds several checkpoints, with no ShardedTensor or DTensor to join them by: {}; give "
         "the path of the one you mean",
@@ -62,7 +37,7 @@ Catalog open_torch_ranks(Store& files, const std::vector<std::string>& paths,
   std::vector<Value> roots;
   std::vector<std::string> annexes;
   for (const std::string& path : in_rank_order(paths, origin)) {
-    Catalog own = open_member(*files.open(path), &annexes.emplace_back());
+    Catalog own = open_torch_file(*context.files.open(path), &annexes.emplace_back());
     for (const RankPart* part : rank_parts(own.root)) {
       if (part->least_ranks <= std::ssize(paths)) continue;
       fail_missing_rank(
@@ -72,19 +47,21 @@ Catalog open_torch_ranks(Store& files, const std::vector<std::string>& paths,
     catalog.metadata.merge(own.metadata);
     roots.push_back(std::move(own.root));
   }
-  // A file without one has been saved anew, perhaps with other values.
+  // A file without an annex has been saved anew, perhaps with other values. With one, what was
+  // saved
+  // as PerRank state stays so, even where all the ranks' values happen to be equal.
   const bool has_annex = std::ranges::none_of(annexes, &std::string::empty);
   std::set<std::string> apart;
   const Value written = has_annex ? tree_in_annex(annexes[0], origin) : Value();
   walk(written, [&](const std::string& name, const Value& node) {
     return !is_of_every_rank(node, std::ssize(paths)) || !apart.insert(name).second;
   });
-  catalog.root = unite_ranks(files, roots, origin, apart);
+  catalog.root = unite_ranks(context, roots, origin, apart);
   if (has_annex) restore_from_annex(catalog, annexes[0], outline_of(catalog.root), origin);
   return catalog;
 }
 
-Catalog open_lone_torch_file(Store& files, const File& file) {
+Catalog open_lone_torch_file(const OpenContext& context, const File& file) {
   std::string annex;
   Catalog catalog = open_torch_file(file, &annex);
   const std::vector<const RankPart*> parts = rank_parts(catalog.root);
@@ -93,41 +70,38 @@ Catalog open_lone_torch_file(Store& files, const File& file) {
     fail<FormatError>(
         "{}: this is one rank's shard of a checkpoint: it holds only a part of each ShardedTensor "
         "or DTensor. Give the directory with all the ranks' files, or a pattern such as {}",
-        printable(file.path()),
-        quote(without_numbers(file.path().substr(file.path().rfind('/') + 1))));
+        printable(file.path()), quote(without_numbers(base_name(file.path()))));
   }
-  if (!parts.empty()) catalog.root = unite_ranks(files, {&catalog.root, 1}, file.path());
+  if (!parts.empty()) catalog.root = unite_ranks(context, {&catalog.root, 1}, file.path());
   if (!annex.empty()) restore_from_annex(catalog, annex, outline_of(catalog.root), file.path());
   return catalog;
 }
 
-Catalog open_torch_index(Store& files, const File& index,
-                         std::span<const safetensors::WeightPlace> places) {
-  Dict united;
-  united.set_kind(Dict::Kind::ordered);
-  std::unordered_map<std::string_view, Dict> unplaced;
-  for (const auto& [name, file] : places) {
-    const auto [rest, is_new] = unplaced.try_emplace(file);
-    if (is_new) {
-      Value root = open_member(*safetensors::open_listed(files, index, file)).root;
-      if (!root.is<Dict>()) {
-        fail<FormatError>("{}: {} holds a {}, not a state dict", printable(index.path()),
-                          quote(file), root.type_name());
-      }
-      rest->second = std::move(root.as<Dict>());
-      for (const DictItem& item : std::as_const(rest->second).attributes()) {
-        united.attributes()[item.key] = item.value;
-      }
-    }
-    if (!rest->second.contains(name)) safetensors::fail_not_held(index, {name, file});
-    united[name] = rest->second.pop(name);
-  }
-  for (const auto& place : places) {
-    const Dict& rest = unplaced[place.file];
-    if (!rest.empty())
-      safetensors::fail_not_listed(index, {key_name(rest.begin()->key), place.file});
-  }
-  return {std::move(united), "hf"};
+std::string rank_file_name(std::size_t rank) { return fmt::format("rank_{}.pt", rank); }
+
+CheckpointFiles find_rank_checkpoint(const Directory& directory, std::int64_t least) {
+  FileCollector found(directory);
+  // Rank 0's ShardedTensors tell how many ranks there were. Our own files say that they belong.
+  const auto belongs = [&](std::int64_t rank) {
+    const auto file = directory.open(rank_file_name(rank));
+    if (!is_torch_file(read_head(*file))) return false;
+    std::string annex;
+    const Catalog catalog = open_torch_file(*file, &annex);
+    if (rank > 0) return annex == kAnnexOfLaterRanks;
+    for (const RankPart* part : rank_parts(catalog.root))
+      least = std::max(least, std::min(part->least_ranks, std::ssize(directory.names) + 1));
+    return least > 0 || !annex.empty();
+  };
+  bool is_set = least > 0;
+  found.add_index(rank_file_name(0), [&](const File&) {
+    for (std::int64_t rank = 0; rank < least; ++rank) found.add(rank_file_name(rank));
+    if (is_set && !directory.has(rank_file_name(least))) return;
+    is_set = belongs(0) || is_set;
+    for (std::int64_t rank = 1;
+         rank < least || (is_set && directory.has(rank_file_name(rank)) && belongs(rank)); ++rank)
+      found.add(rank_file_name(rank));
+  });
+  return is_set ? found.take() : CheckpointFiles();
 }
 
 }  // namespace shardwright

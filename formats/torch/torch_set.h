@@ -1,27 +1,30 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
-
-#include "formats/safetensors/header.h"
-#include "formats/store/store.h"
-#include "shard/catalog.h"
+#include "formats/common/format.h"
 
 // Checkpoints that are several torch.save files.
 namespace shardwright {
 
-/// Of the names in a directory, those that may be the torch.save files of a job's ranks.
-std::vector<std::string> torch_rank_names(const std::vector<std::string>& names);
 /// Joins files, in any order, that each rank saved its ShardedTensors or DTensors in. The format is
 /// "torch-sharded". Errors about the set as a whole start with `origin`.
-Catalog open_torch_ranks(Store& files, const std::vector<std::string>& paths,
+Catalog open_torch_ranks(const OpenContext& context, const std::vector<std::string>& paths,
                          const std::string& origin);
 /// A single torch.save file. One that holds only a part of some tensor is a FormatError.
-Catalog open_lone_torch_file(Store& files, const File& file);
+Catalog open_lone_torch_file(const OpenContext& context, const File& file);
+/// Whether a file's name has the word "rank" and then a number.
+bool names_a_rank(std::string_view name);
 
-/// The files that an index such as pytorch_model.bin.index.json lists. The format is "hf".
-Catalog open_torch_index(Store& files, const File& index,
-                         std::span<const safetensors::WeightPlace> places);
+/// The name that a write gives to a rank's file.
+std::string rank_file_name(std::size_t rank);
+/// What the written files but rank 0's have for an annex.
+inline constexpr std::string_view kAnnexOfLaterRanks = "in rank 0's file";
+/// The files of such names that are one checkpoint. They have no index, so their content must show
+/// it, except that the first `least` of them count in any case.
+CheckpointFiles find_rank_checkpoint(const Directory& directory, std::int64_t least = 0);
+
+std::unique_ptr<Writer> make_torch_sharded_writer(const WriteRequest& request,
+                                                  const Formats& formats);
 
 }  // namespace shardwright

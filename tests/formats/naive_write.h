@@ -4,8 +4,8 @@
 
 #include <shardwright/error.h>
 
-#include "formats/common/writer.h"
 #include "formats/registry/open/open.h"
+#include "formats/registry/registry.h"
 #include "shard/binary.h"
 #include "shard/crc.h"
 #include "shard/tree.h"
@@ -73,7 +73,21 @@ inline void naive_write(const WriteRequest& request, std::string_view format = "
   }
 }
 
-inline Catalog open_path(const std::string& path) { return open_checkpoint(posix_store(), path); }
+/// It applies no conversion, so it suits only tensors that are stored as they are.
+class NaivePayloadReader final : public PayloadReader {
+ public:
+  std::vector<std::uint32_t> digests(const std::vector<Slot>& slots) override {
+    std::vector<std::uint32_t> sums;
+    for (const Slot& slot : slots)
+      sums.push_back(crc32_of(bytes_of(naive_read(*slot.entry, slot.box))));
+    return sums;
+  }
+};
+
+inline Catalog open_path(const std::string& path, Store& files = posix_store()) {
+  NaivePayloadReader payload;
+  return open_checkpoint(files, path, payload);
+}
 
 /// The tree with each tensor replaced by its description and bytes, so that trees can be compared.
 inline Value spelled_out(Value root) {

@@ -69,7 +69,7 @@ TEST(Native, KeepsTheWholeStateAndOpensOnlyTheIndex) {
   EXPECT_THAT(names_in(request.path), SizeIs(8));  // Seven rows leave one shard without a file.
 
   FaultyFiles files;
-  const Catalog catalog = open_checkpoint(files, request.path);
+  const Catalog catalog = open_path(request.path, files);
   EXPECT_THAT(files.opened, ElementsAre(request.path + "/index.h5"));
   EXPECT_EQ(catalog.format, "hdf5");
   EXPECT_EQ(catalog.metadata, request.catalog.metadata);
@@ -144,7 +144,7 @@ std::string error_after(const Edit& edit) {
   naive_write(request_for(scratch.path(), random_tensor({4}), 2));
   const auto index = posix_store().open(scratch.path("index.h5"));
   native::Tables tables = native::decode_tables(
-      look_up_in_hdf5(*index, ".shardwright", "tables").bytes.value_or(""), "");
+      locate_in_hdf5(*index, ".shardwright", "tables").read(*index).value_or(""), "");
   edit(tables);
   const std::string bytes = native::encode_tables(tables);
   std::string image;

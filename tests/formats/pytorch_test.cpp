@@ -239,7 +239,7 @@ class Dcp : public testing::Test {
   Value open() {
     scratch.write(".metadata", files.metadata());
     scratch.write("__0_0.distcp", files.data);
-    return open_dcp(posix_store(), scratch.path()).root;
+    return open_as_dcp(scratch.path()).root;
   }
   string error() {
     return error_of<FormatError>([&] { naive_read(entry_at(open(), "w")); });
@@ -263,7 +263,7 @@ TEST_F(Dcp, RebuildsTheTreeAndReadsEachChunkByItsOwnStrides) {
 TEST_F(Dcp, TensorsAloneOpenNoDataFile) {
   store_last_row();
   scratch.write(".metadata", files.metadata());
-  EXPECT_EQ(entry_at(open_dcp(posix_store(), scratch.path()).root, "w").defect(), "");
+  EXPECT_EQ(entry_at(open_as_dcp(scratch.path()).root, "w").defect(), "");
 }
 
 TEST_F(Dcp, AFrameTakesTwoSmallReadsAndGivesTheChecksum) {
@@ -328,7 +328,7 @@ TEST_F(Dcp, KeepsMegatronsCommonState) {
 
 TEST_F(Dcp, SaysWhyThereIsNoMetadata) {
   const auto fault = [&] {
-    return error_of<FormatError>([&] { open_dcp(posix_store(), scratch.path()); });
+    return error_of<FormatError>([&] { open_as_dcp(scratch.path()); });
   };
   EXPECT_FALSE(is_dcp_directory(posix_store(), scratch.path()));
   scratch.write("__0_0.distcp", files.data);
@@ -347,7 +347,7 @@ TEST_F(Dcp, MutatedMetadataNeverGivesOtherElements) {
   for (int i = 0; i < 2000; ++i) {
     scratch.write(".metadata", mutate(files.metadata(), random));
     try {
-      for (const auto& named : stored_tensors(open_dcp(posix_store(), scratch.path()).root)) {
+      for (const auto& named : stored_tensors(open_as_dcp(scratch.path()).root)) {
         if (!named.entry->defect().empty()) continue;
         EXPECT_EQ(naive_read(*named.entry), "abcdef") << i;
         ++read;

@@ -26,6 +26,17 @@ Box corner_of(const Shape& shape, bool is_last) {
   return box;
 }
 
+class EnginePayloadReader final : public PayloadReader {
+ public:
+  explicit EnginePayloadReader(Store& files) : files_(files) {}
+  std::vector<std::uint32_t> digests(const std::vector<Slot>& slots) override {
+    return Engine(files_, {.memory = 1 << 20}).digests(slots);
+  }
+
+ private:
+  Store& files_;
+};
+
 }  // namespace
 
 void tolerate_errors(const std::function<void()>& action) try {
@@ -58,7 +69,8 @@ void read_entries(Store& files, const Catalog& catalog) {
 }
 
 void exercise(Store& files, const std::string& path) {
-  tolerate_errors([&] { read_entries(files, open_checkpoint(files, path)); });
+  EnginePayloadReader payload(files);
+  tolerate_errors([&] { read_entries(files, open_checkpoint(files, path, payload)); });
 }
 
 }  // namespace shardwright::test

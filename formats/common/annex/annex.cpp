@@ -3,6 +3,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "formats/common/annex/state_codec.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -17,7 +18,7 @@ constexpr char kVersion = 1;
 struct AnnexFields {
   std::uint32_t outline = 0;
   std::map<std::string, std::string> metadata;
-  BinaryReader facts;
+  BinaryReader table;
   BinaryReader tree;
 };
 
@@ -25,17 +26,15 @@ std::optional<AnnexFields> split_annex(std::string_view annex, const std::string
   if (!annex.ends_with(kVersion)) return std::nullopt;
   annex.remove_suffix(1);
   const std::string origin = fmt::format("{}: {}", path, kAnnexName);
-  BinaryReader in(annex, origin);
-  const auto sum = in.fixed<std::uint32_t>();
-  if (sum != crc32_of(bytes_of(annex.substr(sizeof sum)))) in.corrupt("its checksum is wrong");
+  BinaryReader in = checked_fields(annex, origin);
   const auto outline = in.fixed<std::uint32_t>();
   std::map<std::string, std::string> metadata;
   for (std::uint64_t left = in.number(); left > 0; --left) {
     const std::string_view key = in.text();
     metadata.emplace(key, in.text());
   }
-  const BinaryReader facts(in.text(), origin);
-  return AnnexFields{outline, std::move(metadata), facts, in};
+  const BinaryReader table(in.text(), origin);
+  return AnnexFields{outline, std::move(metadata), table, in};
 }
 
 }  // namespace
@@ -47,18 +46,7 @@ std::uint32_t outline_of(const Value& root) {
 }
 
 ByteChain encode_annex(const Catalog& catalog, std::uint32_t outline, const std::string& path) {
-  BinaryWriter tensors;
-  std::unordered_map<const Value*, std::size_t> numbers;
-  std::unordered_map<const Entry*, std::size_t> first_numbers;
-  walk(catalog.root, [&](const std::string&, const Value& node) {
-    if (const auto* stored = node.get_if<StoredTensor>()) {
-      const std::size_t number = numbers.emplace(&node, numbers.size()).first->second;
-      tensors.fixed(stored->entry()->role);
-      tensors.number(number - first_numbers.emplace(stored->entry().get(), number).first->second);
-    }
-    return true;
-  });
-
+  const EncodedState state = encode_state(catalog.root, TensorOrder::as_in_tree, path);
   BinaryWriter out;
   out.fixed(outline);
   out.number(catalog.metadata.size());
@@ -66,18 +54,10 @@ ByteChain encode_annex(const Catalog& catalog, std::uint32_t outline, const std:
     out.text(key);
     out.text(text);
   }
-  out.text(tensors.bytes());
-  const auto number_tensor = [&](const Value& node) {
-    if (!numbers.contains(&node)) {
-      fail<FormatError>("{}: would lose a {} that is a dict's key or attribute", printable(path),
-                        repr(node));
-    }
-    return numbers[&node];
-  };
+  out.text(state.table);
   ByteChain fields(out.take());
-  fields.append(encode_tree(catalog.root, number_tensor));
-  ByteChain annex(encode_fixed(fields.crc32()));
-  annex.append(fields);
+  fields.append(state.tree);
+  ByteChain annex = with_checksum(fields);
   annex.append(object_bytes(kVersion));
   return annex;
 }
@@ -86,9 +66,9 @@ Value tree_in_annex(std::string_view annex, const std::string& path) {
   std::optional<AnnexFields> fields = split_annex(annex, path);
   if (!fields) return {};
   std::vector<Value> tensors;
-  for (; !fields->facts.done(); tensors.emplace_back()) {
-    fields->facts.fixed<Role>();
-    fields->facts.number();
+  for (; !fields->table.done(); tensors.emplace_back()) {
+    fields->table.fixed<Role>();
+    fields->table.number();
   }
   return decode_tree(fields->tree, tensors);
 }
@@ -104,24 +84,21 @@ bool restore_from_annex(Catalog& catalog, std::string_view annex, std::uint32_t 
         fields ? "has been changed since Shardwright wrote it" : "was written by a later release"));
     return false;
   }
-  auto& [written_outline, metadata, facts, in] = *fields;
-  std::vector<Value> tensors;
-  std::unordered_map<const Entry*, EntryPtr> with_role;
-  for (const NamedEntry& seen : stored_tensors(catalog.root)) {
-    const auto role = static_cast<Role>(facts.index(static_cast<std::size_t>(Role::buffer) + 1));
-    EntryPtr& entry = with_role[seen.entry.get()];
-    if (!entry) entry = make_role_entry(seen.entry, role);
-    tensors.emplace_back(StoredTensor(entry));
-    const EntryPtr& first =
-        tensors[tensors.size() - 1 - facts.index(tensors.size())].as<StoredTensor>().entry();
-    if (first != entry) catalog.former_ties.emplace_back(entry, first);
-  }
+  auto& [written_outline, metadata, table, in] = *fields;
+  const std::vector<NamedEntry> seen = stored_tensors(catalog.root);
+  std::unordered_map<const Entry*, EntryPtr> with_role;  // Names that the format ties stay tied.
+  const auto make_tensor = [&](std::size_t i, Role role) {
+    EntryPtr& entry = with_role[seen[i].entry.get()];
+    return entry ? entry : entry = make_role_entry(seen[i].entry, role);
+  };
+  const std::vector<Value> tensors =
+      decode_tensor_table(table, seen.size(), make_tensor, catalog.former_ties);
   Value root = decode_tree(in, tensors);
   const std::vector<NamedEntry> placed = stored_tensors(root);
   const auto is_in_place = [](const NamedEntry& a, const Value& b) {
     return a.entry == b.as<StoredTensor>().entry();
   };
-  if (!in.done() || !facts.done() ||
+  if (!in.done() || !table.done() ||
       !std::equal(placed.begin(), placed.end(), tensors.begin(), tensors.end(), is_in_place)) {
     in.corrupt("it does not hold each tensor once");
   }

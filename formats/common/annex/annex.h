@@ -5,11 +5,13 @@
 #include "shard/byte_chain.h"
 #include "shard/catalog.h"
 
+// A foreign format has no place for some of a state: the exact tree, key types, roles, ties, the
+// file's metadata. An annex keeps those, in a spot that the format's own library ignores.
+//
+// That library may change the file and leave the annex in it. So an annex never decides which bytes
+// a name gets, and it carries an "outline": a checksum of what that library sees, such as the
+// tensors' names. It counts only while the outline still matches the file.
 namespace shardwright {
-
-// An annex keeps what a format has no place for: the exact state tree, roles, ties and the file's
-// metadata. It never decides which bytes a name gets, and counts only while the rest of the file
-// is as it was written.
 
 /// What an annex is called, wherever a format has room for one.
 inline constexpr std::string_view kAnnexName = "shardwright.annex";

@@ -4,19 +4,13 @@
 #include <set>
 
 #include "formats/common/publish/step_names.h"
+#include "formats/common/ranks/rank_files.h"
 #include "formats/common/recognize/recognize.h"
-#include "formats/dcp/dcp.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 namespace {
-
-// The file by which a reader finds a checkpoint that we write.
-bool is_index_name(const std::string& name) {
-  return name == ".metadata" || name == "model.safetensors" ||
-         name == "model.safetensors.index.json" || name == rank_file_name(0);
-}
 
 bool have_equal_bytes(Store& files, const std::string& first, const std::string& second) {
   constexpr std::int64_t kStep = 1 << 20;
@@ -43,38 +37,31 @@ bool renews_folder(Store& files, const std::string& staged, const std::string& o
          std::ranges::includes(files.list(staged), files.list(old));
 }
 
-// Such as model.fp16.safetensors, which from_pretrained(variant="fp16") reads, or its index.
-bool is_variant_name(std::string_view name) {
-  const auto lies_between = [&](std::string_view start, std::string_view end) {
-    return name.size() > start.size() + end.size() && name.starts_with(start) &&
-           name.ends_with(end);
-  };
-  return lies_between("model.", ".safetensors") || lies_between("pytorch_model.", ".bin") ||
-         lies_between("model.safetensors.index.", ".json") ||
-         lies_between("pytorch_model.bin.index.", ".json");
-}
-
-// Whether Transformers or Diffusers may read this file where model.safetensors is meant.
-bool is_other_model_weights(std::string_view name) {
-  return name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json" ||
-         is_variant_name(name) ||
-         (name.starts_with("diffusion_pytorch_model") &&
-          (name.ends_with(".safetensors") || name.ends_with(".bin")));
-}
-
-// Many programs keep settings of their own in a config.json.
-bool is_model_config(Store& files, const std::string& path) {
-  constexpr std::int64_t kLongest = 16 << 20;
-  if (files.kind(path) != PathKind::file) return false;
-  const auto file = files.open(path);
-  return file->read_string(0, std::min(file->size(), kLongest)).find("\"model_type\"") !=
-         std::string::npos;
+// The files of a checkpoint without an index, such as model.safetensors or a set of ranks' files.
+// Only having been opened as the source of a conversion shows that they belong together.
+std::vector<std::string> unindexed_source(const Formats& formats,
+                                          const std::vector<std::string>& names,
+                                          const std::vector<CheckpointFiles>& indexed) {
+  if (const std::vector<std::string> whole = formats.checkpoint_names(names); !whole.empty()) {
+    const auto is_its_index = [&](const CheckpointFiles& one) { return one.names[0] == whole[0]; };
+    const bool is_one_file = whole.size() == 1 && formats.by_extension(whole[0]) != nullptr &&
+                             formats.entry_point(whole[0]) > EntryPoint::last_resort &&
+                             std::ranges::none_of(indexed, is_its_index);
+    return is_one_file ? whole : std::vector<std::string>();
+  }
+  const Format* format = formats.by_rank_files(names);
+  if (format == nullptr) return {};
+  const std::vector<std::string> set = format->rank_files(names);
+  const bool is_one_set = std::ranges::all_of(set, [&](const std::string& name) {
+    return without_numbers(name) == without_numbers(set[0]);
+  });
+  return is_one_set ? set : std::vector<std::string>();
 }
 
 }  // namespace
 
-DirectoryWriter::DirectoryWriter(const WriteRequest& request, std::string format)
-    : request(request), format_(std::move(format)), publication_(request, request.path, {}) {}
+DirectoryWriter::DirectoryWriter(const WriteRequest& request, const Formats& formats)
+    : request(request), formats(formats), publication_(request, formats, request.path, {}) {}
 
 std::string DirectoryWriter::path_of(std::string_view name) const {
   return path_inside(publication_.hidden().path(kStagingSuffix), name, request.path);
@@ -85,71 +72,60 @@ std::string DirectoryWriter::final_path(std::string_view name) const {
 }
 
 void DirectoryWriter::write_small_file(Store& files, std::string_view name,
-                                       std::string_view bytes) const {
-  const auto file = files.create(path_of(name), 0);
-  if (preparation.is_private) files.set_permissions(path_of(name), Permissions::owner_only());
-  file->write(0, bytes_of(bytes));
-  file->finish(request.sync);
+                                       const ByteChain& bytes) const {
+  FileLayout layout{.path = path_of(name)};
+  layout.append(bytes);
+  write_file(files, layout, preparation.is_private, request.sync);
 }
 
 void DirectoryWriter::prepare(Store& files) {
-  const PathKind kind = files.kind(request.path);
-  if (kind != PathKind::missing && kind != PathKind::directory) {
-    fail<UsageError>("{}: already exists, and is not the directory that this format needs",
-                     printable(request.path));
-  }
   std::vector<std::string> staying;
-  if (kind == PathKind::directory) {
-    clear_ended_writes(files, request.path, files.list(request.path));
-    const DirectoryLock lock(files, request.path);
-    staying = find_old(files, lock);
-  }
+  if (const auto lock = publication_.lock_destination(files)) staying = find_old(files, *lock);
   publication_.require_empty(staying);
   examine(files, staying);
-  const auto permissions = narrowest_permissions(files, request.path, old_.names);
+  const auto permissions = narrowest_permissions(files, request.path, old_names_);
   preparation.is_private = permissions && permissions->is_private();
   publication_.begin(files);
   files.make_directories(publication_.hidden().path(kStagingSuffix));
 }
 
+// A write replaces the checkpoint of its own format. Failing that, it replaces the one that is
+// being converted, or else the only one that has an index.
+void DirectoryWriter::choose_old(const Directory& destination) {
+  CheckpointFiles old = find_own(destination);
+  is_old_of_own_format_ = !old.names.empty();
+  if (old.names.empty()) {
+    std::vector<CheckpointFiles> indexed = formats.indexed_checkpoints(destination);
+    if (is_in_place()) old.names = unindexed_source(formats, destination.names, indexed);
+    if (old.names.empty() && indexed.size() == 1 && !indexed[0].is_damaged)
+      old = std::move(indexed[0]);
+  }
+  old_names_ = std::move(old.names);
+  // These were read as part of the source, and so are in the new checkpoint.
+  if (is_in_place())
+    old_names_.insert(old_names_.end(), old.also_read.begin(), old.also_read.end());
+}
+
 std::vector<std::string> DirectoryWriter::find_old(Store& files, const DirectoryLock& lock) {
-  std::vector<std::string> names = without_bookkeeping(settled_names(files, lock));
-  if (names != names_) old_ = replaced_checkpoint(files, request, format_, names);
+  std::vector<std::string> names = without_bookkeeping(settled_names(formats, files, lock));
+  if (names != names_) choose_old({files, request.path, names});
   names_ = names;
-  if (!old_.names.empty() && !request.overwrite) publication_.refuse_existing();
-  const std::set<std::string> old(old_.names.begin(), old_.names.end());
+  if (!old_names_.empty() && !request.overwrite) publication_.refuse_existing();
+  const std::set<std::string> old(old_names_.begin(), old_names_.end());
   std::erase_if(names, [&](const std::string& name) { return old.contains(name); });
-  refuse_rivals(names);
+  refuse_beside(rivals_among(names));
   return names;
 }
 
-// A reader that is given the directory must find the new checkpoint in it.
-void DirectoryWriter::refuse_rivals(const std::vector<std::string>& staying) const {
-  // PyTorch saves over a DCP checkpoint whatever lies beside it, and none of that is made worse.
-  if (format_ == "dcp" && old_.format == "dcp") return;
-  const bool is_in_place = is_same_file(request.source, request.path);
-  // A conversion in place cannot replace weights of another name, and their owner goes on reading
-  // them. Mistral's folders are meant to have both.
-  std::vector<std::string> unreplaced;
-  if (is_in_place && old_.names.empty()) unreplaced = checkpoint_names(staying);
-  std::erase(unreplaced, "consolidated.safetensors");
-  const auto misleads_owner = [&](const std::string& name) {
-    // from_pretrained() applies the adapter to whatever weights lie beside it.
-    if (name == "adapter_config.json") return !is_in_place || old_.names.empty();
-    return std::ranges::count(unreplaced, name) > 0 ||
-           (is_other_model_weights(name) &&
-            (request.weights_dtype || !is_same_file(request.source, final_path(name))));
-  };
-  std::vector<std::string> rivals;
-  for (const std::string& name : staying) {
-    const bool is_index = name == "index.h5" || name == ".metadata" ||
-                          name == "model.safetensors" || name.ends_with(".safetensors.index.json");
-    if (is_index || (format_ == "hf" && misleads_owner(name))) rivals.push_back(name);
-  }
-  if (old_.format != format_) {
+std::vector<std::string> DirectoryWriter::rivals_among(
+    const std::vector<std::string>& staying) const {
+  std::vector<std::string> rivals = names_where(staying, [&](std::string_view name) {
+    return formats.entry_point(name) == EntryPoint::index;
+  });
+  if (!is_old_of_own_format_) {
     for (const SavedStep& step : steps_among(staying)) rivals.push_back(step.name);
   }
-  refuse_beside(rivals);
+  return rivals;
 }
 
 void DirectoryWriter::refuse_beside(const std::vector<std::string>& names) const {
@@ -168,7 +144,8 @@ std::vector<std::string> DirectoryWriter::staged_names(
        without_bookkeeping(files.list(publication_.hidden().path(kStagingSuffix))))
     all.insert(std::move(name));
   std::vector<std::string> names(all.begin(), all.end());
-  std::stable_partition(names.begin(), names.end(), std::not_fn(is_index_name));
+  std::ranges::stable_partition(names,
+                                [index = index_name()](auto& name) { return name != index; });
   return names;
 }
 
@@ -176,10 +153,9 @@ std::vector<std::string> DirectoryWriter::staged_names(
 void DirectoryWriter::require_replaceable(Store& files, const std::string& name,
                                           bool is_data) const {
   if (!request.overwrite) publication_.refuse_existing();
-  const bool is_model_folder = old_.format == "hf" || old_.format == "bin" ||
-                               is_model_config(files, final_path("config.json"));
-  if ((is_data || is_model_folder) && (files.kind(final_path(name)) != PathKind::directory ||
-                                       renews_folder(files, path_of(name), final_path(name))))
+  if ((is_data || may_replace_unlisted(files)) &&
+      (files.kind(final_path(name)) != PathKind::directory ||
+       renews_folder(files, path_of(name), final_path(name))))
     return;
   fail<UsageError>(
       "{}: holds {}, which is no part of a checkpoint, but the new one has a file of that name; "
@@ -187,11 +163,12 @@ void DirectoryWriter::require_replaceable(Store& files, const std::string& name,
       printable(request.path), quote(name));
 }
 
+// A small file that is there already, with the same bytes, is left alone.
 Replacement DirectoryWriter::plan(Store& files, const std::vector<std::string>& data_files) const {
-  const std::set<std::string> old(old_.names.begin(), old_.names.end());
+  const std::set<std::string> old(old_names_.begin(), old_names_.end());
   const std::set<std::string> data(data_files.begin(), data_files.end());
-  Replacement plan{.leaving = old_.names};
-  if (!old.empty()) plan.old_index = old_.names.front();
+  Replacement plan{.leaving = old_names_};
+  if (!old.empty()) plan.old_index = old_names_.front();
   bool reuses_a_name = false;
   for (std::string& name : staged_names(files, data_files)) {
     const bool exists = std::ranges::binary_search(names_, name);
@@ -206,19 +183,22 @@ Replacement DirectoryWriter::plan(Store& files, const std::vector<std::string>& 
   }
   // One rename does it if there is one file, or if the old data files can stay until afterwards.
   const bool has_one_file = plan.leaving.size() == 1 && plan.arriving.size() == 1;
-  const bool has_own_names =
-      format_ == "dcp" && !reuses_a_name && !old.empty() &&
-      std::all_of(old_.names.begin() + 1, old_.names.end(), is_dcp_rank_file);
+  const auto is_data_file = [&](const std::string& name) { return formats.is_data_file(name); };
+  const bool has_own_names = !reuses_a_name && !old.empty() &&
+                             std::ranges::all_of(data_files, is_data_file) &&
+                             std::all_of(old_names_.begin() + 1, old_names_.end(), is_data_file);
   if (plan.old_index == plan.arriving.back() && (has_one_file || has_own_names)) {
-    plan.data_files.assign(old_.names.begin() + 1, old_.names.end());
+    plan.data_files.assign(old_names_.begin() + 1, old_names_.end());
     plan.leaving.clear();
   }
   return plan;
 }
 
+// A new file gets the permissions of the one whose name it takes, or else those of the old
+// checkpoint.
 void DirectoryWriter::pass_on_permissions(Store& files,
                                           const std::vector<std::string>& arriving) const {
-  const auto of_old = narrowest_permissions(files, request.path, old_.names);
+  const auto of_old = narrowest_permissions(files, request.path, old_names_);
   for (const std::string& name : arriving) {
     std::optional<Permissions> permissions;
     if (std::ranges::binary_search(names_, name))
@@ -265,7 +245,5 @@ void DirectoryWriter::commit(Store& files, const std::vector<std::string>& recei
     return;  // The checkpoint stands, and the next write tries again.
   }
 }
-
-void DirectoryWriter::abandon(Store& files) noexcept { publication_.abandon(files); }
 
 }  // namespace shardwright

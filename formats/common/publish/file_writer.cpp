@@ -10,7 +10,7 @@ namespace shardwright {
 namespace {
 
 // A large directory is searched once a minute, or filling one would take quadratic time.
-void clear_leftovers_beside(Store& files, const std::string& directory) {
+void clear_leftovers_beside(const Formats& formats, Store& files, const std::string& directory) {
   constexpr std::size_t kManyNames = 1000;
   static std::atomic<std::size_t> last_large;
   const std::size_t directory_and_minute =
@@ -23,15 +23,19 @@ void clear_leftovers_beside(Store& files, const std::string& directory) {
     return;  // It may not exist yet, or a user may be allowed to write to it and not to list it.
   }
   if (names.size() > kManyNames) last_large = directory_and_minute;
-  clear_ended_writes(files, directory, names);
+  clear_ended_writes(formats, files, directory, names);
 }
 
 }  // namespace
 
-FileWriter::FileWriter(const WriteRequest& request, FileLayout layout,
+FileWriter::FileWriter(const WriteRequest& request, FileLayout layout)
+    : FileWriter(request, all_formats(), std::move(layout)) {}
+
+FileWriter::FileWriter(const WriteRequest& request, const Formats& formats, FileLayout layout,
                        std::vector<std::string> warnings)
     : request_(request),
-      publication_(request, parent_directory(request.path), request.path),
+      formats_(formats),
+      publication_(request, formats, parent_directory(request.path), request.path),
       layout_(std::move(layout)),
       warnings_(std::move(warnings)) {
   layout_.path = publication_.temporary_path();
@@ -45,7 +49,7 @@ void FileWriter::prepare(Store& files) {
   }
   if (kind == PathKind::file && !request_.overwrite) publication_.refuse_existing();
   preparation.is_private = kind == PathKind::file && files.permissions(request_.path).is_private();
-  clear_leftovers_beside(files, publication_.hidden().directory());
+  clear_leftovers_beside(formats_, files, publication_.hidden().directory());
   publication_.begin(files);
 }
 

@@ -8,8 +8,10 @@ namespace shardwright {
 class FileWriter final : public Writer {
  public:
   /// The layout's path is not used.
-  FileWriter(const WriteRequest& request, FileLayout layout,
+  FileWriter(const WriteRequest& request, const Formats& formats, FileLayout layout,
              std::vector<std::string> warnings = {});
+  /// TEMPORARY
+  FileWriter(const WriteRequest& request, FileLayout layout);
 
   bool is_sharded() const override { return false; }
   std::size_t file_count() const override { return 1; }
@@ -22,6 +24,7 @@ class FileWriter final : public Writer {
 
  private:
   const WriteRequest& request_;
+  const Formats& formats_;
   Publication publication_;
   FileLayout layout_;
   std::vector<std::string> warnings_;

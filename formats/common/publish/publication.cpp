@@ -25,7 +25,12 @@ std::uint64_t random_id() {
 std::string id_text(std::uint64_t id) { return fmt::format("{:016x}", id); }
 
 Publication::Publication(const WriteRequest& request, std::string directory, std::string final_path)
+    : Publication(request, all_formats(), std::move(directory), std::move(final_path)) {}
+
+Publication::Publication(const WriteRequest& request, const Formats& formats, std::string directory,
+                         std::string final_path)
     : request_(request),
+      formats_(formats),
       directory_(std::move(directory)),
       final_path_(std::move(final_path)),
       hidden_(directory_, request.id),
@@ -46,6 +51,17 @@ void Publication::require_empty(const std::vector<std::string>& names) const {
                    printable(request_.path), list_briefly(names), overwrite_option());
 }
 
+std::unique_ptr<DirectoryLock> Publication::lock_destination(Store& files) const {
+  const PathKind kind = files.kind(directory_);
+  if (kind == PathKind::missing) return nullptr;
+  if (kind != PathKind::directory) {
+    fail<UsageError>("{}: already exists, and is not the directory that this format needs",
+                     printable(directory_));
+  }
+  clear_ended_writes(formats_, files, directory_, files.list(directory_));
+  return std::make_unique<DirectoryLock>(files, directory_);
+}
+
 void Publication::make_directory(Store& files) {
   for (std::string path = directory_; path != "." && files.kind(path) == PathKind::missing;
        path = parent_directory(path)) {
@@ -55,7 +71,8 @@ void Publication::make_directory(Store& files) {
   files.make_directories(directory_);
 }
 
-// A write that fails beside this one removes the directories that it made, if they are still empty.
+// Tries several times, because another write that fails removes the directories that it made while
+// they are empty, and that may happen between the two steps here.
 void Publication::begin(Store& files) {
   constexpr int kTries = 4;
   for (int tries = 1;; ++tries) {
@@ -98,8 +115,21 @@ void Publication::abandon(Store& files, const std::vector<std::string>& others) 
     remove_quietly(files, others);
     remove_quietly(files, {temporary_path_});
   }
-  if (hidden_.is_locked()) tidy_up_after(files, hidden_);
+  if (hidden_.is_locked()) tidy_up_after(formats_, files, hidden_);
   if (pending_) remove_quietly(files, made_);
+}
+
+std::unique_ptr<OutputFile> create_file(Store& files, const std::string& path, std::int64_t size,
+                                        bool is_private) {
+  std::unique_ptr<OutputFile> file = files.create(path, size);
+  if (is_private) files.set_permissions(path, Permissions::owner_only());
+  return file;
+}
+
+void write_file(Store& files, const FileLayout& layout, bool is_private, bool sync) {
+  const auto file = create_file(files, layout.path, layout.size, is_private);
+  layout.stream_literals([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
+  file->finish(sync);
 }
 
 std::optional<Permissions> narrowest_permissions(Store& files, const std::string& directory,

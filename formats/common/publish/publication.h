@@ -4,9 +4,22 @@
 #include <string>
 #include <vector>
 
+#include "formats/common/format.h"
 #include "formats/common/publish/hidden_files.h"
-#include "formats/common/writer.h"
 
+// How a write becomes a checkpoint, so that a reader finds the old one or the new one whenever the
+// write fails or dies, and so that jobs which share a destination do not harm each other.
+//
+//   1. prepare: clear what dead writes left, refuse a destination that may not be replaced, and
+//   take
+//      this write's own lock (write_lock.h).
+//   2. The engine fills files under names that no reader looks at (hidden_files.h).
+//   3. commit: sync them, and rename them into place, the index last. A format of several files
+//      holds the DirectoryLock meanwhile, and first looks at the destination again (replacement.h).
+//   4. Remove the replaced files and the hidden ones, the lock last. Nothing here fails the write.
+//
+// A format that is one file uses FileWriter, and one that is a directory derives from
+// DirectoryWriter. This folder learns about other formats' files only from the Formats it is given.
 namespace shardwright {
 
 std::uint64_t random_id();
@@ -17,9 +30,13 @@ std::string id_text(std::uint64_t id);
 /// rename makes it the checkpoint.
 class Publication {
  public:
+  /// The first two arguments must outlive it.
+  Publication(const WriteRequest& request, const Formats& formats, std::string directory,
+              std::string final_path);
+  /// TEMPORARY
   Publication(const WriteRequest& request, std::string directory, std::string final_path);
 
-  /// Whether a file of this name is one of the HiddenFiles of some write.
+  /// TEMPORARY: use HiddenFiles::owner_of().
   static bool is_temporary(std::string_view name);
   const std::string& temporary_path() const { return temporary_path_; }
   HiddenFiles& hidden() { return hidden_; }
@@ -28,6 +45,9 @@ class Publication {
   /// Refuses a directory that holds these names, unless there are none or overwriting is asked for.
   void require_empty(const std::vector<std::string>& names) const;
 
+  /// For a format that is a directory: clears what ended writes left in the destination, and locks
+  /// it. Gives null if it does not exist yet, and throws UsageError if it is no directory.
+  std::unique_ptr<DirectoryLock> lock_destination(Store& files) const;
   /// Makes the directory and its parents.
   void make_directory(Store& files);
   /// The same, and takes the lock of the hidden files in it.
@@ -44,15 +64,23 @@ class Publication {
 
  private:
   const WriteRequest& request_;
+  const Formats& formats_;
   std::string directory_;
   std::string final_path_;
   HiddenFiles hidden_;
   std::string temporary_path_;
   std::vector<std::string> made_;  // Innermost first.
-  bool pending_ = false;
+  bool pending_ = false;           // Whether files have been made, and not yet published.
 };
 
-/// No more than each of the named files in a directory allows; nothing if there is no such file.
+/// Makes a file of `size` zero bytes. With `is_private`, only its owner can read what is written.
+std::unique_ptr<OutputFile> create_file(Store& files, const std::string& path, std::int64_t size,
+                                        bool is_private);
+/// Writes a whole file that has no payload, such as an index, at the layout's path.
+void write_file(Store& files, const FileLayout& layout, bool is_private, bool sync);
+
+/// The permissions that all the named files in a directory have in common; nothing if there is no
+/// such file.
 std::optional<Permissions> narrowest_permissions(Store& files, const std::string& directory,
                                                  const std::vector<std::string>& names);
 

@@ -7,11 +7,7 @@
 #include <map>
 #include <set>
 
-#include "formats/common/publish/checkpoint_files.h"
 #include "formats/common/publish/publication.h"
-#include "formats/common/recognize/recognize.h"
-#include "formats/dcp/dcp.h"
-#include "formats/native/tables.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
@@ -22,7 +18,8 @@ constexpr std::string_view kPlanSuffix = "plan";
 constexpr std::string_view kAsideSuffix = "old";
 constexpr std::int64_t kLongestPlan = std::int64_t{64} << 20;
 
-// The three places where a file can be during a replacement.
+// The three places where a file can be during a replacement: the destination itself, and the hidden
+// directories of the new files and of the old ones.
 struct Places {
   Places(Store& files, const HiddenFiles& hidden)
       : files(files),
@@ -91,33 +88,34 @@ void undo(const Replacement& plan, const Places& places) {
   }
 }
 
-void remove_unlisted(Store& files, const HiddenFiles& hidden,
+// Removes those data files, of the `planned` ones and of those named after the write, that no index
+// lists. Any file stays while some index cannot be read.
+void remove_unlisted(const Formats& formats, Store& files, const HiddenFiles& hidden,
                      const std::vector<std::string>& planned) {
-  const std::string& directory = hidden.directory();
-  const std::vector<std::string> names = files.list(directory);
+  const Directory directory{files, hidden.directory(), files.list(hidden.directory())};
   const std::set<std::string> candidates(planned.begin(), planned.end());
+  const std::string id = id_text(hidden.id());
   std::set<std::string> unlisted;
-  for (const std::string& name : names) {
-    // Only these formats have data files lie beside those of another checkpoint.
-    const bool is_native = native::is_data_file_name(name);
-    if ((candidates.contains(name) && (is_native || is_dcp_rank_file(name))) ||
-        (is_native && name.find(id_text(hidden.id())) != std::string::npos))
+  for (const std::string& name : directory.names) {
+    if ((candidates.contains(name) || name.find(id) != name.npos) && formats.is_data_file(name))
       unlisted.insert(name);
   }
   if (unlisted.empty()) return;
-  for (const CheckpointFiles& present : indexed_checkpoints(files, directory, names)) {
+  for (const CheckpointFiles& present : formats.indexed_checkpoints(directory)) {
     if (present.is_damaged) return;
     for (const std::string& name : present.names) unlisted.erase(name);
   }
-  for (const std::string& name : unlisted) files.remove(path_inside(directory, name, directory));
+  for (const std::string& name : unlisted) files.remove(directory.path_of(name));
 }
 
-// The caller holds the DirectoryLock.
-void settle(Store& files, const HiddenFiles& hidden, const Replacement& plan) {
+// Leaves the directory with one whole checkpoint, old or new, and without the plan. The caller
+// holds the DirectoryLock.
+void settle(const Formats& formats, Store& files, const HiddenFiles& hidden,
+            const Replacement& plan) {
   if (const Places places(files, hidden); is_half_done(plan, places)) undo(plan, places);
   // Otherwise a power cut could bring back an index whose files are gone.
   files.sync_directory(hidden.directory());
-  remove_unlisted(files, hidden, plan.data_files);
+  remove_unlisted(formats, files, hidden, plan.data_files);
   files.remove(hidden.path(kPlanSuffix));
 }
 
@@ -178,40 +176,40 @@ void Replacement::store(Store& files, const HiddenFiles& hidden, bool sync) cons
 void Replacement::carry_out(Store& files, const HiddenFiles& hidden, bool sync) const {
   const Places places(files, hidden);
   // The syncs keep a power cut from showing either index beside the other checkpoint's files.
-  const auto settle = [&] {
+  const auto sync_home = [&] {
     if (sync) files.sync_directory(places.home);
   };
   store(files, hidden, sync && !leaving.empty());
   if (!leaving.empty()) {
     files.make_directories(places.aside);
     if (sync) files.sync_directory(places.staging);
-    settle();
+    sync_home();
   }
   for (const std::string& name : leaving) {
     places.move(name, places.home, places.aside);
-    if (name == leaving.front()) settle();
+    if (name == leaving.front()) sync_home();
   }
   for (const std::string& name : arriving) {
-    if (name == arriving.back()) settle();
+    if (name == arriving.back()) sync_home();
     places.move(name, places.staging, places.home, /*replace=*/name == old_index);
   }
-  settle();
+  sync_home();
 }
 
-void tidy_up_after(Store& files, HiddenFiles& hidden) noexcept try {
+void tidy_up_after(const Formats& formats, Store& files, HiddenFiles& hidden) noexcept try {
   if (files.kind(hidden.path(kPlanSuffix)) == PathKind::file) {
     const DirectoryLock lock(files, hidden.directory());
     // Another write may have settled it while this one waited.
-    settle(files, hidden, stored_replacement(files, hidden).value_or(Replacement()));
+    settle(formats, files, hidden, stored_replacement(files, hidden).value_or(Replacement()));
   } else {
-    remove_unlisted(files, hidden, {});
+    remove_unlisted(formats, files, hidden, {});
   }
   hidden.remove_all(files);
 } catch (const std::exception&) {
   // The lock goes with its holder, and the next write then takes over.
 }
 
-void clear_ended_writes(Store& files, const std::string& directory,
+void clear_ended_writes(const Formats& formats, Store& files, const std::string& directory,
                         const std::vector<std::string>& names) {
   for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     try {
@@ -219,7 +217,7 @@ void clear_ended_writes(Store& files, const std::string& directory,
       if (id == DirectoryLock::kId) {
         const DirectoryLock removed_when_free(files, directory);
       } else if (hidden.take_over(files, has_more_than_lock) || stays_half_done(files, hidden)) {
-        tidy_up_after(files, hidden);
+        tidy_up_after(formats, files, hidden);
       }
     } catch (const Error&) {
       continue;  // They are another user's, or another write is clearing them too.
@@ -229,25 +227,25 @@ void clear_ended_writes(Store& files, const std::string& directory,
 
 // A write holds the directory's lock from its first move to its last. So if that lock reaches it,
 // one that is half done now has stopped moving.
-std::vector<std::string> settled_names(Store& files, const DirectoryLock& lock) {
+std::vector<std::string> settled_names(const Formats& formats, Store& files,
+                                       const DirectoryLock& lock) {
   std::vector<std::string> names = files.list(lock.directory());
   for (const auto& [id, has_more_than_lock] : writes_among(names)) {
     const HiddenFiles hidden(lock.directory(), id);
     const std::optional<Replacement> plan = half_done_replacement(files, hidden);
     if (!plan) continue;
     if (!lock.is_effective() || !hidden.shares_locks(files)) refuse_half_done(hidden, *plan, names);
-    settle(files, hidden, *plan);
+    settle(formats, files, hidden, *plan);
     names = files.list(lock.directory());
   }
   return names;
 }
 
-void refuse_interrupted_replacement(Store& files, const std::string& directory,
-                                    const std::vector<std::string>& names) {
-  for (const auto& [id, has_more_than_lock] : writes_among(names)) {
-    const HiddenFiles hidden(directory, id);
-    const std::optional<Replacement> plan = half_done_replacement(files, hidden);
-    if (plan) refuse_half_done(hidden, *plan, names);
+void refuse_interrupted_replacement(const Directory& directory) {
+  for (const auto& [id, has_more_than_lock] : writes_among(directory.names)) {
+    const HiddenFiles hidden(directory.path, id);
+    const std::optional<Replacement> plan = half_done_replacement(directory.files, hidden);
+    if (plan) refuse_half_done(hidden, *plan, directory.names);
   }
 }
 

@@ -3,10 +3,19 @@
 #include <string>
 #include <vector>
 
+#include "formats/common/format.h"
 #include "formats/common/publish/hidden_files.h"
 
 // Replacing a checkpoint of several files inside its directory, and tidying up after a write that
 // did not get to the end of that.
+//
+// No file system swaps several files at once. So with the DirectoryLock held, a write:
+//   1. stores its Replacement as the hidden file "plan";
+//   2. moves the old files into the hidden directory "old", the index first;
+//   3. moves the new files in from the hidden directory "new", the index last.
+// From the first move to the last the directory has no index, and the replacement is "half done". A
+// reader then gets an error that says how to recover, and never a mixture of the two checkpoints.
+// If the write dies there, the next one finds the plan and moves everything back.
 namespace shardwright {
 
 /// The suffix of the hidden directory in which a write's files grow under their final names.
@@ -33,19 +42,26 @@ struct Replacement {
 /// Tidies up after a write that has ended, however far it got: undoes a replacement that is half
 /// done, and removes its data files that no index lists, and its hidden files. If that fails, the
 /// rest is left for the next write.
-void tidy_up_after(Store& files, HiddenFiles& hidden) noexcept;
+void tidy_up_after(const Formats& formats, Store& files, HiddenFiles& hidden) noexcept;
 
 /// tidy_up_after() each write that left files among a directory's `names` and no longer runs.
-void clear_ended_writes(Store& files, const std::string& directory,
+void clear_ended_writes(const Formats& formats, Store& files, const std::string& directory,
                         const std::vector<std::string>& names);
 
 /// The sorted names in a locked directory, once any replacement that is half done has been undone.
 /// Throws as refuse_interrupted_replacement() does if that write may still be running elsewhere.
-std::vector<std::string> settled_names(Store& files, const DirectoryLock& lock);
+std::vector<std::string> settled_names(const Formats& formats, Store& files,
+                                       const DirectoryLock& lock);
 
-/// Throws a FormatError that says how to recover, if a replacement in the directory with these
-/// sorted `names` is half done.
-void refuse_interrupted_replacement(Store& files, const std::string& directory,
-                                    const std::vector<std::string>& names);
+/// Throws a FormatError that says how to recover, if a replacement in the directory is half
+/// done.
+void refuse_interrupted_replacement(const Directory& directory);
+
+// TEMPORARY
+const Formats& all_formats();
+inline void clear_ended_writes(Store& files, const std::string& directory,
+                               const std::vector<std::string>& names) {
+  clear_ended_writes(all_formats(), files, directory, names);
+}
 
 }  // namespace shardwright

@@ -4,7 +4,6 @@
 #include <charconv>
 
 #include "formats/common/publish/publication.h"
-#include "formats/common/recognize/recognize.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -39,23 +38,6 @@ std::string set_aside_name(const std::string& name, std::uint64_t id) {
 
 bool is_set_aside(std::string_view name) {
   return name.starts_with(kStepPrefix) && name.find(kAsideMark) != name.npos;
-}
-
-std::string newest_step_among(const std::vector<std::string>& names, const std::string& path) {
-  const std::vector<SavedStep> steps = steps_among(names);
-  if (steps.empty()) return {};
-  if (std::vector<std::string> others = checkpoint_names(names); !others.empty()) {
-    others.push_back(steps.back().name);
-    fail<FormatError>("{}: holds several checkpoints: {}; give the path of the one you mean",
-                      printable(path), list_briefly(others));
-  }
-  return path_inside(path, steps.back().name, path);
-}
-
-std::string newest_step_in(Store& files, const std::string& path) {
-  if (files.kind(path) != PathKind::directory) return path;
-  const std::string step = newest_step_among(files.list(path), path);
-  return step.empty() ? path : step;
 }
 
 }  // namespace shardwright

@@ -21,9 +21,4 @@ std::vector<SavedStep> steps_among(const std::vector<std::string>& names);
 std::string set_aside_name(const std::string& name, std::uint64_t id);
 bool is_set_aside(std::string_view name);
 
-/// The path of the newest step among the names in the directory `path`; empty if it has none.
-std::string newest_step_among(const std::vector<std::string>& names, const std::string& path);
-/// The newest step of a run folder, and any other path as it is.
-std::string newest_step_in(Store& files, const std::string& path);
-
 }  // namespace shardwright

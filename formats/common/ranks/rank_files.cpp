@@ -1,12 +1,10 @@
 #include "formats/common/ranks/rank_files.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <charconv>
-#include <filesystem>
 #include <limits>
 
+#include <optional>
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -92,24 +90,6 @@ std::vector<std::string> in_rank_order(const std::vector<std::string>& paths,
     ordered.push_back(std::move(path));
   }
   return ordered;
-}
-
-bool has_wildcard(std::string_view path) { return path.find_first_of("*?[") != path.npos; }
-
-std::vector<std::string> expand_wildcards(Store& files, const std::string& pattern) {
-  if (files.kind(pattern) != PathKind::missing) return {pattern};
-  std::filesystem::path own(pattern);
-  if (!own.has_filename()) own = own.parent_path();
-  if (!has_wildcard(pattern)) return {};
-  std::vector<std::string> paths;
-  for (const std::string& directory : expand_wildcards(files, parent_directory(pattern))) {
-    if (files.kind(directory) != PathKind::directory) continue;
-    for (const std::string& name : files.list(directory)) {
-      if (fnmatch(own.filename().c_str(), name.c_str(), FNM_PERIOD) != 0) continue;
-      paths.push_back(std::filesystem::path(directory) / name);
-    }
-  }
-  return paths;
 }
 
 }  // namespace shardwright

@@ -1,10 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "formats/store/store.h"
 
 // The names of files that the ranks of a job wrote, one each.
 namespace shardwright {
@@ -18,9 +17,5 @@ std::vector<std::string> in_rank_order(const std::vector<std::string>& paths,
                                        std::string_view origin, std::int64_t first = 0);
 [[noreturn]] void fail_missing_rank(std::string_view origin, std::int64_t rank,
                                     std::string_view why);
-
-bool has_wildcard(std::string_view path);
-/// The paths that exist and match a pattern of the shell.
-std::vector<std::string> expand_wildcards(Store& files, const std::string& pattern);
 
 }  // namespace shardwright

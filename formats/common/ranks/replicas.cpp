@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shard/geometry.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
@@ -10,6 +11,8 @@ namespace {
 // A few stored bytes can be viewed as any number of elements. Beyond those that are really stored,
 // only this many are compared one by one.
 constexpr std::int64_t kMostRepeatedElements = 1 << 22;
+constexpr std::int64_t kFirstElements = 1 << 14;
+constexpr std::size_t kMostOpenFiles = 16;
 
 bool have_one_layout(const Piece& a, const Piece& b) {
   return a.conversion.ops == b.conversion.ops &&
@@ -25,23 +28,78 @@ void drop_broadcast_axes(Piece& a, Piece& b) {
   }
 }
 
-// Whether the `span` bytes from the first element to the last are equal, gaps and all.
-bool have_equal_spans(PieceReader& reader, const Piece& a, const Piece& b, std::int64_t span) {
+// Nothing unless the checksums that the files store settle it. Both pieces have one layout.
+std::optional<bool> equal_by_stored_checksums(const Piece& a, const Piece& b, bool is_dense) {
   const Checksum& x = a.source.checksum;
   const Checksum& y = b.source.checksum;
-  if (x.kind == Checksum::Kind::whole && y.kind == x.kind && x.end - x.begin == y.end - y.begin &&
-      a.offset - x.begin == b.offset - y.begin) {
-    // The sums of a larger storage may differ outside the piece.
-    if (x.expected == y.expected || span == x.end - x.begin) return x.expected == y.expected;
-  }
-  return reader.have_equal_bytes(a, b, span);
+  if (x.kind != Checksum::Kind::whole || y.kind != x.kind || x.end - x.begin != y.end - y.begin ||
+      a.offset - x.begin != b.offset - y.begin)
+    return std::nullopt;
+  if (x.expected == y.expected) return true;
+  // The difference may lie outside the piece, unless the piece is all that the sum covers.
+  const std::int64_t size = element_count(a.axes) * size_of(a.conversion.stored());
+  return is_dense && size == x.end - x.begin ? std::optional(false) : std::nullopt;
 }
 
 }  // namespace
 
-bool are_replicas(PieceReader& reader, Piece a, Piece b) {
-  reader.resolve_frame(a);
-  reader.resolve_frame(b);
+std::optional<Piece> sole_piece(const Entry& entry, const Box& box) {
+  if (box.empty() || !entry.defect().empty()) return std::nullopt;
+  std::vector<Piece> pieces;
+  entry.append_pieces(box, {.strides = Strides(box.shape.size(), 0)}, pieces);
+  if (pieces.size() != 1 || !pieces[0].source.file) return std::nullopt;
+  return std::move(pieces[0]);
+}
+
+bool is_row_major(const Piece& piece) {
+  std::int64_t stride = size_of(piece.conversion.stored());
+  for (auto axis = piece.axes.rbegin(); axis != piece.axes.rend(); ++axis) {
+    if (axis->source_stride != stride) return false;
+    stride *= axis->extent;
+  }
+  return true;
+}
+
+bool is_roundable(DType dtype) {
+  return dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float32 ||
+         dtype == DType::float64;
+}
+
+Slot slot_of(const Piece& piece, std::optional<DType> precision) {
+  Shape shape;
+  StoredView view{Source{.file = piece.source.file}, piece.offset, {}, piece.conversion.ops};
+  for (const Axis& axis : piece.axes) {
+    shape.push_back(axis.extent);
+    view.strides.push_back(axis.source_stride);
+  }
+  const DType stored = piece.conversion.stored();
+  return {make_cast_entry(make_entry(stored, shape, std::move(view)), precision.value_or(stored),
+                          CastLoss::overflow),
+          Box::whole(shape)};
+}
+
+void ReplicaComparer::resolve_frame(Piece& piece) {
+  const Source& source = piece.source;
+  if (!source.frame) return;
+  if (open_.size() == kMostOpenFiles && !open_.contains(source.file->path)) open_.clear();
+  std::unique_ptr<File>& file = open_[source.file->path];
+  if (!file) file = context_.files.open(source.file->path);
+  apply_frame(piece, source.frame->resolve(*file, *source.file));
+}
+
+bool ReplicaComparer::have_equal_digests(const Slot& a, const Slot& b) const {
+  // Large tensors that differ mostly do so from their start, which spares reading the rest.
+  if (numel(a.box.shape) > 16 * kFirstElements) {
+    const Box start = boxes_of_range(a.box, 0, kFirstElements)[0];
+    if (!have_equal_digests({a.entry, start}, {b.entry, start})) return false;
+  }
+  const std::vector<std::uint32_t> digests = context_.payload.digests({a, b});
+  return digests[0] == digests[1];
+}
+
+bool ReplicaComparer::are_equal(Piece a, Piece b) {
+  resolve_frame(a);
+  resolve_frame(b);
   if (a.conversion.stored() != b.conversion.stored() ||
       !std::ranges::equal(a.axes, b.axes, {}, &Axis::extent, &Axis::extent))
     return false;
@@ -49,12 +107,15 @@ bool are_replicas(PieceReader& reader, Piece a, Piece b) {
   const std::int64_t element = size_of(a.conversion.stored());
   const std::int64_t count = element_count(a.axes);
   const std::int64_t span = std::max(source_span(a.axes, element), source_span(b.axes, element));
-  if (have_one_layout(a, b)) {
-    if (have_equal_spans(reader, a, b, span)) return true;
-    // Where the elements leave gaps, the difference may lie in those.
-    if (span == count * element) return false;
+  const bool is_laid_out_alike = have_one_layout(a, b);
+  if (is_laid_out_alike) {
+    if (const auto known = equal_by_stored_checksums(a, b, span == count * element)) return *known;
   }
-  return count - span / element <= kMostRepeatedElements && reader.digest(a) == reader.digest(b);
+  if (count - span / element > kMostRepeatedElements) {
+    if (!is_laid_out_alike) return false;
+    a.axes = b.axes = {Axis{span / element, element}};  // All that either of them views.
+  }
+  return have_equal_digests(slot_of(a), slot_of(b));
 }
 
 }  // namespace shardwright

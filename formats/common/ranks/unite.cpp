@@ -13,16 +13,18 @@
 namespace shardwright {
 namespace {
 
+// What one rank has at the place in the tree that is being united.
 struct Held {
   std::size_t rank;
   const Value* value;
 };
 using Holders = std::vector<Held>;
 
-std::vector<DictItem> children_of(const Value& node, std::vector<const Value*>& values) {
-  std::vector<DictItem> keys;
+// Returns the keys, and appends the values.
+std::vector<Value> children_of(const Value& node, std::vector<const Value*>& values) {
+  std::vector<Value> keys;
   for_each_child(node, [&](const Value& key, const Value& child) {
-    keys.push_back({key});
+    keys.push_back(key);
     values.push_back(&child);
   });
   return keys;
@@ -41,8 +43,7 @@ bool are_alike(const Value& a, const Value& b, std::vector<const Value*>& of_a,
   } else if (!a.is<Dict>() && !a.is<List>() && !a.is<Tuple>()) {
     return false;
   }
-  return std::ranges::equal(children_of(a, of_a), children_of(b, of_b), {}, &DictItem::key,
-                            &DictItem::key);
+  return children_of(a, of_a) == children_of(b, of_b);
 }
 
 bool are_alike(const Value& a, const Value& b) {
@@ -52,11 +53,14 @@ bool are_alike(const Value& a, const Value& b) {
 
 Destination nowhere(const Shape& shape) { return {.strides = Strides(shape.size(), 0)}; }
 
+// Walks the ranks' trees together. At each place the first of these that fits applies: dicts are
+// merged by key, RankParts are joined, other containers with parts inside are entered, equal values
+// are taken once, and anything else is kept for each rank.
 class RankUniter {
  public:
-  RankUniter(Store& files, std::size_t ranks, const std::string& origin,
+  RankUniter(const OpenContext& context, std::size_t ranks, const std::string& origin,
              const std::set<std::string>& apart)
-      : reader_(files), ranks_(ranks), origin_(origin), apart_(apart) {}
+      : replicas_(context), ranks_(ranks), origin_(origin), apart_(apart) {}
 
   Value unite(const std::string& name, const Holders& holders) {
     const Value& first = *holders[0].value;
@@ -177,14 +181,14 @@ class RankUniter {
     std::vector<Piece> pieces;
     for (const Entry* entry : {&a, &b})
       entry->append_pieces(Box::whole(a.shape), nowhere(a.shape), pieces);
-    return pieces.size() == 2 && are_replicas(reader_, pieces[0], pieces[1]);
+    return pieces.size() == 2 && replicas_.are_equal(pieces[0], pieces[1]);
   }
 
   bool are_same(const Chunk& a, const Chunk& b, DType dtype) {
     std::vector<Piece> pieces;
     for (const Chunk* chunk : {&a, &b})
       append_overlap(*chunk, dtype, a.box, nowhere(a.box.shape), pieces);
-    return are_replicas(reader_, pieces[0], pieces[1]);
+    return replicas_.are_equal(pieces[0], pieces[1]);
   }
 
   Value unite_parts(const std::string& name, const Holders& holders) {
@@ -246,7 +250,7 @@ class RankUniter {
     return entry;
   }
 
-  PieceReader reader_;
+  ReplicaComparer replicas_;
   std::size_t ranks_;
   const std::string& origin_;
   const std::set<std::string>& apart_;
@@ -255,11 +259,11 @@ class RankUniter {
 
 }  // namespace
 
-Value unite_ranks(Store& files, std::span<const Value> roots, const std::string& origin,
-                  const std::set<std::string>& apart) {
+Value unite_ranks(const OpenContext& context, std::span<const Value> roots,
+                  const std::string& origin, const std::set<std::string>& apart) {
   Holders holders;
   for (const Value& root : roots) holders.push_back({holders.size(), &root});
-  return RankUniter(files, roots.size(), origin, apart).unite("", holders);
+  return RankUniter(context, roots.size(), origin, apart).unite("", holders);
 }
 
 bool is_of_every_rank(const Value& node, std::int64_t ranks) {

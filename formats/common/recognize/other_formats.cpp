@@ -53,7 +53,7 @@ constexpr std::array kCompressions{
 
 // Protocol buffers and msgpack have no signature, so the name has to help.
 const OtherFormat* format_named(std::string_view path) {
-  const std::string_view name = path.substr(path.rfind('/') + 1);
+  const std::string_view name = base_name(path);
   if (name.ends_with(".onnx") || name.ends_with(".onnx_data")) return &kOnnx;
   if (name.ends_with(".msgpack")) return &kFlax;
   if (name.find(".data-0") != name.npos) return &kTfCheckpoint;
@@ -126,8 +126,8 @@ std::string describe_other_zip(const std::vector<std::string_view>& members) {
   return any_ends_with(".npy") ? kNpz.advice() : "";
 }
 
-std::string describe_other_directory(Store& files, const std::string& directory,
-                                     const std::vector<std::string>& names) {
+std::string describe_other_directory(const Directory& directory) {
+  const std::vector<std::string>& names = directory.names;
   for (const std::string& name : names) {
     const OtherFormat* format = name.ends_with(".gguf")     ? &kGguf
                                 : name.ends_with(".npz")    ? &kNpz
@@ -138,14 +138,46 @@ std::string describe_other_directory(Store& files, const std::string& directory,
   // Orbax's manager has a folder for each step, and Megatron's Zarr backend one for each tensor.
   constexpr std::size_t kMostLookedInto = 8;
   for (const std::string& name : std::span(names).first(std::min(names.size(), kMostLookedInto))) {
-    const std::string path = path_inside(directory, name, directory);
-    if (files.kind(path) != PathKind::directory) continue;
+    const std::string path = directory.path_of(name);
+    if (directory.files.kind(path) != PathKind::directory) continue;
     for (const char* sign : {"_CHECKPOINT_METADATA", "_METADATA", ".zarray"}) {
-      if (files.kind(path_inside(path, sign, path)) == PathKind::file)
+      if (directory.files.kind(path_inside(path, sign, path)) == PathKind::file)
         return format_named(sign)->advice();
     }
   }
   return {};
+}
+
+const Extension* other_extension(std::string_view path) {
+  using enum HoldsState;
+  static constexpr auto kExtensions = std::to_array<Extension>({{".distcp", always},
+                                                                {".gguf", always},
+                                                                {".keras", always},
+                                                                {".nemo", always},
+                                                                {".pdparams", always},
+                                                                {".msgpack", sometimes},
+                                                                {".npz", sometimes},
+                                                                {".pickle", sometimes},
+                                                                {".pkl", sometimes},
+                                                                {".tar", sometimes},
+                                                                {".bz2"},
+                                                                {".ggml"},
+                                                                {".gz"},
+                                                                {".hdf"},
+                                                                {".joblib"},
+                                                                {".json"},
+                                                                {".npy"},
+                                                                {".onnx"},
+                                                                {".pb"},
+                                                                {".pt2"},
+                                                                {".pte"},
+                                                                {".tflite"},
+                                                                {".tgz"},
+                                                                {".xz"},
+                                                                {".zip"},
+                                                                {".zst"}});
+  const auto* found = std::ranges::find_if(kExtensions, [&](auto& one) { return one.ends(path); });
+  return found != kExtensions.end() ? found : nullptr;
 }
 
 }  // namespace shardwright

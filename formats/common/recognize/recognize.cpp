@@ -41,24 +41,6 @@ std::string_view skip_text_lead(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
 }
 
-std::size_t comment_size(std::string_view text) {
-  if (text.starts_with("//")) return std::min(text.find('\n'), text.size());
-  if (text.starts_with("/*")) return std::min(text.find("*/", 2), text.size() - 2) + 2;
-  return 0;
-}
-
-void blank_comments(std::string& json) {
-  for (std::size_t at = 0; (at = json.find_first_of("\"/", at)) != json.npos;) {
-    const std::string_view rest = std::string_view(json).substr(at);
-    if (const std::size_t size = comment_size(rest); size > 0) {
-      json.replace(at, size, size, ' ');
-    } else if (json[at++] == '"') {
-      while (at < json.size() && json[at] != '"') at += json[at] == '\\' ? 2 : 1;
-      ++at;
-    }
-  }
-}
-
 bool is_no_checkpoint(std::string_view head) { return !describe(head).empty(); }
 
 void refuse_unknown_file(const File& file, std::string_view expected) {
@@ -67,30 +49,6 @@ void refuse_unknown_file(const File& file, std::string_view expected) {
   if (what.empty()) what = describe_other_file(file);
   if (what.empty()) what = "it starts with " + quote(head.substr(0, 16));
   fail<FormatError>("{}: not {}: {}", printable(file.path()), expected, what);
-}
-
-std::vector<std::string> checkpoint_names(const std::vector<std::string>& names) {
-  const auto where = [&](bool (*test)(std::string_view)) {
-    std::vector<std::string> found;
-    std::copy_if(names.begin(), names.end(), std::back_inserter(found), test);
-    return found;
-  };
-  std::vector<std::string> found = where([](std::string_view name) {
-    return name == "index.h5" || name == ".metadata" || name == "model.safetensors" ||
-           name.ends_with(".safetensors.index.json");
-  });
-  if (!found.empty()) return found;
-  // Beside safetensors these are copies, which open_model_folder() compares.
-  found = where([](std::string_view name) {
-    return name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json";
-  });
-  if (!found.empty()) return found;
-  found = where([](std::string_view name) {
-    return name.ends_with(".safetensors") && !name.starts_with('.');
-  });
-  // "model-00001-of-00002.safetensors" is only a part.
-  std::erase_if(found, [](std::string_view name) { return name.find("-of-") != name.npos; });
-  return found;
 }
 
 std::string list_briefly(const std::vector<std::string>& names) {

@@ -4,20 +4,17 @@
 #include <filesystem>
 #include <functional>
 
-#include "formats/common/json/json_state.h"
+#include "formats/common/json/json.h"
 #include "formats/common/malformed.h"
 #include "formats/common/ranks/rank_files.h"
 #include "formats/common/ranks/rank_part.h"
 #include "formats/common/recognize/other_formats.h"
 #include "formats/common/recognize/recognize.h"
 #include "formats/common/zip/zip_reader.h"
-#include "formats/dcp/dcp.h"
-#include "formats/frameworks/frameworks.h"
-#include "formats/hdf5/hdf5_file.h"
-#include "formats/native/tables.h"
+#include "formats/hf/hf.h"
+#include "formats/registry/open/open.h"
 #include "formats/registry/open/weight_copies.h"
-#include "formats/safetensors/header.h"
-#include "formats/safetensors/safetensors.h"
+#include "formats/registry/registry.h"
 #include "formats/torch/torch_file.h"
 
 namespace shardwright {
@@ -46,18 +43,27 @@ bool is_optional_name(std::string_view name) {
          name.starts_with("consolidated") || contains_any(name, {".fp16", ".fp32", ".bf16"});
 }
 
-bool names_checkpoint_file(std::string_view name) {
-  // Tokenizers, data sets and other runtimes use ".bin" too.
-  if (name.ends_with(".bin")) return names_training_state(name) || is_optional_name(name);
-  return ends_with_any(name, {".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".h5", ".hdf5"});
+// Whether the name has the extension of a format that is read, and that holds any data or does not.
+bool has_extension_of(std::string_view name, bool is_for_any_data) {
+  const Format* format = all_formats().by_extension(name);
+  return format != nullptr && format->is_for_any_data == is_for_any_data;
 }
 
+bool names_checkpoint_file(std::string_view name) {
+  if (!has_extension_of(name, /*is_for_any_data=*/false)) return name.ends_with(".pth.tar");
+  return holds_state_by_name(name) >= HoldsState::usually || names_training_state(name) ||
+         is_optional_name(name);
+}
+
+// State that may have to be taken as mere bytes.
 bool names_opaque_file(std::string_view name) {
-  return ends_with_any(name, {".pkl", ".pickle", ".npy", ".npz"}) ||
+  return has_extension_of(name, /*is_for_any_data=*/true) ||
+         ends_with_any(name, {".pkl", ".pickle", ".npy", ".npz"}) ||
          (name.ends_with(".msgpack") && names_training_state(name));
 }
 
-// Runs `look`. A stranger in the folder, such as lost+found or a growing log, need not be readable.
+// Runs `look`, and lets its errors through only if the name is one of state. Anything else in the
+// folder, such as lost+found or a growing log, need not be readable.
 void look_at(std::string_view name, const std::function<void()>& look) {
   const bool is_state =
       names_training_state(name) || names_checkpoint_file(name) || names_opaque_file(name);
@@ -100,11 +106,11 @@ std::optional<Companion::Kind> kind_of_file(const File& file, std::string_view n
   const std::string head = read_head(file);
   if (name.ends_with(".json")) return file.size() <= kLargestJsonState ? json : opaque;
   const bool is_named_as_state = names_checkpoint_file(name);
-  if (is_safetensors(head) || is_hdf5_file(file)) return checkpoint;
-  // Any zip or tar starts as a torch.save file does.
-  const bool is_archive = is_zip(head) || head.find("ustar") != head.npos;
-  if (is_torch_file(head) && (!is_archive || is_named_as_state || name.ends_with(".bin") ||
-                              head.find("/data.pkl") != head.npos)) {
+  const Format* format = all_formats().by_content(file, head);
+  // With the name of a checkpoint, an archive of any content is opened as torch.save's.
+  if ((format != nullptr && !format->is_for_any_data) ||
+      (is_torch_file(head) && (is_named_as_state || name.ends_with(".bin"))) ||
+      (format != nullptr && is_named_as_state)) {
     if (is_zip(head) && is_torch_script(file)) return std::nullopt;
     return checkpoint;
   }
@@ -114,6 +120,8 @@ std::optional<Companion::Kind> kind_of_file(const File& file, std::string_view n
   return is_known && !is_no_checkpoint(head) ? opaque : unusable;
 }
 
+// Goes through the checkpoint's folder and a few levels below it. A name is "taken" once it is
+// known to be part of the checkpoint or of a companion.
 class CompanionFinder {
  public:
   CompanionFinder(Store& files, const Catalog& catalog, const std::set<std::string>& opened)
@@ -147,11 +155,12 @@ class CompanionFinder {
     taken_.insert(name);
   }
 
-  // Data files are not opened with the catalog, so they are known by their names.
+  // Data files are not opened with the catalog, nor is an index that another rank has read. So
+  // those are known by their names.
   bool is_of_checkpoint(const std::string& name) const {
-    if (catalog_.format == "dcp") return is_dcp_rank_file(name);
-    return catalog_.format == "hdf5" &&
-           (name == native::kIndexName || native::is_data_file_name(name));
+    const Format* format = all_formats().named(catalog_.format);
+    return format != nullptr && format->is_data_file != nullptr &&
+           (format->is_data_file(name) || format->entry_point(name) != EntryPoint::no);
   }
 
   void look_into(const std::string& folder) {
@@ -184,7 +193,8 @@ class CompanionFinder {
     const std::string own = std::filesystem::path(folder).filename();
     if (names_another_checkpoint(own)) return;
     const std::vector<std::string> names = files_.list(path_of(folder));
-    if (!checkpoint_names(names).empty() || std::ranges::any_of(names, is_dcp_rank_file))
+    if (!all_formats().checkpoint_names(names).empty() ||
+        std::ranges::any_of(names, [](auto& name) { return all_formats().is_data_file(name); }))
       return add(folder, Companion::Kind::checkpoint, false);
     if (!names_training_state(own) &&
         contains_any(own, {"data", "cache", "log", "sample", "wandb"}))
@@ -202,7 +212,7 @@ class CompanionFinder {
 
   // These were opened only to be compared with the checkpoint.
   void release_named_as_copies(const std::vector<std::string>& names) {
-    const std::vector<std::string> own = checkpoint_names(names);
+    const std::vector<std::string> own = all_formats().checkpoint_names(names);
     for (const std::string& name : names) {
       if (!own.empty() && are_named_as_copies(own[0], name) && std::ranges::count(own, name) == 0)
         taken_.erase(name);
@@ -211,7 +221,7 @@ class CompanionFinder {
 
   // Transformers' Trainer has DeepSpeed's folder beside the weights, under the name in `latest`.
   std::string latest_among(const std::vector<std::string>& names) const try {
-    return latest_in(files_, top_, names);
+    return latest_in({files_, top_, names});
   } catch (const FormatError&) {
     return {};  // That folder is large, and often left out of a copy.
   }
@@ -221,7 +231,7 @@ class CompanionFinder {
     if (taken_.contains(relative)) return;
     std::set<std::string> listed;
     try {
-      for (auto& place : safetensors::read_weight_map(*files_.open(path_of(relative))))
+      for (auto& place : hf::read_weight_map(*files_.open(path_of(relative))))
         listed.insert(name_in(folder, place.file));
     } catch (const FormatError&) {
       return add(relative, Companion::Kind::checkpoint, false);
@@ -277,7 +287,7 @@ Catalog open_plain_companion(Store& files, const Companion& companion) {
     return catalog;
   }
   try {
-    // An .npz is a zip, whose structure shows whether it is complete.
+    // A zip's structure shows whether it is complete.
     if (is_zip(read_head(*file))) const ZipReader zip(*file, 0, file->size());
   } catch (const Malformed& fault) {
     fault.blame(file->path());

@@ -9,8 +9,7 @@
 #include <shardwright/error.h>
 
 #include "formats/common/recognize/recognize.h"
-#include "formats/hdf5/hdf5_file.h"
-#include "formats/safetensors/safetensors.h"
+#include "formats/registry/registry.h"
 #include "formats/torch/torch_file.h"
 #include "shard/tree.h"
 
@@ -31,14 +30,7 @@ constexpr std::string_view kStateWords =
     "consolidated ";
 constexpr std::string_view kSideExtensions =
     " log out err txt md csv tsv json jsonl yaml yml toml ini cfg conf xml html pdf png jpg jpeg "
-    "gif "
-    "svg webp wav mp3 mp4 py pyc sh ipynb lock pid wandb prof ";
-// Nothing but checkpoints have these.
-constexpr std::string_view kCheckpointExtensions =
-    " ckpt safetensors distcp metadata ocdbt gguf nemo keras pdparams ";
-// Data sets and results have these too.
-constexpr std::string_view kStateExtensions = " pt pth h5 hdf5 ";
-constexpr std::string_view kDataExtensions = " bin npz pkl pickle msgpack tar index ";
+    "gif svg webp wav mp3 mp4 py pyc sh ipynb lock pid wandb prof ";
 
 bool is_listed(std::string_view list, const std::string& word) {
   return list.find(' ' + word + ' ') != list.npos;
@@ -94,22 +86,28 @@ bool may_hold_tensors(const File& file, std::string_view head) try {
 
 // `relative` is its path inside the run folder.
 bool is_state_file(Store& files, const std::string& path, const std::string& relative) {
-  const std::string name = std::filesystem::path(relative).filename();
-  const std::string extension = extension_of(name);
-  if (is_listed(kCheckpointExtensions, extension) || name == "index.h5" || name == "_METADATA" ||
-      name == "_CHECKPOINT_METADATA" || has_counter(relative))
+  const std::string name(base_name(relative));
+  const HoldsState by_name = holds_state_by_name(name);
+  // The last three are Orbax's.
+  if (by_name == HoldsState::always || has_counter(relative) || all_formats().is_data_file(name) ||
+      name == "index.h5" || name.ends_with(".metadata") || name.ends_with(".ocdbt") ||
+      name == "_METADATA" || name == "_CHECKPOINT_METADATA")
     return true;
   const bool is_suggestive = mentions(relative, kCountedWords) ||
                              mentions(relative, kNewestWords) || mentions(relative, kStateWords);
   if (!is_suggestive && name != relative) return false;
   const auto file = files.open(path);
   const std::string head = read_head(*file);
-  if (is_listed(kStateExtensions, extension) ||
-      (is_suggestive && is_listed(kDataExtensions, extension)))
+  const bool may_be_state =
+      by_name == HoldsState::sometimes || name.ends_with(".index");  // TensorFlow's.
+  if (by_name == HoldsState::usually || (is_suggestive && may_be_state))
     return may_hold_tensors(*file, head);
-  if (is_safetensors(head) || is_hdf5_file(*file)) return true;
+  if (!is_torch_file(head)) {
+    const Format* format = all_formats().by_content(*file, head);
+    return format != nullptr && !format->is_for_any_data;
+  }
   try {
-    return is_torch_file(head) && contains_tensor(open_torch_file(*file).root);
+    return contains_tensor(open_torch_file(*file).root);
   } catch (const FormatError&) {
     return false;  // Some other archive or pickle.
   }
@@ -134,7 +132,7 @@ bool leads_to_state(Store& files, const std::string& folder, const std::string& 
     } catch (const IoError&) {
       // What cannot be read is judged by its name. A mount point has a "lost+found", for one.
       if (is_named_as_progress(relative) || mentions(relative, kStateWords) ||
-          is_listed(kStateExtensions, extension_of(relative)))
+          holds_state_by_name(relative) == HoldsState::usually)
         return true;
     }
   }

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "formats/common/recognize/recognize.h"
+#include "formats/hf/hf.h"
 #include "formats/registry/open/weight_copies.h"
-#include "formats/safetensors/header.h"
+#include "formats/registry/registry.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -12,13 +13,11 @@ namespace shardwright {
 namespace {
 
 // A file that an index lists is a part of that checkpoint, and no second one.
-void drop_listed_files(Store& files, const std::string& directory,
-                       std::vector<std::string>& found) try {
+void drop_listed_files(const Directory& directory, std::vector<std::string>& found) try {
   const auto is_index = [](const std::string& name) { return name.ends_with(".index.json"); };
   if (found.size() < 2 || std::ranges::count_if(found, is_index) != 1) return;
-  const auto index =
-      files.open(path_inside(directory, *std::ranges::find_if(found, is_index), directory));
-  for (const safetensors::WeightPlace& place : safetensors::read_weight_map(*index)) {
+  const auto index = directory.open(*std::ranges::find_if(found, is_index));
+  for (const hf::WeightPlace& place : hf::read_weight_map(*index)) {
     if (!is_index(place.file)) std::erase(found, place.file);
   }
 } catch (const FormatError&) {
@@ -26,8 +25,9 @@ void drop_listed_files(Store& files, const std::string& directory,
 }
 
 // A Git LFS pointer, or an index whose files were not downloaded, has no weights to compare.
-std::optional<Catalog> open_if_readable(const OpenFileAt& open, const std::string& path) try {
-  return open(path);
+std::optional<Catalog> open_if_readable(OpenFileAt open, const OpenContext& context,
+                                        const std::string& path) try {
+  return open(context, path);
 } catch (const FormatError&) {
   return std::nullopt;
 }
@@ -48,28 +48,30 @@ bool is_only_weights(const Value& root) {
 
 }  // namespace
 
-Catalog open_model_folder(Store& files, const std::string& directory,
-                          const std::vector<std::string>& names, const OpenFileAt& open) {
-  std::vector<std::string> found = checkpoint_names(names);
-  drop_listed_files(files, directory, found);
-  if (found.size() > 1) {
-    fail<FormatError>("{}: holds several checkpoints: {}; give the path of the one you mean",
-                      printable(directory), list_briefly(found));
-  }
-  const std::string& chosen = found.at(0);
-  Catalog catalog = open(path_inside(directory, chosen, directory));
-  for (const std::string& name : names) {
+const std::string& only_checkpoint(const std::vector<std::string>& found,
+                                   const std::string& directory) {
+  if (found.size() == 1) return found[0];
+  fail<FormatError>("{}: holds several checkpoints: {}; give the path of the one you mean",
+                    printable(directory), list_briefly(found));
+}
+
+Catalog open_model_folder(const OpenContext& context, const Directory& directory, OpenFileAt open) {
+  std::vector<std::string> found = all_formats().checkpoint_names(directory.names);
+  drop_listed_files(directory, found);
+  const std::string& chosen = only_checkpoint(found, directory.path);
+  Catalog catalog = open(context, directory.path_of(chosen));
+  for (const std::string& name : directory.names) {
     // The one file that the chosen index lists is named as a copy, but is none.
     if (!are_named_as_copies(chosen, name) || chosen == name + ".index.json") continue;
-    const std::string path = path_inside(directory, name, directory);
-    if (files.kind(path) != PathKind::file) continue;
-    const std::optional<Catalog> copy = open_if_readable(open, path);
+    const std::string path = directory.path_of(name);
+    if (context.files.kind(path) != PathKind::file) continue;
+    const std::optional<Catalog> copy = open_if_readable(open, context, path);
     if (!copy) continue;
-    const CopyVerdict verdict = compare_with_copy(files, catalog, *copy);
+    const CopyVerdict verdict = compare_with_copy(context, catalog, *copy);
     // Under the hub's own name it is the model for sure. Any other file may be something else.
     if (verdict.agreement == Agreement::different ||
-        (verdict.agreement == Agreement::unrelated && name.starts_with("pytorch_model.bin")))
-      refuse_as_ambiguous(directory, chosen, name, verdict);
+        (verdict.agreement == Agreement::unrelated && name.starts_with(hf::kPickledWeightsName)))
+      refuse_as_ambiguous(directory.path, chosen, name, verdict);
     if (verdict.agreement == Agreement::same && is_only_weights(copy->root))
       catalog.copies.push_back(name);
   }

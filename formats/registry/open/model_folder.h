@@ -1,17 +1,17 @@
 #pragma once
 
-#include <functional>
-
-#include "formats/store/store.h"
-#include "shard/catalog.h"
+#include "formats/common/format.h"
 
 namespace shardwright {
 
-using OpenFileAt = std::function<Catalog(const std::string& path)>;
+using OpenFileAt = Catalog (*)(const OpenContext& context, const std::string& path);
 
-/// Opens a directory in which checkpoint_names() finds something among its `names`. Throws a
-/// FormatError if it holds several checkpoints, or its weights in two files that differ.
-Catalog open_model_folder(Store& files, const std::string& directory,
-                          const std::vector<std::string>& names, const OpenFileAt& open);
+/// Opens a directory that has an entry point. Throws a FormatError if it holds several checkpoints,
+/// or its weights in two files that differ.
+Catalog open_model_folder(const OpenContext& context, const Directory& directory, OpenFileAt open);
+
+/// The one checkpoint that was `found` in `directory`. Throws a FormatError if there are more.
+const std::string& only_checkpoint(const std::vector<std::string>& found,
+                                   const std::string& directory);
 
 }  // namespace shardwright

@@ -1,131 +1,160 @@
 #include "formats/registry/open/open.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
-#include <array>
+#include <filesystem>
 
 #include "formats/common/publish/replacement.h"
 #include "formats/common/publish/step_names.h"
-#include "formats/common/ranks/rank_files.h"
 #include "formats/common/recognize/other_formats.h"
 #include "formats/common/recognize/recognize.h"
-#include "formats/dcp/dcp.h"
-#include "formats/frameworks/frameworks.h"
-#include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
+#include "formats/native/tables.h"
 #include "formats/registry/open/model_folder.h"
-#include "formats/safetensors/safetensors.h"
+#include "formats/registry/registry.h"
 #include "formats/store/paths.h"
 #include "formats/torch/pickled_modules.h"
-#include "formats/torch/torch_file.h"
 #include "formats/torch/torch_set.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 namespace {
 
-struct FileFormat {
-  bool (*recognizes)(const File& file, std::string_view head);
-  Catalog (*open)(Store& files, const File& file);
-};
-
-Catalog open_hdf5(Store& /*files*/, const File& file) {
-  if (auto native = open_native_index(file)) return std::move(*native);
-  return open_plain_hdf5(file);
-}
-
-bool is_json(std::string_view text) { return text.starts_with('{') || comment_size(text) > 0; }
-
-std::string_view name_of(std::string_view path) { return path.substr(path.rfind('/') + 1); }
-
-// Strictest test first. The length that starts a safetensors file can read as the start of a
-// pickle, a zip or JSON, and HDF5 may follow a user block that holds anything.
-constexpr std::array kFileFormats{
-    FileFormat{[](const File&, std::string_view head) { return is_safetensors(head); },
-               [](Store&, const File& file) { return open_safetensors(file); }},
-    FileFormat{[](const File&, std::string_view head) { return is_torch_file(head); },
-               open_lone_torch_file},
-    FileFormat{[](const File& file, std::string_view) { return is_hdf5_file(file); }, open_hdf5},
-    FileFormat{[](const File&, std::string_view head) { return is_json(skip_text_lead(head)); },
-               open_safetensors_index},
-};
-
-Catalog open_file(Store& files, const std::string& path) {
-  const auto file = files.open(path);
-  // DCP's metadata is a bare pickle, which only its name and neighbours tell apart.
-  if (name_of(path) == ".metadata") return open_dcp(files, parent_directory(path));
-  if (is_dcp_rank_file(name_of(path))) {
-    fail<FormatError>(
-        "{}: this is one rank's shard of a torch.distributed.checkpoint; give the directory "
-        "with all the ranks' files",
-        printable(path));
-  }
+Catalog open_file(const OpenContext& context, const std::string& path) {
+  const auto file = context.files.open(path);
   const std::string head = read_head(*file);
-  for (const FileFormat& format : kFileFormats) {
-    if (format.recognizes(*file, head)) return format.open(files, *file);
+  for (const Format& format : all_formats()) {
+    if (format.recognize == nullptr || format.recognize(*file, head) == Recognized::no) continue;
+    if (auto catalog = format.open_file(context, *file)) return *std::move(catalog);
   }
   refuse_unknown_file(*file);
 }
 
-Catalog open_directory(Store& files, const std::string& directory, bool follows_latest = true) {
-  const std::vector<std::string> names = files.list(directory);
-  refuse_interrupted_replacement(files, directory, names);
-  if (const std::string step = newest_step_among(names, directory); !step.empty())
-    return open_checkpoint(files, step);
-  if (!checkpoint_names(names).empty()) {
-    return open_model_folder(files, directory, names,
-                             [&](const std::string& path) { return open_file(files, path); });
-  }
-  // One level only, since a link could lead back here.
-  if (const std::string latest = follows_latest ? latest_in(files, directory, names) : "";
-      !latest.empty())
-    return open_directory(files, latest, false);
-  for (const auto open : {open_deepspeed, open_megatron_ranks, open_consolidated}) {
-    if (auto catalog = open(files, directory, names)) return *std::move(catalog);
-  }
-  if (is_dcp_directory(files, directory)) return open_dcp(files, directory);
-  const auto paths_of = [&](std::vector<std::string> some) {
-    for (std::string& name : some) name = path_inside(directory, name, directory);
-    return some;
-  };
-  std::vector<std::string> slices;
-  std::copy_if(names.begin(), names.end(), std::back_inserter(slices), is_rank_safetensors_name);
-  if (!slices.empty()) return open_rank_safetensors(files, paths_of(slices), directory);
-  if (const auto of_ranks = torch_rank_names(names); !of_ranks.empty()) {
-    return open_torch_ranks(files, paths_of(of_ranks), directory);
-  }
-  if (names.empty()) {
-    fail<FormatError>("{}: not a checkpoint: the directory is empty", printable(directory));
-  }
-  if (const std::string what = describe_other_directory(files, directory, names); !what.empty())
-    fail<FormatError>("{}: not a checkpoint in a known format: {}", printable(directory), what);
+[[noreturn]] void refuse_directory(const Directory& directory) {
+  const std::string path = printable(directory.path);
+  if (directory.names.empty())
+    fail<FormatError>("{}: not a checkpoint: the directory is empty", path);
+  if (const std::string what = describe_other_directory(directory); !what.empty())
+    fail<FormatError>("{}: not a checkpoint in a known format: {}", path, what);
   fail<FormatError>(
       "{}: not a checkpoint, or one that was never finished: it has no index.h5, .metadata, "
       "safetensors index, model weights file or per-rank files. It holds {}",
-      printable(directory), list_briefly(names));
+      path, list_briefly(directory.names));
 }
 
-Catalog open_matches(Store& files, const std::string& pattern) {
-  const std::vector<std::string> paths = expand_wildcards(files, pattern);
+// Looks for the surest sign first: the steps of a run, an entry point, a framework's `latest` file,
+// a layout that some format knows, and last a set of files that are numbered like ranks.
+Catalog open_directory(const OpenContext& context, const std::string& path,
+                       bool follows_latest = true) {
+  const Directory directory{context.files, path, context.files.list(path)};
+  refuse_interrupted_replacement(directory);
+  if (const std::string step = newest_step_among(directory.names, path); !step.empty())
+    return open_checkpoint(context.files, step, context.payload);
+  if (!all_formats().checkpoint_names(directory.names).empty())
+    return open_model_folder(context, directory, open_file);
+  // One level only, since a link could lead back here.
+  if (const std::string latest = follows_latest ? latest_in(directory) : ""; !latest.empty())
+    return open_directory(context, latest, false);
+  for (const Format& format : all_formats()) {
+    if (format.open_directory == nullptr) continue;
+    if (auto catalog = format.open_directory(context, directory)) return *std::move(catalog);
+  }
+  const Format* format = all_formats().by_rank_files(directory.names);
+  if (format == nullptr) refuse_directory(directory);
+  return format->open_rank_files(context, directory.paths_of(format->rank_files(directory.names)),
+                                 path);
+}
+
+bool has_wildcard(std::string_view path) { return path.find_first_of("*?[") != path.npos; }
+
+// The paths that exist and match a pattern of the shell.
+std::vector<std::string> expand_wildcards(Store& files, const std::string& pattern) {
+  if (files.kind(pattern) != PathKind::missing) return {pattern};
+  std::filesystem::path own(pattern);
+  if (!own.has_filename()) own = own.parent_path();
+  if (!has_wildcard(pattern)) return {};
+  std::vector<std::string> paths;
+  for (const std::string& directory : expand_wildcards(files, parent_directory(pattern))) {
+    if (files.kind(directory) != PathKind::directory) continue;
+    for (const std::string& name : files.list(directory)) {
+      if (fnmatch(own.filename().c_str(), name.c_str(), FNM_PERIOD) != 0) continue;
+      paths.push_back(std::filesystem::path(directory) / name);
+    }
+  }
+  return paths;
+}
+
+Catalog open_matches(const OpenContext& context, const std::string& pattern) {
+  const std::vector<std::string> paths = expand_wildcards(context.files, pattern);
   if (paths.empty()) fail<IoError>("{}: no file has this name or matches it", printable(pattern));
-  if (std::ranges::all_of(paths, is_rank_safetensors_name, name_of)) {
-    return open_rank_safetensors(files, paths, pattern);
-  }
-  if (paths.size() == 1 && torch_rank_names({std::string(name_of(paths[0]))}).empty()) {
-    return open_checkpoint(files, paths[0]);
-  }
-  return open_torch_ranks(files, paths, pattern);
+  std::vector<std::string> names;
+  for (const std::string& path : paths) names.emplace_back(base_name(path));
+  const Format* format = all_formats().by_rank_files(names);
+  if (format != nullptr && format->rank_files(names).size() == names.size())
+    return format->open_rank_files(context, paths, pattern);
+  if (paths.size() == 1) return open_checkpoint(context.files, paths[0], context.payload);
+  // A user gives torch.save's files any name at all.
+  return open_torch_ranks(context, paths, pattern);
 }
 
 }  // namespace
 
-Catalog open_checkpoint(Store& files, const std::string& given_path) {
+Catalog open_checkpoint(Store& files, const std::string& given_path, PayloadReader& payload) {
+  const OpenContext context{files, payload};
   const std::string path = expand_path(given_path);
   const PathKind kind = files.kind(path);
-  Catalog catalog = kind == PathKind::directory                       ? open_directory(files, path)
-                    : kind == PathKind::missing && has_wildcard(path) ? open_matches(files, path)
-                                                                      : open_file(files, path);
+  Catalog catalog = kind == PathKind::directory ? open_directory(context, path)
+                    : kind == PathKind::missing && has_wildcard(path) ? open_matches(context, path)
+                                                                      : open_file(context, path);
   catalog.surroundings.folder = kind == PathKind::directory ? path : parent_directory(path);
   list_pickled_modules(catalog);
+  return catalog;
+}
+
+std::string newest_step_among(const std::vector<std::string>& names, const std::string& path) {
+  const std::vector<SavedStep> steps = steps_among(names);
+  if (steps.empty()) return {};
+  std::vector<std::string> found = all_formats().checkpoint_names(names);
+  found.push_back(steps.back().name);
+  return path_inside(path, only_checkpoint(found, path), path);
+}
+
+std::string newest_step_in(Store& files, const std::string& path) {
+  if (files.kind(path) != PathKind::directory) return path;
+  const std::string step = newest_step_among(files.list(path), path);
+  return step.empty() ? path : step;
+}
+
+std::string latest_in(const Directory& directory) {
+  constexpr std::string_view kMegatron = "latest_checkpointed_iteration.txt";
+  constexpr std::int64_t kLongest = 255;
+  for (const std::string_view name : {std::string_view("latest"), kMegatron}) {
+    if (!directory.has(name) || directory.files.kind(directory.path_of(name)) != PathKind::file)
+      continue;
+    const auto file = directory.open(name);
+    const std::string text = file->read_string(0, std::min(file->size(), kLongest));
+    std::string tag(skip_text_lead(text));
+    tag.erase(tag.find_last_not_of(" \t\r\n") + 1);
+    if (name == kMegatron && tag != "release") tag = fmt::format("iter_{:0>7}", tag);
+    if (directory.has(tag)) return directory.path_of(tag);
+    fail<FormatError>("{}: names {}, which is not beside it", printable(file->path()), quote(tag));
+  }
+  return {};
+}
+
+std::string read_shared_index(const Directory& directory) {
+  const std::vector<std::string> found = all_formats().checkpoint_names(directory.names);
+  if (found != std::vector<std::string>{native::kIndexName} ||
+      !steps_among(directory.names).empty())
+    return {};
+  return read_native_tables(*directory.open(native::kIndexName)).value_or("");
+}
+
+Catalog open_shared_index(std::string_view index, const std::string& directory) {
+  Catalog catalog =
+      open_native_tables(index, path_inside(directory, native::kIndexName, directory));
+  catalog.surroundings.folder = directory;
   return catalog;
 }
 

@@ -2,15 +2,32 @@
 
 #include <string>
 
-#include "formats/store/store.h"
-#include "shard/catalog.h"
+#include "formats/common/format.h"
 
+// From a path to a catalog. This decides which file or files of a directory are the checkpoint, and
+// which format reads them. Nothing here is collective.
 namespace shardwright {
 
-/// Recognises the file or directory at `path` by its content and reads its catalog. Payload is read
-/// only to tell whether copies of a tensor are equal.
-/// A path that does not exist may be a pattern of the shell, for per-rank files.
-/// Throws IoError or FormatError, naming the file and the cause.
+/// Recognises the file or directory at `path` by its content and reads its catalog. A path that
+/// does not exist may be a pattern of the shell, for per-rank files. `payload` reads from `files`,
+/// and is asked only where a format must know whether tensors are equal. Throws IoError or
+/// FormatError, naming the file and the cause.
+Catalog open_checkpoint(Store& files, const std::string& path, PayloadReader& payload);
+/// TEMPORARY: defined in runtime/jobs/open/open_with_engine.cpp.
 Catalog open_checkpoint(Store& files, const std::string& path);
+
+/// The path of the newest step among the names in the directory `path`; empty if it has none.
+std::string newest_step_among(const std::vector<std::string>& names, const std::string& path);
+/// The newest step of a run folder, and any other path as it is.
+std::string newest_step_in(Store& files, const std::string& path);
+/// The subdirectory that a framework's `latest` file names, or empty if there is no such file.
+std::string latest_in(const Directory& directory);
+
+// A native checkpoint's index is all that opening it needs, so one rank can read that for all.
+
+/// The index of the directory, or empty if it has to be opened by open_checkpoint().
+std::string read_shared_index(const Directory& directory);
+/// The catalog that open_checkpoint() would give, without a call to any store.
+Catalog open_shared_index(std::string_view index, const std::string& directory);
 
 }  // namespace shardwright

@@ -73,24 +73,25 @@ std::vector<Twins> find_twins(const std::vector<NamedEntry>& own,
   return best;
 }
 
-bool agree_in(PieceReader& reader, const Entry& a, const Entry& b, const Box& box) {
+bool agree_in(ReplicaComparer& replicas, const Entry& a, const Entry& b, const Box& box) {
   const std::optional<Piece> first = sole_piece(a, box);
   const std::optional<Piece> second = sole_piece(b, box);
   if (!first || !second) return true;
   const DType x = first->conversion.stored();
   const DType y = second->conversion.stored();
-  if (x == y) return are_replicas(reader, *first, *second);
+  if (x == y) return replicas.are_equal(*first, *second);
   // Buffers such as masks have changed their dtype between versions of a library.
   if (!is_roundable(x) || !is_roundable(y)) return true;
   const DType precision = size_of(x) < size_of(y) || x == DType::bfloat16 ? x : y;
-  return reader.digest(*first, precision) == reader.digest(*second, precision);
+  return replicas.have_equal_digests(slot_of(*first, precision), slot_of(*second, precision));
 }
 
 // Compares a small tensor whole, and the start, middle and end of a larger one.
-bool agree_in_samples(PieceReader& reader, const Entry& a, const Entry& b, std::int64_t bytes) {
+bool agree_in_samples(ReplicaComparer& replicas, const Entry& a, const Entry& b,
+                      std::int64_t bytes) {
   const Box whole = Box::whole(a.shape);
   const std::int64_t count = numel(a.shape);
-  if (count * size_of(a.dtype) <= bytes) return agree_in(reader, a, b, whole);
+  if (count * size_of(a.dtype) <= bytes) return agree_in(replicas, a, b, whole);
   const auto is_scattered = [&](const Entry& entry) {
     const std::optional<Piece> piece = sole_piece(entry, whole);
     return piece && !is_row_major(*piece);
@@ -99,7 +100,7 @@ bool agree_in_samples(PieceReader& reader, const Entry& a, const Entry& b, std::
       is_scattered(a) || is_scattered(b) ? kScatteredSample : bytes / size_of(a.dtype) / 3;
   for (const std::int64_t start : {std::int64_t{0}, (count - length) / 2, count - length}) {
     for (const Box& box : boxes_of_range(whole, start, start + length)) {
-      if (!agree_in(reader, a, b, box)) return false;
+      if (!agree_in(replicas, a, b, box)) return false;
     }
   }
   return true;
@@ -149,20 +150,20 @@ bool are_named_as_copies(std::string_view first, std::string_view second) {
   return first != second && !model.empty() && model == model_named_by(second);
 }
 
-CopyVerdict compare_with_copy(Store& files, Catalog& catalog, const Catalog& copy) {
+CopyVerdict compare_with_copy(const OpenContext& context, Catalog& catalog, const Catalog& copy) {
   std::vector<NamedEntry> own = stored_tensors(catalog.root);
   std::ranges::sort(own, {}, &NamedEntry::name);
   const std::vector<NamedEntry> others = stored_tensors(copy.root);
   const std::vector<Twins> twins = find_twins(own, others);
   if (twins.empty()) return {};
 
-  PieceReader reader(files);
+  ReplicaComparer replicas(context);
   const std::size_t step = (twins.size() - 1) / kMostSampledTensors + 1;
   const auto share = static_cast<std::int64_t>(kSampledBytes * step / twins.size());
   for (std::size_t i = 0; i < twins.size(); ++i) {
     const Entry& entry = *twins[i].own->entry;
     if (entry.shape != twins[i].other->shape ||
-        (i % step == 0 && !agree_in_samples(reader, entry, *twins[i].other, share)))
+        (i % step == 0 && !agree_in_samples(replicas, entry, *twins[i].other, share)))
       return {Agreement::different, twins[i].own->name};
   }
   borrow_checksums(catalog, twins);

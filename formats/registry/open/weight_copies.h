@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/store/store.h"
+#include "formats/common/format.h"
 #include "shard/catalog.h"
 
 // A model folder may hold its weights twice, as in model.safetensors and pytorch_model.bin. Either
@@ -24,6 +24,6 @@ struct CopyVerdict {
 /// Compares the tensors that both have, also under another prefix or in another precision. Only
 /// samples are read, about a MiB in all. So that no difference escapes, the tensors of `catalog`
 /// borrow the checksums of `copy`, which are then verified as they are loaded.
-CopyVerdict compare_with_copy(Store& files, Catalog& catalog, const Catalog& copy);
+CopyVerdict compare_with_copy(const OpenContext& context, Catalog& catalog, const Catalog& copy);
 
 }  // namespace shardwright
