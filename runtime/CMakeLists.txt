@@ -14,7 +14,7 @@ target_link_libraries(shardwright_runtime
 # So that the loops vectorise; no code reads the floating-point status flags.
 set_source_files_properties(device/host/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
-include(names/policy/shipped.cmake)
+include(jobs/open/shipped_policies.cmake)
 include(profile/profile.cmake)
 
 add_library(shardwright_mpi MODULE group/mpi/mpi_channel.cpp)

@@ -50,7 +50,8 @@ std::string tie_key(const Value& tensor) {
     key.shape(plain->shape());
     key.shape(plain->strides());
   } else {
-    key.fixed(&shape_of(tensor));  // It lives in the state that a handle's copies share.
+    // All copies of a handle share one shape object, so its address identifies the tensor.
+    key.fixed(&shape_of(tensor));
   }
   return key.take();
 }

@@ -6,9 +6,8 @@
 
 #include "shard/entry.h"
 
+// A Value can hold a Tensor, a ShardedTensor or a StoredTensor. These functions take any of them.
 namespace shardwright {
-
-// One view of the three kinds of tensor that a Value can hold.
 
 DType dtype_of(const Value& tensor);
 /// The global shape.
@@ -27,7 +26,8 @@ void for_each_local_shard(const Value& tensor, const Visit& visit) {
 }
 /// A StoredTensor's entry, or a new one over the others' memory.
 EntryPtr entry_of(const Value& tensor);
-/// Equal for tensors that are one: the same handle or entry, or the same elements in memory.
+/// A key that is equal for tied tensors: those with the same handle or entry, or with the same
+/// elements in memory.
 std::string tie_key(const Value& tensor);
 /// For messages: "float32 [4, 8]" for a tensor, and the type's name for anything else.
 std::string form_of(const Value& value);

@@ -6,7 +6,7 @@
 // sum then shows that the two differ, but not that either is damaged.
 namespace shardwright {
 
-/// Only sums of blocks are salted, so in a whole sum the salt is free to mark it as borrowed.
+/// Only checksums by blocks use their salt, so in a whole one this salt can mean "borrowed".
 inline constexpr std::uint64_t kBorrowedMark = 1;
 
 /// The whole sum `lent`, for the same bytes at `offset` of another file.

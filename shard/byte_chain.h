@@ -10,7 +10,8 @@ namespace shardwright {
 
 /// Takes the next bytes of a stream. They last only for the call.
 using ByteSink = std::function<void(std::string_view)>;
-/// Gives a sink the same bytes each time that it is called. It owns what it makes them from.
+/// Passes some bytes to a sink. It must give the same bytes at every call, and must own whatever it
+/// makes them from.
 using ByteProducer = std::function<void(const ByteSink&)>;
 
 /// Bytes of a known size, of which the large stretches are made only when they are needed. So a
@@ -41,6 +42,7 @@ class ByteChain {
   /// Gives `sink` all the bytes, in order.
   void stream(const ByteSink& sink) const;
   std::uint32_t crc32() const;
+  /// All the bytes in one string.
   std::string joined() const;
 
  private:

@@ -1,42 +1,74 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include <shardwright/value.h>
 
 #include "shard/entry.h"
 
+// shard/ holds the values and the arithmetic that everything else is built on. It does no I/O, and
+// knows nothing of formats, MPI or CUDA.
+//
+// Start here. Opening a checkpoint gives a Catalog: its state tree (<shardwright/value.h>, tree.h)
+// with an Entry in the place of each tensor (entry.h). An entry says which stored bytes fill a box
+// of the tensor, as a list of Pieces (piece.h), and plan.h turns pieces into reads. views.h wraps
+// entries to transpose, cut or join them without reading anything. For writing, layout.h describes
+// where each byte of a new file comes from.
+//
+// The rest is small helpers: dotted names (names.h), errors and their wording (fail.h, show.h,
+// caller.h), and the encodings that checkpoints and ranks share (binary.h, tree_codec.h).
 namespace shardwright {
 
-/// How a policy arrived at a name.
+/// Where a name that a policy has changed came from. Reports use it to point at the rule.
 struct Origin {
   std::string stored_name;  ///< The name in the file.
   std::string rule;         ///< The last rule that changed it, such as "remap.yaml:7 (rename)".
-  /// In the file, the names of the others that it was joined with.
+  /// If rules joined several tensors, the names of the others in the file.
   std::vector<std::string> other_sources;
+  /// The rules that changed it before `rule`, in order.
   std::vector<std::string> earlier_rules;
-  /// Whether other names have been made from the same one.
+  /// Whether a rule split the stored tensor, so that this is one of several parts.
   bool is_part = false;
 };
 
-/// Two tensors that a format or a rule has taken to be equal, which only reading them can tell.
+/// Two tensors that a format or a rule assumes to be equal. A job reads and compares them before it
+/// uses the catalog, and fails with `complaint` if they differ.
 struct Equality {
   EntryPtr first;
   EntryPtr second;
   std::string complaint;
 };
 
-/// Where a policy finds the numbers that describe the model.
+/// What a configuration file, such as `config.json`, has under one name.
+struct ConfigValue {
+  /// Set for an integer, and for a flag as 0 or 1.
+  std::optional<std::int64_t> number;
+  bool is_null = false;
+  /// For messages about anything else: what it is, such as `the text "2"`, and its file's path.
+  std::string description;
+  std::string path;
+};
+
+/// Where a policy finds the numbers that describe the model, such as its count of heads.
 struct Surroundings {
-  /// That of any `config.json` or `params.json`.
+  /// The checkpoint's folder, in which a `config.json` or `params.json` may lie.
   std::string folder;
+  /// The numbers that the checkpoint itself holds, such as Megatron's "args.hidden_size".
   std::map<std::string, std::int64_t> numbers;
 };
 
 /// What a checkpoint holds, known without reading payload.
 struct Catalog {
+  /// How a policy arrived at `name`, or null if the file has the leaf under that very name.
+  const Origin* origin_of(const std::string& name) const {
+    const auto found = origins.find(name);
+    return found != origins.end() ? &found->second : nullptr;
+  }
+
   /// The state tree: plain values in place, and a StoredTensor for each tensor.
   Value root;
   /// The format's name as `convert --to` spells it.
@@ -45,11 +77,13 @@ struct Catalog {
   std::map<std::string, std::string> metadata;
   /// For each leaf that a policy has moved or made, by its present name.
   std::unordered_map<std::string, Origin> origins;
-  /// Tensors that were one until a format without aliases stored them apart: each copy, and the
-  /// first. Another tool may have changed either since.
+  /// Tensors that were tied until a format without aliases stored them apart, as pairs of a copy
+  /// and its original. They need not be equal any more, since another tool may have edited the
+  /// file.
   std::vector<std::pair<EntryPtr, EntryPtr>> former_ties;
   /// Sentences about what the file holds and the tree lacks, which a conversion would leave behind.
   std::vector<std::string> losses;
+  /// What must be compared before the catalog can be trusted.
   std::vector<Equality> equalities;
   Surroundings surroundings;
   /// The names of files in its folder that hold the same weights again, in another format.

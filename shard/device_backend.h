@@ -6,8 +6,9 @@
 
 namespace shardwright {
 
-/// What a Tensor needs of the GPU that it is on. One for each GPU, living as long as the process.
-/// Each call has finished when it returns.
+/// The operations that a Tensor needs from its GPU. runtime/device implements them, so that shard/
+/// need not know CUDA. There is one backend for each GPU, and it lives as long as the process. Each
+/// call has finished when it returns.
 class DeviceBackend {
  public:
   virtual ~DeviceBackend() = default;

@@ -10,7 +10,8 @@
 namespace shardwright {
 namespace {
 
-// The view holds `extents` of a tensor from `corner`, or from the origin if that is empty.
+// Appends the piece, if any, that `view` gives to `box`. The view holds the part of the tensor that
+// has the shape `extents` and starts at `corner`. An empty `corner` means the origin.
 void append_view(const StoredView& view, const Shape& corner, const Shape& extents, DType dtype,
                  const Box& box, const Destination& destination, std::vector<Piece>& pieces) {
   if (box.shape.size() != extents.size())

@@ -8,6 +8,8 @@
 
 #include "shard/piece.h"
 
+// An entry describes where a tensor's elements are stored. Formats make entries with the functions
+// at the end of this file, and the engine asks them for pieces.
 namespace shardwright {
 
 struct Selection;
@@ -19,6 +21,7 @@ struct Destination {
   Device device;
 };
 
+/// The whole of `target` as a destination.
 Destination destination_in(const Tensor& target);
 
 /// A tensor of a catalog. Immutable, safe to share between threads, and never does I/O. Its
@@ -31,7 +34,8 @@ class Entry {
   /// Appends pieces that fill each element of `box`, which is not empty, exactly once.
   virtual void append_pieces(const Box& box, const Destination& destination,
                              std::vector<Piece>& pieces) const = 0;
-  /// The same for a selection. An entry that wraps another must pass it on.
+  /// The same for a selection, which is how views ask. The default works through append_pieces().
+  /// An entry that wraps another must override it, and pass the selection on.
   virtual void append_selected(const Selection& selection, std::vector<Piece>& pieces) const;
   /// The non-empty boxes in which the tensor is stored.
   virtual std::vector<Box> stored_boxes() const;
@@ -48,8 +52,8 @@ using EntryPtr = std::shared_ptr<const Entry>;
 /// Throws FormatError, naming the tensor, if the entry has a defect.
 void require_readable(const Entry& entry, std::string_view name);
 
-/// The casts between what is stored and the entry's first element. Does no I/O. An entry that has
-/// no elements, or a defect, has none.
+/// The casts that lead from the stored dtype to the entry's, judged by its first element. An entry
+/// that has no elements, or a defect, has no casts.
 Conversion conversion_of(const Entry& entry);
 
 /// A box of a tensor and where it is stored.
@@ -81,7 +85,7 @@ EntryPtr make_memory_entry(const ShardedTensor& tensor);
 EntryPtr make_cast_entry(EntryPtr base, DType dtype, CastLoss loss = CastLoss::rounding);
 /// `base` with another role; `base` itself if it has that one.
 EntryPtr make_role_entry(EntryPtr base, Role role);
-/// The same values under another identity.
+/// A new entry for the same stored values, which is not tied to `base`.
 EntryPtr make_untied_entry(const EntryPtr& base);
 
 }  // namespace shardwright

@@ -7,6 +7,7 @@
 
 #include <shardwright/error.h>
 
+// Throwing errors, and quoting untrusted text in their messages.
 namespace shardwright {
 
 /// Throws an error of type E with a formatted message.

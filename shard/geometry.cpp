@@ -1,5 +1,7 @@
 #include "shard/geometry.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -21,6 +23,9 @@ std::optional<std::int64_t> checked_product(const Shape& shape, std::int64_t pro
   return has_zero ? 0 : product;
 }
 
+// Along `dim`, a range of elements is the end of one row, some whole rows, and the start of
+// another. The whole rows are one box, and each partial row is the same problem in the next
+// dimension.
 void append_range(Box box, std::size_t dim, std::int64_t begin, std::int64_t end,
                   std::vector<Box>& boxes) {
   if (begin == end) return;
@@ -46,7 +51,9 @@ void append_range(Box box, std::size_t dim, std::int64_t begin, std::int64_t end
   if (end % row != 0) append_range(rows(end_whole, 1), dim + 1, 0, end % row, boxes);
 }
 
-// Sweeps dimension `dim` of `cell` in slabs that no box starts or ends inside.
+// Checks that `boxes` cover `cell` exactly once. It cuts dimension `dim` into slabs inside which no
+// box starts or ends, and checks each slab along the next dimension with the boxes that span it.
+// After the last dimension, exactly one box must be left.
 std::optional<std::string> sweep(Box& cell, std::size_t dim, std::vector<const Box*> boxes,
                                  std::int64_t& steps_left) {
   if ((steps_left -= std::ssize(boxes)) < 0)
@@ -120,6 +127,12 @@ std::optional<std::int64_t> checked_nbytes(const Shape& shape, DType dtype) {
   return checked_product(shape, size_of(dtype));
 }
 
+std::int64_t valid_nbytes(const Shape& shape, DType dtype) {
+  const auto size = checked_nbytes(shape, dtype);
+  if (!size) fail<UsageError>("{} is not a valid shape", to_string(shape));
+  return *size;
+}
+
 std::int64_t dot(const Shape& index, const Strides& strides) {
   return std::inner_product(index.begin(), index.end(), strides.begin(), std::int64_t{0});
 }
@@ -164,11 +177,7 @@ std::optional<std::string> find_coverage_fault(const Shape& shape, std::span<con
   return sweep(cell, 0, std::move(filled), steps_left);
 }
 
-std::string to_string(const Shape& shape) {
-  std::string text;
-  for (const std::int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
-}
+std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 std::string to_string(const Box& box) {
   std::string text;

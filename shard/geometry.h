@@ -8,6 +8,7 @@
 #include <shardwright/box.h>
 #include <shardwright/dtype.h>
 
+// Arithmetic on shapes and boxes.
 namespace shardwright {
 
 /// Row-major strides, in the unit of which one element takes `element_size`.
@@ -15,6 +16,8 @@ Strides row_major_strides(const Shape& shape, std::int64_t element_size = 1);
 /// The size of a dense tensor, or nothing if a size is negative, there are too many dimensions or
 /// the arithmetic overflows. Readers call it on every shape that a file claims.
 std::optional<std::int64_t> checked_nbytes(const Shape& shape, DType dtype);
+/// The same for a shape that a caller gives: throws UsageError if it is not valid.
+std::int64_t valid_nbytes(const Shape& shape, DType dtype);
 /// The sum of the products of corresponding elements.
 std::int64_t dot(const Shape& index, const Strides& strides);
 /// The position of `box` relative to the corner of `outer`.

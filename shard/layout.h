@@ -7,6 +7,8 @@
 #include "shard/byte_chain.h"
 #include "shard/entry.h"
 
+// A format's writer moves no payload. It describes each output file as a FileLayout, and the engine
+// then fills the files, on all ranks at once.
 namespace shardwright {
 
 /// A non-empty box of a tensor, written row-major in the entry's dtype.
@@ -43,7 +45,7 @@ struct FileLayout {
   std::int64_t size = 0;
   std::vector<Literal> literals;
   std::vector<Region> regions;
-  /// What the format wants to know of this file when it commits, perhaps on another rank.
+  /// A note from the format to itself, which it gets back when it commits, perhaps on another rank.
   std::string receipt;
 
   /// Puts a literal at the end.
@@ -53,7 +55,7 @@ struct FileLayout {
   void place(std::int64_t offset, ByteChain chain);
   /// Leaves room at the end, and returns its offset.
   std::int64_t skip(std::int64_t bytes);
-  /// Calls `write(offset, bytes)` until it has had all the literals.
+  /// Passes the bytes of all the literals to `write(offset, bytes)`, in one or more calls for each.
   void stream_literals(
       const std::function<void(std::int64_t, std::span<const std::byte>)>& write) const;
 };

@@ -23,16 +23,18 @@ class PackedValue final : public Stateful {
   static constexpr std::size_t kLeastBytes = 4096;
   static constexpr std::size_t kLeastItems = 128;
 
-  /// Both throw.
+  /// These two are never meant to be called, and throw.
   Dict state_dict() override;
   void load_state_dict(const Dict& state) override;
 
+  /// The value as an ordinary tree.
   Value unpacked() const;
   /// Python's word for the type.
   std::string_view type_name() const;
 
+  /// The bytes that encode_tree() gives for the value.
   std::string encoding;
-  /// How many levels lie below its top.
+  /// How many levels of containers the value has.
   int height = 0;
   bool holds_dict = false;
 };
@@ -44,7 +46,8 @@ PackedPtr packed_in(const Value& value);
 /// Unpacks each packed value in a tree.
 void unpack_all(Value& root);
 
-/// Takes a description of one value, parents first.
+/// Builds a PackedValue from a description, so that a binding can pack a value of its own language
+/// without making a Value of each item. Containers are described before their items.
 class Packer {
  public:
   /// Calls `describe` twice: to measure the value, and to fill memory of just that size. Gives

@@ -37,6 +37,8 @@ void split_piece(const Piece& piece, std::int64_t most, const std::function<void
   }
 }
 
+// With the axes in the order of the source, each cut takes as many rows of the outermost axis as
+// end inside the current stripe. A row that crosses a boundary is cut along the next axis.
 void cut_into_stripes(Piece piece, std::int64_t base, std::int64_t stripe,
                       const std::function<void(std::int64_t, Piece)>& emit) {
   if (piece.axes.empty()) {

@@ -4,12 +4,12 @@
 
 #include "shard/piece.h"
 
+// Cutting pieces into smaller ones, and splitting one into two copies with a buffer between them.
+// The cuts never merge axes, so they are also right for a piece whose real strides are not known
+// yet (see Source::frame).
 namespace shardwright {
 
-// Cutting pieces, and sending them by way of a buffer. None of this merges axes, so it also holds
-// for pieces whose layout is still imagined.
-
-/// Indices `first` to `first + count` of the outermost axis.
+/// The part of `piece` that has `count` indices of its outermost axis, from `first` on.
 Piece rows_of(const Piece& piece, std::int64_t first, std::int64_t count);
 
 /// Calls `emit` with cuts of at most `most` elements, which is at least 1.
@@ -21,10 +21,12 @@ void split_piece(const Piece& piece, std::int64_t most, const std::function<void
 void cut_into_stripes(Piece piece, std::int64_t base, std::int64_t stripe,
                       const std::function<void(std::int64_t, Piece)>& emit);
 
-/// A piece as two, with its stored elements back to back in a buffer between them.
+/// A piece split into two copies: `pack` gathers its stored elements back to back into a buffer of
+/// `size` bytes, and `unpack` scatters them into the target. In between, the buffer can travel to
+/// another rank or to a GPU.
 struct Relay {
   explicit Relay(const Piece& piece);
-  /// The same with the results in the buffer, so that `pack` casts too.
+  /// A relay whose buffer holds the elements after their casts, which `pack` then makes.
   static Relay after_casts(const Piece& piece);
   /// Puts the buffer at `data`, which the caller keeps alive.
   void place(std::byte* data, Device device = {});

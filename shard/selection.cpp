@@ -10,11 +10,13 @@ namespace {
 
 using Loop = Selection::Loop;
 
+// The position of the loop that has the largest step in `dim`.
 std::size_t outermost_loop(const Selection& selection, std::size_t dim) {
   const auto step_in_dim = [dim](const Loop& loop) { return loop.dim == dim ? loop.step : 0; };
   return std::ranges::max_element(selection.loops, {}, step_in_dim) - selection.loops.begin();
 }
 
+// `selection` with its loop at position `number` cut down to `count` turns from turn `first` on.
 Selection turns_of(Selection selection, std::size_t number, std::int64_t first,
                    std::int64_t count) {
   Loop& loop = selection.loops[number];
@@ -25,7 +27,14 @@ Selection turns_of(Selection selection, std::size_t number, std::int64_t first,
   return selection;
 }
 
-// The last dimension of `selection` still counts all elements from `dim` on, in row-major order.
+// Turns flat indices into those of a shape with these row-major `strides`, one dimension at a time.
+// On entry, the dimensions before `dim` are done, and the last dimension of `selection` holds the
+// flat index within all the others.
+//
+// A loop whose step is a multiple of a row becomes a loop over `dim`. If the remaining loops stay
+// within one row, `dim` is done. Otherwise the outermost of them crosses rows, and is cut into runs
+// that do not. Runs that recur at the same place in later rows become one more loop, which keeps
+// the number of selections small.
 void unravel(Selection selection, const Strides& strides, std::size_t dim,
              const Selection::Visit& visit) {
   const std::size_t last = strides.size() - 1;
@@ -61,6 +70,7 @@ void unravel(Selection selection, const Strides& strides, std::size_t dim,
   }
 }
 
+// Joins loops that continue one another both in the tensor and in the target.
 void merge_loops(std::vector<Loop>& loops) {
   std::ranges::sort(loops, std::greater(), &Loop::step);
   for (std::size_t i = loops.size(); i-- > 1;) {
@@ -120,8 +130,10 @@ void Selection::reshape(const Shape& from, const Shape& to, const Visit& visit) 
   unravel(std::move(flat), row_major_strides(to), 0, visit);
 }
 
-// An entry that knows only boxes is asked for the box around the selection. Its pieces are sent to
-// an imagined row-major array, so that their targets tell which elements each holds.
+// An entry that knows only boxes is asked for the box around the selection. Nothing is copied to
+// the destination that it is given: that is a row-major array of one-byte elements at a dummy
+// address, so that each piece's target reveals which box the piece holds. The selection is then
+// clipped to each of those boxes.
 void Entry::append_selected(const Selection& selection, std::vector<Piece>& pieces) const {
   const std::size_t dims = shape.size();
   Box around{selection.origin, Shape(dims)};

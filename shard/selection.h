@@ -7,8 +7,12 @@
 
 namespace shardwright {
 
-/// Elements of a tensor, and where each goes. Unlike a box, it may take several strided loops over
-/// one dimension, which is what a box becomes on its way through a reshape. Never empty.
+/// Some elements of a tensor, and where in memory each is to go. It is never empty.
+///
+/// A box is enough to ask a stored tensor for elements, but not to pass through a reshape: the
+/// first two columns of a 3 x 4 matrix are elements 0, 1, 4, 5, 8 and 9 of the flattened one. A
+/// selection describes those as two nested loops over the one dimension: 3 turns with a step of 4,
+/// and 2 turns with a step of 1.
 struct Selection {
   struct Loop {
     std::int64_t extent = 1;
@@ -27,9 +31,11 @@ struct Selection {
   /// Visits the same elements of a tensor that has gone from one shape to another.
   void reshape(const Shape& from, const Shape& to, const Visit& visit) const;
 
+  /// The index of the first element.
   Shape origin;
   /// Each has an extent above 1.
   std::vector<Loop> loops;
+  /// Where the first element goes.
   std::byte* target = nullptr;
   Device device;
 };

@@ -5,25 +5,6 @@
 
 namespace shardwright {
 
-namespace {
-
-// A tensor for each box, back to back in one allocation.
-std::vector<Tensor> carve(Tensor (*allocate)(Shape, DType, Device), const std::vector<Box>& boxes,
-                          DType dtype, Device device) {
-  std::int64_t total = 0;
-  for (const Box& box : boxes) total += numel(box.shape);
-  const auto buffer = std::make_shared<Tensor>(allocate({total}, dtype, device));
-  std::vector<Tensor> tensors;
-  std::byte* next = buffer->data();
-  for (const Box& box : boxes) {
-    next += tensors.emplace_back(Tensor::from_blob(next, box.shape, dtype, {}, buffer, device))
-                .nbytes();
-  }
-  return tensors;
-}
-
-}  // namespace
-
 struct ShardedTensor::State {
   DType dtype;
   Shape shape;
@@ -36,27 +17,38 @@ struct ShardedTensor::State {
 
 ShardedTensor::ShardedTensor(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-ShardedTensor ShardedTensor::empty(Shape shape, DType dtype, Sharding sharding, int rank,
-                                   Device device) {
-  std::vector<Tensor> tensors = carve(Tensor::empty, sharding.boxes(shape, rank), dtype, device);
+// The local shards lie back to back in one buffer, which `make_buffer` allocates.
+ShardedTensor ShardedTensor::allocate(Tensor (*make_buffer)(Shape, DType, Device), Shape shape,
+                                      DType dtype, Sharding sharding, int rank, Device device) {
+  const std::vector<Box> boxes = sharding.boxes(shape, rank);
+  std::int64_t total = 0;
+  for (const Box& box : boxes) total += numel(box.shape);
+  const auto buffer = std::make_shared<Tensor>(make_buffer({total}, dtype, device));
+  std::vector<Tensor> tensors;
+  std::byte* next = buffer->data();
+  for (const Box& box : boxes) {
+    tensors.push_back(Tensor::from_blob(next, box.shape, dtype, {}, buffer, device));
+    next += tensors.back().nbytes();
+  }
   ShardedTensor made =
       from_local(std::move(shape), dtype, std::move(sharding), rank, std::move(tensors));
-  made.state_->device = device;
+  made.state_->device = device;  // A rank with no shards has no tensor to tell it.
   return made;
+}
+
+ShardedTensor ShardedTensor::empty(Shape shape, DType dtype, Sharding sharding, int rank,
+                                   Device device) {
+  return allocate(Tensor::empty, std::move(shape), dtype, std::move(sharding), rank, device);
 }
 
 ShardedTensor ShardedTensor::zeros(Shape shape, DType dtype, Sharding sharding, int rank,
                                    Device device) {
-  std::vector<Tensor> tensors = carve(Tensor::zeros, sharding.boxes(shape, rank), dtype, device);
-  ShardedTensor made =
-      from_local(std::move(shape), dtype, std::move(sharding), rank, std::move(tensors));
-  made.state_->device = device;
-  return made;
+  return allocate(Tensor::zeros, std::move(shape), dtype, std::move(sharding), rank, device);
 }
 
 ShardedTensor ShardedTensor::from_local(Shape shape, DType dtype, Sharding sharding, int rank,
                                         std::vector<Tensor> tensors) {
-  if (!checked_nbytes(shape, dtype)) fail<UsageError>("{} is not a valid shape", to_string(shape));
+  valid_nbytes(shape, dtype);
   std::vector<Box> boxes = sharding.boxes(shape, rank);
   if (boxes.size() != tensors.size()) {
     fail<UsageError>("rank {} holds {} shards, but {} tensors were given", rank, boxes.size(),

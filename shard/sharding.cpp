@@ -32,6 +32,7 @@ std::int64_t chunk_size(std::int64_t size, std::int64_t parts) {
   return size / parts + (size % parts != 0 ? 1 : 0);
 }
 
+// Narrows `box` to chunk number `part` of `parts` along `dim`, as `torch.chunk` cuts them.
 void take_chunk(Box& box, std::size_t dim, std::int64_t parts, std::int64_t part) {
   const std::int64_t size = box.shape[dim];
   const std::int64_t chunk = chunk_size(size, parts);

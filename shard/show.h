@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+// Fitting names, text and sizes into the lines of a report.
 namespace shardwright {
 
 /// Printable text cut to at most `width` bytes by leaving out its middle.

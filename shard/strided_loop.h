@@ -5,6 +5,7 @@
 
 #include "shard/piece.h"
 
+// Working with the nested loops of a strided copy.
 namespace shardwright {
 
 /// Reorders loops so that the source advances in order, and merges those that form one run on both

@@ -15,12 +15,6 @@ namespace {
 
 constexpr std::align_val_t kCacheLine{64};
 
-std::int64_t valid_nbytes(const Shape& shape, DType dtype) {
-  const auto size = checked_nbytes(shape, dtype);
-  if (!size) fail<UsageError>("{} is not a valid shape", to_string(shape));
-  return *size;
-}
-
 Tensor copy_to(const Tensor& source, Device device) {
   Tensor copy = Tensor::empty(source.shape(), source.dtype(), device);
   copy.set_role(source.role());

@@ -13,8 +13,9 @@ namespace {
 // pair.
 constexpr int kLevelsAdded = 3;
 
-// Checks the depth of a value that has moved down, and keeps its cycles pointing where they did.
-// `below` is how far under the dict it was.
+// Accounts for a value lying kLevelsAdded levels deeper than it did: checks its depth, and
+// lengthens the cycles in it that point to the dict or above. `below` is how far under the dict it
+// was.
 void move_down(Value& node, int below, int dict_depth) {
   if (dict_depth + below + kLevelsAdded > limits::kNesting - 2) {
     fail<FormatError>("the state is nested over {} levels deep", limits::kNesting - 2);

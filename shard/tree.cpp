@@ -1,5 +1,8 @@
 #include "shard/tree.h"
 
+#include <algorithm>
+#include <utility>
+
 #include <fmt/format.h>
 
 #include "shard/fail.h"
@@ -14,13 +17,11 @@ void visit_children(V& node, const Visit& visit) {
   const auto visit_dict = [&](auto& dict) {
     for (auto& item : dict) visit(item.key, item.value);
   };
-  const auto visit_sequence = [&](auto& items) {
-    for (std::size_t i = 0; i < items.size(); ++i) visit(Value(i), items[i]);
-  };
   if (auto* dict = node.template get_if<Dict>()) visit_dict(*dict);
   if (auto* object = node.template get_if<Object>()) visit_dict(object->parts);
-  if (auto* list = node.template get_if<List>()) visit_sequence(*list);
-  if (auto* tuple = node.template get_if<Tuple>()) visit_sequence(*tuple);
+  if (auto* items = sequence_in(node)) {
+    for (std::size_t i = 0; i < items->size(); ++i) visit(Value(i), (*items)[i]);
+  }
 }
 
 template <class V, class Visit>
@@ -43,7 +44,7 @@ std::string repr_children(const Value& node, bool with_keys) {
   return text;
 }
 
-// Hexadecimal, since decimal would need long division.
+// In hexadecimal, since decimal would need long division. A negative number is negated first.
 std::string repr_big_int(std::string bytes) {
   const bool negative = !bytes.empty() && (bytes.back() & 0x80) != 0;
   if (negative) {
@@ -72,27 +73,36 @@ bool is_tensor(const Value& value) {
   return value.is<StoredTensor>() || value.is<Tensor>() || value.is<ShardedTensor>();
 }
 
+const std::vector<Value>* sequence_in(const Value& value) {
+  if (const auto* list = value.get_if<List>()) return list;
+  return value.get_if<Tuple>();
+}
+
+std::vector<Value>* sequence_in(Value& value) {
+  return const_cast<std::vector<Value>*>(sequence_in(std::as_const(value)));
+}
+
+const Dict* as_per_rank(const Value& value) {
+  const auto* dict = value.get_if<Dict>();
+  return dict != nullptr && dict->kind() == Dict::Kind::per_rank ? dict : nullptr;
+}
+
+bool looks_like_module_state(const Dict& dict) {
+  return std::ranges::any_of(dict, [](const DictItem& item) {
+    const auto* key = item.key.get_if<std::string>();
+    return key != nullptr && is_tensor(item.value) &&
+           (*key == "weight" || *key == "bias" || key->find('.') != key->npos);
+  });
+}
+
 std::string key_name(const Value& key) {
   if (const auto* text = key.get_if<std::string>()) return *text;
   return repr(key);
 }
 
-std::string join_name(std::string_view prefix, std::string_view rest) {
-  std::string name;
-  name.reserve(prefix.size() + 1 + rest.size());
-  if (!prefix.empty()) name.append(prefix) += '.';
-  name += rest;
-  return name;
-}
-
 std::string child_name(std::string_view parent, const Value& key) {
   const auto* text = key.get_if<std::string>();
   return text != nullptr ? join_name(parent, *text) : join_name(parent, repr(key));
-}
-
-bool is_under(std::string_view name, std::string_view prefix) {
-  return prefix.empty() ||
-         (name.starts_with(prefix) && (name.size() == prefix.size() || name[prefix.size()] == '.'));
 }
 
 std::string repr(const Value& value) {
@@ -140,10 +150,10 @@ void walk(Value& root, const std::function<bool(const std::string&, Value&)>& vi
   walk_from(root_name(root), root, visit);
 }
 
-bool contains_tensor(const Value& node) {
-  bool found = is_tensor(node);
-  visit_children(
-      node, [&](const Value&, const Value& child) { found = found || contains_tensor(child); });
+bool any_node(const Value& node, bool (*test)(const Value&)) {
+  bool found = test(node);
+  visit_children(node,
+                 [&](const Value&, const Value& child) { found = found || any_node(child, test); });
   return found;
 }
 

@@ -7,9 +7,8 @@
 #include "shard/binary.h"
 #include "shard/byte_chain.h"
 
+// The binary encoding of state trees. Checkpoints hold it, so it may only gain new tags.
 namespace shardwright {
-
-// The encoding of state trees. Checkpoints hold it, so it may only gain new tags.
 
 /// The first byte of each value.
 enum class TreeTag : std::uint8_t {
@@ -37,7 +36,7 @@ void encode_tree(const Value& root, const std::function<std::size_t(const Value&
 ByteChain encode_tree(const Value& root,
                       const std::function<std::size_t(const Value&)>& number_tensor);
 
-/// Tensor number i becomes `tensors[i]`.
+/// The reverse of encode_tree(). Tensor number i becomes `tensors[i]`.
 Value decode_tree(BinaryReader& in, std::span<const Value> tensors);
 
 }  // namespace shardwright

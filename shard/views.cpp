@@ -12,6 +12,7 @@ namespace {
 
 using Pieces = std::vector<Piece>;
 
+// An entry that turns each request for its elements into requests to the entries that it wraps.
 class View final : public Entry {
  public:
   using Translate = std::function<void(Selection, Pieces&)>;
@@ -20,8 +21,7 @@ class View final : public Entry {
       : Entry(like.dtype, std::move(shape), like.role),
         defect_(std::move(defect)),
         translate_(std::move(translate)) {
-    if (!checked_nbytes(this->shape, dtype))
-      fail<UsageError>("{} is not a valid shape", to_string(this->shape));
+    valid_nbytes(this->shape, dtype);
   }
 
   void append_pieces(const Box& box, const Destination& destination,

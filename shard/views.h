@@ -9,7 +9,7 @@
 // not fit are a UsageError, whose message names no tensor.
 namespace shardwright::views {
 
-/// A `dim` that is negative counts from the end.
+/// The index of dimension `dim` in `shape`. A negative `dim` counts from the end.
 std::size_t dimension(std::int64_t dim, const Shape& shape);
 
 EntryPtr permute(const EntryPtr& base, const std::vector<std::size_t>& dims);

@@ -10,8 +10,8 @@
 #include "formats/hf/model_config.h"
 #include "formats/hf/model_weights.h"
 #include "formats/safetensors/safetensors.h"
+#include "shard/caller.h"
 #include "shard/fail.h"
-#include "shard/option_names.h"
 
 namespace shardwright::hf {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include "shard/caller.h"
 #include "shard/fail.h"
-#include "shard/option_names.h"
 
 namespace shardwright::command {
 namespace {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "runtime/names/match/mismatch.h"
+#include "runtime/names/advice/mismatch.h"
 
 namespace shardwright::command {
 

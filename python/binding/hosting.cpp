@@ -2,8 +2,8 @@
 #include "python/binding/hosting.h"
 
 #include "python/binding/call.h"
+#include "runtime/names/match/target_attributes.h"
 #include "runtime/state/target/hosted.h"
-#include "runtime/state/target/target_attributes.h"
 
 namespace shardwright::python {
 namespace {

@@ -1,6 +1,6 @@
 #include "python/binding/call.h"
 #include "python/binding/unread.h"
-#include "shard/option_names.h"
+#include "shard/caller.h"
 
 NB_MODULE(_core, module) {
   namespace python = shardwright::python;

@@ -5,8 +5,8 @@
 
 #include "formats/common/publish/replacement.h"
 #include "formats/common/recognize/recognize.h"
+#include "shard/caller.h"
 #include "shard/fail.h"
-#include "shard/option_names.h"
 
 namespace shardwright {
 namespace {

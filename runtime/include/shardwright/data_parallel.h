@@ -5,14 +5,17 @@
 
 namespace shardwright {
 
-/// Holds a module under the child "module", as PyTorch's wrappers do, and keeps its replicas equal.
-/// ShardedTensors are no replicas, and are left alone.
+/// Holds a module under the child "module", as PyTorch's wrappers do, and keeps its replicas on the
+/// ranks of a group equal. It shares the ownership of the module. ShardedTensors are not replicas,
+/// and are left alone.
 class DataParallel : public Module {
  public:
   /// Collective. Gives every rank the parameters and buffers of rank 0.
   DataParallel(std::shared_ptr<Module> module, Group group);
 
+  /// The wrapped module.
   std::shared_ptr<Module> module() const { return child("module"); }
+  /// The ranks that hold its replicas.
   const Group& group() const { return group_; }
 
   /// Collective. Gives every rank the buffers of rank 0.
@@ -21,6 +24,7 @@ class DataParallel : public Module {
   void average_gradients(const Dict& gradients) const;
 
  protected:
+  /// See Module::copy().
   std::shared_ptr<Module> copy() const override;
 
  private:

@@ -23,7 +23,9 @@ class LoadContext {
   const Dict& metadata;
   /// Whether the policy makes missing and unexpected names errors.
   const bool strict;
+  /// The module's names that the checkpoint lacks, so far. A hook may add or remove names.
   std::vector<std::string>& missing_keys;
+  /// The checkpoint's names that the module has no use for, so far. A hook may add or remove names.
   std::vector<std::string>& unexpected_keys;
   /// Any message here fails the load on every rank before a byte changes.
   std::vector<std::string>& errors;
@@ -35,9 +37,11 @@ class LoadContext {
   const std::function<Tensor(const StoredTensor& stored)> read;
 };
 
-/// The names that a load, with its policy's leave, did not match.
+/// The names that a load did not match, where its policy allowed that.
 struct IncompatibleKeys {
+  /// The module's names that the checkpoint lacks.
   std::vector<std::string> missing_keys;
+  /// The checkpoint's names that the module has no use for.
   std::vector<std::string> unexpected_keys;
 };
 
@@ -45,7 +49,9 @@ struct IncompatibleKeys {
 /// module.
 class HookHandle {
  public:
+  /// For the library's own use: the `register_` methods of Module return handles.
   explicit HookHandle(std::function<void()> remove) : remove_(std::move(remove)) {}
+  /// Removes the hook. Does nothing if the hook or its module is gone.
   void remove() const { remove_(); }
 
  private:
@@ -62,35 +68,43 @@ class Module : public Stateful {
       std::function<void(Module&, Dict& state_dict, const std::string& prefix, Dict& metadata)>;
   /// Runs before the module's names are matched, and before its children's hooks.
   using LoadPreHook = std::function<void(LoadContext&)>;
+  /// A LoadPreHook that also gets its module.
   using LoadPreHookWithModule = std::function<void(Module&, LoadContext&)>;
-  /// Runs once the bytes have landed, after the children's hooks.
+  /// Runs once the tensors have been filled, after the children's hooks.
   using LoadPostHook = std::function<void(Module&, const IncompatibleKeys&)>;
 
+  /// A module with no parameters, buffers or children.
   Module();
   ~Module() override;
   Module& operator=(const Module&) = delete;
 
-  // A name must be new in this module, not empty, and without dots.
+  /// Adds a parameter, and returns it. Here and in the other `register_` methods, the name must be
+  /// new in this module, not empty, and without dots.
   Tensor register_parameter(const std::string& name, Tensor tensor);
-  /// A buffer with no elements takes the saved shape. One that is not persistent is never saved.
+  /// Adds a buffer, and returns it. A buffer with no elements takes the saved shape on load. One
+  /// that is not persistent is never saved.
   Tensor register_buffer(const std::string& name, Tensor tensor, bool persistent = true);
   /// Adds a ShardedTensor as a parameter. The first one installs the built-in pair of hooks, which
   /// put the module's ShardedTensors into its state dict and rebuild them, with the sharding they
   /// have in this job, on load. One with no elements takes the saved shape.
   ShardedTensor register_sharded(const std::string& name, ShardedTensor tensor);
+  /// Adds a child module, and returns it.
   template <std::derived_from<Module> M>
   std::shared_ptr<M> register_module(const std::string& name, std::shared_ptr<M> child) {
     add_child(name, child);
     return child;
   }
 
-  // By dotted name. Each throws UsageError if there is no such thing.
+  /// The parameter or buffer with this dotted name. Throws UsageError if there is none.
   Tensor tensor(const std::string& name) const;
+  /// The ShardedTensor with this dotted name. Throws UsageError if there is none.
   ShardedTensor sharded(const std::string& name) const;
+  /// The module with this dotted name. Throws UsageError if there is none.
   std::shared_ptr<Module> child(const std::string& name) const;
 
   /// The Tensor and ShardedTensor parameters of the whole tree, by dotted name; tied ones once.
   Dict named_parameters() const;
+  /// The buffers of the whole tree, by dotted name; tied ones once.
   Dict named_buffers() const;
 
   /// Handles to the live tensors by dotted name, with each module's metadata under the attribute
@@ -99,12 +113,17 @@ class Module : public Stateful {
   /// Copies values from a state dict in memory, through the hooks. Any mismatch is an error.
   void load_state_dict(const Dict& state) override;
 
+  /// Adds a hook to state_dict(), and so to every save. Hooks run in the order of registration.
   HookHandle register_state_dict_hook(StateDictHook hook);
+  /// Adds a hook that a load runs before it matches this module's names.
   HookHandle register_load_pre_hook(LoadPreHook hook);
+  /// The same, for a hook that takes the module too.
   HookHandle register_load_pre_hook(LoadPreHookWithModule hook);
+  /// Adds a hook that a load runs once the tensors have been filled.
   HookHandle register_load_post_hook(LoadPostHook hook);
 
-  /// The "version" in this module's metadata, by which a pre-hook can tell an old checkpoint.
+  /// Sets the "version" that is saved in this module's metadata, by which a pre-hook can tell an
+  /// old checkpoint. The default is 1.
   void set_version(int version);
 
   /// A deep copy: new tensors with the same ties, and the same hooks, which then receive the copy.

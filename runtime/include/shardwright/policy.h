@@ -9,19 +9,22 @@ namespace shardwright {
 
 class PolicyRules;
 
-/// How a checkpoint's names and layouts are brought into line with a target's; docs/policies.md has
-/// the language. Immutable and cheap to copy. Making one is local, and throws PolicyError with the
-/// file and line of any fault.
+/// Says how a checkpoint's names and layouts are brought into line with a target's.
+/// docs/reference/policies.md describes the language.
+///
+/// A policy is immutable and cheap to copy. Making one is not collective, and throws PolicyError
+/// with the file and line of any fault.
 class Policy {
  public:
   /// No rules: names match exactly or through wrappers, and any mismatch is an error.
   Policy();
   /// Reads a YAML file, or takes the shipped policy of that name.
   static Policy open(const std::string& path_or_name);
-  /// Parses YAML text. Messages call it `origin`.
+  /// Parses YAML text. Error messages call the text `origin`, and files that it includes are looked
+  /// for from the working directory.
   static Policy parse(std::string_view yaml, const std::string& origin = "policy");
 
-  /// A copy whose `select` is `subtree`.
+  /// A copy that keeps only `subtree` of the checkpoint, in place of the policy's own `select`.
   Policy with_select(const std::string& subtree) const;
   /// A copy in which `name` stands for `value`, whatever the policy or `config.json` says. Throws
   /// PolicyError if the policy does not use that name.
@@ -30,7 +33,7 @@ class Policy {
   /// inverse.
   Policy reversed() const;
 
-  /// Opaque to users.
+  /// For the library's own use.
   const PolicyRules& rules() const { return *rules_; }
 
  private:

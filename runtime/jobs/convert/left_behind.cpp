@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "formats/common/recognize/recognize.h"
+#include "shard/caller.h"
 #include "shard/fail.h"
-#include "shard/option_names.h"
 #include "shard/tree.h"
 
 namespace shardwright {

@@ -1,31 +1,16 @@
-#include "runtime/names/export/cast_weights.h"
-
-#include <re2/re2.h>
+#include "runtime/names/export/export.h"
 
 #include <unordered_map>
 #include <unordered_set>
 
-#include "runtime/names/optimizer/param_groups.h"
-#include "runtime/names/policy/scaled_weights.h"
+#include "runtime/names/optimizer/optimizer.h"
+#include "runtime/names/scales/scaled_weights.h"
 #include "shard/any_tensor.h"
-#include "shard/components.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
 namespace shardwright {
 namespace {
-
-// Flat formats keep only the names, so those count as well as the structure.
-bool is_optimizer_name(const std::string& name) {
-  static const RE2 pattern(
-      R"((^|\.)((\w+_)?optim(izers?)?(_\w+)?\.|(max_)?exp_avg(_sq)?$|momentum_buffer$))");
-  return RE2::PartialMatch(name, pattern);
-}
-
-bool holds_no_weights(const Value& node) {
-  const auto* dict = node.get_if<Dict>();
-  return dict != nullptr && (dict->kind() == Dict::Kind::per_rank || is_optimizer(*dict));
-}
 
 bool is_quantised(DType dtype) {
   return dtype == DType::float4_e2m1fn_x2 || (is_floating_point(dtype) && size_of(dtype) == 1);
@@ -60,8 +45,9 @@ void cast_weights(Value& root, DType dtype) {
 
   std::unordered_map<EntryPtr, EntryPtr> casts;
   walk(root, [&](const std::string& name, Value& node) {
-    if (!is_tensor(node)) return !holds_no_weights(node);
+    if (!is_tensor(node)) return as_per_rank(node) == nullptr && as_optimizer(node) == nullptr;
     const EntryPtr entry = entry_of(node);
+    // In a flat format, only its name shows that a tensor is an optimizer's.
     if (is_floating_point(entry->dtype) && !is_quantised(entry->dtype) && !entry->shape.empty() &&
         !is_optimizer_name(name) && !is_scale(name)) {
       EntryPtr& cast = casts[entry];

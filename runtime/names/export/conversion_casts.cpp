@@ -1,11 +1,11 @@
-#include "runtime/names/export/conversion_casts.h"
+#include "runtime/names/export/export.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "runtime/names/match/mismatch.h"
-#include "runtime/names/policy/scaled_weights.h"
+#include "runtime/names/advice/name_groups.h"
+#include "runtime/names/scales/scaled_weights.h"
 #include "shard/dtype_traits.h"
 #include "shard/tree.h"
 

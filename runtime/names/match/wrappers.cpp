@@ -1,17 +1,16 @@
 #include "runtime/names/match/wrappers.h"
 
 #include <algorithm>
+#include <numeric>
 #include <unordered_map>
 
-#include "shard/components.h"
-#include "shard/tree.h"
+#include "shard/names.h"
 
 namespace shardwright {
 namespace {
 
-using Matches = std::vector<std::optional<std::size_t>>;
-
-// How many `module`s stand before each component of a bare name.
+// For each component of a name that is no wrapper, how many `module`s stand right before it.
+// "module.a.module.module.w" has {1, 2}.
 using Depths = std::vector<int>;
 
 struct Candidate {
@@ -22,7 +21,8 @@ struct Candidate {
 };
 using Side = std::vector<Candidate>;
 
-// The names that differ only by wrappers.
+// The names on both sides that are equal once all wrappers are removed. Nearly every family has one
+// name on each side. A larger one arises where a model has a real child called `module`.
 struct Family {
   Side wanted;
   Side saved;
@@ -42,7 +42,7 @@ Depths module_depths(std::string_view name) {
   return depths;
 }
 
-void pair_up(Candidate& wanted, Candidate& saved, Matches& matches) {
+void pair_up(Candidate& wanted, Candidate& saved, Positions& matches) {
   wanted.paired = saved.paired = true;
   matches[wanted.position] = saved.position;
 }
@@ -50,7 +50,7 @@ void pair_up(Candidate& wanted, Candidate& saved, Matches& matches) {
 // Pairs the whole family if adding or removing `module`s at one place turns one side into the
 // other. A wrapper around a model that has a real child `module` looks like this, and there the
 // names that happen to be equal stand for different tensors.
-bool pair_by_shift(Family& family, Matches& matches) {
+bool pair_by_shift(Family& family, Positions& matches) {
   if (family.wanted.size() != family.saved.size()) return false;
   for (Side* side : {&family.wanted, &family.saved}) {
     std::sort(side->begin(), side->end(),
@@ -77,7 +77,7 @@ bool pair_by_shift(Family& family, Matches& matches) {
 
 // Pairs the candidates whose key is held by exactly one unpaired name on each side.
 template <class Key>
-void pair_equal(Family& family, Key Candidate::*key, Matches& matches) {
+void pair_equal(Family& family, Key Candidate::*key, Positions& matches) {
   const auto less = [&](const Candidate* a, const Candidate* b) { return a->*key < b->*key; };
   const auto unpaired = [&](Side& side) {
     std::vector<Candidate*> sorted;
@@ -106,7 +106,7 @@ Candidate* only_unpaired(Side& side) {
 
 // Wrapping never makes the deeper of two names the shallower, so a last pair that would cross an
 // earlier one is left unmatched.
-void pair_last(Family& family, Matches& matches) {
+void pair_last(Family& family, Positions& matches) {
   Candidate* wanted = only_unpaired(family.wanted);
   Candidate* saved = only_unpaired(family.saved);
   if (wanted == nullptr || saved == nullptr) return;
@@ -118,11 +118,10 @@ void pair_last(Family& family, Matches& matches) {
   }
 }
 
-void match_family(Family& family, Matches& matches) {
-  if (family.wanted.size() == 1 && family.saved.size() == 1) {
-    pair_up(family.wanted[0], family.saved[0], matches);
-    return;
-  }
+// Tries the surest kind of evidence first, and leaves unpaired whatever stays in doubt.
+void match_family(Family& family, Positions& matches) {
+  if (family.wanted.size() == 1 && family.saved.size() == 1)
+    return pair_up(family.wanted[0], family.saved[0], matches);
   for (Side* side : {&family.wanted, &family.saved}) {
     for (Candidate& candidate : *side) candidate.depths = module_depths(candidate.name);
   }
@@ -157,13 +156,49 @@ std::string without_wrappers(std::string_view name) {
 }
 
 std::string bare_path(const std::string& path) {
+  // A dummy last component lets the path's own last one be removed too.
   std::string bare = without_wrappers(join_name(path, "x"));
   bare.resize(bare.size() > 1 ? bare.size() - 2 : 0);
   return bare;
 }
 
-Matches match_through_wrappers(std::span<const std::string> wanted,
-                               std::span<const std::string> saved) {
+int leading_modules(std::string_view name) {
+  int count = 0;
+  for (std::size_t dot = 0; (dot = name.find('.')) != name.npos; name.remove_prefix(dot + 1)) {
+    if (!may_be_wrapper(name.substr(0, dot))) break;
+    count += name.substr(0, dot) == kModuleComponent ? 1 : 0;
+  }
+  return count;
+}
+
+std::string without_wrappers(std::string_view name, const std::vector<ModuleRun>& runs) {
+  std::string bare;
+  int removable = 0;
+  std::size_t begin = 0;
+  for (std::size_t dot = 0; (dot = name.find('.', begin)) != name.npos; begin = dot + 1) {
+    for (const ModuleRun& run : runs) {
+      if (run.offset == begin) removable = std::max(removable, run.count);
+    }
+    const std::string_view component = name.substr(begin, dot - begin);
+    if (component == kModuleComponent && removable > 0) {
+      --removable;
+    } else if (!is_certain_wrapper(component)) {
+      removable = 0;
+      bare += name.substr(begin, dot + 1 - begin);
+    }
+  }
+  bare += name.substr(begin);
+  return bare;
+}
+
+Positions match_through_wrappers(const std::vector<std::string_view>& wanted,
+                                 const std::vector<std::string_view>& saved) {
+  Positions matches(wanted.size());
+  // The usual resume has the same names in the same order, and need not pay for a search.
+  if (wanted == saved) {
+    std::iota(matches.begin(), matches.end(), std::size_t{0});
+    return matches;
+  }
   std::unordered_map<std::string, Family> families;
   families.reserve(wanted.size());
   for (std::size_t i = 0; i < wanted.size(); ++i) {
@@ -173,7 +208,6 @@ Matches match_through_wrappers(std::span<const std::string> wanted,
     const auto family = families.find(without_wrappers(saved[i]));
     if (family != families.end()) family->second.saved.push_back({i, saved[i]});
   }
-  Matches matches(wanted.size());
   for (auto& family : families) {
     if (!family.second.saved.empty()) match_family(family.second, matches);
   }

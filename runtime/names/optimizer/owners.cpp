@@ -1,4 +1,4 @@
-#include "runtime/names/optimizer/owners.h"
+#include "runtime/names/optimizer/optimizer.h"
 
 #include <algorithm>
 #include <functional>
@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "runtime/names/match/wrappers.h"
-#include "shard/components.h"
+#include "shard/names.h"
 
 namespace shardwright {
 namespace {
@@ -19,18 +19,21 @@ bool has_usual_name(const OwningModel& model) {
 
 }  // namespace
 
-std::vector<OwningModel> find_owners(const std::vector<GroupedParameter>& parameters,
+std::vector<OwningModel> find_owners(const Parameters& parameters,
                                      std::span<const std::string_view> tensor_names) {
   std::unordered_map<std::string, std::size_t> by_name;
   for (std::size_t i = 0; i < parameters.size(); ++i) by_name.emplace(parameters[i].name, i);
   for (std::size_t i = 0; i < parameters.size(); ++i)
     by_name.emplace(without_wrappers(parameters[i].name), i);
 
+  // A tensor whose name ends in a parameter's name counts for the prefix before that ending. For
+  // each prefix, this has the position of the tensor by that of the parameter.
   std::map<std::string_view, std::map<std::size_t, std::size_t>> found;
   std::size_t most = 0;
   for (std::size_t tensor = 0; tensor < tensor_names.size(); ++tensor) {
     const std::string_view name = tensor_names[tensor];
-    // The longest tail first, so that a wrapper belongs to the parameter's name where it can.
+    // The longest ending comes first, so that a wrapper belongs to the parameter's name where it
+    // can.
     std::vector<std::size_t> taken;
     for (std::size_t at = 0, dot = 0; dot != name.npos; dot = name.find('.', at), at = dot + 1) {
       const auto parameter = by_name.find(std::string(name.substr(at)));

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "runtime/names/match/wrappers.h"
-#include "runtime/names/policy/scaled_weights.h"
+#include "runtime/names/scales/scaled_weights.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -36,7 +36,8 @@ void add_words(const Setting& setting, std::set<std::string>& words) {
 
 }  // namespace
 
-PolicyRules::PolicyRules(const Setting& document, const Open& open) {
+PolicyRules::PolicyRules(const Setting& document, const Open& open, ReadConfig read_config)
+    : read_config_(read_config) {
   if (document.kind == Setting::Kind::nothing) return;
   if (document.kind == Setting::Kind::list) {
     document.reject("a policy is a mapping; a list of rules goes under `rules:`");
@@ -65,7 +66,8 @@ PolicyRules::PolicyRules(const Setting& document, const Open& open) {
       const Setting* name = item.find("include");
       name != nullptr ? include(item, open(*name)) : add_step(item);
     }
-    // Each wraps tensors in a few more views, which are read by recursion.
+    // Each layout rule wraps tensors in a few more views, and reading one recurses through them
+    // all.
     constexpr int kMostLayoutRules = 500;
     const auto wraps = [](const Step& step) {
       return (step.forward && step.forward->changes_layout) ||
@@ -116,13 +118,13 @@ void PolicyRules::include(const Setting& item, PolicyRules other) {
           "another `select`");
     set_select(other.select_, other.select_label_);
   }
-  // Steps for the way back are listed last to first.
+  // Reversing the policy will reverse these steps too, and they must then run as they are written.
   if (const Setting* only = item.find("only"); only != nullptr && only->scalar == "reverse")
     std::ranges::reverse(other.steps_);
   Lets outer = with_let({}, item);
   outer.insert(outer.end(), lets_.begin(), lets_.end());
   for (Step& step : other.steps_) {
-    step.confine(item);
+    step.take_options(item);
     step.lets.insert(step.lets.begin(), outer.begin(), outer.end());
     steps_.push_back(std::move(step));
   }
@@ -169,6 +171,7 @@ void PolicyRules::set_select(std::string subtree, std::string label) {
 }
 
 Catalog PolicyRules::apply(Catalog catalog) const {
+  // Scales are found first, while they still have the names by which they can be recognised.
   catalog.scaled_weights = find_scaled_weights(catalog.root);
   const bool moves_scaled = !catalog.scaled_weights.empty() && !steps_.empty();
   std::vector<NamedEntry> before;
@@ -177,8 +180,10 @@ Catalog PolicyRules::apply(Catalog catalog) const {
   Numbers numbers = numbers_for(catalog.surroundings);
   std::set<std::string> layout_rules;
   for (const Step& step : steps_) {
-    step.apply(catalog, numbers);
-    if (step.forward && step.forward->changes_layout)
+    if (!step.forward) continue;
+    numbers.enter(step.lets);
+    apply_rule(*step.forward, step.options, catalog, numbers);
+    if (step.forward->changes_layout)
       layout_rules.insert(fmt::format("{} ({})", step.options.place, step.options.name));
   }
   if (moves_scaled) require_scales_in_step(catalog, before, layout_rules);

@@ -3,22 +3,54 @@
 #include <set>
 #include <string>
 
-#include "runtime/names/policy/rule.h"
 #include "runtime/names/policy/shard_rules.h"
+#include "runtime/names/rules/rule.h"
 
+// A whole policy. Start here: PolicyRules is what the public class Policy holds. It runs `select`
+// (select.cpp) and then its rules in order (step.cpp), and answers a load's questions about the
+// other keys, such as `keep` and `missing`. shard_rules.h has `shard` and `mesh`, and suggest.h
+// guesses a policy from two catalogs.
+//
+// The rules themselves are in rules/. Files are read by runtime/jobs/open/policy_files.cpp, which
+// passes their text and two callbacks in.
 namespace shardwright {
 
+/// An item of a policy's `rules`, other than an `include`: a rule, its inverse and its options.
+struct Step {
+  static Step parse(const Setting& item);
+  /// Takes `under`, `optional` and `only` from an item: its own, or one that includes it.
+  void take_options(const Setting& item);
+  /// Throws a PolicyError if it has no inverse.
+  Step reversed() const;
+
+  RuleOptions options;
+  /// Null for a direction in which `only` skips the rule.
+  RulePtr forward;
+  RulePtr backward;
+  /// The error for running it backwards, or empty if it can.
+  std::string irreversible;
+  Lets lets;
+};
+
+/// Keeps only what lies below `subtree`, by its names from there. `label` is as in Origin::rule.
+void select_subtree(Catalog& catalog, const std::string& subtree, const std::string& label);
+
+/// What a policy makes of a missing or unexpected name.
 enum class Severity { error, warn, ignore };
 
-/// A parsed policy, as the runtime uses it. All but apply() take the names that the rules left.
+/// A parsed policy. The methods that take a name expect it as the rules left it.
 class PolicyRules {
  public:
   PolicyRules() = default;
   /// `open` gives the policy that the value of an `include` names.
   using Open = std::function<PolicyRules(const Setting& name)>;
-  PolicyRules(const Setting& document, const Open& open);
+  /// A document without `include` needs no `open`, and one that needs no config.json no
+  /// `read_config`.
+  explicit PolicyRules(const Setting& document, const Open& open = {},
+                       ReadConfig read_config = nullptr);
 
-  /// Throws a PolicyError with the line of a rule that has no inverse.
+  /// The policy that undoes this one. Throws a PolicyError with the line of a rule that has no
+  /// inverse.
   PolicyRules reversed() const;
   /// Overrides `let`. Throws a PolicyError for a name that the policy does not have.
   void set_number(const std::string& name, std::int64_t value);
@@ -30,9 +62,14 @@ class PolicyRules {
   /// Applies `select` and the rules, reading no payload, and records the origin of each moved name.
   Catalog apply(Catalog catalog) const;
 
-  Numbers numbers_for(const Surroundings& surroundings) const { return {set_, surroundings}; }
+  /// Evaluates this policy's expressions for one checkpoint. Both must outlive the result.
+  Numbers numbers_for(const Surroundings& surroundings) const {
+    return {set_, surroundings, read_config_};
+  }
   const ShardRules& shards() const { return shards_; }
+  /// Whether names match through wrappers, as they do unless `wrappers` is `exact`.
   bool matches_wrappers() const { return matches_wrappers_; }
+  /// Whether `resize` lets this tensor of the target take the saved shape.
   bool may_resize(std::string_view name) const { return resize_.matches(name); }
   /// Whether `keep` matches the name, or one that it lies under, with or without its wrappers.
   bool keeps(std::string_view name) const;
@@ -42,6 +79,7 @@ class PolicyRules {
   Severity if_unexpected(std::string_view name) const { return unexpected_.of(name); }
 
  private:
+  /// The value of `missing` or `unexpected`.
   struct Tolerance {
     Severity severity = Severity::error;
     PatternList ignored;
@@ -55,17 +93,18 @@ class PolicyRules {
   void add_step(const Setting& item);
   void include(const Setting& item, PolicyRules other);
 
+  ReadConfig read_config_ = nullptr;
   std::string select_;
   std::string select_label_;
   std::vector<Step> steps_;
   Lets lets_;
   std::map<std::string, std::int64_t> set_;
-  // Every word in it and its includes, among which are the names of its numbers.
+  // Every word in the policy and its includes. set_number() refuses a name that is not among them.
   std::set<std::string> words_;
   ShardRules shards_;
-  // What its `join` rules undo.
+  // The `shard` of the reversed policy, which cuts tensors as the `join` rules found them.
   ShardRules shards_backwards_;
-  // The line of a key that an `include` cannot bring along, if there is one.
+  // The line of a key, such as `keep`, that bars this policy from being included. Empty if none.
   std::string own_key_place_;
   bool matches_wrappers_ = true;
   PatternList resize_;

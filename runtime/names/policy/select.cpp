@@ -1,7 +1,5 @@
-#include <algorithm>
 
-#include "runtime/names/policy/rule.h"
-#include "shard/components.h"
+#include "runtime/names/policy/policy_rules.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -11,7 +9,7 @@ namespace {
 [[noreturn]] void refuse(FlatTree& tree, const std::string& subtree, const std::string& label) {
   // Shows the deepest place on the way that does exist.
   std::string_view parent = parent_name(subtree);
-  std::vector<Leaf*> there;
+  Leaves there;
   for (;; parent = parent_name(parent)) {
     for (Leaf& leaf : tree.leaves) {
       if (is_below(leaf.name, parent)) there.push_back(&leaf);
@@ -38,6 +36,7 @@ Value* sole_node(Value& root, const std::string& subtree) {
 }  // namespace
 
 void select_subtree(Catalog& catalog, const std::string& subtree, const std::string& label) {
+  // A nested subtree simply becomes the root. Flat keys with that prefix are renamed one by one.
   if (Value* node = sole_node(catalog.root, subtree)) {
     catalog.root = Value(std::move(*node));
     for (const Leaf& leaf : FlatTree(catalog.root).leaves) {

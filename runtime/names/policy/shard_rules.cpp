@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "shard/components.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
@@ -13,7 +12,8 @@
 namespace shardwright {
 namespace {
 
-// The indices of one part of a fused dimension that go to one of `ranks`.
+// The start and length of what `rank` gets of one part of a fused dimension. `heads` is 0 if the
+// part may be cut anywhere.
 std::pair<std::int64_t, std::int64_t> share_of(std::int64_t size, std::int64_t heads,
                                                std::int64_t ranks, std::int64_t rank) {
   if (heads == 0) {
@@ -129,6 +129,7 @@ Sharding ShardRules::cut(const Item& item, const Shape& shape, int ranks, Number
 
 Sharding ShardRules::sharding(std::string_view name, const Shape& shape, int ranks,
                               Numbers& numbers) const {
+  // A mesh takes time in proportion to its ranks to make, and this is called for every tensor.
   static thread_local Mesh line = Mesh::line(1);
   if (line.shape()[0] != ranks) line = Mesh::line(ranks);
   if (shape.empty()) return {line, {Replicate{}}};

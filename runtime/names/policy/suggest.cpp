@@ -7,12 +7,9 @@
 #include <set>
 #include <utility>
 
-#include <shardwright/policy.h>
-
-#include "runtime/names/match/mismatch.h"
+#include "runtime/names/advice/name_groups.h"
 #include "runtime/names/match/wrappers.h"
 #include "runtime/names/policy/policy_rules.h"
-#include "shard/components.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -24,15 +21,16 @@ using Words = std::vector<std::string_view>;
 constexpr int kMostAttempts = 200;
 constexpr std::size_t kCandidates = 4;
 
-// Names without wrappers, which a load sees through, in the order of the tree.
-struct Side {
-  explicit Side(const Value& root) {
+// The tensors of the checkpoint or of the model, in the order of the tree. The names are without
+// wrappers, since a load sees through those.
+struct TensorShapes {
+  explicit TensorShapes(const Value& root) {
     for (const auto& [name, entry] : stored_tensors(root)) {
       if (shapes.emplace(without_wrappers(name), entry->shape).second)
         names.push_back(without_wrappers(name));
     }
   }
-  std::vector<std::string> lacking_in(const Side& other) const {
+  std::vector<std::string> lacking_in(const TensorShapes& other) const {
     std::vector<std::string> some = names;
     std::erase_if(some, [&](const std::string& name) { return other.shapes.contains(name); });
     return some;
@@ -42,6 +40,7 @@ struct Side {
   std::unordered_map<std::string, Shape> shapes;
 };
 
+// Shapes are compared sorted, so that a transposed matrix still counts as the same.
 Shape sorted(Shape shape) {
   std::ranges::sort(shape);
   return shape;
@@ -55,6 +54,7 @@ bool is_literal(std::string_view name) {
 
 Setting as_setting(std::string text) { return {Setting::Kind::scalar, "", 0, "", std::move(text)}; }
 
+// A `rename` rule that might help.
 struct Guess {
   /// What it makes of a name, if it matches.
   std::function<std::optional<std::string>(const std::string&)> compile() const {
@@ -69,6 +69,7 @@ struct Guess {
   std::string to;
 };
 
+// How many components two names share at the start, and how many at the end. The two never overlap.
 std::pair<std::size_t, std::size_t> common_ends(const Words& a, const Words& b) {
   const std::size_t tail =
       std::mismatch(a.rbegin(), a.rend(), b.rbegin(), b.rend()).first - a.rbegin();
@@ -76,7 +77,8 @@ std::pair<std::size_t, std::size_t> common_ends(const Words& a, const Words& b) 
   return {std::min(head, std::min(a.size(), b.size()) - tail), tail};
 }
 
-// Rules that would turn one name into the other, with less and less around what differs.
+// Rules that would turn `saved` into `wanted`. They replace more or less of what the two have in
+// common by `*`, and numbers that both have by labels, so that one rule may serve many names.
 std::vector<Guess> generalise(const std::string& saved, const std::string& wanted) {
   const Words a = components_of(saved);
   const Words b = components_of(wanted);
@@ -108,6 +110,9 @@ std::vector<Guess> generalise(const std::string& saved, const std::string& wante
   return guesses;
 }
 
+// Greedy: takes the first name that is still missing, tries rules that make it from the likeliest
+// unexpected names, and keeps the rule that supplies the most names. Then it goes on with the names
+// as that rule leaves them.
 class Suggester {
  public:
   Suggester(const Value& source, const Value& model) : saved_(source), wanted_(model) {}
@@ -127,7 +132,7 @@ class Suggester {
   }
 
  private:
-  // How many missing names a rule supplies; negative if it spoils a match or makes two names one.
+  // How many missing names a rule supplies; negative if it undoes a match or makes two names one.
   int gain_of(const Guess& guess) const {
     const auto rename = guess.compile();
     std::set<std::string> names;
@@ -162,7 +167,12 @@ class Suggester {
          std::span(candidates).first(std::min(candidates.size(), kCandidates))) {
       for (const Guess& guess : generalise(name, wanted)) {
         const int gain = gain_of(guess);
-        if (gain > most) rivals.clear(), most = gain, best = guess, example = name;
+        if (gain > most) {
+          most = gain;
+          best = guess;
+          example = name;
+          rivals.clear();
+        }
         if (gain == most && name != example && likeness == candidates[0].first) rivals.insert(name);
       }
     }
@@ -253,12 +263,12 @@ class Suggester {
         fmt::join(patterns, ", "));
   }
 
-  Side saved_;
-  Side wanted_;
+  TensorShapes saved_;
+  TensorShapes wanted_;
 };
 
 // The dicts that have the most of the model's shapes, and of those the fewest other tensors.
-std::vector<std::string> likely_subtrees(const Value& source, const Side& model) {
+std::vector<std::string> likely_subtrees(const Value& source, const TensorShapes& model) {
   std::map<std::pair<std::int64_t, std::int64_t>, std::vector<std::string>> by_fit;
   std::multiset<Shape> wanted;
   for (const auto& item : model.shapes) wanted.insert(sorted(item.second));
@@ -302,9 +312,9 @@ std::string comment_on(std::string_view heading, const std::vector<std::string>&
 
 Suggestion suggest_policy(Catalog source, const Catalog& model) {
   const auto apply = [](const std::string& yaml, Catalog catalog) {
-    return Policy::parse(yaml, "the suggestion").rules().apply(std::move(catalog));
+    return PolicyRules(parse_yaml(yaml, "the suggestion")).apply(std::move(catalog));
   };
-  const Side wanted(model.root);
+  const TensorShapes wanted(model.root);
   std::string yaml =
       "# Suggested from names and shapes alone. Check each guess before you use it.\n";
   const std::vector<std::string> subtrees = likely_subtrees(source.root, wanted);
@@ -323,7 +333,7 @@ Suggestion suggest_policy(Catalog source, const Catalog& model) {
   rules += Suggester(selected.root, model.root).guess_rules();
   if (!rules.empty()) yaml += "rules:\n" + rules;
 
-  const Side result(apply(yaml, std::move(source)).root);
+  const TensorShapes result(apply(yaml, std::move(source)).root);
   std::vector<std::string> misfits = wanted.names;
   std::erase_if(misfits, [&](const std::string& name) {
     return !result.shapes.contains(name) || result.shapes.at(name) == wanted.shapes.at(name);

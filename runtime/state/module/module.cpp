@@ -44,7 +44,7 @@ void request_sharded(Module& module, LoadContext& context) {
 void add_to_state_dict(Module& module, const std::string& path, Dict& state_dict) {
   const ModuleParts& parts = ModuleParts::of(module);
   const auto own_metadata = [&]() -> Value& {
-    return state_dict.attributes().at("_metadata").as<Dict>()[path];
+    return state_dict.attributes().at(kMetadataAttribute).as<Dict>()[path];
   };
   own_metadata() = Dict{{"version", parts.version}};
   for (const DictItem& item : parts.saved_tensors()) {
@@ -61,6 +61,8 @@ void add_to_state_dict(Module& module, const std::string& path, Dict& state_dict
   }
 }
 
+// The tensors of these kinds in the whole tree, by dotted name. A tied one gets its first name
+// only.
 Dict named_once(const Module& root, std::initializer_list<Dict ModuleParts::*> kinds) {
   Dict named;
   std::unordered_set<std::string> seen;
@@ -176,7 +178,7 @@ Dict Module::named_buffers() const { return named_once(*this, {&ModuleParts::buf
 Dict Module::state_dict() {
   Dict state;
   state.set_kind(Dict::Kind::ordered);
-  state.attributes()["_metadata"] = Dict(state);
+  state.attributes()[kMetadataAttribute] = Dict(state);  // Empty, and ordered too.
   add_to_state_dict(*this, "", state);
   return state;
 }

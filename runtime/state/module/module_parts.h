@@ -7,6 +7,10 @@
 
 #include <shardwright/module.h>
 
+// The C++ counterpart of torch.nn.Module, as far as checkpoints need one. Start with the public
+// <shardwright/module.h>, which module.cpp implements. Loading a module is the job of
+// state/target/match_module.cpp, which sees its insides through this header. data_parallel.cpp is
+// the only file here that uses a group.
 namespace shardwright {
 
 /// What a Module holds, for the code that walks modules.
@@ -19,9 +23,11 @@ struct ModuleParts {
 
   Dict parameters;
   Dict buffers;
+  /// The ShardedTensors, which reach the state dict through hooks, as in PyTorch.
   Dict sharded;
   std::set<std::string> unsaved_buffers;
   std::vector<std::pair<std::string, std::shared_ptr<Module>>> children;
+  /// The names of all its tensors and children, which must differ.
   std::set<std::string> names;
   int version = 1;
 
@@ -30,7 +36,7 @@ struct ModuleParts {
   Hooks<Module::LoadPostHook> load_post_hooks;
   std::uint64_t hooks_registered = 0;
 
-  /// The Tensors that belong in a state dict, by their own names.
+  /// The parameters and persistent buffers, by their own names.
   Dict saved_tensors() const;
 };
 

@@ -1,8 +1,9 @@
+#include <algorithm>
 #include <memory_resource>
+#include <span>
 #include <unordered_map>
 
 #include "runtime/state/target/matching.h"
-#include "runtime/state/target/overlaps.h"
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
 #include "shard/dtype_traits.h"
@@ -12,6 +13,8 @@
 namespace shardwright {
 namespace {
 
+// A tensor without elements is a placeholder, unless it is an ordinary parameter. Any other takes
+// the saved shape only under `resize`. An explicit sharding cannot be stretched to another shape.
 bool takes_saved_shape(const Binding& binding, const PolicyRules& policy) {
   const Value& target = binding.target;
   const auto* sharded = target.get_if<ShardedTensor>();
@@ -40,6 +43,42 @@ std::string target_key(const Value& target) {
   return key.bytes().empty() ? tie_key(target) : key.take();
 }
 
+// A stride and a size.
+using StridedAxis = std::pair<std::int64_t, std::int64_t>;
+
+// Marks the offset of each element in turn, and says whether one was marked before.
+bool revisits(std::span<const StridedAxis> axes, std::int64_t offset, std::vector<bool>& seen) {
+  if (axes.empty()) {
+    const bool was_seen = seen[offset];
+    seen[offset] = true;
+    return was_seen;
+  }
+  const auto [stride, size] = axes.back();
+  for (std::int64_t i = 0; i < size; ++i) {
+    if (revisits(axes.first(axes.size() - 1), offset + i * stride, seen)) return true;
+  }
+  return false;
+}
+
+bool overlaps_itself(const Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.is_contiguous()) return false;
+  std::vector<StridedAxis> axes;
+  for (std::size_t d = 0; d < tensor.shape().size(); ++d) {
+    if (tensor.shape()[d] > 1) axes.emplace_back(tensor.strides()[d], tensor.shape()[d]);
+  }
+  std::ranges::sort(axes);
+  // Slices and transposes end here: each axis steps over all that the finer ones reach.
+  bool is_nested = true;
+  std::int64_t reach = 1;
+  for (const auto& [stride, size] : axes) {
+    is_nested = is_nested && stride >= reach;
+    reach += stride * (size - 1);
+  }
+  if (is_nested) return false;
+  std::vector<bool> seen(reach);
+  return revisits(axes, 0, seen);
+}
+
 void require_loadable(const Binding& binding, int rank) {
   const auto* sharded = binding.target.get_if<ShardedTensor>();
   if (sharded != nullptr && sharded->rank() != rank && rank >= 0) {
@@ -51,7 +90,8 @@ void require_loadable(const Binding& binding, int rank) {
   });
 }
 
-// Says whether the entry fits the target, and makes it ready if so.
+// Checks that the entry fits the target. If so, it reports any cast, and allocates a tensor of the
+// saved shape if one is needed. If not, it notes a misfit and returns false.
 bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
   const profile::Labelled labelled({.tensor = binding.name});
   const DType wanted = dtype_of(binding.target);
@@ -82,11 +122,9 @@ bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
 }
 
 void note_match(const Binding& binding, const MatchContext& context, LoadReport& report) {
-  const Catalog& catalog = context.catalog;
-  const auto origin = catalog.origins.find(binding.saved_name);
-  const bool by_rule = origin != catalog.origins.end();
-  const std::string& in_file = by_rule ? origin->second.stored_name : binding.saved_name;
-  if (by_rule && origin->second.rule != context.policy.select_label())
+  const Origin* origin = context.catalog.origin_of(binding.saved_name);
+  const std::string& in_file = origin != nullptr ? origin->stored_name : binding.saved_name;
+  if (origin != nullptr && origin->rule != context.policy.select_label())
     report.through_rules.push_back({binding.name, in_file});
   if (binding.name != binding.saved_name)
     report.through_wrappers.push_back({binding.name, in_file});
@@ -94,6 +132,11 @@ void note_match(const Binding& binding, const MatchContext& context, LoadReport&
 }
 
 }  // namespace
+
+void require_distinct_elements(const Tensor& target, const std::string& name) {
+  if (overlaps_itself(target))
+    fail<UsageError>("cannot load into {}: its elements share memory", quote(name));
+}
 
 void note_missing(DescribedName missing, Matching& matching, const PolicyRules& policy) {
   if (policy.if_missing(missing.name) == Severity::error) {
@@ -104,6 +147,8 @@ void note_missing(DescribedName missing, Matching& matching, const PolicyRules& 
 }
 
 void check_bindings(Matching& matching, const MatchContext& context) {
+  // The bindings that share one target. The first that has an entry, the `loader`, fills it. Later
+  // ones with another entry stay only so that the load can check that the two hold equal values.
   struct Tie {
     Binding* loader = nullptr;
     EntryPtr stored;

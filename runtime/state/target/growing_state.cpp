@@ -20,6 +20,7 @@ std::optional<std::string> numbering_of(const Value& key) {
   return std::erase_if(text, is_digit) > 0 ? std::optional(text) : std::nullopt;
 }
 
+// Whether a key with a number in it seems to be a rank's, such as "dp_rank_3".
 bool names_a_rank(const std::string& key, const MatchContext& context) {
   const std::size_t first = key.find_first_of(kDigits);
   const std::string number = key.substr(first, key.find_first_not_of(kDigits, first) - first);
@@ -27,11 +28,7 @@ bool names_a_rank(const std::string& key, const MatchContext& context) {
          (context.world_size > 1 && number == std::to_string(context.rank));
 }
 
-std::vector<Value>* sequence_in(Value& value) {
-  if (auto* list = value.get_if<List>()) return list;
-  return value.get_if<Tuple>();
-}
-
+// How one container is to change, once the load has succeeded.
 struct Growth {
   std::vector<std::string> saved_order;
   std::unordered_set<std::string> lacking;
@@ -64,14 +61,6 @@ void apply_growth(Growth& growth, Value& container) {
 }
 
 }  // namespace
-
-bool looks_like_module_state(const Dict& dict) {
-  return std::any_of(dict.begin(), dict.end(), [](const DictItem& item) {
-    const auto* key = item.key.get_if<std::string>();
-    return key != nullptr && is_tensor(item.value) &&
-           (*key == "weight" || *key == "bias" || key->find('.') != key->npos);
-  });
-}
 
 void GrowingState::grow(const std::string& name, Value& container, SavedIndex::Node* saved) {
   // A flat file has the items, but no container to say what else belongs to them.
@@ -130,7 +119,7 @@ void GrowingState::gain_values(const std::string& name, Dict& dict, SavedIndex::
     saved_.take(*child.node);
     replacer_.replace(child_name(name, child.key), (*gained)[child.key], child.node->name,
                       *child.node->value);
-    for (SavedIndex::Node& node : nodes) node.undeclared = Leftover::handed_over;
+    for (SavedIndex::Node& node : nodes) node.is_undeclared = true;
   }
   matching_.finishers.emplace_back([gained, &dict] {
     for (DictItem& item : *gained) dict[item.key] = std::move(item.value);
@@ -177,8 +166,8 @@ void GrowingState::report(const std::string& name, const Value& declared,
     const bool is_alike = numbering && own_numberings.contains(numbering);
     if (is_alike) shared_numberings.insert(*numbering);
     for (SavedIndex::Node& node : saved_.subtree(*child.node)) {
-      const bool may_surprise = (is_alike && !numbering->empty()) || is_tensor(*node.value);
-      node.undeclared = may_surprise ? Leftover::handed_over_with_warning : Leftover::handed_over;
+      node.is_undeclared = true;
+      node.may_surprise = (is_alike && !numbering->empty()) || is_tensor(*node.value);
     }
   }
   for (const Value& key : lacking) {

@@ -2,27 +2,26 @@
 
 #include <unordered_set>
 
+#include "runtime/names/match/saved_index.h"
 #include "runtime/state/target/replacer.h"
-#include "runtime/state/target/saved_index.h"
 
 namespace shardwright {
 
-/// Whether a dict has tensors under such names as a module gives them: "weight" or "fc.bias".
-bool looks_like_module_state(const Dict& dict);
-
-/// The state of an object such as a data loader or a replay buffer, which has other keys after
-/// training than at the start. The tensors that it declares are matched like any others. This class
-/// gives it the rest of what was saved, and reports how the keys differ.
+/// Loads the state of an object such as a data loader or a replay buffer, which has other keys
+/// after training than at the start. The tensors that it already has are matched like any others.
+/// This class gives it the rest of what was saved, and reports how the keys differ.
 class GrowingState {
  public:
   GrowingState(SavedIndex& saved, Replacer& replacer, const MatchContext& context,
                Matching& matching)
       : saved_(saved), replacer_(replacer), context_(context), matching_(matching) {}
 
-  /// Notes a plain value that the checkpoint lacks. Its container settles what that means.
+  /// Notes a plain value that the checkpoint lacks. grow() later decides, for its container,
+  /// whether that is an error.
   void note_absent(const Value& value) { absent_.insert(&value); }
-  /// For a container whose items have been matched by name: has it take the saved items that nobody
-  /// took, and the saved order. `saved` may be null. Inner containers must come before outer ones.
+  /// Makes a container like the saved one, once its items have been matched by name: it gains the
+  /// saved items that nothing took, loses the absent ones, and takes the saved order. `saved` may
+  /// be null. Call this for inner containers before outer ones.
   void grow(const std::string& name, Value& container, SavedIndex::Node* saved);
   /// The same for a dict whose tensors are fixed: it takes only the saved plain values.
   void gain_values(const std::string& name, Dict& dict, SavedIndex::Node* saved);

@@ -2,18 +2,21 @@
 
 #include <shardwright/module.h>
 
-// What a binding to another language puts into a load's target.
+// A hosted module is one that lives in another language, such as a torch.nn.Module. Its binding
+// puts a HostedModule into the target. The load hands that its share of the checkpoint, unread, and
+// the module's own loader then says which tensor is to be filled from which.
 namespace shardwright {
 
 /// What a hosted module's own loader works on. It lasts only for the call.
 struct HostedLoad {
   /// The module's share of the checkpoint, unread, under the keys that the module uses.
   const Dict& state;
-  /// What was saved of the submodule at a path.
+  /// The saved metadata of the submodule at a path.
   std::function<const Dict&(const std::string& path)> metadata;
-  /// Asks that `target`, whose key is `key`, be filled from `source`: a tensor, which `state` had
-  /// under `given_key` unless that is empty, or None if it is missing. The result does that at
-  /// once, for a hook that cannot wait.
+  /// Asks that `target`, whose key is `key`, be filled from `source`. That is a tensor, or None if
+  /// it is missing. `given_key` is the key under which `state` had it, or empty if a hook made it.
+  /// The tensor is filled later, with all others. A hook that cannot wait calls the function that
+  /// this returns.
   std::function<std::function<void()>(const std::string& key, const Value& target,
                                       const std::string& given_key, const Value& source)>
       request;
@@ -23,7 +26,7 @@ struct HostedLoad {
   std::function<void()> catch_up;
   /// Whether the policy leaves a value as it is. `name` is its full name in the load's target.
   std::function<bool(const std::string& name)> keeps;
-  /// Without the missing tensors that have been requested.
+  /// For the module to fill. It leaves out the missing tensors that it has passed to `request`.
   IncompatibleKeys& keys;
   std::vector<std::string>& errors;
 };
@@ -31,12 +34,14 @@ struct HostedLoad {
 /// A module that runs its own hooks. It can only be loaded.
 class HostedModule : public Stateful {
  public:
-  /// Of its state dict.
+  /// The keys of its state dict.
   virtual std::vector<std::string> keys() const = 0;
-  /// Of itself and its submodules.
+  /// The paths of itself and its submodules.
   virtual std::vector<std::string> paths() const = 0;
+  /// Runs the module's own loader.
   virtual void load(HostedLoad& load) = 0;
 
+  /// These two throw UsageError.
   Dict state_dict() final;
   void load_state_dict(const Dict& state) final;
 };

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "runtime/names/match/wrappers.h"
 #include "runtime/state/module/module_parts.h"
-#include "runtime/state/target/load_ahead.h"
 #include "shard/any_tensor.h"
-#include "shard/components.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -28,6 +27,7 @@ void add_path(PathsByBareForm& paths, const std::string& path) {
   alike.insert(std::upper_bound(alike.begin(), alike.end(), path, longer), path);
 }
 
+// relative_name(), but for `prefix` itself it gives "".
 std::string below(std::string_view name, std::string_view prefix) {
   return std::string(name.substr(prefix.empty() ? 0 : std::min(prefix.size() + 1, name.size())));
 }
@@ -36,6 +36,35 @@ std::string join_paths(const std::string& outer, const std::string& inner) {
   return inner.empty() ? outer : join_name(outer, inner);
 }
 
+// Fills the targets of `bindings`, which belong to `matching`, at once, so that a module's own code
+// finds them loaded. Those that are loaded, kept or missing are passed over. If one does not fit,
+// the load is bound to fail: then this fills none, and returns false.
+bool load_ahead(std::span<Binding* const> bindings, Matching& matching, const MatchContext& context,
+                EarlyRead how) {
+  // The check works on copies, since the check of all bindings reports on these again.
+  Matching batch;
+  for (const Binding* binding : bindings) {
+    if (!binding->is_loaded) batch.bindings.push_back(*binding);
+  }
+  check_bindings(batch, context);
+  if (!batch.mismatch.misfits.empty()) return false;
+  if (batch.bindings.empty()) return true;
+
+  context.fill_bindings(std::move(batch.bindings), how);
+  // The later check will find the new shapes in place, and so cannot report these.
+  std::ranges::move(batch.report.resized, std::back_inserter(matching.report.resized));
+  std::ranges::sort(batch.report.kept);
+  for (Binding* binding : bindings) {
+    if (binding->entry && !std::ranges::binary_search(batch.report.kept, binding->name))
+      binding->is_loaded = true;
+  }
+  return true;
+}
+
+// Follows PyTorch's load_state_dict(). gather() makes the state dict that the module would be given
+// there, of unread tensors under the module's own keys. That goes through the hooks: visit() runs
+// those of a C++ module, and hand_over() has a hosted one run its own. What the module then asks
+// for becomes bindings, and run() reports the rest.
 class ModuleMatcher {
  public:
   ModuleMatcher(const ModuleScope& scope, SavedIndex& saved, const MatchContext& context,
@@ -64,10 +93,7 @@ class ModuleMatcher {
     }
     for (const std::string& key : keys_->unexpected_keys) {
       if (const auto given = given_.find(key); given != given_.end()) {
-        for (Node* node = given->second; node != saved_.nodes().data() + given->second->end;
-             ++node) {
-          node->is_taken = false;
-        }
+        for (Node& node : saved_.subtree(*given->second)) node.is_taken = false;
       } else {
         matching_.leftovers.push_back({{full(key), "a hook's"}, Leftover::unexpected});
       }
@@ -80,11 +106,13 @@ class ModuleMatcher {
   std::string full(const std::string& key) const { return join_name(scope_.name, key); }
   bool through_wrappers() const { return context_.policy.matches_wrappers(); }
 
-  // By full path, since the state dicts of the file need not begin where the target's modules do.
+  // Indexes the saved metadata by the modules' full paths, since the state dicts of the file need
+  // not begin where the target's modules do.
   void find_metadata() {
     for (const Node& node : saved_.nodes()) {
       const auto* dict = node.value->get_if<Dict>();
-      const Value* metadata = dict != nullptr ? dict->attributes().find("_metadata") : nullptr;
+      const Value* metadata =
+          dict != nullptr ? dict->attributes().find(kMetadataAttribute) : nullptr;
       if (metadata == nullptr || !metadata->is<Dict>()) continue;
       for (const DictItem& item : metadata->as<Dict>()) {
         const std::string path = join_paths(node.name, key_name(item.key));
@@ -95,7 +123,9 @@ class ModuleMatcher {
     }
   }
 
-  // Wrappers have metadata too, so paths pair up from the innermost outwards.
+  // The saved metadata of the module at `path`. A wrapper has metadata of its own, and the two
+  // sides may have different wrappers. So paths that differ only by wrappers pair up from the
+  // innermost outwards.
   const Dict& metadata_of(const std::string& path) const {
     static const Dict none;
     std::string saved_path = join_paths(scope_.name, path);
@@ -110,7 +140,9 @@ class ModuleMatcher {
     return found != metadata_.end() ? *found->second : none;
   }
 
-  // What the module would call a saved name that it has no key for, so that its hooks find it.
+  // For a saved name that is none of the module's keys, the key under which its hooks should see
+  // it: with the wrappers that the nearest submodule has in the target. Nothing if it lies outside
+  // the module.
   std::optional<std::string> key_for(const std::string& name, const std::string& bare_scope) const {
     if (!through_wrappers() || exact_owners_.contains(parent_name(name))) {
       return is_under(name, scope_.name) ? std::optional(below(name, scope_.name)) : std::nullopt;
@@ -151,7 +183,7 @@ class ModuleMatcher {
     return state;
   }
 
-  // A hook may have moved the tensor that lies under `key` there from another.
+  // Records a rename, if a hook has moved the tensor under `key` there from another key.
   void note_source(const std::string& key, const Value& tensor) {
     const auto own = given_.find(key);
     if (!tensor.is<StoredTensor>() || (own != given_.end() && *own->second->value == tensor))
@@ -192,6 +224,19 @@ class ModuleMatcher {
     }
   }
 
+  // For a module whose code may look at any tensor: fills all that has been matched since the last
+  // call, in one plan. Once the load is bound to fail, it leaves the target alone.
+  void catch_up() {
+    if (is_hopeless_ || !matching_.mismatch.empty()) return;
+    std::list<Binding>& all = matching_.bindings;
+    std::vector<Binding*> fresh;
+    const auto count = static_cast<std::ptrdiff_t>(all.size() - caught_up_);
+    for (auto binding = std::prev(all.end(), count); binding != all.end(); ++binding)
+      fresh.push_back(&*binding);
+    is_hopeless_ = !load_ahead(fresh, matching_, context_, EarlyRead::with_others);
+    caught_up_ = all.size();
+  }
+
   void hand_over(const Dict& state) {
     const auto request = [&](const std::string& key, const Value& target,
                              const std::string& given_key, const Value& source) {
@@ -213,7 +258,7 @@ class ModuleMatcher {
                         fail<FormatError>("a hook cannot read a tensor: {}", defect);
                       context.fill(*entry, target);
                     },
-                    CatchUp(matching_, context_),
+                    [this] { catch_up(); },
                     [&](const std::string& name) { return context_.policy.keeps(name); },
                     *keys_,
                     errors_};
@@ -249,6 +294,7 @@ class ModuleMatcher {
     for (const auto& request : requests) bind(request.first, request.second, state);
     for (const auto& request : requests) state.erase(request.first);
 
+    // What is left goes to the child that its key starts with, or else is unexpected.
     std::unordered_map<std::string, Dict> shares;
     for (const auto& child : parts.children) shares[prefix + child.first];
     for (DictItem& item : state) {
@@ -277,14 +323,19 @@ class ModuleMatcher {
   PathsByBareForm own_paths_;
   PathsByBareForm saved_paths_;
   std::unordered_map<std::string, const Dict*> metadata_;
-  // In the checkpoint, the paths of the modules that have a name there exactly as they spell it.
+  // The modules that have a key which the checkpoint spells exactly as they do, wrappers and all.
   std::unordered_set<std::string_view> exact_owners_;
+  // The node behind each key of the state dict that gather() made.
   std::unordered_map<std::string, Node*> given_;
   std::unordered_map<EntryPtr, const Node*> given_by_entry_;
   std::vector<Renamed> renamed_;
+  // Bindings without an entry, by key. They count as missing unless a hook takes them off the list.
   std::vector<std::pair<std::string, Binding>> unmet_;
   std::shared_ptr<IncompatibleKeys> keys_ = std::make_shared<IncompatibleKeys>();
   std::vector<std::string> errors_;
+  // How many of the matching's bindings catch_up() has dealt with.
+  std::size_t caught_up_ = 0;
+  bool is_hopeless_ = false;
 };
 
 }  // namespace

@@ -2,16 +2,16 @@
 
 #include <shardwright/module.h>
 
+#include "runtime/names/match/saved_index.h"
 #include "runtime/state/target/hosted.h"
 #include "runtime/state/target/matching.h"
-#include "runtime/state/target/saved_index.h"
 
 namespace shardwright {
 
 /// A module of the target, and the nodes that were matched to the keys of its state dict.
 struct ModuleScope {
   std::string name;
-  /// One of these.
+  /// Exactly one of these two is set.
   Module* module = nullptr;
   HostedModule* hosted = nullptr;
   std::vector<std::pair<std::string, SavedIndex::Node*>> keys;

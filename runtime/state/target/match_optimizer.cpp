@@ -3,183 +3,191 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 
-#include "runtime/state/target/optimizer_pairing.h"
-#include "runtime/state/target/target_attributes.h"
+#include "runtime/names/match/target_attributes.h"
+#include "shard/any_tensor.h"
 #include "shard/fail.h"
-#include "shard/tree.h"
+#include "shard/labels.h"
 
 namespace shardwright {
 namespace {
 
-struct StateMatcher {
-  void match(const OptimizerPairing::Pair& pair, const Value* parameter) {
-    const Value& key = pair.parameter.key;
-    const std::string name = child_name(state_name, key);
-    if (context.policy.keeps(state_name) || context.policy.keeps(name)) {
-      matching.report.kept.push_back(name);
-    } else if (!pair.saved_key) {
-      note_missing({name, "optimizer state"}, matching, context.policy);
-    } else if (pair.saved_state != nullptr) {
-      fill(name, pair, join_name(saved_state_name, *pair.saved_key), parameter);
-    } else if (state.contains(key)) {
-      never_stepped.push_back(name);
-      matching.finishers.emplace_back([&all = state, key] { all.erase(key); });
+class OptimizerMatcher {
+ public:
+  OptimizerMatcher(const TargetOptimizer& optimizer, const ModelEvidence& models,
+                   const MatchContext& context, MatchResults& results)
+      : optimizer_(optimizer), models_(models), context_(context), results_(results) {}
+
+  void run() {
+    mark_saved_nodes();
+    const ParameterPairs parameters = pair_parameters(optimizer_, models_);
+    if (!parameters.fault.empty()) return matching_.mismatch.other.push_back(parameters.fault);
+    const StatePairs pairs = pair_state(optimizer_, parameters.positions, context_.policy);
+    if (!pairs.fault.empty()) return matching_.mismatch.other.push_back(pairs.fault);
+
+    for (const StatePair& entry : pairs.own_entries) match_state(entry, nullptr, {});
+    const Value* hint = hints_.find(attribute::kRequiredState);
+    const List required = hint != nullptr ? hint->as<List>() : List();
+    for (std::size_t i = 0; i < pairs.of_parameters.size(); ++i)
+      match_state(pairs.of_parameters[i], parameters.tensors[i], required);
+    match_groups(pairs);
+
+    if (parameters.is_unchecked && !in_file_.state.empty()) {
+      matching_.report.warnings.push_back(
+          fmt::format("{} is matched by position, so the target optimizer's parameters must be in "
+                      "the saved order",
+                      printable(state_name_)));
+    }
+    if (!never_stepped_.empty()) {
+      matching_.report.warnings.push_back(
+          fmt::format("never stepped before the save, and so cleared: {}",
+                      fmt::join(summarise_names(never_stepped_, 3), "; ")));
     }
   }
 
-  void fill(const std::string& name, const OptimizerPairing::Pair& pair,
-            const std::string& saved_name, const Value* parameter) {
+ private:
+  // Saved state that no rank takes belongs to a parameter that has been frozen since, and is no
+  // error. An empty dict there holds nothing, and so is not even worth reporting as unused.
+  void mark_saved_nodes() {
+    for (SavedIndex::Node* node : in_file_.group_nodes) models_.saved.take(*node);
+    for (const auto& [key, tops] : in_file_.state_nodes) {
+      for (SavedIndex::Node* top : tops) {
+        for (SavedIndex::Node& node : models_.saved.subtree(*top)) {
+          node.is_spare = true;
+          node.is_taken = node.is_taken || (node.is_leaf && node.value->is<Dict>());
+        }
+      }
+    }
+  }
+
+  // For something of the target's that the checkpoint lacks.
+  void keep_or_miss(const std::string& name, const char* form) {
+    if (context_.policy.keeps(name)) return matching_.report.kept.push_back(name);
+    note_missing({name, form}, matching_, context_.policy);
+  }
+
+  // `parameter` is the target's tensor, or null. `required` has the keys without which the
+  // optimizer could not use the state.
+  void match_state(const StatePair& pair, const Value* parameter, const List& required) {
+    const std::string name = child_name(state_name_, pair.key);
+    if (pair.saved_state != nullptr) {
+      for (SavedIndex::Node* node : in_file_.state_nodes.at(*pair.saved_key))
+        models_.saved.take(*node);
+    }
+    if (context_.policy.keeps(state_name_) || context_.policy.keeps(name)) {
+      matching_.report.kept.push_back(name);
+    } else if (!pair.saved_key) {
+      note_missing({name, kStateForm}, matching_, context_.policy);
+    } else if (pair.saved_state != nullptr) {
+      fill_state(name, pair, parameter, required);
+    } else if (state_.contains(pair.key)) {
+      never_stepped_.push_back(name);
+      matching_.finishers.emplace_back([&state = state_, key = pair.key] { state.erase(key); });
+    }
+  }
+
+  // What both sides have is loaded in place, what only the checkpoint has gets new memory, and what
+  // only the target has stays. The target sees none of that until the finishers run.
+  void fill_state(const std::string& name, const StatePair& pair, const Value* parameter,
+                  const List& required) {
     const Value& saved = *pair.saved_state;
-    const Value& key = pair.parameter.key;
-    const Value* own = state.find(key);
+    const std::string saved_name = join_name(join_name(in_file_.name, "state"), *pair.saved_key);
+    const Value* own = state_.find(pair.key);
     const bool are_dicts = own != nullptr && own->is<Dict>() && saved.is<Dict>();
     const Dict held = are_dicts ? own->as<Dict>() : Dict();
-    Value unheld = saved;
-    Dict unsaved;
+    Value only_saved = saved;
+    Dict only_held;
     for (const DictItem& item : held) {
-      if (!unheld.as<Dict>().erase(item.key)) unsaved[item.key] = item.value;
+      if (!only_saved.as<Dict>().erase(item.key)) only_held[item.key] = item.value;
     }
-    std::vector<std::string> needed = pair.lacks;
-    for (const Value& part : required_parts) {
-      if (saved.is<Dict>() && !saved.as<Dict>().contains(part) &&
-          std::ranges::count(needed, key_name(part)) == 0) {
-        needed.push_back(key_name(part));
-      }
-    }
-    std::vector<std::string> lacking = needed;
-    for (const DictItem& item : unsaved) {
-      if (std::ranges::count(lacking, key_name(item.key)) == 0)
-        lacking.push_back(key_name(item.key));
-    }
-    for (const std::string& part : lacking) {
-      // No policy can allow half a state, which the optimizer could not step with.
-      if (!unsaved.contains(part) && std::ranges::count(needed, part) > 0) {
-        matching.mismatch.missing.push_back({join_name(name, part), "optimizer state"});
-      } else if (context.policy.keeps(join_name(name, part))) {
-        matching.report.kept.push_back(join_name(name, part));
-      } else {
-        note_missing({join_name(name, part), "optimizer state"}, matching, context.policy);
-      }
-    }
+    note_lacking_parts(name, pair, required, only_held);
 
     const auto fresh =
         std::make_shared<Value>(own != nullptr && !are_dicts
                                     ? *own
-                                    : allocate_state(name, saved_name, std::move(unheld), parameter,
-                                                     *context.allocator, matching.mismatch));
+                                    : allocate(name, saved_name, std::move(only_saved), parameter));
     for (const DictItem& item : held) {
-      if (!unsaved.contains(item.key)) fresh->as<Dict>()[item.key] = item.value;
+      if (!only_held.contains(item.key)) fresh->as<Dict>()[item.key] = item.value;
     }
-    replacer.replace(name, *fresh, saved_name, saved);
-    matching.finishers.emplace_back([&all = state, key, fresh, unsaved] {
-      for (const DictItem& item : unsaved) fresh->as<Dict>()[item.key] = item.value;
-      all[key] = std::move(*fresh);
+    results_.replacer.replace(name, *fresh, saved_name, saved);
+    matching_.finishers.emplace_back([&state = state_, key = pair.key, fresh, only_held] {
+      for (const DictItem& item : only_held) fresh->as<Dict>()[item.key] = item.value;
+      state[key] = std::move(*fresh);
     });
   }
 
-  std::string state_name;
-  std::string saved_state_name;
-  Dict& state;
-  Replacer& replacer;
-  const MatchContext& context;
-  Matching& matching;
-  List required_parts;
-  std::vector<std::string> never_stepped;
-};
-
-// State that no rank takes belongs to a parameter that has been frozen since, and is no error.
-void mark_nodes(const OptimizerInFile& in_file, SavedIndex& saved) {
-  for (SavedIndex::Node* node : in_file.group_nodes) saved.take(*node);
-  for (const auto& item : in_file.state_nodes) {
-    for (SavedIndex::Node* top : item.second) {
-      for (SavedIndex::Node& node : saved.subtree(*top)) {
-        node.is_spare = true;
-        node.is_taken = node.is_taken || (node.is_leaf && node.value->is<Dict>());
+  void note_lacking_parts(const std::string& name, const StatePair& pair, const List& required,
+                          const Dict& only_held) {
+    std::vector<std::string> lacking = pair.lacks;
+    const auto add = [&](const Value& key) {
+      if (std::ranges::count(lacking, key_name(key)) == 0) lacking.push_back(key_name(key));
+    };
+    for (const Value& key : required) {
+      if (pair.saved_state->is<Dict>() && !pair.saved_state->as<Dict>().contains(key)) add(key);
+    }
+    const std::size_t needed = lacking.size();
+    for (const DictItem& item : only_held) add(item.key);
+    for (std::size_t i = 0; i < lacking.size(); ++i) {
+      // If neither side has a needed part, no policy can allow it: the optimizer could not step.
+      if (i < needed && !only_held.contains(lacking[i])) {
+        matching_.mismatch.missing.push_back({join_name(name, lacking[i]), kStateForm});
+      } else {
+        keep_or_miss(join_name(name, lacking[i]), kStateForm);
       }
     }
   }
-}
 
-// Adds the target's own entries that were not saved, which PyTorch's loader clears too.
-std::vector<OptimizerPairing::Pair> own_entries_of(const Dict& state,
-                                                   const OptimizerPairing& pairing) {
-  std::vector<OptimizerPairing::Pair> entries = pairing.own_entries;
-  if (state.empty()) return entries;
-  std::unordered_set<std::string> paired;
-  for (const auto& pair : pairing.pairs) paired.insert(key_name(pair.parameter.key));
-  for (const auto& pair : entries) paired.insert(key_name(pair.parameter.key));
-  for (const DictItem& item : state) {
-    if (!item.key.is<std::string>() || paired.contains(item.key.as<std::string>())) continue;
-    OptimizerPairing::Pair& pair = entries.emplace_back();
-    pair.parameter.key = item.key;
-    pair.saved_key = item.key.as<std::string>();
+  // `saved` with new memory, in the saved dtype, in the place of each tensor. Those that have the
+  // parameter's shape are sharded and placed as it is.
+  Value allocate(const std::string& name, const std::string& saved_name, Value saved,
+                 const Value* parameter) {
+    walk(saved, [&](const std::string& path, Value& node) {
+      if (!is_tensor(node)) return true;
+      const EntryPtr entry = entry_of(node);
+      const std::string tensor_name = join_name(name, path);
+      const bool is_alike = parameter != nullptr && shape_of(*parameter) == entry->shape;
+      if (parameter != nullptr && !is_alike && is_moment(path)) {
+        matching_.mismatch.misfits.push_back({tensor_name, join_name(saved_name, path),
+                                              form_of(*parameter), form_of(node),
+                                              "a moment has its parameter's shape"});
+      }
+      const profile::Labelled labelled({.tensor = tensor_name});
+      node = context_.allocator->allocate_for(*entry,
+                                              is_alike && path != "step" ? parameter : nullptr);
+      return false;
+    });
+    return saved;
   }
-  return entries;
-}
 
-void match_groups(const std::string& name, Dict& optimizer, const OptimizerInFile& in_file,
-                  const OptimizerPairing& pairing, const OptimizerMatching& how) {
-  const std::string groups_name = join_name(name, "param_groups");
-  if (in_file.has_settings) {
-    const bool is_object = std::as_const(optimizer).attributes().contains(attribute::kParameters);
-    how.schedules.note_regrouping({name, is_object, in_file.groups.as<List>(), pairing.sources});
-    how.replacer.replace(groups_name, optimizer.at("param_groups"),
-                         join_name(in_file.name, "param_groups"), pairing.groups);
-  } else if (how.models.context.policy.keeps(groups_name)) {
-    how.matching.report.kept.push_back(groups_name);
-  } else {
-    note_missing({groups_name, "list"}, how.matching, how.models.context.policy);
+  void match_groups(const StatePairs& pairs) {
+    const std::string name = join_name(optimizer_.name, "param_groups");
+    if (!in_file_.has_settings) return keep_or_miss(name, "list");
+    results_.schedules.note_regrouping({optimizer_.name, hints_.contains(attribute::kParameters),
+                                        in_file_.groups.as<List>(), pairs.sources});
+    results_.replacer.replace(name, optimizer_.dict->at("param_groups"),
+                              join_name(in_file_.name, "param_groups"), pairs.groups);
   }
-}
+
+  static constexpr const char* kStateForm = "optimizer state";
+
+  const TargetOptimizer& optimizer_;
+  const ModelEvidence& models_;
+  const MatchContext& context_;
+  MatchResults& results_;
+  Matching& matching_ = results_.matching;
+  const OptimizerInFile& in_file_ = optimizer_.in_file;
+  const Dict& hints_ = std::as_const(*optimizer_.dict).attributes();
+  Dict& state_ = optimizer_.dict->at("state").as<Dict>();
+  const std::string state_name_ = join_name(optimizer_.name, "state");
+  std::vector<std::string> never_stepped_;
+};
 
 }  // namespace
 
-void match_optimizer(const std::string& name, Dict& optimizer, const Parameters& wanted,
-                     const OptimizerInFile& in_file, const OptimizerMatching& how) {
-  const MatchContext& context = how.models.context;
-  std::vector<std::string>& faults = how.matching.mismatch.other;
-  mark_nodes(in_file, how.models.saved);
-  const ParameterPairs parameters = pair_parameters(name, optimizer, wanted, in_file, how.models);
-  if (!parameters.fault.empty()) return faults.push_back(parameters.fault);
-  const OptimizerPairing pairing = pair_optimizers(name, optimizer.at("param_groups"), wanted,
-                                                   in_file, parameters, context.policy);
-  std::ranges::copy(pairing.faults, std::back_inserter(faults));
-  if (!pairing.faults.empty()) return;
-
-  StateMatcher matcher{join_name(name, "state"),
-                       join_name(in_file.name, "state"),
-                       optimizer.at("state").as<Dict>(),
-                       how.replacer,
-                       context,
-                       how.matching};
-  const auto match = [&](const OptimizerPairing::Pair& pair, const Value* parameter) {
-    if (pair.saved_key && pair.saved_state != nullptr) {
-      for (SavedIndex::Node* node : in_file.state_nodes.at(*pair.saved_key))
-        how.models.saved.take(*node);
-    }
-    matcher.match(pair, parameter);
-  };
-  for (const auto& entry : own_entries_of(matcher.state, pairing)) match(entry, nullptr);
-  if (const Value* parts = std::as_const(optimizer).attributes().find(attribute::kRequiredState))
-    matcher.required_parts = parts->as<List>();
-  for (std::size_t i = 0; i < pairing.pairs.size(); ++i)
-    match(pairing.pairs[i], parameters.tensors[i]);
-  match_groups(name, optimizer, in_file, pairing, how);
-
-  std::vector<std::string>& warnings = how.matching.report.warnings;
-  if (parameters.is_unchecked && !in_file.state.empty()) {
-    warnings.push_back(
-        fmt::format("{} is matched by position, so the target optimizer's parameters must be in "
-                    "the saved order",
-                    printable(matcher.state_name)));
-  }
-  if (!matcher.never_stepped.empty()) {
-    warnings.push_back(fmt::format("never stepped before the save, and so cleared: {}",
-                                   fmt::join(summarise_names(matcher.never_stepped, 3), "; ")));
-  }
+void match_optimizer(const TargetOptimizer& optimizer, const ModelEvidence& models,
+                     const MatchContext& context, MatchResults& results) {
+  OptimizerMatcher(optimizer, models, context, results).run();
 }
 
 }  // namespace shardwright

@@ -3,61 +3,42 @@
 #include <unordered_set>
 #include <utility>
 
+#include "runtime/names/match/target_attributes.h"
 #include "runtime/names/match/wrappers.h"
-#include "runtime/names/policy/scaled_weights.h"
+#include "runtime/names/scales/scaled_weights.h"
 #include "runtime/state/target/growing_state.h"
-#include "runtime/state/target/leaf_sorter.h"
+#include "runtime/state/target/leftovers.h"
 #include "runtime/state/target/match_module.h"
 #include "runtime/state/target/match_optimizer.h"
 #include "runtime/state/target/pickled_arrays.h"
-#include "runtime/state/target/target_attributes.h"
 #include "shard/any_tensor.h"
-#include "shard/components.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
-#include "shard/twin_names.h"
 
 namespace shardwright {
 namespace {
 
 using Node = SavedIndex::Node;
 
-bool holds_stateful(const Value& value) {
-  bool found = value.is<StatefulPtr>() || value.is<PerRank>();
-  for_each_child(value,
-                 [&](const Value&, const Value& child) { found = found || holds_stateful(child); });
-  return found;
-}
-
 // Whatever lies in a growing state may grow too, except the state of a module or an optimizer.
 bool may_grow(const Value& value, bool parent_may_grow) {
   const auto* dict = value.get_if<Dict>();
   if (dict == nullptr) return parent_may_grow;
   return dict->attributes().contains(attribute::kMayGrow) ||
-         (parent_may_grow && !dict->attributes().contains("_metadata") && !is_optimizer(*dict));
+         (parent_may_grow && !dict->attributes().contains(kMetadataAttribute) &&
+          !is_optimizer(*dict));
 }
 
 bool gains_values(const Value& value) {
   return value.is<Dict>() && value.as<Dict>().attributes().contains(attribute::kGainsValues);
 }
 
-const Dict* as_per_rank(const Value& value) {
-  const auto* dict = value.get_if<Dict>();
-  return dict != nullptr && dict->kind() == Dict::Kind::per_rank ? dict : nullptr;
-}
-
-// What the matchers of one load all add to.
-struct Results {
-  explicit Results(const MatchContext& context) : replacer(context, matching, schedules) {}
-
-  Matching matching;
-  Schedules schedules{matching.mismatch};
-  Replacer replacer;
-};
-
+// First add() walks the target, and lists the names to look for. Then match_all() looks them all up
+// at once, since a name can be paired through wrappers only in view of the others, and deals with
+// each by its kind.
 class TargetMatcher {
  public:
-  TargetMatcher(const MatchContext& context, const Value& saved, Results& results)
+  TargetMatcher(const MatchContext& context, const Value& saved, MatchResults& results)
       : context_(context),
         saved_(saved),
         results_(results),
@@ -89,40 +70,37 @@ class TargetMatcher {
   }
 
  private:
-  // A name to look for.
-  struct Want {
+  // A part of the target to look for in the checkpoint. Its name is at the same position of
+  // `names_`.
+  struct Lookup {
     enum class Kind : char {
       value,
       // A plain value in a growing container, which the checkpoint need not have.
       optional_value,
-      // A growing container, whose items are wanted one by one.
+      // A container whose items are looked for one by one, and which may then grow.
       container,
+      // A key of a module's state dict, which the module's hooks get to see.
       module_key,
     };
     Kind kind = Kind::value;
     Value* value = nullptr;
     bool may_grow = false;
+    // For a module's key: the module's position in `scopes_`, and the key.
     std::size_t scope = 0;
     std::string key;
+    // What was found, if anything.
     Node* node = nullptr;
   };
 
-  struct ListingOptimizer {
-    std::string name;
-    Dict* dict = nullptr;
-    Parameters parameters;
-    OptimizerInFile in_file;
-  };
-
-  // A module's own code may have its tensors filled at once, so modules come last, when all else is
-  // known to fit. But where a key of theirs is not in the checkpoint, a hook may rename a
-  // parameter, which the optimizers must know first.
+  // A module's hooks may have its tensors filled at once, which cannot be undone. So modules come
+  // last, when all else is known to fit. But if the checkpoint lacks one of their keys, a hook may
+  // rename a parameter, and the optimizers must know of that. Then modules come first.
   void match_all(const std::function<void()>& check_values) {
     find_optimizers();
     match_names();
     const bool may_rename =
-        !optimizers_.empty() && std::ranges::any_of(wants_, [](const Want& one) {
-          return one.kind == Want::Kind::module_key && one.node == nullptr;
+        !optimizers_.empty() && std::ranges::any_of(lookups_, [](const Lookup& one) {
+          return one.kind == Lookup::Kind::module_key && one.node == nullptr;
         });
     if (may_rename) match_modules(false);
     match_optimizers();
@@ -133,9 +111,9 @@ class TargetMatcher {
     sorter_.sort(names_);
   }
 
-  void want(std::string name, Want wanted) {
+  void look_for(std::string name, Lookup wanted) {
     names_.push_back(std::move(name));
-    wants_.push_back(std::move(wanted));
+    lookups_.push_back(std::move(wanted));
   }
 
   void add_items(const std::string& name, Dict& dict, bool grows) {
@@ -153,7 +131,8 @@ class TargetMatcher {
     }
   }
 
-  // For an optimizer that does not list its parameters, in the target or in the checkpoint.
+  // Has an optimizer matched name by name, like any dict. This is for one whose groups do not list
+  // their parameters, in the target or in the checkpoint.
   void add_by_names(const std::string& name, Dict& optimizer) {
     sorter_.note_optimizer(name);
     for (const char* key : {"state", "param_groups"})
@@ -161,31 +140,34 @@ class TargetMatcher {
   }
 
   void add_object(const std::string& name, Stateful& object) {
-    const auto want_key = [&](const std::string& key, Value* value) {
-      want(join_name(name, key), {Want::Kind::module_key, value, false, scopes_.size(), key});
+    const auto look_for_key = [&](const std::string& key, Value* value) {
+      look_for(join_name(name, key), {Lookup::Kind::module_key, value, false, scopes_.size(), key});
     };
     if (auto* module = dynamic_cast<Module*>(&object)) {
       for (DictItem& item : module_states_.emplace_back(module->state_dict()))
-        want_key(key_name(item.key), &item.value);
+        look_for_key(key_name(item.key), &item.value);
       scopes_.push_back({name, module});
     } else if (auto* hosted = dynamic_cast<HostedModule*>(&object)) {
-      for (const std::string& key : hosted->keys()) want_key(key, nullptr);
+      for (const std::string& key : hosted->keys()) look_for_key(key, nullptr);
       scopes_.push_back({name, nullptr, hosted});
     } else {
       add_items(name, replacer_.borrow_state(object).as<Dict>(), false);
     }
   }
 
+  // Whether a value is looked for under its own name, and not item by item. That holds for tensors,
+  // for what the policy keeps, and for most values that have nothing to be loaded in place.
   bool is_matched_whole(const std::string& name, const Value& value, bool grows) const {
     if (is_tensor(value) || value.is<PerRank>() || context_.policy.keeps(name)) return true;
     if (const auto* dict = value.get_if<Dict>())
-      return dict->empty() || (!has_live_parts(value) && (grows || twin_name(*dict)));
+      return dict->empty() || (!has_live_parts(value) && (grows || find_name_collision(*dict)));
     // A scheduler's rates may be tensors, and must still follow their groups.
     const bool is_rearranged =
         is_setting_by_group(last_component(name)) || (grows && context_.policy.may_resize(name));
     const bool is_saved_whole =
         !leaves_with_arrays_.empty() && leaves_with_arrays_.contains(without_wrappers(name));
-    return !has_live_parts(value) || ((is_rearranged || is_saved_whole) && !holds_stateful(value));
+    return !has_live_parts(value) ||
+           ((is_rearranged || is_saved_whole) && !any_node(value, is_stateful));
   }
 
   void add(const std::string& name, Value& value, bool parent_grows, bool is_optional = true) {
@@ -194,22 +176,22 @@ class TargetMatcher {
     if (dict != nullptr) results_.schedules.note_state(name, *dict);
     if (is_matched_whole(name, value, grows)) {
       is_optional = is_optional && parent_grows && !has_live_parts(value);
-      return want(name,
-                  {is_optional ? Want::Kind::optional_value : Want::Kind::value, &value, grows});
+      return look_for(
+          name, {is_optional ? Lookup::Kind::optional_value : Lookup::Kind::value, &value, grows});
     }
     if (const auto* object = value.get_if<StatefulPtr>()) {
       if (!*object) fail<UsageError>("{} is a null pointer", quote(name));
       return add_object(name, **object);
     }
     if (grows || value.is<Object>() || gains_values(value))
-      want(name, {Want::Kind::container, &value, grows});
+      look_for(name, {Lookup::Kind::container, &value, grows});
     if (dict != nullptr) return add_items(name, *dict, grows);
     for_each_child(
         value, [&](const Value& key, Value& child) { add(child_name(name, key), child, grows); });
   }
 
   void find_optimizers() {
-    for (ListingOptimizer& optimizer : std::exchange(optimizers_, {})) {
+    for (TargetOptimizer& optimizer : std::exchange(optimizers_, {})) {
       auto in_file = find_optimizer(optimizer.name, optimizer.dict->at("param_groups"), saved_,
                                     context_.policy);
       if (in_file) {
@@ -230,9 +212,9 @@ class TargetMatcher {
     }
     const std::vector<Node*> nodes = saved_.match(names_, context_.policy.matches_wrappers());
     for (std::size_t i = 0; i < nodes.size(); ++i) {
-      Want& wanted = wants_[i];
+      Lookup& wanted = lookups_[i];
       wanted.node = nodes[i];
-      if (wanted.kind == Want::Kind::container) continue;
+      if (wanted.kind == Lookup::Kind::container) continue;
       if (nodes[i] != nullptr) {
         saved_.take(*nodes[i]);
         if (nodes[i]->is_ambiguous) {
@@ -240,7 +222,7 @@ class TargetMatcher {
               fmt::format("two paths in the checkpoint have the name {}", quote(nodes[i]->name)));
         }
       }
-      if (wanted.kind == Want::Kind::module_key) {
+      if (wanted.kind == Lookup::Kind::module_key) {
         scopes_[wanted.scope].keys.emplace_back(wanted.key, nodes[i]);
         if (nodes[i] != nullptr && wanted.key.ends_with("_extra_state"))
           replacer_.note_kinds_under(names_[i], nodes[i]->name);
@@ -250,16 +232,17 @@ class TargetMatcher {
     }
   }
 
+  // Runs the modules' hooks, and records the names from which they load renamed tensors.
   void match_modules(bool are_optimizers_matched) {
     std::unordered_map<std::string, const Node*> sources;
     for (const ModuleScope& scope : scopes_) {
       for (Renamed& renamed : match_module(scope, saved_, context_, matching_))
         sources.emplace(std::move(renamed.name), renamed.saved);
     }
-    for (std::size_t i = 0; i < wants_.size() && !sources.empty(); ++i) {
+    for (std::size_t i = 0; i < lookups_.size() && !sources.empty(); ++i) {
       const auto source = sources.find(names_[i]);
-      if (source == sources.end() || source->second == wants_[i].node) continue;
-      wants_[i].node = &saved_.nodes()[source->second - saved_.nodes().data()];
+      if (source == sources.end() || source->second == lookups_[i].node) continue;
+      lookups_[i].node = &saved_.nodes()[source->second - saved_.nodes().data()];
       if (are_optimizers_matched && is_optimized(names_[i])) {
         matching_.mismatch.other.push_back(fmt::format(
             "a hook loads {} from {}, though the checkpoint has both, and optimizer state cannot "
@@ -269,9 +252,10 @@ class TargetMatcher {
     }
   }
 
+  // Whether a saved optimizer has state for the tensor of this name.
   bool is_optimized(const std::string& name) const {
     const std::string bare = without_wrappers(name);
-    return std::ranges::any_of(optimizers_, [&](const ListingOptimizer& optimizer) {
+    return std::ranges::any_of(optimizers_, [&](const TargetOptimizer& optimizer) {
       return std::ranges::any_of(optimizer.in_file.state_nodes, [&](const auto& item) {
         return ends_in(bare, without_wrappers(item.first));
       });
@@ -281,34 +265,34 @@ class TargetMatcher {
   void match_optimizers() {
     if (optimizers_.empty() && !sorter_.has_optimizers()) return;
     std::vector<ModelTensor> tensors;
-    for (std::size_t i = 0; i < wants_.size(); ++i) {
-      const Want& wanted = wants_[i];
+    for (std::size_t i = 0; i < lookups_.size(); ++i) {
+      const Lookup& wanted = lookups_[i];
       if (wanted.value == nullptr || is_tensor(*wanted.value)) {
         tensors.push_back({names_[i], wanted.value, wanted.node});
-      } else if (wanted.kind != Want::Kind::container) {
+      } else if (wanted.kind != Lookup::Kind::container) {
         results_.schedules.note_rates(names_[i], *wanted.value);
       }
     }
-    const OptimizerMatching how{ModelEvidence{tensors, saved_, context_}, replacer_,
-                                results_.schedules, matching_};
-    for (ListingOptimizer& optimizer : optimizers_)
-      match_optimizer(optimizer.name, *optimizer.dict, optimizer.parameters, optimizer.in_file,
-                      how);
+    const ModelEvidence models{tensors, saved_, context_.catalog, context_.policy};
+    for (const TargetOptimizer& optimizer : optimizers_)
+      match_optimizer(optimizer, models, context_, results_);
   }
 
   void match_plain_values() {
-    for (std::size_t i = 0; i < wants_.size(); ++i) {
-      const Want& wanted = wants_[i];
-      if (wanted.kind == Want::Kind::module_key || wanted.kind == Want::Kind::container) continue;
+    for (std::size_t i = 0; i < lookups_.size(); ++i) {
+      const Lookup& wanted = lookups_[i];
+      if (wanted.kind == Lookup::Kind::module_key || wanted.kind == Lookup::Kind::container)
+        continue;
       if (!is_tensor(*wanted.value)) {
         match_value(names_[i], wanted);
       } else if (wanted.may_grow && !context_.policy.keeps(names_[i])) {
         results_.schedules.check_tensor(names_[i], *wanted.value);
       }
     }
-    for (std::size_t i = wants_.size(); i-- > 0;) {
-      const Want& wanted = wants_[i];
-      if (wanted.kind != Want::Kind::container) continue;
+    // Backwards, so that inner containers grow before outer ones.
+    for (std::size_t i = lookups_.size(); i-- > 0;) {
+      const Lookup& wanted = lookups_[i];
+      if (wanted.kind != Lookup::Kind::container) continue;
       if (wanted.value->is<Object>() && wanted.node != nullptr && wanted.node->value->is<Object>())
         replacer_.note_record(names_[i], wanted.value, *wanted.node->value);
       if (wanted.may_grow) {
@@ -339,7 +323,7 @@ class TargetMatcher {
     }
   }
 
-  void match_value(const std::string& name, const Want& wanted) {
+  void match_value(const std::string& name, const Lookup& wanted) {
     Value& target = *wanted.value;
     Node* node = wanted.node;
     if (context_.policy.keeps(name)) {
@@ -347,7 +331,7 @@ class TargetMatcher {
     } else if (node == nullptr) {
       // Several formats drop an empty dict, and nothing is lost with it.
       if (target.is<Dict>() && target.as<Dict>().empty()) return;
-      if (wanted.kind == Want::Kind::optional_value) return growing_.note_absent(target);
+      if (wanted.kind == Lookup::Kind::optional_value) return growing_.note_absent(target);
       note_missing({name, form_of(target)}, matching_, context_.policy);
     } else if (const Dict* by_rank = as_per_rank(*node->value); by_rank && target.is<PerRank>()) {
       match_per_rank(name, target, *node, *by_rank);
@@ -391,17 +375,18 @@ class TargetMatcher {
 
   const MatchContext& context_;
   SavedIndex saved_;
-  Results& results_;
+  MatchResults& results_;
   Matching& matching_;
   Replacer& replacer_;
   GrowingState growing_{saved_, replacer_, context_, matching_};
-  // The checkpoint has no names below these, since a pickled array is no tensor to it.
+  // The saved leaves that hold pickled NumPy arrays. The index has no names below these, so the
+  // target's values there must be matched whole.
   std::unordered_set<std::string> leaves_with_arrays_;
   std::vector<std::string> names_;
-  std::vector<Want> wants_;
+  std::vector<Lookup> lookups_;
   std::vector<ModuleScope> scopes_;
-  LeafSorter sorter_{saved_, matching_};
-  std::vector<ListingOptimizer> optimizers_;
+  LeftoverSorter sorter_{saved_, matching_};
+  std::vector<TargetOptimizer> optimizers_;
   std::list<Dict> module_states_;
 };
 
@@ -420,7 +405,7 @@ void require_scales(Matching& matching, const MatchContext& context) {
 }  // namespace
 
 Matching match_target(const Target& target, const MatchContext& context) {
-  Results results(context);
+  MatchResults results(context);
   TargetMatcher(context, context.catalog.root, results).run(target);
   results.replacer.finish();
   check_bindings(results.matching, context);

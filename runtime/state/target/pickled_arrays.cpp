@@ -64,11 +64,7 @@ std::optional<PickledArray> parse_pickled_array(const Value& value) {
 }  // namespace
 
 bool holds_pickled_array(const Value& value) {
-  bool found = parse_pickled_array(value).has_value();
-  for_each_child(value, [&](const Value&, const Value& child) {
-    found = found || holds_pickled_array(child);
-  });
-  return found;
+  return any_node(value, [](const Value& node) { return parse_pickled_array(node).has_value(); });
 }
 
 EntryPtr entry_of_pickled_array(const Value& value) {

@@ -2,6 +2,8 @@
 
 #include "shard/entry.h"
 
+// torch.save pickles a NumPy array with its elements inline, so a catalog has it as a foreign
+// object and not as a tensor. A target may still have a tensor in its place.
 namespace shardwright {
 
 /// Whether a value is, or holds, a NumPy array of numbers as pickle writes one.

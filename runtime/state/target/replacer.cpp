@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "formats/common/annex/kind_marks.h"
-#include "runtime/state/target/hyperparameters.h"
 #include "runtime/state/target/pickled_arrays.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -43,6 +42,8 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
     }
     return replace(name, borrow_state(**object), saved_name, saved);
   }
+  // The two values are compared by their paths below `name`. The second walk crosses off the
+  // target's tensors that it meets.
   std::unordered_map<std::string, const Value*> old_nodes;
   std::set<std::string> unmet_tensors;
   walk(std::as_const(target), [&](const std::string& path, const Value& node) {
@@ -55,7 +56,7 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
   });
 
   const auto fresh = std::make_shared<Value>(saved);
-  // Records inside another are built with it.
+  // The path of the latest foreign object. Those inside it are built with it, and need no note.
   std::optional<std::string> record_path;
   walk(*fresh, [&](const std::string& walked, Value& node) {
     const std::string path = is_tensor(saved) ? "" : walked;
@@ -109,6 +110,7 @@ void Replacer::note_record(const std::string& name, const Value* own, const Valu
     matching_.new_records.emplace_back(name, saved);
 }
 
+// Collects the marks by which Python knows that, say, a tensor was a NumPy array.
 void Replacer::find_kinds(const std::string& name, const Value& saved) {
   const auto* dict = saved.get_if<Dict>();
   if (dict == nullptr) return;
@@ -143,13 +145,11 @@ void Replacer::restore_kept_keys(const std::string& name, const Value& old, Valu
   }
 }
 
+// Tied names get the same tensor.
 const Value& Replacer::allocate(const EntryPtr& entry) {
   Value& tensor = allocated_[entry];
   if (tensor.is<None>()) {
-    // A defective entry is refused by name later, whatever size it claims.
-    tensor = entry->defect().empty()
-                 ? context_.allocator->allocate(entry->shape, entry->dtype, nullptr)
-                 : Tensor();
+    tensor = context_.allocator->allocate_for(*entry, nullptr);
     tensor.as<Tensor>().set_role(entry->role);
   }
   return tensor;

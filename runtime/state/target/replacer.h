@@ -3,13 +3,15 @@
 #include <map>
 #include <unordered_map>
 
-#include "runtime/state/target/schedules.h"
+#include "runtime/names/schedules/schedules.h"
+#include "runtime/state/target/matching.h"
 
 namespace shardwright {
 
 using StatefulPtr = std::shared_ptr<Stateful>;
 
-/// Adds to a matching what it takes to put saved structures in the place of a target's values.
+/// Loads the values that are replaced as a whole, such as a list or an optimizer's groups. It
+/// builds the new value on the side, binds the tensors in it, and adds a finisher that swaps it in.
 class Replacer {
  public:
   Replacer(const MatchContext& context, Matching& matching, const Schedules& schedules)
@@ -17,11 +19,12 @@ class Replacer {
     find_kinds("", context.catalog.root);
   }
 
-  /// The state of an object, which gets it back at the end, inner objects before outer ones.
+  /// Takes an object's state dict, for matching. After the load the object gets it back through
+  /// load_state_dict(), inner objects before outer ones.
   Value& borrow_state(Stateful& object);
-  /// Kept values stay, tensors that the target has are filled, and the others get new memory. A
-  /// tensor of the target that `saved` lacks is missing.
-  /// `target` must last until the finishers have run.
+  /// Has `saved` replace `target`, which must last until the finishers have run. Within it, values
+  /// under `keep` stay, tensors that the target has are filled in place, and the others get new
+  /// memory. A tensor of the target that `saved` lacks is missing.
   void replace(const std::string& name, Value& target, const std::string& saved_name,
                const Value& saved);
   /// Notes that a foreign object is to replace `own`, which may be null, unless the two differ only
@@ -29,7 +32,7 @@ class Replacer {
   void note_record(const std::string& name, const Value* own, const Value& saved);
   /// Passes on the kind marks at and below `saved_name`, for a value that a module decodes itself.
   void note_kinds_under(const std::string& name, const std::string& saved_name);
-  /// Comes after all other finishers have been added.
+  /// Call this last: it adds the finishers that give objects their state back.
   void finish();
 
  private:
@@ -44,6 +47,15 @@ class Replacer {
   std::unordered_map<EntryPtr, Value> allocated_;
   // By saved name; see formats/common/annex/kind_marks.h.
   std::map<std::string, Value> kinds_;
+};
+
+/// What all parts of one load's matching add to.
+struct MatchResults {
+  explicit MatchResults(const MatchContext& context) : replacer(context, matching, schedules) {}
+
+  Matching matching;
+  Schedules schedules{matching.mismatch};
+  Replacer replacer;
 };
 
 }  // namespace shardwright

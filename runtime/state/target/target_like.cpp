@@ -1,6 +1,6 @@
 #include <unordered_map>
 
-#include "runtime/jobs/load/load.h"
+#include "runtime/state/target/matching.h"
 #include "shard/any_tensor.h"
 #include "shard/labels.h"
 #include "shard/tree.h"
@@ -13,8 +13,8 @@ Dict tensors_in(const Value& node) {
   Dict kept;
   if (const auto* dict = node.get_if<Dict>()) {
     if (dict->kind() == Dict::Kind::ordered) kept.set_kind(dict->kind());
-    if (const Value* metadata = dict->attributes().find("_metadata")) {
-      kept.attributes()["_metadata"] = *metadata;
+    if (const Value* metadata = dict->attributes().find(kMetadataAttribute)) {
+      kept.attributes()[kMetadataAttribute] = *metadata;
     }
   }
   for_each_child(node, [&](const Value& key, const Value& child) {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "runtime/jobs/write/write_job.h"
-#include "runtime/names/optimizer/param_groups.h"
+#include "runtime/names/optimizer/optimizer.h"
 #include "runtime/state/union/rank_state.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"

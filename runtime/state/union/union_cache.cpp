@@ -3,7 +3,7 @@
 #include <map>
 #include <utility>
 
-#include "runtime/names/optimizer/param_groups.h"
+#include "runtime/names/optimizer/optimizer.h"
 #include "runtime/state/union/rank_state.h"
 #include "shard/binary.h"
 #include "shard/tree.h"

@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "runtime/names/match/mismatch.h"
+#include "runtime/names/advice/mismatch.h"
 #include "runtime/state/union/large_values.h"
 #include "runtime/state/union/union.h"
 #include "shard/any_tensor.h"

@@ -45,8 +45,11 @@ enum class DType : std::uint8_t {
 std::int64_t size_of(DType dtype);
 /// PyTorch's name without "torch.", such as "bfloat16" or "bool".
 std::string_view to_string(DType dtype);
+/// The dtype that to_string() gives this name, if there is one.
 std::optional<DType> parse_dtype(std::string_view name);
+/// Whether elements are real floating-point numbers. Complex and packed types are not.
 bool is_floating_point(DType dtype);
+/// Whether elements are complex numbers.
 bool is_complex(DType dtype);
 
 /// The dtype whose elements are the C++ type T.

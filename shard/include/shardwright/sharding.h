@@ -19,11 +19,14 @@ class Mesh {
   /// Ranks 0 to `size` - 1 in one dimension.
   static Mesh line(int size) { return Mesh(Shape{size}); }
 
+  /// How many ranks lie along each dimension of the grid.
   const Shape& shape() const;
+  /// The members, in row-major order.
   const std::vector<int>& ranks() const;
   /// Where `rank` stands in the grid, or nothing if it is not a member.
   std::optional<Shape> coordinate(int rank) const;
 
+  /// Whether both have the same ranks in the same places.
   friend bool operator==(const Mesh& a, const Mesh& b);
 
  private:
@@ -34,6 +37,7 @@ class Mesh {
 /// Cuts tensor dimension `dim` along one mesh dimension as `torch.chunk` does: parts of
 /// ceil(n / k), so the last ones may be short or empty. A negative `dim` counts from the end.
 struct Shard {
+  /// The dimension of the tensor to cut.
   int dim = 0;
   friend bool operator==(const Shard&, const Shard&) = default;
 };
@@ -43,11 +47,14 @@ struct Replicate {
   friend bool operator==(const Replicate&, const Replicate&) = default;
 };
 
+/// What one dimension of a mesh does with a tensor.
 using Placement = std::variant<Replicate, Shard>;
 
 /// One box of a tensor and a rank that holds it.
 struct RankBox {
+  /// The rank that holds the box.
   int rank = 0;
+  /// The part of the tensor that it holds.
   Box box;
   friend bool operator==(const RankBox&, const RankBox&) = default;
 };
@@ -61,11 +68,13 @@ class Sharding {
   /// or save, a rank need only list its own.
   explicit Sharding(std::vector<RankBox> shards);
 
+  /// Whether this is a mesh with placements, and not an explicit list.
   bool is_regular() const;
-  /// Of a regular sharding only.
+  /// The mesh of a regular sharding. Throws UsageError for an explicit one.
   const Mesh& mesh() const;
+  /// The placements of a regular sharding. An explicit one has none.
   const std::vector<Placement>& placements() const;
-  /// Of an explicit sharding only.
+  /// The list of an explicit sharding. Throws UsageError for a regular one.
   const std::vector<RankBox>& shards() const;
 
   /// The boxes of a tensor of this shape that `rank` holds, empty ones included.
@@ -74,6 +83,7 @@ class Sharding {
   /// sharding the cost follows the result, not the size of the mesh.
   std::vector<RankBox> overlapping(const Shape& shape, const Box& box) const;
 
+  /// Whether both are described alike. A regular sharding never equals an explicit one.
   friend bool operator==(const Sharding& a, const Sharding& b);
 
  private:

@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "tests/runtime/names/policy/catalogs.h"
+#include "tests/runtime/names/catalogs.h"
 #include "tests/support/scratch.h"
 
 namespace shardwright::test {

@@ -1,0 +1,40 @@
+#include "runtime/state/fill/fill.h"
+
+namespace shardwright {
+
+std::vector<Piece> collect_bindings(Engine& engine, const std::list<Binding>& bindings) {
+  std::vector<Piece> pieces;
+  pieces.reserve(bindings.size());
+  for (const Binding& binding : bindings) {
+    if (binding.tied_to != nullptr || binding.is_loaded) continue;
+    engine.collect(*binding.entry, binding.destination(), pieces);
+  }
+  return pieces;
+}
+
+void install_resized(const std::list<Binding>& bindings, Allocator& allocator) {
+  for (const Binding& binding : bindings) {
+    const Value& resized = (binding.tied_to != nullptr ? *binding.tied_to : binding).resized;
+    if (!resized.is<None>()) allocator.install(binding.target, resized);
+  }
+}
+
+void EarlyFiller::fill(std::list<Binding> batch, EarlyRead how) {
+  const std::list<Binding>& bindings = filled_.emplace_back(std::move(batch));
+  Engine& engine = job_.engine();
+  for (const Binding& binding : bindings) engine.set_name(*binding.entry, binding.saved_name);
+  std::vector<Piece> pieces = collect_bindings(engine, bindings);
+  engine.synchronize();  // A hook may have work under way.
+  if (spans_hosts_ && how == EarlyRead::with_others) {
+    job_.fetch_on_demand(std::move(pieces));
+  } else {
+    job_.fetch_alone(std::move(pieces));
+  }
+  install_resized(bindings, allocator_);
+}
+
+void EarlyFiller::serve_others() {
+  if (spans_hosts_) job_.serve_others();
+}
+
+}  // namespace shardwright
