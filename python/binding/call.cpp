@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <deque>
 #include <mutex>
+#include <utility>
 
 #include "runtime/group/communicator.h"
 #include "runtime/jobs/save/flight.h"
@@ -29,49 +30,40 @@ nb::object error_class(const char* name) {
   return nb::module_::import_("shardwright._errors").attr(name);
 }
 
-// Warnings arrive without the GIL, and wait here for the end of the call.
-class WarningQueue {
- public:
-  // Never destroyed, since saves are also waited for at exit.
-  static WarningQueue& instance() {
-    static auto* const queue = new WarningQueue;
-    return *queue;
-  }
-
-  void add(const std::string& warning) {
-    const std::lock_guard lock(mutex_);
-    warnings_.push_back(warning);
-    is_empty_ = false;
-  }
-
-  void log_all() {
-    while (const std::optional<std::string> warning = take()) {
-      try {
-        nb::module_::import_("shardwright._reports").attr("log_warning")(to_text(*warning));
-      } catch (const nb::python_error&) {
-        add(*warning);  // A Ctrl-C during the wait comes out here.
-        throw;
-      }
-    }
-  }
-
- private:
-  std::optional<std::string> take() {
-    if (is_empty_) return std::nullopt;
-    const std::lock_guard lock(mutex_);
-    if (warnings_.empty()) return std::nullopt;
-    std::string warning = std::move(warnings_.front());
-    warnings_.pop_front();
-    is_empty_ = warnings_.empty();
-    return warning;
-  }
-
-  std::mutex mutex_;
-  std::deque<std::string> warnings_;
-  std::atomic<bool> is_empty_ = true;
+// The warnings of asynchronous saves arrive on a thread that does not hold the GIL. They wait here
+// until the end of the call.
+struct WarningQueue {
+  std::mutex mutex;
+  std::deque<std::string> warnings;
 };
 
-// One call of this thread. A hook may make another inside it.
+// Never destroyed, since saves are also waited for at exit.
+WarningQueue& warning_queue() {
+  static auto* const queue = new WarningQueue;
+  return *queue;
+}
+
+void queue_warning(const std::string& warning) {
+  const std::lock_guard lock(warning_queue().mutex);
+  warning_queue().warnings.push_back(warning);
+}
+
+void log_queued_warnings() {
+  std::unique_lock lock(warning_queue().mutex);
+  std::deque<std::string> warnings = std::exchange(warning_queue().warnings, {});
+  lock.unlock();
+  try {
+    for (; !warnings.empty(); warnings.pop_front())
+      nb::module_::import_("shardwright._reports").attr("log_warning")(warnings.front());
+  } catch (const nb::python_error&) {
+    // A pending Ctrl-C is raised by the logging, and must not lose the warnings.
+    for (const std::string& warning : warnings) queue_warning(warning);
+    throw;
+  }
+}
+
+// For the time of one call, gives its group the caller's timeout and has it listen for Ctrl-C.
+// Calls nest, since a module's hook may make another.
 class Call {
  public:
   explicit Call(const Caller& caller)
@@ -96,6 +88,8 @@ class Call {
   bool is_interrupted = false;
 
  private:
+  // The group polls this while it waits or works. It runs Python's signal handlers, which need the
+  // GIL, so it does that only now and then.
   void listen() {
     group_.set_interrupt([this] {
       constexpr std::chrono::milliseconds kInterval(50);
@@ -116,23 +110,23 @@ class Call {
 
 }  // namespace
 
-void without_python(const Caller& caller, const std::function<void()>& work) {
+void run_without_python(const Caller& caller, const std::function<void()>& work) {
   Call call(caller);
   try {
     const nb::gil_scoped_release released;
     work();
   } catch (const Error&) {
-    WarningQueue::instance().log_all();
+    log_queued_warnings();
     if (!call.raised) throw;
     std::rethrow_exception(call.raised);
   }
-  WarningQueue::instance().log_all();
+  log_queued_warnings();
   if (call.is_interrupted) std::rethrow_exception(call.raised);
 }
 
 void log_warnings_of_saves() {
   Flight::log_warnings_with([](const std::string& warning) {
-    if (Py_IsInitialized() != 0) return WarningQueue::instance().add(warning);
+    if (Py_IsInitialized() != 0) return queue_warning(warning);
     std::fprintf(stderr, "shardwright: warning: %s\n", warning.c_str());
   });
 }
@@ -160,7 +154,7 @@ void translate_errors() {
       const Outcome outcome = Outcome::of_current_exception();
       for (const auto& [kind, name] : kErrorClasses) {
         if (kind == outcome.kind)
-          PyErr_SetObject(error_class(name).ptr(), to_text(outcome.text).ptr());
+          PyErr_SetObject(error_class(name).ptr(), nb::cast(outcome.text).ptr());
       }
     } catch (const Cancelled&) {
       PyErr_SetString(error_class("Cancelled").ptr(), "");

@@ -1,4 +1,6 @@
-#include <nanobind/stl/shared_ptr.h>
+// The ranks of a call: groups, their rendezvous over TCP, and the signals of a pre-emption.
+#include <array>
+#include <chrono>
 
 #include <shardwright/preemption.h>
 
@@ -7,33 +9,35 @@
 #include "runtime/group/communicator.h"
 #include "runtime/group/launcher.h"
 #include "runtime/group/socket_channel.h"
-#include "runtime/jobs/save/flight.h"
 
 namespace shardwright::python {
 namespace {
 
-// One channel for the caller, and one for saves that go on behind it.
-class Meeting {
+// Joins ranks by TCP. Each rank makes one, and tells all others its endpoints() by some other
+// means. There are two channels: one for the caller, and one for asynchronous saves.
+class Rendezvous {
  public:
-  using Door = std::tuple<int, nb::bytes>;
+  /// A port, and the secret that a peer must show there.
+  using Endpoint = std::tuple<int, nb::bytes>;
 
-  explicit Meeting(bool is_local)
+  explicit Rendezvous(bool is_local)
       : channels_{SocketChannel::listen(is_local), SocketChannel::listen(is_local)} {}
 
-  std::vector<Door> doors() const {
-    std::vector<Door> doors;
+  std::vector<Endpoint> endpoints() const {
+    std::vector<Endpoint> endpoints;
     for (const auto& channel : channels_)
-      doors.emplace_back(channel->port(),
-                         nb::bytes(channel->secret().data(), channel->secret().size()));
-    return doors;
+      endpoints.emplace_back(channel->port(),
+                             nb::bytes(channel->secret().data(), channel->secret().size()));
+    return endpoints;
   }
 
-  Group join(int rank, const std::vector<std::tuple<std::string, std::vector<Door>>>& ranks) {
+  /// `ranks` has every rank's host and endpoints.
+  Group join(int rank, const std::vector<std::tuple<std::string, std::vector<Endpoint>>>& ranks) {
     std::unique_ptr<Channel> joined;
     for (std::size_t i = 0; i < channels_.size(); ++i) {
       std::vector<SocketAddress> addresses;
-      for (const auto& [host, doors] : ranks) {
-        const auto& [port, secret] = doors.at(i);
+      for (const auto& [host, endpoints] : ranks) {
+        const auto& [port, secret] = endpoints.at(i);
         addresses.push_back({host, port, {secret.c_str(), secret.size()}});
       }
       channels_[i]->join(rank, std::move(addresses), std::move(joined));
@@ -47,22 +51,20 @@ class Meeting {
 };
 
 void run_together(const Caller& caller, std::string_view phase, const nb::callable& work) {
-  without_python(caller, [&] {
+  run_without_python(caller, [&] {
     caller.group.communicator().together(phase, [&] { with_python([&] { work(); }); });
   });
 }
 
 bool is_preempted(const Preemption& preemption, const Caller& caller) {
-  bool is_requested = false;
-  without_python(caller, [&] { is_requested = preemption.requested(caller.group); });
-  return is_requested;
+  return without_python(caller, [&] { return preemption.requested(caller.group); });
 }
 
 std::chrono::milliseconds in_milliseconds(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
-// `flag` is a buffer with one int.
+// For a rank's worker. `flag` is shared memory with one int: whether the rank has a Preemption.
 void leave_signals(int rank_process, nb::handle flag) {
   Py_buffer view{};  // Never released, since a signal may come until the process is gone.
   if (PyObject_GetBuffer(flag.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
@@ -85,18 +87,16 @@ void bind_groups(nb::module_& module) {
           released)
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size);
-  nb::class_<Meeting>(module, "Meeting")
+  nb::class_<Rendezvous>(module, "Rendezvous")
       .def(nb::init<bool>())
-      .def("doors", &Meeting::doors)
-      .def("join", &Meeting::join);
+      .def("endpoints", &Rendezvous::endpoints)
+      .def("join", &Rendezvous::join);
   nb::class_<Caller>(module, "Caller")
       .def(nb::init<Group, std::optional<double>>(), nb::arg("group"), nb::arg("timeout").none())
       .def("together", run_together);
   nb::class_<Preemption>(module, "Preemption").def(nb::init<>()).def("requested", is_preempted);
   module.attr("DEFAULT_TIMEOUT") = std::chrono::duration<double>(kDefaultTimeout).count();
   module.def("leave_signals_to", leave_signals);
-  module.def("await_saves", [] { without_python({}, Flight::await_all); });
-  log_warnings_of_saves();
 }
 
 }  // namespace shardwright::python

@@ -1,6 +1,4 @@
-// What a load calls back into Python for: modules' own loaders, and new tensors.
-#include "python/binding/hosting.h"
-
+// Lets a load call a model's own loader in Python, and lets that loader call back into the load.
 #include "python/binding/call.h"
 #include "runtime/names/match/target_attributes.h"
 #include "runtime/state/target/hosted.h"
@@ -8,69 +6,48 @@
 namespace shardwright::python {
 namespace {
 
+using Names = std::vector<std::string>;
+
 // Python keeps `loader` alive for the load.
 class PythonModule final : public HostedModule {
  public:
-  PythonModule(nb::handle keys, nb::handle paths, nb::handle loader)
-      : keys_(from_texts(keys)), paths_(from_texts(paths)), loader_(loader) {}
-  std::vector<std::string> keys() const override { return keys_; }
-  std::vector<std::string> paths() const override { return paths_; }
+  PythonModule(Names keys, Names paths, nb::handle loader)
+      : keys_(std::move(keys)), paths_(std::move(paths)), loader_(loader) {}
+  Names keys() const override { return keys_; }
+  Names paths() const override { return paths_; }
   void load(HostedLoad& load) override {
     with_python([&] { loader_(nb::cast(load, nb::rv_policy::copy)); });
   }
 
  private:
-  std::vector<std::string> keys_;
-  std::vector<std::string> paths_;
+  Names keys_;
+  Names paths_;
   nb::handle loader_;
 };
 
+// A tensor that the load has been asked to fill. `load_now` does that ahead of the rest.
 struct Request {
   std::function<void()> load_now;
 };
 
-Request request_tensor(const HostedLoad& load, nb::handle key, const Handle& target,
-                       nb::handle given_key, nb::handle source) {
-  return {load.request(from_text(key), target.value, from_text(given_key), from_wire(source))};
+Request request_tensor(const HostedLoad& load, const std::string& key, const Handle& target,
+                       const std::string& given_key, nb::handle source) {
+  return {load.request(key, target.value, given_key, from_wire(source))};
 }
 
-void report_keys(const HostedLoad& load, nb::handle missing, nb::handle unexpected,
-                 nb::handle errors) {
-  load.keys = {from_texts(missing), from_texts(unexpected)};
-  load.errors = from_texts(errors);
+void report_keys(const HostedLoad& load, Names missing, Names unexpected, Names errors) {
+  load.keys = {std::move(missing), std::move(unexpected)};
+  load.errors = std::move(errors);
 }
 
 }  // namespace
 
-Value PythonAllocator::allocate(const Shape& shape, DType dtype, const Value* like) {
-  Value made;
-  with_python([&] {
-    made = from_wire(maker_.attr("allocate")(to_tuple(shape), to_string(dtype),
-                                             to_wire(like != nullptr ? *like : Value())));
-  });
-  return made;
-}
-
-void PythonAllocator::install(const Value& target, const Value& resized) {
-  with_python([&] { maker_.attr("install")(to_wire(target), to_wire(resized)); });
-  Allocator::install(target, resized);
-}
-
-void PythonAllocator::check(const std::vector<std::pair<std::string, Value>>& records,
-                            const std::vector<std::string>& kept) {
-  with_python([&] {
-    nb::list pairs;
-    for (const auto& [name, record] : records)
-      pairs.append(nb::make_tuple(to_text(name), to_wire(record)));
-    maker_.attr("check")(pairs, to_texts(kept));
-  });
-}
-
 void bind_hosting(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
-  module.def("hosted_module", [](nb::handle keys, nb::handle paths, nb::handle loader) {
-    return Handle{std::make_shared<PythonModule>(keys, paths, loader)};
+  module.def("hosted_module", [](Names keys, Names paths, nb::handle loader) {
+    return Handle{std::make_shared<PythonModule>(std::move(keys), std::move(paths), loader)};
   });
+  // The attributes with which a target says how its dicts are to be loaded.
   module.attr("GAINS_VALUES") = attribute::kGainsValues;
   module.attr("MAY_GROW") = attribute::kMayGrow;
   module.attr("PARAMETERS") = attribute::kParameters;
@@ -84,11 +61,11 @@ void bind_hosting(nb::module_& module) {
   nb::class_<HostedLoad>(module, "HostedLoad")
       .def("state", [](const HostedLoad& self) { return to_wire(self.state); })
       .def("metadata", [](const HostedLoad& self,
-                          nb::handle path) { return to_wire(self.metadata(from_text(path))); })
+                          const std::string& path) { return to_wire(self.metadata(path)); })
       .def(
           "catch_up", [](const HostedLoad& self) { self.catch_up(); }, released)
       .def("keeps",
-           [](const HostedLoad& self, nb::handle name) { return self.keeps(from_text(name)); })
+           [](const HostedLoad& self, const std::string& name) { return self.keeps(name); })
       .def("request", request_tensor, nb::arg("key"), nb::arg("target"), nb::arg("given_key"),
            nb::arg("source").none())
       .def(

@@ -1,174 +1,188 @@
 // Loading, saving and comparing. Each converts its arguments, and then works without the GIL.
 #include "formats/store/paths.h"
+#include "formats/store/stores.h"
 #include "python/binding/call.h"
-#include "python/binding/hosting.h"
 #include "python/binding/reports.h"
 #include "runtime/checkpointer/run.h"
 #include "runtime/jobs/diff/compare.h"
 #include "runtime/jobs/load/load.h"
 #include "runtime/jobs/save/flight.h"
+#include "runtime/state/target/allocator.h"
 
 namespace shardwright::python {
 namespace {
 
+// Sets `field` from the dict of options, unless the option is absent or None.
 template <class T>
-T option(const nb::dict& options, const char* name) {
-  return nb::cast<T>(options[name]);
+void take(const nb::dict& options, const char* name, T& field) {
+  const nb::object value = options.get(name, nb::none());
+  if (!value.is_none()) field = nb::cast<T>(value);
 }
 
-LoadOptions loading(const Caller& caller, const nb::dict& options) {
-  return {caller.group,
-          option<Policy>(options, "policy"),
-          option<bool>(options, "verify"),
-          option<std::int64_t>(options, "memory"),
-          option<int>(options, "threads"),
-          static_cast<ReadMode>(option<int>(options, "read"))};
-}
+// Has Python make a load's new tensors, and check what the load is about to hand it. `tensors` and
+// `check` are those of _state/loading.py, and must outlive this.
+class PythonAllocator final : public Allocator {
+ public:
+  PythonAllocator(nb::handle tensors, nb::handle check) : tensors_(tensors), check_(check) {}
 
-SaveOptions saving(const Caller& caller, const nb::dict& options) {
-  return {caller.group,
-          from_text(options["format"]),
-          option<bool>(options, "overwrite"),
-          option<bool>(options, "sync"),
-          option<std::int64_t>(options, "memory"),
-          option<int>(options, "threads"),
-          option<std::int64_t>(options, "max_shard_size"),
-          from_text(options["assets"]),
-          option<bool>(options, "whole_snapshot")};
-}
+  Value allocate(const Shape& shape, DType dtype, const Value* like) override {
+    Value made;
+    with_python([&] {
+      made = from_wire(tensors_.attr("allocate")(to_tuple(shape), to_string(dtype),
+                                                 to_wire(like != nullptr ? *like : Value())));
+    });
+    return made;
+  }
 
-// For None, the whole checkpoint is read.
+  void install(const Value& target, const Value& resized) override {
+    with_python([&] { tensors_.attr("install")(to_wire(target), to_wire(resized)); });
+    Allocator::install(target, resized);
+  }
+
+  void check(const std::vector<std::pair<std::string, Value>>& records,
+             const std::vector<std::string>& kept) override {
+    with_python([&] {
+      nb::list pairs;
+      for (const auto& [name, record] : records)
+        pairs.append(nb::make_tuple(name, to_wire(record)));
+      check_(pairs, kept);
+    });
+  }
+
+ private:
+  nb::handle tensors_;
+  nb::handle check_;
+};
+
+// The state is a dict or a model. If it is None, the whole checkpoint is read into it.
 Target target_in(Value& state, Allocator& allocator) {
   const auto* object = state.get_if<std::shared_ptr<Stateful>>();
   return {state.get_if<Dict>(), object != nullptr ? object->get() : nullptr,
           state.is<None>() ? &state : nullptr, &allocator};
 }
 
-nb::tuple load_into(const Caller& caller, nb::handle wire, nb::handle path, nb::handle maker,
-                    const nb::dict& options) {
+// A load and a resume both return the loaded wire, the report and the step, or None for either.
+
+nb::tuple load_into(const Caller& caller, const nb::dict& options, nb::handle wire,
+                    nb::handle tensors, nb::handle check) {
+  const std::string path = from_text(options["path"]);
+  LoadOptions how{caller.group, nb::cast<Policy>(options["policy"])};
+  take(options, "verify", how.verify);
+  take(options, "memory", how.memory);
+  take(options, "threads", how.threads);
+  how.read = static_cast<ReadMode>(nb::cast<int>(options["read"]));
   Value state = from_wire(wire);
-  PythonAllocator allocator(maker);
-  const Target target = target_in(state, allocator);
-  const std::string source = from_text(path);
-  const LoadOptions how = loading(caller, options);
-  LoadReport report;
-  without_python(caller, [&] { report = load_target({}, target, source, how); });
-  return nb::make_tuple(to_wire(state), fields_of(report));
+  PythonAllocator allocator(tensors, check);
+  const LoadReport report = without_python(
+      caller, [&] { return load_target({}, target_in(state, allocator), path, how); });
+  return nb::make_tuple(to_wire(state), to_python(report), nb::none());
 }
 
-// `start` is save_now(), save_behind() or a run's like of them.
-template <class Start>
-nb::object start_save(const Caller& caller, nb::handle wire, const Start& start) {
-  const Value state = from_wire(wire);
-  std::optional<decltype(start(state.as<Dict>()))> result;
-  without_python(caller, [&] { result = start(state.as<Dict>()); });
-  if constexpr (std::is_same_v<decltype(result), std::optional<SaveReport>>) {
-    return fields_of(*result);
-  } else {
-    return nb::cast(*result);
-  }
+nb::tuple resume_run(Run& run, const Caller& caller, const nb::dict& options, nb::handle wire,
+                     nb::handle tensors, nb::handle check) {
+  const ResumeOptions how{nb::cast<std::optional<std::int64_t>>(options["step"]),
+                          nb::cast<Policy>(options["policy"]), from_text(options["init_from"]),
+                          from_text(options["init_into"]),
+                          nb::cast<Policy>(options["init_policy"])};
+  Value state = from_wire(wire);
+  PythonAllocator allocator(tensors, check);
+  const Resumption resumed =
+      without_python(caller, [&] { return run.resume(target_in(state, allocator), how); });
+  const nb::object report = resumed.path.empty() ? nb::none() : to_python(resumed.report);
+  return nb::make_tuple(to_wire(state), report, resumed.step);
 }
 
 template <auto Save>
-nb::object save_to(const Caller& caller, nb::handle wire, nb::handle path,
-                   const nb::dict& options) {
-  const std::string destination = from_text(path);
-  const SaveOptions how = saving(caller, options);
-  return start_save(caller, wire, [&](const Dict& state) {
-    return Save({{}, [&] { return state; }, destination, how});
-  });
+nb::object save_to(const Caller& caller, const nb::dict& options, nb::handle wire) {
+  const std::string path = from_text(options["path"]);
+  SaveOptions how{caller.group, from_text(options["format"])};
+  how.assets = from_text(options["assets"]);
+  take(options, "overwrite", how.overwrite);
+  take(options, "sync", how.sync);
+  take(options, "memory", how.memory);
+  take(options, "threads", how.threads);
+  take(options, "max_shard_size", how.max_shard_size);
+  take(options, "whole_snapshot", how.whole_snapshot);
+  const Value state = from_wire(wire);
+  return to_python(without_python(caller, [&] {
+    return Save({{}, [&] { return state.as<Dict>(); }, path, how});
+  }));
 }
 
 template <auto Save>
 nb::object save_step(Run& run, const Caller& caller, std::int64_t step, nb::handle wire) {
-  return start_save(caller, wire, [&](const Dict& state) { return (run.*Save)(step, state); });
-}
-
-nb::tuple resume_run(Run& run, const Caller& caller, nb::handle wire, nb::handle maker,
-                     const nb::dict& options) {
-  Value state = from_wire(wire);
-  PythonAllocator allocator(maker);
-  const ResumeOptions how{option<std::optional<std::int64_t>>(options, "step"),
-                          option<Policy>(options, "policy"), from_text(options["init_from"]),
-                          from_text(options["init_into"]), option<Policy>(options, "init_policy")};
-  Resumption resumed;
-  without_python(caller, [&] { resumed = run.resume(target_in(state, allocator), how); });
-  return nb::make_tuple(to_wire(state), resumed.step,
-                        resumed.path.empty() ? nb::none() : nb::object(fields_of(resumed.report)));
+  const Value state = from_wire(wire);
+  return to_python(without_python(caller, [&] { return (run.*Save)(step, state.as<Dict>()); }));
 }
 
 nb::list diff_paths(const Caller& caller, nb::handle first, nb::handle second, const Policy& policy,
                     double atol, double rtol) {
   const std::array paths{from_text(first), from_text(second)};
-  DiffReport report;
-  without_python(caller, [&] {
-    report = diff(paths[0], paths[1], {caller.group, policy, atol, rtol});
-  });
-  nb::list differences;
-  for (const Difference& difference : report.differences) differences.append(fields_of(difference));
-  return differences;
+  return to_python(without_python(caller, [&] {
+    return diff(paths[0], paths[1], {caller.group, policy, atol, rtol}).differences;
+  }));
 }
 
 // `other` is a state too, or a path.
 nb::list diff_state(const Caller& caller, nb::handle wire, nb::handle other, const Policy& policy) {
   const std::array both{from_wire(wire), from_wire(other)};
-  std::vector<StateDifference> found;
-  without_python(caller, [&] {
-    found = both[1].is<Dict>()
-                ? compare_states(both[0].as<Dict>(), both[1].as<Dict>(), caller.group)
-                : compare_with_checkpoint(both[0].as<Dict>(), both[1].as<std::string>(),
-                                          {caller.group, policy});
+  const std::vector<StateDifference> found = without_python(caller, [&] {
+    return both[1].is<Dict>()
+               ? compare_states(both[0].as<Dict>(), both[1].as<Dict>(), caller.group)
+               : compare_with_checkpoint(both[0].as<Dict>(), both[1].as<std::string>(),
+                                         {caller.group, policy});
   });
+  const nb::object difference = nb::module_::import_("shardwright._reports").attr("Difference");
   nb::list differences;
-  for (const auto& [name, sentence] : found)
-    differences.append(nb::make_tuple(to_text(name), to_text(sentence)));
+  for (const auto& [name, sentence] : found) differences.append(difference(name, sentence));
   return differences;
+}
+
+bool is_present(nb::handle given) {
+  const std::string path = expand_path(from_text(given));
+  return Stores().at(path).kind(path) != PathKind::missing;
 }
 
 }  // namespace
 
 void bind_jobs(nb::module_& module) {
   using nb::arg;
-  module.attr("DEFAULT_MEMORY") = kDefaultMemory;
   nb::class_<Policy>(module, "Policy")
       .def(nb::init<>())
       .def_static("open", [](nb::handle name) { return Policy::open(from_text(name)); })
       .def_static("parse", [](nb::handle yaml) { return Policy::parse(from_text(yaml)); });
-  module.def("load", load_into, arg("caller"), arg("target").none(), arg("path"), arg("maker"),
-             arg("options"));
+  module.def("absolute_path", [](nb::handle path) { return absolute_path(from_text(path)); });
+  module.def("is_present", is_present);
+  module.def("load", load_into, arg(), arg(), arg().none(), arg(), arg().none());
   module.def("save", save_to<save_now>);
   module.def("async_save", save_to<save_behind>);
-  module.def("finish_saves", [] { without_python({}, [] { Flight::finish_all(true); }); });
-  module.def("absolute_path",
-             [](nb::handle path) { return to_text(absolute_path(from_text(path))); });
   module.def("diff_paths", diff_paths);
   module.def("diff_state", diff_state);
+
+  // Waiting takes no other rank. It runs on a group of its own, and so leaves the save's group free
+  // for the calls of another thread.
+  module.def("await_saves", [] { run_without_python({}, Flight::await_all); });
+  module.def("finish_saves", [] { run_without_python({}, [] { Flight::finish_all(true); }); });
   nb::class_<PendingSave>(module, "PendingSave")
-      .def("done",
-           [](const PendingSave& self, const Caller& caller) {
-             bool is_done = false;
-             without_python(caller, [&] { is_done = self.done(); });
-             return is_done;
+      .def("wait",
+           [](const PendingSave& self) {
+             return to_python(without_python({}, [&] { return self.wait(); }));
            })
-      .def("wait", [](const PendingSave& self, const Caller& caller) {
-        SaveReport report;
-        without_python(caller, [&] { report = self.wait(); });
-        return fields_of(report);
+      .def("done", [](const PendingSave& self, const Caller& caller) {
+        return without_python(caller, [&] { return self.done(); });
       });
   nb::class_<Run>(module, "Run")
       .def("__init__",
            [](Run* self, nb::handle folder, const Group& group, int keep, std::int64_t keep_every) {
-             new (self) Run(posix_store(), from_text(folder), {group, keep, keep_every});
+             new (self)
+                 Run(Stores().at(from_text(folder)), from_text(folder), {group, keep, keep_every});
            })
       .def("resume", resume_run)
       .def("save", save_step<&Run::save>)
       .def("async_save", save_step<&Run::async_save>)
-      .def("wait", [](const Run& self,
-                      const Caller& caller) { without_python(caller, [&] { self.wait(); }); })
+      .def("wait", [](const Run& self) { run_without_python({}, [&] { self.wait(); }); })
       .def("steps", [](const Run& self, const Caller& caller) {
-        std::vector<std::int64_t> steps;
-        without_python(caller, [&] { steps = self.steps(); });
-        return steps;
+        return without_python(caller, [&] { return self.steps(); });
       });
 }
 

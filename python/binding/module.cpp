@@ -1,5 +1,4 @@
 #include "python/binding/call.h"
-#include "python/binding/unread.h"
 #include "shard/caller.h"
 
 NB_MODULE(_core, module) {
@@ -9,10 +8,11 @@ NB_MODULE(_core, module) {
   shardwright::set_interface(shardwright::Interface::python);
   module.attr("VERSION") = SHARDWRIGHT_VERSION;
   python::translate_errors();
+  python::log_warnings_of_saves();
   python::bind_tensors(module);
   python::bind_groups(module);
   python::bind_profile(module);
   python::bind_hosting(module);
   python::bind_jobs(module);
-  python::bind_unread(module);
+  python::bind_open_checkpoint(module);
 }

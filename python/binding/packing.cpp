@@ -5,7 +5,8 @@
 namespace shardwright::python {
 namespace {
 
-// Describes values of exactly the built-in types. It runs no Python code of the user's.
+// Writes a value into a Packer. Each method returns false for a value that cannot be packed, which
+// includes any subclass of a built-in type. So no Python code of the user's runs meanwhile.
 class Describer {
  public:
   Describer(Packer& out, bool with_dicts) : out_(out), with_dicts_(with_dicts) {}
@@ -32,8 +33,8 @@ class Describer {
   }
 
  private:
-  // Asking a str for its UTF-8 would make Python keep a copy for as long as the str lives. False if
-  // it has a surrogate, which from_wire() judges.
+  // Asking a str for its UTF-8 would make Python keep a copy for as long as the str lives. So this
+  // converts it step by step. Text with a surrogate is left to from_wire().
   static bool stream_utf8(nb::handle text, const ByteSink& sink) {
     constexpr Py_ssize_t kStep = 64 << 10;
     const Py_ssize_t length = PyUnicode_GetLength(text.ptr());

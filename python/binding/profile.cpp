@@ -69,7 +69,8 @@ class MemoryScope {
  public:
   MemoryScope(nb::handle folder, std::int64_t limit, std::optional<std::pair<int, int>> seat,
               nb::handle library_folders) {
-    profile::ScopeOptions options{limit, {}, &this_interpreter(), from_texts(library_folders)};
+    profile::ScopeOptions options{
+        limit, {}, &this_interpreter(), nb::cast<std::vector<std::string>>(library_folders)};
     if (seat) options.seat = {seat->first, seat->second};
     scope_ = std::make_unique<profile::Scope>(from_text(folder), std::move(options));
   }

@@ -6,70 +6,68 @@
 namespace shardwright::python {
 namespace {
 
-template <class Item, class Convert>
-nb::list list_of(const std::vector<Item>& items, const Convert& convert) {
+using nb::literals::operator""_a;
+
+nb::object report_class(const char* name) {
+  return nb::module_::import_("shardwright._reports").attr(name);
+}
+
+// A list with an instance of the class `name` for each item. `fields(item)` gives its arguments.
+template <class Item, class Fields>
+nb::list rows(const char* name, const std::vector<Item>& items, const Fields& fields) {
+  const nb::object row = report_class(name);
   nb::list list;
-  for (const Item& item : items) list.append(convert(item));
+  for (const Item& item : items) list.append(row(*fields(item)));
   return list;
 }
 
 }  // namespace
 
-nb::dict fields_of(const LoadReport& report) {
-  const auto names = [](const LoadReport::Match& match) {
-    return nb::make_tuple(to_text(match.name), to_text(match.saved_name));
+nb::object to_python(const LoadReport& report) {
+  const auto match = [](const auto& one) { return nb::make_tuple(one.name, one.saved_name); };
+  const auto resize = [](const auto& one) {
+    return nb::make_tuple(one.name, to_tuple(one.from), to_tuple(one.to));
   };
-  nb::dict fields;
-  fields["format"] = report.format;
-  fields["tensors"] = report.tensors;
-  fields["through_wrappers"] = list_of(report.through_wrappers, names);
-  fields["through_rules"] = list_of(report.through_rules, names);
-  fields["resized"] = list_of(report.resized, [](const LoadReport::Resize& resize) {
-    return nb::make_tuple(to_text(resize.name), to_tuple(resize.from), to_tuple(resize.to));
-  });
-  fields["cast"] = list_of(report.cast, [](const LoadReport::Cast& cast) {
-    return nb::make_tuple(to_text(cast.name), to_string(cast.from), to_string(cast.to),
-                          cast.narrows);
-  });
-  fields["kept"] = to_texts(report.kept);
-  fields["missing"] = to_texts(report.missing);
-  fields["unexpected"] = to_texts(report.unexpected);
-  fields["unused"] = to_texts(report.unused);
-  fields["warnings"] = to_texts(report.warnings);
-  fields["ranks"] = list_of(report.ranks, [](const RankCost& cost) {
-    return nb::make_tuple(cost.bytes_needed, cost.bytes_read, cost.bytes_unverified, cost.reads,
-                          cost.files_opened, cost.seconds, cost.bytes_sent, cost.bytes_received);
-  });
-  fields["read"] = report.read == ReadMode::shared ? "shared" : "direct";
-  fields["transports"] = to_texts(report.transports);
-  return fields;
+  const auto cast = [](const auto& one) {
+    return nb::make_tuple(one.name, to_string(one.from), to_string(one.to), one.narrows);
+  };
+  const auto cost = [](const RankCost& one) {
+    return nb::make_tuple(one.bytes_needed, one.bytes_read, one.bytes_unverified, one.reads,
+                          one.files_opened, one.seconds, one.bytes_sent, one.bytes_received);
+  };
+  return report_class("LoadReport")(
+      "format"_a = report.format, "tensors"_a = report.tensors,
+      "through_wrappers"_a = rows("Match", report.through_wrappers, match),
+      "through_rules"_a = rows("Match", report.through_rules, match),
+      "resized"_a = rows("Resize", report.resized, resize),
+      "cast"_a = rows("Cast", report.cast, cast), "kept"_a = report.kept,
+      "missing"_a = report.missing, "unexpected"_a = report.unexpected, "unused"_a = report.unused,
+      "warnings"_a = report.warnings, "ranks"_a = rows("RankCost", report.ranks, cost),
+      "read"_a = report.read == ReadMode::shared ? "shared" : "direct",
+      "transports"_a = report.transports);
 }
 
-nb::dict fields_of(const SaveReport& report) {
-  nb::dict fields;
-  fields["format"] = report.format;
-  fields["tensors"] = report.tensors;
-  fields["files"] = report.files;
-  fields["bytes_written"] = report.bytes_written;
-  fields["seconds"] = report.seconds;
-  fields["stall_seconds"] = report.stall_seconds;
-  fields["reused_plan"] = report.reused_plan;
-  fields["differing_buffers"] = to_texts(report.differing_buffers);
-  fields["warnings"] = to_texts(report.warnings);
-  return fields;
+nb::object to_python(const SaveReport& report) {
+  return report_class("SaveReport")(
+      "format"_a = report.format, "tensors"_a = report.tensors, "files"_a = report.files,
+      "bytes_written"_a = report.bytes_written, "seconds"_a = report.seconds,
+      "stall_seconds"_a = report.stall_seconds, "reused_plan"_a = report.reused_plan,
+      "differing_buffers"_a = report.differing_buffers, "warnings"_a = report.warnings);
 }
 
-nb::tuple fields_of(const Difference& difference) {
-  using Kind = Difference::Kind;
-  std::string text =
-      fmt::format("{} in the first, {} in the second", difference.first, difference.second);
-  if (difference.kind == Kind::only_in_first) text = "only in the first";
-  if (difference.kind == Kind::only_in_second) text = "only in the second";
-  if (difference.kind == Kind::elements) {
-    text = fmt::format("elements that differ: {}; most by {:g} at {}: {}", difference.count,
-                       difference.largest, to_string(difference.position), text);
-  }
-  return nb::make_tuple(to_text(difference.name), to_text(quote(difference.name) + ": " + text));
+nb::list to_python(const std::vector<Difference>& differences) {
+  return rows("Difference", differences, [](const Difference& difference) {
+    using Kind = Difference::Kind;
+    std::string text =
+        fmt::format("{} in the first, {} in the second", difference.first, difference.second);
+    if (difference.kind == Kind::only_in_first) text = "only in the first";
+    if (difference.kind == Kind::only_in_second) text = "only in the second";
+    if (difference.kind == Kind::elements) {
+      text = fmt::format("elements that differ: {}; most by {:g} at {}: {}", difference.count,
+                         difference.largest, to_string(difference.position), text);
+    }
+    return nb::make_tuple(difference.name, quote(difference.name) + ": " + text);
+  });
 }
 
 }  // namespace shardwright::python

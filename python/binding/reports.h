@@ -1,14 +1,17 @@
 #pragma once
 
 #include <shardwright/audit.h>
+#include <shardwright/checkpoint.h>
 
 #include "python/binding/wire.h"
 
-// Reports as the arguments of their classes in _reports.py.
+// Reports as instances of their classes in python/shardwright/_reports.py. These need the GIL.
 namespace shardwright::python {
 
-nb::dict fields_of(const LoadReport& report);
-nb::dict fields_of(const SaveReport& report);
-nb::tuple fields_of(const Difference& difference);
+nb::object to_python(const LoadReport& report);
+nb::object to_python(const SaveReport& report);
+/// An asynchronous save has no report yet, and stands for itself.
+inline nb::object to_python(const PendingSave& pending) { return nb::cast(pending); }
+nb::list to_python(const std::vector<Difference>& differences);
 
 }  // namespace shardwright::python

@@ -37,7 +37,7 @@ Handle sharded_tensor(const Shape& shape, const Sharding& sharding, int rank,
   const std::vector<Box> boxes = sharding.boxes(shape, rank);
   std::vector<Tensor> tensors;
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    // PyTorch gives a shard with no elements any such shape.
+    // PyTorch may give an empty shard another empty shape than its box has.
     const bool is_nothing =
         i < boxes.size() && boxes[i].empty() && numel(std::get<1>(parts[i])) == 0;
     tensors.push_back(view_of(is_nothing ? Memory{0, boxes[i].shape, {}} : parts[i], dtype, gpu));
@@ -60,6 +60,7 @@ Sharding box_sharding(int rank, const std::vector<std::tuple<Shape, Shape>>& box
   return Sharding(std::move(shards));
 }
 
+// Equal for handles to one tensor.
 std::uintptr_t identity_of(const Handle& handle) {
   const auto* stored = handle.value.get_if<StoredTensor>();
   // A live tensor's shape lies in the state that its handles share.
@@ -68,10 +69,16 @@ std::uintptr_t identity_of(const Handle& handle) {
                                               : &shape_of(handle.value));
 }
 
+void mark_as_buffer(const Handle& handle) {
+  if (const auto* whole = handle.value.get_if<Tensor>()) return whole->set_role(Role::buffer);
+  handle.value.as<ShardedTensor>().set_role(Role::buffer);
+}
+
 }  // namespace
 
 void bind_tensors(nb::module_& module) {
   nb::class_<Handle>(module, "Handle")
+      .def("mark_as_buffer", mark_as_buffer)
       .def_prop_ro("identity", identity_of)
       .def_prop_ro("shape", [](const Handle& self) { return to_tuple(shape_of(self.value)); })
       .def_prop_ro("dtype", [](const Handle& self) { return to_string(dtype_of(self.value)); })

@@ -8,18 +8,12 @@
 namespace shardwright::python {
 namespace {
 
-constexpr const char* kBadBytes = "surrogateescape";
-
-nb::object checked(PyObject* object) {
-  if (object == nullptr) throw nb::python_error();
-  return nb::steal(object);
-}
-
 std::string bytes_in(nb::handle object) {
   const auto bytes = nb::borrow<nb::bytes>(object);
   return {bytes.c_str(), bytes.size()};
 }
 
+// Python's integers have no bound. Those beyond 64 bits become little-endian two's complement.
 Value integer_from(nb::handle number) {
   int overflow = 0;
   const std::int64_t small = PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
@@ -29,14 +23,15 @@ Value integer_from(nb::handle number) {
   return BigInt{bytes_in(number.attr("to_bytes")(size, "little", nb::arg("signed") = true))};
 }
 
-// Surrogates stand for bytes that are not UTF-8, and only those can be read back as they were.
+// Text is stored as UTF-8. Surrogates that stand for other bytes are stored as those bytes, but
+// only if they would be read back as they were.
 Value text_from(nb::handle text) {
   if (const nb::object utf8 = nb::steal(PyUnicode_AsUTF8String(text.ptr())); utf8.is_valid())
     return bytes_in(utf8);
   PyErr_Clear();
   const nb::object escaped = nb::steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", kBadBytes));
   PyErr_Clear();
-  if (!escaped.is_valid() || !to_text(bytes_in(escaped)).equal(text)) {
+  if (!escaped.is_valid() || !nb::cast(bytes_in(escaped)).equal(text)) {
     fail<UsageError>("the text {:.100} has a lone surrogate, which a checkpoint cannot hold",
                      nb::repr(text).c_str());
   }
@@ -97,25 +92,10 @@ nb::object sequence_of(const char* tag, const std::vector<Value>& values) {
 
 }  // namespace
 
-nb::str to_text(std::string_view text) {
-  return nb::borrow<nb::str>(
-      checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), kBadBytes)));
-}
-
 std::string from_text(nb::handle text) {
-  return bytes_in(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", kBadBytes)));
-}
-
-nb::list to_texts(const std::vector<std::string>& texts) {
-  nb::list list;
-  for (const std::string& text : texts) list.append(to_text(text));
-  return list;
-}
-
-std::vector<std::string> from_texts(nb::handle texts) {
-  std::vector<std::string> all;
-  for (const nb::handle text : texts) all.push_back(from_text(text));
-  return all;
+  const nb::object encoded = nb::steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", kBadBytes));
+  if (!encoded.is_valid()) throw nb::python_error();
+  return bytes_in(encoded);
 }
 
 nb::tuple to_tuple(const Shape& shape) { return nb::tuple(nb::cast(shape)); }
@@ -133,7 +113,7 @@ Value from_wire(nb::handle wire) {
 
 nb::object to_wire(const Value& value) {
   if (value.is<None>()) return nb::none();
-  if (const auto* text = value.get_if<std::string>()) return to_text(*text);
+  if (const auto* text = value.get_if<std::string>()) return nb::cast(*text);
   if (const auto* flag = value.get_if<bool>()) return nb::bool_(*flag);
   if (const auto* number = value.get_if<std::int64_t>()) return nb::int_(*number);
   if (const auto* number = value.get_if<double>()) return nb::float_(*number);
@@ -150,8 +130,8 @@ nb::object to_wire(const Value& value) {
     return nb::make_tuple("dict", static_cast<int>(dict->kind()), pairs_of(*dict),
                           pairs_of(dict->attributes()));
   if (const auto* object = value.get_if<Object>())
-    return nb::make_tuple("object", static_cast<int>(object->kind), to_text(object->module),
-                          to_text(object->name), pairs_of(object->parts));
+    return nb::make_tuple("object", static_cast<int>(object->kind), object->module, object->name,
+                          pairs_of(object->parts));
   return nb::cast(Handle{value});
 }
 

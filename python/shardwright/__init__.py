@@ -1,12 +1,21 @@
-"""Loads any checkpoint into any sharding. See docs/python.md."""
+"""Loads any checkpoint into any sharding.
+
+Start with `load` and `save`, or with `Checkpointer` for a training run. Importing the package
+imports neither PyTorch nor NumPy.
+"""
+
+# The modules beside this file define the public names. Pickles and tracebacks refer to those by
+# module, so they stay where they are. The subpackages do the work, and each uses only those before
+# it: _ranks, _tensors, _values, _models, _optimizers, _state. _core is the compiled binding.
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._api import PendingSave, async_save, diff, load, read, save
+from ._api import async_save, diff, load, read, save
 from ._checkpointer import Checkpointer, Preemption
 from ._core import VERSION as __version__
 from ._errors import Error, FormatError, IoError, MismatchError, PolicyError, UsageError
+from ._pending import PendingSave
 from ._profile import MemoryProfile, MemoryUse, profile_memory
 from ._reports import Difference, LoadReport, SaveReport
 from ._types import Foreign, PerRank, Sharded

@@ -1,20 +1,25 @@
-"""Loading, reading, saving and comparing. docs/python.md has the options."""
+"""Loading, reading, saving and comparing."""
 
 import importlib.util
+import json
 import os
-from collections.abc import Iterable
-from typing import Any, Literal, TypedDict, Unpack
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, TypedDict, Unpack, cast
 
 from . import _core
-from ._decoding import Decoder
-from ._errors import FormatError, UsageError
-from ._foreign import Builder
-from ._groups import Call, Timeout, team_for
-from ._jobs import Path, Policy, encode, load_into, load_options, policy_of
-from ._pending import PendingSave as PendingSave
-from ._reports import Difference, LoadReport, SaveReport, load_report, save_report
-from ._saving import encode_for_saving, save_with
-from ._tensors import Tensors
+from ._errors import FormatError, PolicyError, UsageError
+from ._pending import PendingSave
+from ._ranks.groups import Call
+from ._reports import Difference, LoadReport, SaveReport
+from ._state.encoder import Encoder
+from ._state.loading import load_into
+from ._state.saving import save_state
+from ._tensors import tensors_for
+from ._tensors.table import Tensors
+from ._types import Path, Policy, Timeout
+from ._values.decoder import Decoder
+from ._values.foreign import Builder
 
 
 def load(
@@ -68,16 +73,10 @@ def load(
         PolicyError: The policy is not valid, or one of its rules does not apply.
         UsageError: An argument is wrong, or the target holds something that cannot be filled.
     """
-    call = Call(team_for(group, timeout), timeout)
-    source, options = call.together(
-        "reading the policy",
-        lambda: (os.fsdecode(path), load_options(policy, verify, memory, threads, read)),
-    )
-
-    def run(wire: Any, tensors: Tensors) -> Any:
-        return _core.load(call.core, wire, source, tensors, options)
-
-    return load_report(load_into(call, target, device, allow, run), call.rank)
+    call = Call(group, timeout)
+    how = _load_options(call, path, policy, read, verify=verify, memory=memory, threads=threads)
+    report, _ = load_into(call, target, device, allow, partial(_core.load, call.core, how))
+    return cast(LoadReport, report)
 
 
 def read(
@@ -110,19 +109,18 @@ def read(
     """
     if library not in ("torch", "numpy", None):
         raise UsageError(f'library= is "torch" or "numpy", not {library!r}')
-    call = Call(team_for(group, timeout), timeout)
-    options = call.together(
-        "reading the policy", lambda: load_options(policy, verify, None, 0, "auto")
-    )
-    default = "torch" if importlib.util.find_spec("torch") else "numpy"
-    tensors = Tensors(call.team, is_target=True, library=library or default)
-    builder = Builder(allow)
-    wire, _ = _core.load(call.core, None, os.fsdecode(path), tensors, options)
+    call = Call(group, timeout)
+    how = _load_options(call, path, policy, "auto", verify=verify)
+    if library == "torch" or (library is None and importlib.util.find_spec("torch")):
+        importlib.import_module("torch")
+    tensors = (Tensors if library == "numpy" else tensors_for)(call, is_target=True)
+    decoder = Decoder(Builder(allow), tensors.object_of)
+    wire, _, _ = _core.load(call.core, how, None, tensors, None)
     try:
-        return Decoder(builder, tensors.object_of).decode_checkpoint(wire, library != "torch")
+        return decoder.decode_checkpoint(wire, makes_arrays=library != "torch")
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise FormatError(
-            f"{os.fsdecode(path)!r} holds a value that Python cannot be given: {error!r:.200}"
+            f"{how['path']!r} holds a value that Python cannot be given: {error!r:.200}"
         ) from error
 
 
@@ -149,22 +147,6 @@ class SaveOptions(TypedDict, total=False):
     max_shard_size: int
     assets: Path
     whole_snapshot: bool
-
-
-def save_options(format: str | None, given: SaveOptions) -> dict[str, Any]:
-    defaults = {
-        "overwrite": False,
-        "sync": True,
-        "memory": _core.DEFAULT_MEMORY,
-        "threads": 0,
-        "max_shard_size": 5_000_000_000,
-        "assets": "",
-        "whole_snapshot": False,
-    }
-    if unknown := given.keys() - defaults.keys():
-        raise TypeError(f"a save has no option {unknown.pop()!r}")
-    assets = os.fsdecode(given.get("assets", ""))
-    return {**defaults, **given, "format": format or "", "assets": assets}
 
 
 def save(
@@ -199,12 +181,8 @@ def save(
         IoError: The checkpoint could not be written.
         UsageError: An argument is wrong, or the state holds something that cannot be saved.
     """
-    call = Call(team_for(group, timeout), timeout)
-    how = save_options(format, options)
-    saved = save_with(
-        lambda wire: _core.save(call.core, wire, os.fsdecode(path), how), call, state, path, how
-    )
-    return save_report(saved, call.rank)
+    call, how = Call(group, timeout), save_options(path, format, options)
+    return save_state(call, state, how, partial(_core.save, call.core, how))
 
 
 def async_save(
@@ -233,15 +211,8 @@ def async_save(
     Returns:
         The save that is under way. Its `result()` waits for the commit.
     """
-    call = Call(team_for(group, timeout), timeout)
-    how = save_options(format, options)
-    pending = save_with(
-        lambda wire: _core.async_save(call.core, wire, os.fsdecode(path), how),
-        call,
-        state,
-        path,
-        how,
-    )
+    call, how = Call(group, timeout), save_options(path, format, options)
+    pending = save_state(call, state, how, partial(_core.async_save, call.core, how))
     return PendingSave(pending, call)
 
 
@@ -269,19 +240,59 @@ def diff(
     Returns:
         One item for each name that differs, the same on every rank. Empty if the two are equal.
     """
-    call = Call(team_for(group, timeout), timeout)
+    call = Call(group, timeout)
     rules = call.together("reading the policy", lambda: policy_of(policy))
+    tensors = tensors_for(call, is_target=False)
+
+    def encode(state: Any, drops_wrappers: bool = False) -> Any:
+        encoder = Encoder(tensors, drops_wrappers)
+        return call.together("reading the state", lambda: encoder.encode_state(state))
+
     paths = [os.fsdecode(side) for side in (first, second) if isinstance(side, str | os.PathLike)]
-    if len(paths) == 2:
-        found = _core.diff_paths(call.core, paths[0], paths[1], rules, atol, rtol)
-    elif atol or rtol or (policy is not None and not paths):
+    states = [side for side in (first, second) if not isinstance(side, str | os.PathLike)]
+    if not states:
+        return _core.diff_paths(call.core, paths[0], paths[1], rules, atol, rtol)
+    if atol or rtol or (policy is not None and not paths):
         raise UsageError("tolerances need two checkpoints, and a policy needs one")
-    else:
-        live = [encode(call, s) for s in (first, second) if not isinstance(s, str | os.PathLike)]
-        found = _core.diff_state(call.core, live[0][0], paths[0] if paths else live[1][0], rules)
-        # A model's wrappers are not in the names that dcp and hf have for it.
-        if paths and any("module." in name or "_orig_mod." in name for name, _ in found):
-            state = second if isinstance(first, str | os.PathLike) else first
-            wire, _tensors = encode_for_saving(call, state, options={"format": "dcp"})
-            found = min(found, _core.diff_state(call.core, wire, paths[0], rules), key=len)
-    return [Difference(*difference) for difference in found]
+    found = _core.diff_state(
+        call.core, encode(states[0]), paths[0] if paths else encode(second), rules
+    )
+    # A model's wrappers are not in the names that dcp and hf have for it.
+    if paths and any("module." in one.name or "_orig_mod." in one.name for one in found):
+        bare = _core.diff_state(call.core, encode(states[0], drops_wrappers=True), paths[0], rules)
+        found = min(found, bare, key=len)
+    return found
+
+
+# The binding takes options as a dict. One that is absent or None keeps the library's default.
+
+
+def policy_of(policy: Policy) -> _core.Policy:
+    if policy is None:
+        return _core.Policy()
+    if not isinstance(policy, Mapping):
+        return _core.Policy.open(os.fsdecode(policy))
+    try:
+        # JSON is YAML. Messages give line numbers, so each setting gets a line of its own.
+        return _core.Policy.parse(json.dumps(dict(policy), indent=1, ensure_ascii=False))
+    except TypeError as error:
+        raise PolicyError(f"a policy holds only text, numbers, lists and dicts: {error}") from None
+
+
+def _load_options(call: Call, path: Path, policy: Policy, read: str, **more: Any) -> dict[str, Any]:
+    """Collective, since a policy may differ between ranks and be wrong on only one."""
+    modes = ("auto", "direct", "shared")  # In the order of the C++ enum ReadMode.
+
+    def convert() -> dict[str, Any]:
+        if read not in modes:
+            raise UsageError(f"read= is one of {', '.join(modes)}, not {read!r}")
+        return {"path": os.fsdecode(path), "policy": policy_of(policy), "read": modes.index(read)}
+
+    return call.together("reading the policy", convert) | more
+
+
+def save_options(path: Path, format: str | None, given: SaveOptions) -> dict[str, Any]:
+    if unknown := given.keys() - SaveOptions.__optional_keys__:
+        raise TypeError(f"a save has no option {unknown.pop()!r}")
+    assets = os.fsdecode(given.get("assets", ""))
+    return {**given, "path": os.fsdecode(path), "format": format or "", "assets": assets}

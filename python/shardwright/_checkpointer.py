@@ -3,15 +3,18 @@
 import os
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-from . import _core, _workers
-from ._groups import Call, Timeout, team_for
-from ._jobs import Path, Policy, load_into, policy_of
-from ._pending import PendingSave, waiting_caller
-from ._reports import LoadReport, SaveReport, load_report, save_report
-from ._saving import save_with
-from ._tensors import Tensors
+from . import _core
+from ._api import policy_of
+from ._pending import PendingSave
+from ._ranks import workers
+from ._ranks.groups import Call
+from ._reports import LoadReport, SaveReport
+from ._state.loading import load_into
+from ._state.saving import save_state
+from ._types import Path, Policy, Timeout
 
 
 class Checkpointer:
@@ -36,8 +39,8 @@ class Checkpointer:
         group: Any = None,
         timeout: Timeout = None,
     ) -> None:
-        self._call = Call(team_for(group, timeout), timeout)
-        self._run = _core.Run(os.fsdecode(folder), self._call.team.group, keep, keep_every)
+        self._call = Call(group, timeout)
+        self._run = _core.Run(os.fsdecode(folder), self._call.group, keep, keep_every)
         self.report: LoadReport | None = None
         """The report of the last `resume()`, or None if that loaded nothing."""
 
@@ -86,14 +89,9 @@ class Checkpointer:
                 "init_policy": policy_of(init_policy),
             },
         )
-
-        def run(wire: Any, tensors: Tensors) -> Any:
-            loaded, number, fields = self._run.resume(call.core, wire, tensors, options)
-            return loaded if fields else None, (number, fields)
-
-        resumed, fields = load_into(call, state, device, allow, run)
-        self.report = fields and load_report(fields, call.rank)
-        return None if resumed is None else int(resumed)
+        resume = partial(self._run.resume, call.core, options)
+        self.report, resumed = load_into(call, state, device, allow, resume)
+        return resumed
 
     def save(self, step: int, state: Any) -> SaveReport:
         """Saves `state` as a step, and then removes the steps that need not stay. Collective.
@@ -105,9 +103,7 @@ class Checkpointer:
         Returns:
             What was written.
         """
-        call = self._call
-        saved = save_with(lambda wire: self._run.save(call.core, step, wire), call, state)
-        return save_report(saved, call.rank)
+        return save_state(self._call, state, {}, partial(self._run.save, self._call.core, step))
 
     def async_save(self, step: int, state: Any) -> PendingSave:
         """Saves as `save` does, but returns once the state has been copied. Collective.
@@ -119,13 +115,12 @@ class Checkpointer:
         Returns:
             The save that is under way. The next `save` or `resume` waits for it.
         """
-        call = self._call
-        pending = save_with(lambda wire: self._run.async_save(call.core, step, wire), call, state)
-        return PendingSave(pending, call)
+        start = partial(self._run.async_save, self._call.core, step)
+        return PendingSave(save_state(self._call, state, {}, start), self._call)
 
     def wait(self) -> None:
         """Waits for the pending save, if any, and raises its error. Any thread may call it."""
-        self._run.wait(waiting_caller())
+        self._run.wait()
 
     def steps(self) -> list[int]:
         """Returns the numbers of the steps in the folder, oldest first. Collective."""
@@ -142,8 +137,8 @@ class Preemption:
 
     def __init__(self) -> None:
         self._signals = _core.Preemption()
-        _workers.set_catching(True)
-        weakref.finalize(self, _workers.set_catching, False).atexit = False
+        workers.set_catching(True)
+        weakref.finalize(self, workers.set_catching, False).atexit = False
 
     def requested(self, group: Any = None, *, timeout: Timeout = None) -> bool:
         """Whether any rank has had a signal. Collective, so that all ranks stop at one step.
@@ -152,4 +147,4 @@ class Preemption:
             group: The ranks that take part, as for `load`.
             timeout: As for `load`.
         """
-        return self._signals.requested(Call(team_for(group, timeout), timeout).core)
+        return self._signals.requested(Call(group, timeout).core)

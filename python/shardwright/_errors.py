@@ -27,3 +27,10 @@ class UsageError(Error):
 
 class Cancelled(BaseException):
     """Unwinds a hook on one rank after another rank has failed. No caller sees it."""
+
+
+class Unsupported(Exception):
+    """Why a value cannot be used, worded to follow its name: "is on the meta device".
+
+    The code that knows the name turns it into a UsageError. No caller sees it.
+    """

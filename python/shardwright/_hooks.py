@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
-from ._lazy import Lazy
-from ._torch_tensors import is_sharded_tensor
+from ._models.lazy import Lazy
+from ._tensors.pytorch import is_sharded_tensor
 
 
 def register_sharded_hooks(module: Any) -> tuple[Any, Any]:
@@ -32,12 +32,16 @@ def register_sharded_hooks(module: Any) -> tuple[Any, Any]:
 
 
 def _attributes(module: Any, prefix: str) -> Iterator[tuple[str, Any, str, Any]]:
+    """The key, module, name and value of each attribute that is a ShardedTensor or None."""
     for name, value in list(vars(module).items()):
         if value is None or is_sharded_tensor(value):
             yield prefix + name, module, name, value
     for name, child in module.named_children():
-        if _add_to_state not in child._state_dict_hooks.values():  # Else it sees to its own.
+        if _add_to_state not in child._state_dict_hooks.values():  # Else its own hooks do this.
             yield from _attributes(child, f"{prefix}{name}.")
+
+
+# A pickled module refers to its two hooks by these names, so they must stay as they are.
 
 
 def _add_to_state(root: Any, state: Any, prefix: str, metadata: Any) -> None:
@@ -70,6 +74,7 @@ def _take_from_state(
 
 
 def _by_rows(shape: Any, dtype: Any) -> Any:
+    """Collective. An empty ShardedTensor that is cut by rows over the default group."""
     gpus = torch.cuda.device_count() if "nccl" in dist.get_backend() else 0
     places = [
         f"rank:{rank}/cuda:{rank % gpus}" if gpus else f"rank:{rank}/cpu"

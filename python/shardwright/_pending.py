@@ -6,7 +6,7 @@ import multiprocessing.util
 import os
 
 from . import _core
-from ._groups import Call
+from ._ranks.groups import Call
 from ._reports import SaveReport
 
 # After Ctrl-C, Python ends by the signal, and so never reaches the library's own exit handler.
@@ -15,15 +15,10 @@ atexit.register(_core.await_saves)
 
 @functools.cache
 def _finish_saves_at_exit(process: int) -> None:
-    """A forked child of multiprocessing's leaves without running exit handlers."""
+    """Needed in a child of multiprocessing's, which leaves without running exit handlers."""
     if multiprocessing.parent_process():
         multiprocessing.util.Finalize(None, _core.await_saves, exitpriority=1)
         multiprocessing.util.Finalize(None, _core.finish_saves, exitpriority=0)
-
-
-def waiting_caller() -> _core.Caller:
-    """Waiting takes no other rank, so it leaves the group free for another thread's calls."""
-    return _core.Caller(_core.Group(), None)
 
 
 class PendingSave:
@@ -47,4 +42,4 @@ class PendingSave:
             What was written.
         """
         # The binding logs the warnings, since other calls wait for the save too.
-        return SaveReport(**self._pending.wait(waiting_caller()))
+        return self._pending.wait()

@@ -1,4 +1,4 @@
-"""Profiles the memory of one scope. See docs/memory-profile.md."""
+"""Profiles the memory of one scope."""
 
 import atexit
 import functools
@@ -9,14 +9,13 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import TracebackType
 from typing import ParamSpec, Self, TypeVar
 
 from . import _core
 from ._errors import Error, UsageError
-from ._groups import torch_distributed
-from ._jobs import Path
+from ._ranks.groups import torch_distributed
 from ._reports import logger
+from ._types import Path
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -104,12 +103,7 @@ class MemoryProfile:
         atexit.register(self._finish)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._finish(has_failed=error is not None)
         except Error as failure:
@@ -189,6 +183,7 @@ def _torch_cuda_totals() -> tuple[int, int] | None:
 
 
 def _library_folders() -> list[str]:
+    """The folders whose frames are not the user's own code."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     folders += map(os.path.dirname, (__file__, _core.__file__))
     # Binaries are known by their real paths, and scripts by those they were imported from.

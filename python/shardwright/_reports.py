@@ -1,8 +1,11 @@
-"""What calls return, and the logger that gets their warnings."""
+"""What calls return, and the logger that gets their warnings.
+
+The binding builds these classes, in binding/reports.cpp.
+"""
 
 import logging
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 logger = logging.getLogger("shardwright")
 
@@ -159,29 +162,11 @@ class Difference:
     description: str
 
 
-def load_report(fields: dict[str, Any], rank: int) -> LoadReport:
-    rows = {
-        "through_wrappers": Match,
-        "through_rules": Match,
-        "resized": Resize,
-        "cast": Cast,
-        "ranks": RankCost,
-    }
-    _warn(fields, rank)
-    fields.update((key, [make(*row) for row in fields[key]]) for key, make in rows.items())
-    return LoadReport(**fields)
-
-
-def save_report(fields: dict[str, Any], rank: int) -> SaveReport:
-    _warn(fields, rank)
-    return SaveReport(**fields)
-
-
 def log_warning(warning: str) -> None:
     logger.warning("shardwright: %s", warning)
 
 
-def _warn(fields: dict[str, Any], rank: int) -> None:
-    if rank == 0:
-        for warning in fields["warnings"]:
-            log_warning(warning)
+def log_warnings(report: LoadReport | SaveReport, rank: int) -> None:
+    """Rank 0 logs for all ranks."""
+    for warning in report.warnings if rank == 0 else ():
+        log_warning(warning)

@@ -12,15 +12,21 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from . import _core
-from ._dcp_layouts import require_planned_right
-from ._decoding import Decoder
+from ._api import policy_of
 from ._errors import FormatError
-from ._foreign import Builder
-from ._groups import team_for
-from ._jobs import Path, Policy, policy_of
-from ._kinds import ARRAY, join, read_marks
-from ._tensors import Tensors
-from ._torch_tensors import dtype_named
+from ._ranks.groups import Call
+from ._tensors.dcp_planners import finished_future, require_planned_right
+from ._tensors.pytorch import dtype_named
+from ._tensors.torch_table import TorchTensors
+from ._types import Path, Policy
+from ._values.decoder import Decoder
+from ._values.foreign import Builder
+from ._values.kinds import ARRAY, read_marks
+from ._values.trees import join
+from ._values.wire import tag_of
+
+# A name, the stored tensor, an offset in it, and the tensor to fill from there.
+_Box = tuple[str, _core.Handle, Any, Any]
 
 
 class StorageReader(dcp.StorageReader):  # type: ignore[misc]
@@ -38,18 +44,22 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         self._path = _core.absolute_path(os.fsdecode(path))
         self._policy = policy_of(policy)
         self._builder = Builder(allow)
-        self._checkpoint: _core.UnreadCheckpoint
+        self._checkpoint: _core.OpenCheckpoint
+        # By their flat names, the wires of what DCP takes for single items.
         self._leaves: dict[str, Any] = {}
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
+        """Called by DCP before a load. A `checkpoint_id` replaces the path."""
         self._path = _core.absolute_path(os.fsdecode(checkpoint_id or self._path))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        return os.path.exists(_core.absolute_path(os.fsdecode(checkpoint_id)))
+        """Whether anything exists at that path."""
+        return _core.is_present(os.fsdecode(checkpoint_id))
 
     def read_metadata(self) -> Any:
-        self._checkpoint = _core.UnreadCheckpoint(self._path, self._policy)
+        """Called by DCP. Opens the checkpoint, and describes each tensor as a single chunk."""
+        self._checkpoint = _core.OpenCheckpoint(self._path, self._policy)
         self._leaves, paths = {}, {}
         tree = self._checkpoint.tree()
         self._builder.kinds = read_marks(tree, Decoder(self._builder, str).decode_key)
@@ -67,15 +77,18 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return dcp.Metadata(described, planner_data=paths)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
-        pass
+        """Called by DCP. There is nothing to set up."""
 
     def prepare_local_plan(self, plan: Any) -> Any:
+        """Called by DCP. The plan stays as it is."""
         return plan
 
     def prepare_global_plan(self, plans: Any) -> Any:
+        """Called by DCP on its coordinator. The plans stay as they are."""
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
+        """Called by DCP. Reads this rank's items, and returns a future that is done."""
         require_planned_right(planner)
         items = [part for item in plan.items for part in self._parts_of(item, planner)]
         boxes = [item for item in items if item.type != LoadItemType.BYTE_IO]
@@ -86,22 +99,17 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         takes_all = type(planner).resolve_tensor is dcp.DefaultLoadPlanner.resolve_tensor
         for batch in [boxes] if takes_all else [[item] for item in boxes]:
             targets = [planner.resolve_tensor(item).detach() for item in batch]
-            places = [(item.storage_index.fqn, item.storage_offsets) for item in batch]
-            self._read(
-                [
-                    (name, self._leaves[name], at, to)
-                    for (name, at), to in zip(places, targets, strict=True)
-                ],
-                wanted,
-            )
+            self._read(list(map(self._box_of, batch, targets)), wanted)
             for item, target in zip(batch, targets, strict=True):
                 planner.commit_tensor(item, target)
         for item in items:
             if item.type == LoadItemType.BYTE_IO:
                 planner.load_bytes(item, self._pickle(item.storage_index.fqn))
-        done = torch.futures.Future()
-        done.set_result(None)
-        return done
+        return finished_future(None)
+
+    def _box_of(self, item: Any, target: Any) -> _Box:
+        name = item.storage_index.fqn
+        return name, self._leaves[name], item.storage_offsets, target
 
     def _parts_of(self, item: Any, planner: Any) -> list[Any]:
         """A saved array fills a tensor of the target in place, and does not replace it."""
@@ -126,15 +134,15 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         data.seek(0)
         return data
 
-    def _read(self, boxes: list[tuple[str, _core.Handle, Any, Any]], wanted: list[str]) -> None:
-        tensors = Tensors(team_for("alone"), is_target=True)
+    def _read(self, boxes: list[_Box], wanted: list[str]) -> None:
+        tensors = TorchTensors(Call("alone"), is_target=True)
         described = [(name, s, at, tensors.describe(to, name)) for name, s, at, to in boxes]
         self._checkpoint.read(described, wanted)
 
 
 def _is_branch(wire: Any, name: str, arrays: set[str]) -> bool:
-    """As DCP has it: a dict, or a list with a dict or a tensor in it."""
-    if not isinstance(wire, tuple) or wire[0] not in ("dict", "list"):
+    """Whether DCP would flatten it: a dict, or a list with a dict or a tensor in it."""
+    if tag_of(wire) not in ("dict", "list"):
         return False
     return wire[0] == "dict" or any(
         join(name, i) not in arrays

@@ -1,8 +1,14 @@
-"""Lets dcp.save and dcp.async_save write any format."""
+"""Lets dcp.save and dcp.async_save write any format.
+
+DCP has no call in which a storage's ranks could talk. So each rank puts the address of its sockets
+into its local plan, the coordinator puts all addresses into every plan, and in write_data() the
+ranks connect and make an ordinary save.
+"""
 
 import dataclasses
 import os
 from collections import defaultdict
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -11,15 +17,14 @@ from torch.distributed.checkpoint.planner import WriteItemType
 
 from . import _core
 from ._api import SaveOptions, save_options
-from ._buffers import LiveBuffers
-from ._dcp_layouts import require_planned_right
-from ._errors import MismatchError, UsageError
-from ._groups import Call, Team, Timeout, open_doors, torch_distributed
-from ._jobs import Path
-from ._kinds import add_marks
-from ._reports import save_report
-from ._saving import SavingEncoder
-from ._tensors import BUFFER, PLAIN, Tensors, describe_boxes
+from ._errors import UsageError
+from ._ranks.groups import Call, listen, torch_distributed
+from ._state.saving import SavingEncoder, save_encoded
+from ._tensors.dcp_planners import finished_future, require_planned_right
+from ._tensors.table import PLAIN, Tensors
+from ._types import Path, Timeout
+from ._values.kinds import add_marks
+from ._values.wire import PLAIN_DICT
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
@@ -43,61 +48,56 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         timeout: Timeout = None,
         **options: Unpack[SaveOptions],
     ) -> None:
-        self._path = _core.absolute_path(os.fsdecode(path))
-        self._options = save_options(format, {"overwrite": True, **options})
+        self._options = save_options(path, format, {"overwrite": True, **options})
+        self.reset()
         self._timeout = timeout
         self._own_plan: Any = None
-        self._meeting: Any = None
+        self._rendezvous: Any = None
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
-        self._path = _core.absolute_path(os.fsdecode(checkpoint_id or self._path))
+        """Called by DCP before a save. A `checkpoint_id` replaces the path."""
+        path = os.fsdecode(checkpoint_id or self._options["path"])
+        self._options["path"] = _core.absolute_path(path)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        """Accepts any path."""
         return True
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Called by DCP. Refuses a save with `use_collectives=False`."""
         if not kwargs.get("use_collectives", True):
             raise UsageError("StorageWriter needs use_collectives=True")
 
     def prepare_local_plan(self, plan: Any) -> Any:
+        """Called by DCP. Starts listening for the other ranks, and adds the address to the plan."""
         if not getattr(plan, "usable", True):
             raise UsageError("StorageWriter does not work with a planner that caches its plans")
-        # As it is before DCP deals out the replicas: the engine does that, and compares them.
+        # Kept as it is before DCP deals out the replicas. The engine does that, and compares them.
         self._own_plan = plan
         is_local = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
-        self._meeting, address = open_doors(is_local or not torch_distributed())
+        self._rendezvous, address = listen(is_local or not torch_distributed())
         return dataclasses.replace(plan, storage_data=address)
 
     def prepare_global_plan(self, plans: Any) -> Any:
+        """Called by DCP on its coordinator. Gives each plan its rank and all the addresses."""
         addresses = [plan.storage_data for plan in plans]
         return [dataclasses.replace(p, storage_data=(i, addresses)) for i, p in enumerate(plans)]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        meeting, self._meeting = self._meeting, None
-        call = Call(Team(meeting.join(*plan.storage_data), {}), self._timeout)
-        try:
-            self._save(call, planner, finds_buffers=False)
-        except MismatchError:
-            # Nothing has been written, and every rank is here. Buffers may differ between ranks,
-            # but finding out which tensors those are takes time, and most models have none that do.
-            self._save(call, planner, finds_buffers=True)
-        done = torch.futures.Future()
-        done.set_result([])
-        return done
+        """Called by DCP. Collective. Saves and commits, and returns a future that is done."""
+        rendezvous, self._rendezvous = self._rendezvous, None
+        call = Call(rendezvous.join(*plan.storage_data), self._timeout)
+        save = partial(_core.save, call.core, self._options)
+        # dcp.async_save may run in another process, where only its name can show a buffer.
+        save_encoded(call, partial(self._encode, planner), save, guesses_buffers=True)
+        return finished_future([])
 
     def finish(self, metadata: Any, results: Any) -> None:
-        pass
+        """Called by DCP on its coordinator. The checkpoint has been committed already."""
 
-    def _save(self, call: Call, planner: Any, finds_buffers: bool) -> None:
-        tensors = Tensors(call.team, is_target=False)
-        wire = call.together(
-            "reading the state",
-            lambda: self._encode(planner, tensors, LiveBuffers() if finds_buffers else None),
-        )
-        save_report(_core.save(call.core, wire, self._path, self._options), call.rank)
-
-    def _encode(self, planner: Any, tensors: Tensors, buffers: LiveBuffers | None) -> Any:
+    def _encode(self, planner: Any, tensors: Tensors) -> Any:
+        """The wire of the state, which it rebuilds as a tree from the flat items of the plan."""
         require_planned_right(planner)
         by_name = defaultdict(list)
         for item in self._own_plan.items:
@@ -113,7 +113,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             if items[0].type == WriteItemType.BYTE_IO:
                 node[last] = encoder.encode(_plain_value(items[0], planner), name)
             else:
-                node[last] = _encode_tensor(name, items, planner, tensors, buffers)
+                node[last] = _encode_tensor(name, items, planner, tensors)
         add_marks(wire := _to_wire(tree), encoder.marked)
         return wire
 
@@ -128,18 +128,17 @@ def _plain_value(item: Any, planner: Any) -> Any:
     return torch.load(data, weights_only=False)
 
 
-def _encode_tensor(
-    name: str, items: list[Any], planner: Any, tensors: Tensors, buffers: LiveBuffers | None
-) -> Any:
+def _encode_tensor(name: str, items: list[Any], planner: Any, tensors: Tensors) -> _core.Handle:
+    """One tensor, from the items for this rank's shards of it."""
     data = [planner.resolve_data(item) for item in items]
     shape = items[0].tensor_data.size
-    role = BUFFER if buffers and buffers.has(name, data[0]) else PLAIN
     if len(items) == 1 and data[0].shape == shape:
-        return tensors.describe(data[0], name, role)
+        return tensors.describe(data[0], name, PLAIN)
     offsets = [item.tensor_data.chunk.offsets for item in items]
-    return describe_boxes(
-        shape, [*zip(offsets, map(tensors.torch.view, data), strict=True)], tensors.rank, role
-    )
+    boxes = list(zip(offsets, map(tensors.view, data), strict=True))
+    handle = tensors.describe_boxes(shape, boxes, boxes[0][1].dtype)
+    tensors.held[handle.identity] = handle, data[0], name  # So that it can be found to be a buffer.
+    return handle
 
 
 def _to_wire(node: Any) -> Any:
@@ -148,4 +147,4 @@ def _to_wire(node: Any) -> Any:
     # In DCP's paths, a number is a position in a list.
     if node and all(isinstance(key, int) for key in node):
         return "list", [_to_wire(node.get(i, {})) for i in range(max(node) + 1)]
-    return "dict", 0, [(key, _to_wire(item)) for key, item in node.items()], []
+    return "dict", PLAIN_DICT, [(key, _to_wire(item)) for key, item in node.items()], []

@@ -1,8 +1,14 @@
-"""What users put into a state, or find in one."""
+"""What users put into a state or find in one, and the types of common arguments."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Literal
+
+Path = str | os.PathLike[str]
+Policy = Path | Mapping[str, Any] | None
+Timeout = float | timedelta | None
 
 
 @dataclass(eq=False)

@@ -1,0 +1,302 @@
+"""Loads a model through its own loader, which moves lazy tensors while the engine moves bytes.
+
+1. The engine matches the checkpoint's names with the model's keys, and calls the ModuleLoader.
+2. That calls the model's load_state_dict() with a lazy tensor under each key, so that hooks and
+   overrides run as they would under PyTorch.
+3. After each submodule's own pre-hooks, it *requests* the submodule's tensors from the engine, to
+   be filled from whatever those hooks have left under their keys. PyTorch's own copy does nothing.
+4. It reports the missing and unexpected keys. The engine checks those against the policy, and only
+   then fills all requested tensors in one plan, unless pacing.py had to ask for some earlier.
+"""
+
+import gc
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import _core
+from .._errors import MismatchError, UsageError
+from .._tensors.pytorch import dtype_named
+from .._tensors.table import BUFFER, PLAIN, Tensors
+from .._values.decoder import Decoder
+from .._values.foreign import Builder, require_no_record
+from .._values.trees import is_extra_state, join
+from .lazy import Lazy, Source, Watch, memory_of
+from .meta import Materialised, run_fsdp_hooks
+from .pacing import Pacer
+from .state_dicts import Outcome, accepts, load_through_wrappers
+
+# By the id of a tensor, each model of the target that has it, and its key there.
+TiedNames = dict[int, list[tuple[str, str]]]
+
+
+class ModuleLoader:
+    """Loads the model called `name`, which is made of `stages`. All loaders share `tied`."""
+
+    def __init__(
+        self, name: str, stages: list[Any], tensors: Tensors, builder: Builder, tied: TiedNames
+    ) -> None:
+        self.name = name
+        self._stages = stages
+        self._tensors = tensors
+        self._builder = builder
+        self._tied = tied
+        self.materialised = Materialised()
+        self._watch = Watch()
+        # The engine's side of the load, while this is being called.
+        self._load: Any = None
+        self._sources: list[weakref.ref[Source]] = []
+        # By their keys, the tensors for which the state had nothing.
+        self._absent: dict[str, Any] = {}
+        # For each of PyTorch's load_state_dict() calls: its module's prefix, and its lists.
+        self._calls: list[tuple[str, Outcome]] = []
+        self._requested: set[str] = set()
+        modules = [pair for s in stages for pair in s.named_modules(remove_duplicate=False)]
+        self._paths = list(dict.fromkeys(path for path, _ in modules))
+        for path, module in modules:
+            for key, tensor, _ in _saved_tensors(module):
+                tied.setdefault(id(tensor), []).append((name, join(path, key)))
+
+    def handle(self, keys_by_stage: list[list[str]], device: Any) -> _core.Handle:
+        """Gives meta tensors memory on `device`, and returns the model's wire in the target."""
+        self._keys = keys_by_stage
+        for stage in self._stages:
+            self.materialised.add(stage, device, self.name)
+        keys = list(dict.fromkeys(key for keys in keys_by_stage for key in keys))
+        return _core.hosted_module(keys, self._paths, self)
+
+    def __call__(self, load: _core.HostedLoad) -> None:
+        # Starts afresh, since resume() calls again if a step turns out to be damaged.
+        self._load, self._watch, self._absent, self._requested = load, Watch(), {}, set()
+        try:
+            outcome = self._load_stages()
+            self._read_what_hooks_kept()
+            self._report(outcome)
+        finally:
+            self._load, self._sources = None, []
+
+    def finish(self) -> None:
+        """Called once the bytes have arrived, even if the policy kept the loader from running."""
+        self.require_data(self._watch.written)
+        for stage in self._stages:
+            run_fsdp_hooks(stage)
+
+    def require_data(self, written: set[int]) -> None:
+        """Raises if a tensor from the meta device lies outside the memory that is `written`."""
+        if complaint := self.materialised.complaint(written, self._stages):
+            raise MismatchError(complaint)
+
+    def _load_stages(self) -> Outcome:
+        saved = {key: self._decode(key, wire) for key, wire in self._load.state()[2]}
+        decoder = Decoder(self._builder, partial(self._read_stored, "_metadata"))
+        metadata = {path: decoder.decode(self._load.metadata(path)) for path in self._paths}
+        claimed = {key for keys in self._keys for key in keys}
+        whole = Outcome()
+        pacer = Pacer(self._catch_up)
+        load_module = partial(self._load_module, pacer)
+        # A key that no stage claims is offered to each, and unexpected if none takes it.
+        refused_by_all = saved.keys() - claimed
+        for stage, keys in zip(self._stages, self._keys, strict=True):
+            others = claimed.difference(keys)
+            state: Any = OrderedDict(item for item in saved.items() if item[0] not in others)
+            state._metadata = metadata
+            self._keep_extra_state(stage, state)
+            whole.add(outcome := load_through_wrappers(stage, state, "", load_module, pacer), "")
+            refused_by_all.intersection_update(outcome.unexpected_keys)
+        whole.unexpected_keys = [
+            key
+            for key in dict.fromkeys(whole.unexpected_keys)
+            if key in refused_by_all or key in claimed or key not in saved
+        ]
+        return whole
+
+    def _decode(self, key: str, wire: Any) -> Any:
+        """Extra state is read at once, since any code may use it. Other tensors become lazy."""
+        if is_extra_state(key):
+            decoder = Decoder(self._builder, partial(self._read_stored, key))
+            value = decoder.decode(wire, self._full(key))
+            if not self._keeps(key):
+                require_no_record(value, self._full(key))
+            return value
+        if isinstance(wire, _core.Handle):
+            return self._lazy(key, wire)
+        return Decoder(self._builder, partial(self._lazy, key)).decode(wire)
+
+    def _keep_extra_state(self, stage: Any, state: Any) -> None:
+        """Where the policy keeps a module's extra state, hands the module its present one."""
+        for key in list(state):
+            if is_extra_state(key) and self._keeps(key):
+                state[key] = stage.get_submodule(key.rpartition(".")[0]).get_extra_state()
+
+    def _full(self, key: str) -> str:
+        return join(self.name, key)
+
+    def _keeps(self, key: str) -> bool:
+        """Whether the policy leaves the value under a key as it is."""
+        return bool(self._load.keeps(self._full(key)))
+
+    def _keeps_a_tie(self, tensor: Any) -> bool:
+        """Keeping one name of a tied tensor keeps them all, unless its model is left out whole."""
+        names, keeps = self._tied.get(id(tensor), ()), self._load.keeps
+        return len(names) > 1 and any(keeps(join(m, key)) and not keeps(m) for m, key in names)
+
+    def _catch_up(self) -> None:
+        self._watch.expect_nothing()
+        with torch._C.DisableTorchFunction():
+            self._load.catch_up()
+
+    def _lazy(self, key: str, stored: _core.Handle) -> Any:
+        self._sources.append(weakref.ref(source := Source(key, stored, self)))
+        return Lazy(source, stored.shape, dtype_named(stored.dtype))
+
+    def read(self, source: Source) -> Any:
+        if self._load is None:
+            raise UsageError(f"{self._full(source.key)!r} was not read, since its load failed")
+        return self._read_stored(source.key, source.stored)
+
+    def _read_stored(self, key: str, stored: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
+            # Described apart from the call's tensors, so that it is freed once the hook is done.
+            memory = tensor.data_ptr(), stored.shape, tensor.stride()
+        self._load.read(stored, _core.whole_tensor(memory, stored.dtype, -1, PLAIN))
+        return tensor
+
+    def _load_module(self, pacer: Pacer, model: Any, state: Any, prefix: str) -> Outcome:
+        """Calls one model's load_state_dict(). Errors that PyTorch only lists are returned."""
+        self._calls = []
+        given = set(state)
+        result: Any = None
+        how = {"strict": False} if accepts(model.load_state_dict, "strict") else {}
+        with _copying_in_place(), pacer.attached(model, partial(self._visit, prefix)), self._watch:
+            try:
+                result = model.load_state_dict(state, **how)
+            except RuntimeError:
+                if not any(call.errors for _, call in self._calls):
+                    raise
+        for module in model.modules():
+            _replace_lazy_members(module)
+
+        outcome = Outcome()
+        for start, call in self._calls:
+            outcome.add(call, start.removeprefix(prefix))
+        if hasattr(result, "missing_keys") and hasattr(result, "unexpected_keys"):
+            return Outcome([*result.missing_keys], [*result.unexpected_keys], outcome.errors)
+        if not self._calls:  # An override that does it all, and says nothing.
+            outcome.missing_keys = [key for key in model.state_dict() if key not in given]
+        return outcome
+
+    def _visit(
+        self, model_prefix: str, path: str, module: Any, state: Any, prefix: str, *rest: Any
+    ) -> None:
+        """A pre-hook that requests one submodule's own tensors.
+
+        An override may call load_state_dict() on a submodule, and that call's keys are relative to
+        it. Each call has lists of its own, by which its `start` in the model's keys is found.
+        """
+        metadata, _strict, *lists = rest
+        start = next((s for s, call in self._calls if call.missing_keys is lists[0]), None)
+        if start is None:
+            start = (f"{model_prefix}{path}." if path else model_prefix).removesuffix(prefix)
+            self._calls.append((start, Outcome(*lists)))
+        # With assign=True, PyTorch would put the lazy tensors themselves into the module.
+        metadata.pop("assign_to_params_buffers", None)
+        with torch._C.DisableTorchFunction():
+            _replace_lazy_members(module)
+            for name, target, role in _saved_tensors(module):
+                key = prefix + name
+                if torch.nn.parameter.is_lazy(target):
+                    continue
+                if key not in state:
+                    self._absent[start + key] = target
+                    continue
+                given = state[key]
+                # An override that loads a tensor again, from one of its own, is left to PyTorch.
+                is_first = start + key not in self._requested
+                if isinstance(given, Lazy) or (is_first and isinstance(given, torch.Tensor)):
+                    self._requested.add(start + key)
+                    state[key] = self.request(start + key, target, given, role)
+
+    def request(self, key: str, target: Any, given: Any, role: int | None = None) -> Any:
+        """Has `target` filled from `given`. Returns a stand-in, whose copy into it does nothing."""
+        source = given.source if isinstance(given, Lazy) else Source(key, None, self, given)
+        if target.dim() == 0 and given.shape == (1,):  # PyTorch 0.3 had no scalars.
+            source = Source(source.key, None, self, source.read()[0])
+        source.awaited_by.add(id(target))
+        if source.tensor is not target:
+            handle = self._tensors.describe(target, self._full(key), role)
+            if self._keeps(key) or self._keeps_a_tie(target):
+                self._load.request(key, handle, source.key, None)
+            elif source.tensor is None:
+                self._watch.written.update(memory_of(target))
+                request = self._load.request(key, handle, source.key, source.stored)
+                self._watch.expect(target, request.load_now)
+            else:
+                self._watch.written.update(memory_of(target))
+                # The hook that computed it may go on to change it.
+                self._watch.settle(source.tensor)
+                computed = self._tensors.describe(source.tensor, self._full(key))
+                self._load.request(key, handle, source.key, computed).load_now()
+        if isinstance(given, Lazy) and given.source is source and given.shape == target.shape:
+            return given
+        return Lazy(source, target.shape, given.dtype)
+
+    def _read_what_hooks_kept(self) -> None:
+        """Reads the lazy tensors that are still referred to, since they will outlive the load."""
+        if any(source() is not None for source in self._sources):
+            gc.collect()
+        for reference in self._sources:
+            if source := reference():
+                source.read()
+                source.loader = None
+
+    def _report(self, outcome: Outcome) -> None:
+        missing = []
+        for key in dict.fromkeys(outcome.missing_keys):
+            if key in self._absent:
+                target = self._tensors.describe(self._absent[key], self._full(key))
+                self._load.request(key, target, "", None)
+            elif not self._keeps(key):
+                missing.append(key)
+        complaint = self.materialised.complaint(self._watch.written, self._stages)
+        self._load.report(
+            missing, outcome.unexpected_keys, [*outcome.errors, *filter(None, [complaint])]
+        )
+
+
+@contextmanager
+def _copying_in_place() -> Iterator[None]:
+    """Switches off the mode in which PyTorch's loader swaps tensors, and does not copy."""
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(False)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
+
+
+def _saved_tensors(module: Any) -> Iterator[tuple[str, Any, int | None]]:
+    """The module's own parameters and persistent buffers, each with its name and its role."""
+    for name, tensor in module._parameters.items():
+        if tensor is not None:
+            yield name, tensor, None
+    for name, tensor in module._buffers.items():
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield name, tensor, BUFFER
+
+
+def _replace_lazy_members(module: Any) -> None:
+    """Reads any lazy tensor that a hook has made part of the module, and puts the result there."""
+    for members in (module._parameters, module._buffers, vars(module)):
+        for name, member in list(members.items()):
+            if isinstance(member, Lazy):
+                tensor = member.source.read()
+                is_parameter = members is module._parameters
+                members[name] = (
+                    torch.nn.Parameter(tensor, member.requires_grad) if is_parameter else tensor
+                )

@@ -1,0 +1,75 @@
+"""The steps that every load takes around the engine's work."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .. import _core
+from .._optimizers.schedules import NewRates, find_new_rates
+from .._ranks.groups import Call
+from .._reports import LoadReport, log_warnings
+from .._tensors import tensors_for
+from .._values.decoder import Decoder
+from .._values.foreign import Builder
+from .._values.trees import is_under
+from .merger import Merger
+from .target import TargetEncoder
+
+
+def load_into(
+    call: Call, target: Any, device: Any, allow: Iterable[Any], load: Callable[..., Any]
+) -> tuple[LoadReport | None, int | None]:
+    """Collective. Loads into `target`, and returns the report and the step, where there are any.
+
+    1. The target is described as a wire. Each model in it gets a loader, and memory if it has none.
+    2. `load(wire, tensors, check)` runs the engine. That matches the names, calls `check` while
+       the target is still unchanged, and then fills the tensors. It returns the loaded wire, the
+       report and the step; there is no report if a run had nothing to resume from.
+    3. The other values are put in their places, and objects are handed their states.
+    """
+    tensors = tensors_for(call, is_target=True)
+    builder = Builder(allow)
+    loaders: list[Any] = []
+    tied: dict[int, list[tuple[str, str]]] = {}
+    new_rates: list[NewRates] = []
+
+    def loader_for(name: str, stages: list[Any], keys: list[list[str]]) -> _core.Handle:
+        from .._models.loader import ModuleLoader
+
+        loaders.append(loader := ModuleLoader(name, stages, tensors, builder, tied))
+        return loader.handle(keys, device)
+
+    def check(records: list[tuple[str, Any]], kept: list[str]) -> None:
+        """Gets the saved foreign objects by name, and the names that the policy keeps."""
+        merger.check(records)
+        # The loader of a model that is kept as a whole never runs, and so cannot complain itself.
+        for loader in loaders:
+            if any(is_under(loader.name, top) for top in kept):
+                loader.require_data(written=set())
+        new_rates[:] = find_new_rates(encoder.objects, kept) if kept else []
+
+    def finish() -> None:
+        try:
+            for loader in loaders:
+                loader.finish()
+            merger.run(target, loaded)
+            for rates in new_rates:
+                rates.replay()
+        except Exception as error:
+            error.add_note("The target is partly overwritten.")
+            raise
+
+    encoder = TargetEncoder(tensors, loader_for)
+    merger = Merger(encoder, Decoder(builder, tensors.object_of))
+    is_loaded = False
+    try:
+        wire = call.together("reading the target", lambda: encoder.encode_state(target))
+        loaded, report, step = load(wire, tensors, check)
+        if report is not None:
+            tensors.mark_changed()
+            call.together("handing out the state", finish)
+            is_loaded = True
+            log_warnings(report, call.rank)
+    finally:
+        for loader in [] if is_loaded else loaders:
+            loader.materialised.undo()
+    return report, step

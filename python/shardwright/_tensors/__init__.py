@@ -1,0 +1,20 @@
+"""Tells the engine where the elements of PyTorch's tensors and NumPy's arrays lie.
+
+It knows single tensors, and nothing of the state around them. It may use `_ranks`. Start with
+table.py, which serves NumPy and never imports PyTorch. torch_table.py extends that to PyTorch's
+tensors, with the helpers in pytorch.py and the arithmetic of shards in layouts.py.
+"""
+
+import sys
+
+from .._ranks.groups import Call
+from .table import Tensors
+
+
+def tensors_for(call: Call, is_target: bool) -> Tensors:
+    """An empty table, which takes PyTorch's tensors too if the process has imported that."""
+    if not sys.modules.get("torch"):
+        return Tensors(call, is_target)
+    from .torch_table import TorchTensors
+
+    return TorchTensors(call, is_target)

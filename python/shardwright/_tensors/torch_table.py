@@ -1,0 +1,194 @@
+"""The table of one call's tensors, extended to PyTorch's tensors, DTensors and ShardedTensors."""
+
+from typing import Any
+
+import torch
+
+from .. import _core
+from .._errors import Unsupported, UsageError
+from .._ranks.groups import Call
+from . import layouts
+from .pytorch import (
+    dtype_named,
+    empty_like,
+    is_dtensor,
+    is_sharded_tensor,
+    replace_data,
+    require_only_elements,
+)
+from .table import FROZEN_PARAMETER, PARAMETER, PLAIN, Tensors, View, refuse_own_layout
+
+_DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# Attributes with which an ordinary tensor says that it is only a part, to DCP or to DeepSpeed.
+_MARKS_OF_A_PART = frozenset({"global_shape", "ds_numel"})
+
+
+class TorchTensors(Tensors):
+    """Takes arrays too. A new tensor is PyTorch's, unless it is to be like an array."""
+
+    def __init__(self, call: Call, is_target: bool) -> None:
+        super().__init__(call, is_target)
+        self._rank_of = call.rank_of
+        self._viewed: list[Any] = []
+        # By a DTensor's mesh and placements, which most of a model's tensors share.
+        self._shardings: dict[Any, _core.Sharding | None] = {}
+        # By a tensor's id and address. The engine knows sharded tensors as tied only if they are
+        # one handle.
+        self._sharded: dict[tuple[int, int], _core.Handle] = {}
+        # The identities of the new tensors that the target had nothing like.
+        self._new: set[int] = set()
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) or super().is_tensor(value)
+
+    def view(self, tensor: Any) -> View:
+        if type(tensor) not in _ORDINARY:
+            if not isinstance(tensor, torch.Tensor):
+                return super().view(tensor)
+            tensor = _plain(tensor)
+        if not (tensor.is_cpu or tensor.is_cuda):
+            advice = "; pass its module to have it materialised" if tensor.is_meta else ""
+            raise Unsupported(f"is on the {tensor.device.type} device{advice * self.is_target}")
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise Unsupported("is sparse, quantised or nested, which is not supported")
+        if tensor.is_conj() or tensor.is_neg():
+            if self.is_target:
+                raise Unsupported("is a conjugate or negated view, and cannot be loaded into")
+            tensor = tensor.resolve_conj().resolve_neg()
+        address = tensor.data_ptr()
+        if address == 0 and tensor.numel() > 0:
+            raise Unsupported("has had its storage freed")
+        self._viewed.append(tensor)
+        memory = address, tensor.shape, tensor.stride()
+        return View(memory, _DTYPE_NAMES[tensor.dtype], tensor.get_device())
+
+    def _describe(self, tensor: Any, role: int | None) -> _core.Handle:
+        if not isinstance(tensor, torch.Tensor):
+            return super()._describe(tensor, role)
+        attributes = vars(tensor)
+        if role is None and (type(tensor) is torch.nn.Parameter or "_is_param" in attributes):
+            role = PARAMETER if tensor.requires_grad else FROZEN_PARAMETER
+        role = role or PLAIN
+        if type(tensor) in _ORDINARY and _MARKS_OF_A_PART.isdisjoint(attributes):
+            return _core.whole_tensor(*self.view(tensor), role)
+        if is_dtensor(tensor):
+            local = self.view(tensor._local_tensor)
+            if (key := (id(tensor), local.memory[0])) not in self._sharded:
+                self._sharded[key] = self._describe_dtensor(tensor._spec, local, role)
+        elif is_sharded_tensor(tensor):
+            if (key := (id(tensor), 0)) not in self._sharded:
+                self._sharded[key] = self._describe_shards(tensor, role)
+        elif layouts.lists_parts(tensor):
+            local = self.view(tensor)
+            if (key := (id(tensor), local.memory[0])) not in self._sharded:
+                shape, boxes = tensor.global_shape, _boxes_of(layouts.listed_parts(tensor), local)
+                self._sharded[key] = self.describe_boxes(shape, boxes, local.dtype, role)
+        else:
+            view = self.view(tensor)
+            if not hasattr(tensor, "trigger_wait"):
+                require_only_elements(tensor, role)
+            return _core.whole_tensor(*view, role)
+        self.sharded_count += 1
+        return self._sharded[key]
+
+    def _describe_shards(self, tensor: Any, role: int) -> _core.Handle:
+        boxes = [(s.metadata.shard_offsets, self.view(s.tensor)) for s in tensor.local_shards()]
+        dtype = _DTYPE_NAMES[tensor.metadata().tensor_properties.dtype]
+        return self.describe_boxes(tensor.metadata().size, boxes, dtype, role)
+
+    def _describe_dtensor(self, spec: Any, local: View, role: int) -> _core.Handle:
+        key = id(spec.mesh), spec.placements, getattr(spec, "shard_order", None)
+        if key not in self._shardings:
+            self._shardings[key] = self._regular_sharding(spec)
+        if sharding := self._shardings[key]:
+            parts = [local.memory]
+            return _core.sharded_tensor(spec.shape, sharding, self._rank, parts, *local[1:], role)
+        boxes = _boxes_of(layouts.dtensor_parts(spec, local.memory[1]), local)
+        return self.describe_boxes(spec.shape, boxes, local.dtype, role)
+
+    def _regular_sharding(self, spec: Any) -> _core.Sharding | None:
+        """A DTensor's sharding as a mesh with placements, or None if it takes a list of boxes."""
+        layouts.require_known_placements(spec)
+        is_irregular = layouts.is_strided(spec) or layouts.has_own_order(spec)
+        ranks = [self._rank_of.get(rank, -1) for rank in spec.mesh.mesh.flatten().tolist()]
+        if is_irregular or -1 in ranks or self._rank not in ranks:
+            return None
+        dims = [getattr(placement, "dim", None) for placement in spec.placements]
+        return _core.Sharding.of_mesh(spec.mesh.shape, ranks, dims)
+
+    def allocate(self, shape: tuple[int, ...], dtype: str, like: Any) -> _core.Handle:
+        handle = super().allocate(shape, dtype, like)
+        if like is None:
+            self._new.add(handle.identity)
+        return handle
+
+    def _empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        if not isinstance(like, torch.Tensor | None):
+            return super()._empty(shape, dtype, like)
+        element = dtype_named(dtype)
+        if like is None:
+            return torch.empty(shape, dtype=element, device="cpu")
+        if is_sharded_tensor(like):
+            raise UsageError("state cannot be made for a ShardedTensor; step the optimizer first")
+        # empty_like() keeps the shards, and also the strides, which fused optimizers need.
+        if tuple(like.global_shape if layouts.lists_parts(like) else like.shape) == shape:
+            return empty_like(like, dtype=element)
+        if not is_dtensor(like):
+            return torch.empty(shape, dtype=element, device=like.device)
+        return torch.distributed.tensor.empty(
+            shape, dtype=element, device_mesh=like.device_mesh, placements=like.placements
+        )
+
+    def object_of(self, handle: _core.Handle) -> Any:
+        """A new tensor becomes a Parameter if the engine has given it that role meanwhile."""
+        tensor = super().object_of(handle)
+        if handle.identity in self._new and handle.role in (PARAMETER, FROZEN_PARAMETER):
+            self._new.remove(handle.identity)
+            can_learn = tensor.is_floating_point() or tensor.is_complex()
+            tensor = torch.nn.Parameter(tensor, handle.role == PARAMETER and can_learn)
+            self.held[handle.identity] = handle, tensor, "a new parameter"
+        return tensor
+
+    def install(self, target: _core.Handle, resized: _core.Handle) -> None:
+        """The object stays the same, since a module or an optimizer may hold it."""
+        old, new = self.object_of(target), self.object_of(resized)
+        if is_dtensor(old):
+            replace_data(old, new.detach())
+        elif isinstance(old, torch.Tensor):
+            old.data = new
+        else:
+            super().install(target, resized)
+
+    def mark_changed(self) -> None:
+        """Tells autograd, and caches that go by a tensor's version."""
+        torch.autograd.graph.increment_version(self._viewed)
+
+
+def _plain(tensor: Any) -> Any:
+    """For a subclass, the tensor whose memory has its elements."""
+    kind = type(tensor)
+    if hasattr(kind, "trigger_wait"):  # The result of a collective that is under way.
+        return tensor.trigger_wait()
+    refuse_own_layout(kind)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unsupported("belongs to a lazy module, and has no shape until that has been run")
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Unsupported(f"is a {kind.__name__}, which is not supported")
+    return tensor
+
+
+def _boxes_of(parts: list[layouts.Part], local: View) -> list[tuple[list[int], View]]:
+    """For each part, its offset in the whole tensor and a view of it within `local`."""
+    address, _, strides = local.memory
+    size = dtype_named(local.dtype).itemsize
+    boxes = []
+    for part in parts:
+        skipped = sum(at * stride for at, stride in zip(part.local_offset, strides, strict=True))
+        memory = address + skipped * size, part.shape, strides
+        boxes.append((part.offset, local._replace(memory=memory)))
+    return boxes
