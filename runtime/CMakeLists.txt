@@ -1,10 +1,9 @@
 find_package(yaml-cpp REQUIRED)
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
-set(MPI_CXX_SKIP_MPICXX ON)
-find_package(MPI REQUIRED COMPONENTS CXX)
 
+# All but the modules, which are loaded on first use.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/runtime/(group/mpi|group/nccl|device/cuda)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/runtime/(group/mpi|group/nccl|device/cuda|profile(/[^/]+)?)/[^/]*$")
 add_library(shardwright_runtime STATIC ${sources})
 shardwright_compile_by_folder(shardwright_runtime)
 target_include_directories(shardwright_runtime PUBLIC include)
@@ -15,7 +14,6 @@ target_link_libraries(shardwright_runtime
 set_source_files_properties(device/host/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 include(jobs/open/shipped_policies.cmake)
-include(profile/profile.cmake)
 
 add_library(shardwright_mpi MODULE group/mpi/mpi_channel.cpp)
 target_include_directories(shardwright_mpi PRIVATE ${PROJECT_SOURCE_DIR} ../shard/include)
@@ -33,4 +31,5 @@ target_include_directories(shardwright INTERFACE
 target_compile_features(shardwright INTERFACE cxx_std_20)
 add_dependencies(shardwright shardwright_mpi)
 
+add_subdirectory(profile)
 include(device/cuda/modules.cmake)

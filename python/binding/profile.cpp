@@ -1,9 +1,14 @@
 #include <nanobind/stl/pair.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "python/binding/frames.h"
 #include "python/binding/wire.h"
-#include "runtime/profile/scope.h"
+#include "runtime/plugin/profiler.h"
 
+// Opens memory profiles for Python, and shows them Python's stacks. The profiler asks for those
+// inside malloc, on a thread that may not hold the GIL.
 namespace shardwright::python {
 namespace {
 
@@ -52,61 +57,47 @@ std::size_t walk_python_frames(std::span<ScriptFrame> frames) {
   return frames.size() - room.size();
 }
 
-profile::Frame describe_python_frame(const ScriptFrame& frame) {
+profile::StackFrame describe_python_frame(const ScriptFrame& frame) {
   auto* code = static_cast<PyCodeObject*>(frame.code);
-  return {profile::Frame::Kind::script, utf8_without_gil(code->co_qualname),
+  return {profile::StackFrame::Kind::script, utf8_without_gil(code->co_qualname),
           utf8_without_gil(code->co_filename), std::max(PyCode_Addr2Line(code, frame.offset), 0)};
-}
-
-const profile::Interpreter& this_interpreter() {
-  static const profile::Interpreter kInterpreter{
-      profile::object_holding(reinterpret_cast<const void*>(&PyEval_EvalCode)), walk_python_frames,
-      describe_python_frame};
-  return kInterpreter;
 }
 
 class MemoryScope {
  public:
-  MemoryScope(nb::handle folder, std::int64_t limit, std::optional<std::pair<int, int>> seat,
+  MemoryScope(nb::handle folder, std::int64_t limit, std::optional<std::pair<int, int>> place,
               nb::handle library_folders) {
-    profile::ScopeOptions options{
-        limit, {}, &this_interpreter(), nb::cast<std::vector<std::string>>(library_folders)};
-    if (seat) options.seat = {seat->first, seat->second};
-    scope_ = std::make_unique<profile::Scope>(from_text(folder), std::move(options));
-  }
-  MemoryScope(const MemoryScope&) = delete;
-  MemoryScope& operator=(const MemoryScope&) = delete;
-  ~MemoryScope() {
-    if (scope_->is_inherited()) std::ignore = scope_.release();
+    profile::ScopeOptions options{.limit = limit, .library_folders = nb::cast<std::vector<std::string>>(library_folders)};
+    if (place) options.place = {place->first, place->second};
+    options.interpreter = {reinterpret_cast<const void*>(&PyEval_EvalCode), walk_python_frames,
+                           describe_python_frame};
+    scope_ = profile::open_scope(from_text(folder), options);
   }
 
   void step(std::optional<std::pair<std::int64_t, std::int64_t>> cuda) {
-    if (!is_open()) return;
-    scope_->step(cuda ? std::optional(profile::TorchCuda{cuda->first, cuda->second})
-                      : std::nullopt);
+    std::optional<profile::TorchCuda> totals;
+    if (cuda) totals = {cuda->first, cuda->second};
+    if (scope_) scope_->step(totals);
   }
 
   void set_paused(bool is_paused) {
-    if (is_open()) scope_->set_paused(is_paused);
+    if (scope_) scope_->set_paused(is_paused);
   }
 
   std::optional<std::vector<std::int64_t>> finish(bool has_failed) {
-    if (!is_open()) return {};
-    // Under the GIL, so that no other thread can step into the scope as it ends.
-    is_finished_ = true;
+    // Taken away under the GIL, so that no other thread can step into the scope as it ends.
+    const auto scope = std::exchange(scope_, nullptr);
     const nb::gil_scoped_release released;
-    const MemoryUse use =
-        scope_->finish(has_failed ? profile::Ending::exception : profile::Ending::finished);
+    const auto ending = has_failed ? profile::Ending::exception : profile::Ending::finished;
+    const auto use = scope ? scope->finish(ending) : std::nullopt;
+    if (!use) return {};
     return std::vector{
-        use.peak,          use.peak_allocated, use.peak_resident,   use.peak_file_mapped,
-        use.peak_children, use.peak_device,    use.growth_per_step, use.steps};
+        use->peak,          use->peak_allocated, use->peak_resident,   use->peak_file_mapped,
+        use->peak_children, use->peak_device,    use->growth_per_step, use->steps};
   }
 
  private:
-  bool is_open() const { return !is_finished_ && !scope_->is_inherited(); }
-
-  std::unique_ptr<profile::Scope> scope_;
-  bool is_finished_ = false;
+  std::shared_ptr<profile::Scope> scope_;
 };
 
 }  // namespace

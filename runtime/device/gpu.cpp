@@ -5,9 +5,9 @@
 
 #include "runtime/device/mover.h"
 #include "runtime/plugin/plugin.h"
-#include "runtime/profile/pools.h"
 #include "shard/entry.h"
 #include "shard/fail.h"
+#include "shard/labels.h"
 
 namespace shardwright {
 namespace {

@@ -7,13 +7,13 @@
 
 namespace shardwright {
 
-void* plugin_symbol(const std::string& file_name, const char* symbol) {
+void* plugin_symbol(const std::string& file_name, const char* symbol, PluginSymbols symbols) {
   Dl_info self{};
   dladdr(reinterpret_cast<void*>(&plugin_symbol), &self);
   const std::string path = parent_directory(self.dli_fname) + "/" + file_name;
-  // Global, because Open MPI's own plugins look for its symbols there. The loader reuses a library
-  // of the same name that the process already has.
-  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  // Where the process already has a library that the module needs, the loader reuses that one.
+  const int scope = symbols == PluginSymbols::global ? RTLD_GLOBAL : RTLD_LOCAL;
+  void* module = dlopen(path.c_str(), RTLD_NOW | scope);
   void* found = module != nullptr ? dlsym(module, symbol) : nullptr;
   if (found == nullptr) fail<Error>("cannot load {}: {}", file_name, dlerror());
   return found;

@@ -10,6 +10,7 @@ namespace profile {
 class Scope;
 }  // namespace profile
 
+/// The options of a MemoryProfile.
 struct MemoryProfileOptions {
   /// The report is written at once when the process and its children hold more than this many
   /// resident bytes, counting what they held before the scope. The program goes on. 0 is no limit.
@@ -31,6 +32,7 @@ struct MemoryUse {
   std::int64_t peak_device = 0;
   /// What each step leaves behind once the warm-up is over; 0 unless the growth is steady.
   std::int64_t growth_per_step = 0;
+  /// How often step() was called.
   std::int64_t steps = 0;
 };
 
@@ -39,7 +41,8 @@ struct MemoryUse {
 /// are given one shared folder, appear in one report. One thread at a time may use it.
 class MemoryProfile {
  public:
-  /// Throws IoError if the folder cannot be written, and Error if allocations cannot be seen.
+  /// Throws IoError if the folder cannot be written, and Error if allocations cannot be seen or the
+  /// profiler's module, libshardwright_profile.so, cannot be loaded.
   explicit MemoryProfile(const std::string& folder, const MemoryProfileOptions& options = {});
   MemoryProfile(const MemoryProfile&) = delete;
   MemoryProfile& operator=(const MemoryProfile&) = delete;
@@ -52,7 +55,7 @@ class MemoryProfile {
   MemoryUse finish();
 
  private:
-  std::unique_ptr<profile::Scope> scope_;
+  std::shared_ptr<profile::Scope> scope_;
   int exceptions_at_start_;
 };
 

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <random>
 
-#include "runtime/profile/growth.h"
-#include "runtime/profile/symbols.h"
+#include "runtime/profile/report/growth.h"
+#include "runtime/profile/report/symbols.h"
 
 namespace shardwright::profile {
 namespace {
@@ -18,15 +18,15 @@ using Level = std::function<std::int64_t(std::int64_t)>;
 
 // Without `touched`, all that is allocated has been.
 Growth growth_of(std::int64_t steps, const std::vector<Level>& levels, const Level& touched = {}) {
-  Statement statement{.steps = steps};
+  SiteTotals totals{.steps = steps};
   for (const Level& level : levels) {
-    Site& site = statement.sites.emplace_back();
+    Site& site = totals.sites.emplace_back();
     for (std::int64_t step = 1; step <= steps; ++step) {
       const std::int64_t bytes = level(step);
       site.history.push_back({step, {bytes, touched ? touched(step) : bytes}});
     }
   }
-  return find_growth(statement);
+  return find_growth(totals);
 }
 
 double rate_of(const Growth& growth) {
@@ -98,16 +98,16 @@ TEST(Growth, TakesFiveSteps) {
 }
 
 TEST(Growth, ALongRunKeepsFewStepsAndTheSameRate) {
-  Account account;
+  Tracker tracker;
   const Stack stack(Memory::heap, nullptr, nullptr);
   for (std::uintptr_t step = 1; step <= 5000; ++step) {
-    account.add(step * 4096, 1000, 0, stack);
-    account.step();
+    tracker.add(step * 4096, 1000, 0, stack);
+    tracker.step(0, {});
   }
-  const Statement statement = account.statement();
-  ASSERT_EQ(statement.sites.size(), 1);
-  EXPECT_LE(statement.sites[0].history.size(), 512);
-  EXPECT_EQ(rate_of(find_growth(statement)), 1000);
+  const SiteTotals totals = tracker.totals();
+  ASSERT_EQ(totals.sites.size(), 1);
+  EXPECT_LE(totals.sites[0].history.size(), 512);
+  EXPECT_EQ(rate_of(find_growth(totals)), 1000);
 }
 
 TEST(SmallBlocks, AgreeWithAMap) {
