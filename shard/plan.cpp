@@ -19,7 +19,7 @@ std::int64_t stored_size(const Piece& piece) { return size_of(piece.conversion.s
 
 class Cutter {
  public:
-  Cutter(const PlanLimits& limits, std::vector<Part>& parts) : limits_(limits), parts_(parts) {}
+  Cutter(const PlanLimits& limits, std::vector<ReadPart>& parts) : limits_(limits), parts_(parts) {}
 
   void cut(Piece piece) {
     const std::int64_t element = stored_size(piece);
@@ -104,26 +104,26 @@ class Cutter {
   }
 
   const PlanLimits& limits_;
-  std::vector<Part>& parts_;
+  std::vector<ReadPart>& parts_;
 };
 
-bool stands_alone(const Part& part) {
+bool stands_alone(const ReadPart& part) {
   return part.end - part.begin >= kStandaloneSize && part.is_verbatim();
 }
 
-void merge_into_reads(std::vector<Part>& parts, const PlanLimits& limits, Plan& plan) {
+void merge_into_reads(std::vector<ReadPart>& parts, const PlanLimits& limits, Plan& plan) {
   // Files in the order of first use, so that a plan does not depend on addresses.
   std::unordered_map<const SourceFile*, std::size_t> file_order;
   std::vector<std::tuple<std::size_t, std::int64_t, std::size_t>> order;
   order.reserve(parts.size());
-  for (const Part& part : parts) {
+  for (const ReadPart& part : parts) {
     const auto file = file_order.try_emplace(part.piece.source.file.get(), file_order.size());
     order.emplace_back(file.first->second, part.begin, order.size());
   }
   std::sort(order.begin(), order.end());
 
   for (const auto& place : order) {
-    Part& part = parts[std::get<2>(place)];
+    ReadPart& part = parts[std::get<2>(place)];
     const Read* last = plan.reads.empty() ? nullptr : &plan.reads.back();
     const bool joins =
         last != nullptr && &last->file() == part.piece.source.file.get() &&
@@ -138,7 +138,7 @@ void merge_into_reads(std::vector<Part>& parts, const PlanLimits& limits, Plan& 
 
 }  // namespace
 
-bool Part::is_verbatim() const {
+bool ReadPart::is_verbatim() const {
   return !piece.source.frame && is_plain_run(piece) && begin == piece.offset &&
          end - begin == piece.axes[0].extent * stored_size(piece);
 }
@@ -168,8 +168,8 @@ void collect_pieces(const Entry& entry, std::string_view name, const Box& box,
 
 Plan make_plan(std::vector<Piece> pieces, const PlanLimits& limits) {
   Plan plan;
-  std::vector<Part> from_files;
-  std::vector<Part> from_memory;
+  std::vector<ReadPart> from_files;
+  std::vector<ReadPart> from_memory;
   from_files.reserve(pieces.size());
   for (Piece& piece : pieces) {
     if (!piece.source.file) {
@@ -185,7 +185,7 @@ Plan make_plan(std::vector<Piece> pieces, const PlanLimits& limits) {
   }
   pieces = {};
   merge_into_reads(from_files, limits, plan);
-  for (Part& part : from_memory) plan.copies.push_back(std::move(part.piece));
+  for (ReadPart& part : from_memory) plan.copies.push_back(std::move(part.piece));
   return plan;
 }
 

@@ -8,7 +8,7 @@ namespace shardwright {
 
 /// A piece, or a cut of one, with the bytes of the file that are fetched for it: its own, and
 /// those around them that its checksum or frame needs.
-struct Part {
+struct ReadPart {
   Piece piece;
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -21,7 +21,7 @@ struct Part {
 struct Read {
   std::int64_t begin = 0;
   std::int64_t end = 0;
-  std::vector<Part> parts;
+  std::vector<ReadPart> parts;
 
   const SourceFile& file() const { return *parts.front().piece.source.file; }
 };
@@ -32,6 +32,8 @@ struct Plan {
   std::vector<Piece> copies;  ///< From memory.
   std::int64_t bytes_needed = 0;
 
+  /// The reads are numbered first, and then the copies.
+  std::size_t steps() const { return reads.size() + copies.size(); }
   std::int64_t bytes_read() const;
 };
 

@@ -1,11 +1,11 @@
 #include <shardwright/testing.h>
 
-#include "runtime/jobs/diff/compare.h"
+#include "runtime/jobs/diff/diff.h"
 
 namespace shardwright {
 namespace {
 
-::testing::AssertionResult none_of(const std::vector<StateDifference>& differences) {
+::testing::AssertionResult none_of(const std::vector<DescribedDifference>& differences) {
   constexpr std::size_t kMostShown = 20;
   if (differences.empty()) return ::testing::AssertionSuccess() << "nothing differs";
   ::testing::AssertionResult result = ::testing::AssertionFailure();
@@ -22,12 +22,12 @@ namespace {
 }  // namespace
 
 ::testing::AssertionResult states_equal(const Dict& first, const Dict& second, const Group& group) {
-  return none_of(compare_states(first, second, group));
+  return none_of(describe_differences({.state = first}, {.state = second}, {group}));
 }
 
 ::testing::AssertionResult equals_checkpoint(const Dict& state, const std::string& path,
                                              const Group& group, const Policy& policy) {
-  return none_of(compare_with_checkpoint(state, path, {.group = group, .policy = policy}));
+  return none_of(describe_differences({.state = state}, {path}, {group, policy}));
 }
 
 }  // namespace shardwright

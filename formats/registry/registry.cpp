@@ -7,8 +7,8 @@
 #include "formats/common/recognize/other_formats.h"
 #include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
-#include "shard/fail.h"
 #include "shard/caller.h"
+#include "shard/fail.h"
 #include "shard/tree.h"
 
 // Declares the function by which a folder describes its formats, and adds those to `list`.

@@ -4,7 +4,7 @@
 
 namespace shardwright {
 
-/// A door in front of another, which must outlive it. A subclass overrides what it changes.
+/// A store in front of another, which must outlive it. A subclass overrides what it changes.
 class ForwardingStore : public Store {
  public:
   explicit ForwardingStore(Store& behind = posix_store()) : behind_(behind) {}

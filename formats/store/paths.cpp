@@ -89,10 +89,16 @@ std::string expand_path(const std::string& given) {
   return path;
 }
 
-std::string absolute_path(const std::string& given) {
+std::string working_directory() {
+  std::error_code removed;
+  return std::filesystem::current_path(removed);
+}
+
+std::string absolute_path(const std::string& given, const std::string& from) {
   if (given.empty()) return given;
   std::error_code error;
-  const std::filesystem::path path = std::filesystem::absolute(expand_path(given), error);
+  const std::filesystem::path path =
+      std::filesystem::absolute(std::filesystem::path(from) / expand_path(given), error);
   if (error) {
     fail<IoError>("{}: cannot find the working directory: {}", printable(given), error.message());
   }

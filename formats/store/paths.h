@@ -11,6 +11,9 @@ std::string expand_path(const std::string& given);
 
 /// expand_path(), made absolute, for a path that is used after the call has returned, when the
 /// working directory may be another. An empty path stays empty.
-std::string absolute_path(const std::string& given);
+std::string absolute_path(const std::string& given, const std::string& from = "");
+
+/// For absolute_path() to start `from` later. Empty if it has been removed.
+std::string working_directory();
 
 }  // namespace shardwright

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "formats/store/paths.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 
@@ -53,7 +54,7 @@ std::string parent_directory(const std::string& path) {
 
 bool is_same_file(const std::string& a, const std::string& b) {
   std::error_code missing;
-  return std::filesystem::equivalent(a, b, missing);
+  return std::filesystem::equivalent(expand_path(a), expand_path(b), missing);
 }
 
 }  // namespace shardwright

@@ -8,8 +8,20 @@
 
 namespace shardwright {
 
-// The one door to the file system. Failures are IoErrors that name the path and the cause. Every
-// call may come from any thread.
+// formats/store/ gives bytes by path, and knows no tensor. It may use only shard/. Start with
+// Store, below, which is all that the rest of the product knows of storage; stores.h chooses one
+// for a path. Failures are IoErrors that name the path and the cause. Every call may come from any
+// thread.
+
+/// How a store likes to be read.
+struct RequestLimits {
+  /// The most bytes in one request.
+  std::int64_t size = std::int64_t{4} << 20;
+  /// How many requests are worth having under way at once, beyond one for each core.
+  int in_flight = 1;
+
+  friend bool operator==(const RequestLimits&, const RequestLimits&) = default;
+};
 
 /// A regular file, open for reading. Reading past its end is a FormatError ("truncated").
 class File : public ByteSource {
@@ -21,6 +33,8 @@ class File : public ByteSource {
   virtual std::uint64_t version() const = 0;
   /// Whether it is known to lie on a disk of this host.
   virtual bool is_local() const { return false; }
+  /// Unless a store knows better, a file that is not local is taken to be slow to answer.
+  virtual RequestLimits request_limits() const { return {.in_flight = is_local() ? 1 : 32}; }
   /// Maps a range for as long as the result lives, or returns null where mapping is not safe, as
   /// on a network file system. Touch the bytes only under a MappedReadGuard.
   virtual std::shared_ptr<const std::byte> map(std::int64_t offset, std::int64_t size) const;

@@ -81,7 +81,7 @@ PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors, int rank, Engin
     files.insert(read.file().path);
     longest = std::max(longest, read.end - read.begin);
     planned.extra_memory +=
-        static_cast<std::int64_t>(sizeof(Read) + read.parts.size() * sizeof(Part));
+        static_cast<std::int64_t>(sizeof(Read) + read.parts.size() * sizeof(ReadPart));
   }
   planned.needed = plan.bytes_needed;
   planned.read = plan.bytes_read();

@@ -71,7 +71,7 @@ class OpenCheckpoint {
         engine.collect(*entries[i].entry, {offset, tensor.shape()}, tensor, pieces);
       }
       group.together("reading", [&] { engine.run(engine.prepare(std::move(pieces))); });
-      join_costs(group, engine);
+      job.join_costs();
     });
   }
 

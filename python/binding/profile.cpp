@@ -67,7 +67,8 @@ class MemoryScope {
  public:
   MemoryScope(nb::handle folder, std::int64_t limit, std::optional<std::pair<int, int>> place,
               nb::handle library_folders) {
-    profile::ScopeOptions options{.limit = limit, .library_folders = nb::cast<std::vector<std::string>>(library_folders)};
+    profile::ScopeOptions options{
+        .limit = limit, .library_folders = nb::cast<std::vector<std::string>>(library_folders)};
     if (place) options.place = {place->first, place->second};
     options.interpreter = {reinterpret_cast<const void*>(&PyEval_EvalCode), walk_python_frames,
                            describe_python_frame};

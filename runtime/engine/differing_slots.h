@@ -11,7 +11,8 @@ struct SlotPair {
   Box box;
 };
 
-/// Collective; each rank has pairs of its own. For each, whether the two differ in any bit.
+/// Collective; each rank has pairs of its own. For each, whether the two differ, going by their
+/// CRC-32s as all comparisons of copies do.
 std::vector<bool> find_differing(Job& job, const std::vector<SlotPair>& pairs);
 
 /// The same for pairs that all ranks list alike. Each rank takes an equal part of every pair, and

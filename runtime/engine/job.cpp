@@ -1,64 +1,62 @@
 #include "runtime/engine/job.h"
 
-#include <shardwright/checkpoint.h>
-
-#include "shard/binary.h"
+#include <algorithm>
+#include <iterator>
 
 namespace shardwright {
 
 Job::Job(Communicator& group, Stores stores, const JobOptions& options)
     : group_(group), stores_(stores), mode_(options.read) {
-  const int share = group.topology().threads;
+  const int threads = group.topology().threads;
   group.together("starting", [&] {
     engine_ = std::make_unique<Engine>(
-        stores, EngineOptions{options.memory, options.threads > 0 ? options.threads : share,
+        stores, EngineOptions{options.memory, options.threads > 0 ? options.threads : threads,
                               options.verify, [&group] { group.pulse(); }});
   });
 }
 
-std::string finish_reading(Engine& engine, RankCost known, bool shares_all_sums) {
-  const std::string all_sums = shares_all_sums ? engine.ledger().encode() : std::string();
-  RankCost cost = engine.finish();
-  cost.seconds = known.seconds;
-  cost.bytes_sent = known.bytes_sent;
-  cost.bytes_received = known.bytes_received;
-  BinaryWriter out;
-  out.fixed(cost);
-  out.text(shares_all_sums ? all_sums : engine.ledger().encode());
-  return out.take();
+ReadAccount Job::finish_reading(bool shares_all_sums) {
+  ReadAccount account;
+  if (shares_all_sums) account.sums = engine_->ledger().unsettled(group_.rank());
+  RankCost& cost = account.costs.emplace_back(engine_->finish());
+  if (!shares_all_sums) account.sums = engine_->ledger().unsettled(group_.rank());
+  cost.bytes_sent = bytes_sent_;
+  cost.bytes_received = bytes_received_;
+  return account;
 }
 
-std::vector<RankCost> total_costs(const std::vector<std::string>& finished) {
-  Ledger ledger;
-  return total_costs(finished, ledger);
+std::vector<RankCost> Job::join_costs(double seconds) {
+  const auto finish = [&] {
+    ReadAccount own = finish_reading();
+    own.costs[0].seconds = seconds;
+    return own;
+  };
+  return group_.reduce("reading", finish, ReadAccount::merge, [](ReadAccount&& all) {
+    all.settle();
+    return std::move(all.costs);
+  });
 }
 
-std::vector<RankCost> total_costs(const std::vector<std::string>& finished, Ledger& ledger) {
-  std::vector<RankCost> costs;
-  for (const std::string& message : finished) {
-    BinaryReader in(message);
-    const auto rank = static_cast<int>(costs.size());
-    costs.push_back(in.fixed<RankCost>());
-    ledger.merge(in.text(), rank);
-  }
+void ReadAccount::merge(ReadAccount& into, ReadAccount&& later) {
+  into.costs.insert(into.costs.end(), later.costs.begin(), later.costs.end());
+  into.sums.merge(later.sums);
+  // Left behind are the ranges of which both have read a part.
+  for (const auto& [place, range] : later.sums)
+    std::ranges::copy(range.segments, std::back_inserter(into.sums[place].segments));
+}
+
+RankCost ReadAccount::settle(std::set<std::string>* faults) {
+  Ledger ledger(std::move(sums));
+  if (faults != nullptr) ledger.list_faults();
   ledger.settle();
-  const std::vector<std::int64_t> left = ledger.unsettled_bytes(static_cast<int>(costs.size()));
-  for (std::size_t rank = 0; rank < costs.size(); ++rank)
-    costs[rank].bytes_unverified += left[rank];
-  return costs;
-}
-
-std::vector<RankCost> join_costs(Communicator& group, Engine& engine, RankCost known) {
-  const std::string encoded = group.round(
-      "reading", [&] { return finish_reading(engine, known); },
-      [](std::vector<std::string>& finished) {
-        BinaryWriter out;
-        for (const RankCost& cost : total_costs(finished)) out.fixed(cost);
-        return out.take();
-      });
-  std::vector<RankCost> costs;
-  for (BinaryReader in(encoded); !in.done();) costs.push_back(in.fixed<RankCost>());
-  return costs;
+  if (faults != nullptr) faults->merge(ledger.faults());
+  ledger.count_unsettled(costs);
+  RankCost total;
+  for (const RankCost& cost : costs) {
+    total.bytes_read += cost.bytes_read;
+    total.bytes_unverified += cost.bytes_unverified;
+  }
+  return total;
 }
 
 }  // namespace shardwright

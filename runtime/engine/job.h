@@ -10,6 +10,7 @@
 #include <chrono>
 #include <functional>
 #include <map>
+#include <set>
 
 #include <shardwright/checkpoint.h>
 
@@ -27,6 +28,19 @@ struct JobOptions {
   int threads = 0;
   bool verify = true;
   ReadMode read = ReadMode::automatic;
+};
+
+/// What some ranks have read: their costs, and their parts of checksums that span ranks.
+struct ReadAccount {
+  /// By rank.
+  std::vector<RankCost> costs;
+  Ledger::Ranges sums;
+
+  static void merge(ReadAccount& into, ReadAccount&& later);
+  /// For the account of all ranks. Joins the checksums, and counts as unverified what is left of
+  /// them. A wrong one is added to `faults`, or thrown if that is null. Returns the totals of the
+  /// bytes read and unverified.
+  RankCost settle(std::set<std::string>* faults = nullptr);
 };
 
 /// What one load, save, conversion, diff or verification works with on one rank: its group, its
@@ -62,13 +76,38 @@ class Job {
   /// Takes part in other ranks' fetch_on_demand(), until all ranks have come here.
   void serve_others();
 
+  // Streaming, from the same sources.
+
+  /// Reads each batch of a source, and calls its consumer.
+  using Stream = std::function<void(const BatchSource&)>;
+  /// Passes each of some sources to its argument.
+  using Sources = std::function<void(const Stream&)>;
+
+  /// Collective. Streams one source on each rank. Call it inside a round, since a consumer may fail
+  /// on one rank alone.
+  void stream(const BatchSource& next);
+  /// The same for a `body` that streams any number of sources. `sources` must give the same boxes
+  /// beforehand, so that the ranks can plan; their consumers are not called.
+  void with_streams(const Sources& sources, const std::function<void(const Stream&)>& body);
+  /// Within that body: whether a failed read fails on every rank, and so ends the stream for all.
+  bool is_in_lockstep() const { return is_in_lockstep_; }
+
+  // The end.
+
+  /// Ends this rank's reading. `shares_all_sums` also passes on the sums that this rank has
+  /// settled, which can settle what others read again; it suits jobs that split the reading.
+  ReadAccount finish_reading(bool shares_all_sums = false);
+  /// Collective. Ends the reading on all ranks, and gives each one's cost. Throws if a checksum
+  /// that spans ranks is wrong.
+  std::vector<RankCost> join_costs(double seconds = 0);
   /// Sets what the report says of the way that the bytes took.
   void describe(LoadReport& report) const;
-  /// Only the bytes sent and received are set.
-  RankCost traffic() const { return traffic_; }
 
  private:
   ExchangePlan plan_reads(const std::function<std::vector<Piece>()>& collect, bool compares_copies);
+  bool fetch_if_anyone_asks(bool asks, std::vector<Piece> pieces);
+  bool needs_lockstep(const Sources& sources);
+  void stream_in_lockstep(const BatchSource& next);
   void note_files(const std::vector<Piece>& pieces);
   void resolve_own(std::vector<Piece>& pieces) const;
 
@@ -80,23 +119,13 @@ class Job {
   bool has_shared_ = false;
   std::array<bool, 2> has_used_{};  // MPI and NCCL, on any rank.
   std::string nccl_obstacle_;
-  RankCost traffic_;
-  // A piece of each file that has been read ahead of the plan, by its path.
-  std::map<std::string, Piece> read_early_;
+  std::int64_t bytes_sent_ = 0;
+  std::int64_t bytes_received_ = 0;
+  bool is_in_lockstep_ = false;
+  // The files whose copies on different hosts are still to be compared, by path. That includes
+  // those that were read for a hook, before there was a plan.
+  std::map<std::string, Source> files_to_compare_;
 };
-
-/// Ends a rank's reading, and gives what total_costs() needs of it. `known` has what the
-/// engine cannot tell: the time and the traffic. `shares_all_sums` also passes on those that this
-/// rank has settled, which can settle what others read again; it suits jobs that split the reading.
-std::string finish_reading(Engine& engine, RankCost known = {}, bool shares_all_sums = false);
-/// Joins the checksums that ranks read in parts, throwing if one is wrong, and gives each rank's
-/// final cost.
-std::vector<RankCost> total_costs(const std::vector<std::string>& finished);
-/// The same in the caller's ledger, which may list its faults.
-std::vector<RankCost> total_costs(const std::vector<std::string>& finished, Ledger& ledger);
-
-/// Collective. Those two, as a round.
-std::vector<RankCost> join_costs(Communicator& group, Engine& engine, RankCost known = {});
 
 class Stopwatch {
  public:

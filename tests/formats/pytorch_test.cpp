@@ -327,9 +327,7 @@ TEST_F(Dcp, KeepsMegatronsCommonState) {
 }
 
 TEST_F(Dcp, SaysWhyThereIsNoMetadata) {
-  const auto fault = [&] {
-    return error_of<FormatError>([&] { open_as_dcp(scratch.path()); });
-  };
+  const auto fault = [&] { return error_of<FormatError>([&] { open_as_dcp(scratch.path()); }); };
   EXPECT_FALSE(is_dcp_directory(posix_store(), scratch.path()));
   scratch.write("__0_0.distcp", files.data);
   EXPECT_TRUE(is_dcp_directory(posix_store(), scratch.path()));

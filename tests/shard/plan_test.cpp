@@ -103,7 +103,7 @@ TEST_F(Planner, AHoleIsAnErrorThatNamesTheTensor) {
 }
 
 // Adds to each element of the target its place in the file, counted in elements from 1.
-void note_places(const Part& part, std::size_t depth, std::int64_t offset, std::byte* target) {
+void note_places(const ReadPart& part, std::size_t depth, std::int64_t offset, std::byte* target) {
   if (depth == part.piece.axes.size()) {
     const bool is_fetched = part.begin <= offset && offset + 4 <= part.end;
     *reinterpret_cast<float*>(target) += is_fetched ? static_cast<float>(offset >> 2) + 1 : -1e9F;
@@ -148,7 +148,7 @@ TEST_F(Planner, AnyPlanFetchesEachElementOnceFromItsPlaceWithinItsLimits) {
       ASSERT_LE(read.end - read.begin,
                 limits.read_size + (kind == Kind::whole ? limits.merge_gap : 0));
       ASSERT_TRUE(begin <= read.begin && read.end <= begin + size);
-      for (const Part& part : read.parts) {
+      for (const ReadPart& part : read.parts) {
         ASSERT_TRUE(read.begin <= part.begin && part.end <= read.end);
         note_places(part, 0, part.piece.offset, part.piece.target);
       }

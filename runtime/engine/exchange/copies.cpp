@@ -1,12 +1,14 @@
+// First the ranks tell each other which version of each file they see. On a shared file system they
+// all see the same, and that is the end of it. Otherwise the ranks that see one version divide that
+// copy among them and sum it, and the sums of all versions must be equal.
 #include "runtime/engine/exchange/copies.h"
 
 #include <algorithm>
-#include <map>
-#include <unordered_set>
+#include <iterator>
 
-#include "shard/binary.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
+#include "shard/geometry.h"
 
 namespace shardwright {
 namespace {
@@ -14,148 +16,115 @@ namespace {
 constexpr std::string_view kComparingCopies = "comparing the hosts' copies of the files";
 constexpr std::int64_t kSamples = 256;
 constexpr std::int64_t kSampleSize = 4096;
-constexpr std::int64_t kSumStep = std::int64_t{256} << 10;
 
 // How one rank sees a file. Ranks with the same version see the same copy.
 struct Sighting {
-  std::uint64_t rank = 0;
+  int rank = 0;
   std::uint64_t version = 0;
   bool needs_whole = false;
 };
+// By path, in the order of the ranks.
+using Sightings = std::map<std::string, std::vector<Sighting>>;
 
-using Sightings = std::map<std::string_view, std::vector<Sighting>>;
-
-// A stretch of a copy, or its samples.
+// Of a stretch of a copy, or of its samples.
 struct CopySum {
   std::uint32_t crc = 0;
   std::int64_t size = 0;
+
+  void append(const CopySum& next) {
+    crc = crc32_join(crc, next.crc, next.size);
+    size += next.size;
+  }
   friend bool operator==(const CopySum&, const CopySum&) = default;
 };
+// By path and version.
+using CopySums = std::map<std::pair<std::string, std::uint64_t>, CopySum>;
 
-void put_sighting(BinaryWriter& out, std::string_view path, const Sighting& sighting) {
-  out.text(path);
-  out.number(sighting.rank);
-  out.number(sighting.version);
-  out.fixed(sighting.needs_whole);
-}
-
-void add_sightings(std::string_view encoded, Sightings& sightings) {
-  for (BinaryReader in(encoded); !in.done();) {
-    std::vector<Sighting>& of_file = sightings[in.text()];
-    of_file.push_back({in.number(), in.number(), in.fixed<bool>()});
+// The part of a file of `size` bytes that the rank of `own` is to sum.
+std::vector<Box> share_of_copy(std::int64_t size, const std::vector<Sighting>& seen,
+                               std::vector<Sighting>::const_iterator own) {
+  const auto count_up_to = [&](auto end) {
+    return static_cast<int>(
+        std::ranges::count(seen.begin(), end, own->version, &Sighting::version));
+  };
+  const int index = count_up_to(own);
+  if (std::ranges::any_of(seen, &Sighting::needs_whole)) {
+    const std::int64_t begin = share_start(size, count_up_to(seen.end()), index);
+    return {{{begin}, {share_start(size, count_up_to(seen.end()), index + 1) - begin}}};
   }
+  std::vector<Box> samples;
+  for (std::int64_t end = size; index == 0 && end > 0;
+       end -= std::max(kSampleSize, size / kSamples))
+    samples.push_back(
+        {{std::max<std::int64_t>(end - kSampleSize, 0)}, {std::min(end, kSampleSize)}});
+  return samples;
 }
 
-// On a shared file system all ranks see one version of each file, and this is empty.
-std::string keep_copied_files(std::vector<std::string>& messages) {
-  Sightings all;
-  for (const std::string& message : messages) add_sightings(message, all);
-  BinaryWriter out;
-  for (const auto& [path, seen] : all) {
-    if (std::ranges::count(seen, seen[0].version, &Sighting::version) == std::ssize(seen)) continue;
-    for (const Sighting& sighting : seen) put_sighting(out, path, sighting);
-  }
-  return out.take();
-}
-
-CopySum sum_samples(const File& file) {
-  const std::int64_t step = std::max(kSampleSize, file.size() / kSamples);
-  CopySum sum{0, file.size()};
-  for (std::int64_t end = file.size(); end > 0; end -= step) {
-    const std::int64_t size = std::min(end, kSampleSize);
-    sum.crc = crc32_of(bytes_of(file.read_string(end - size, size)), sum.crc);
-  }
-  return sum;
-}
-
-CopySum sum_share(const File& file, std::int64_t index, std::int64_t shares, Communicator& group) {
-  const std::int64_t share = (file.size() + shares - 1) / shares;
-  const std::int64_t begin = std::min(index * share, file.size());
-  CopySum sum{0, std::min(share, file.size() - begin)};
-  std::vector<std::byte> buffer(kSumStep);
-  for (std::int64_t done = 0; done < sum.size; done += kSumStep) {
-    const std::span<std::byte> bytes = std::span(buffer).first(std::min(kSumStep, sum.size - done));
-    file.read(begin + done, bytes);
-    sum.crc = crc32_of(bytes, sum.crc);
-    group.pulse();
-  }
-  return sum;
-}
-
-// The ranks that see one copy divide it among them, in their order.
-std::string sum_own_copies(const Sightings& copied, Stores stores, Communicator& group) {
-  BinaryWriter out;
+CopySums sum_own_copies(const Sightings& copied, int rank, Engine& engine) {
+  CopySums sums;
   for (const auto& [path, seen] : copied) {
-    const auto own =
-        std::ranges::find(seen, static_cast<std::uint64_t>(group.rank()), &Sighting::rank);
+    const auto own = std::ranges::find(seen, rank, &Sighting::rank);
     if (own == seen.end()) continue;
-    const auto index = std::ranges::count(seen.begin(), own, own->version, &Sighting::version);
-    const auto file = stores.at(std::string(path)).open(std::string(path));
-    CopySum sum;
-    if (std::ranges::any_of(seen, &Sighting::needs_whole)) {
-      sum = sum_share(*file, index, std::ranges::count(seen, own->version, &Sighting::version),
-                      group);
-    } else if (index == 0) {
-      sum = sum_samples(*file);
-    }
-    out.fixed(sum.crc);
-    out.integer(sum.size);
-    group.pulse();
+    const auto file = engine.open({path, own->version});
+    const EntryPtr bytes = make_entry(DType::uint8, {file->size()}, {{file->as_source()}, 0, {1}});
+    std::vector<Slot> slots;
+    for (Box& box : share_of_copy(file->size(), seen, own))
+      slots.push_back({bytes, std::move(box)});
+    const std::vector<std::uint32_t> crcs = engine.digests(slots);
+    CopySum& sum = sums[{path, own->version}];
+    for (std::size_t i = 0; i < slots.size(); ++i) sum.append({crcs[i], slots[i].nbytes()});
   }
-  return out.take();
-}
-
-void require_equal_sums(const Sightings& copied, const std::vector<std::string>& messages) {
-  std::vector<BinaryReader> of_ranks(messages.begin(), messages.end());
-  for (const auto& [path, seen] : copied) {
-    std::map<std::uint64_t, CopySum> by_version;
-    for (const Sighting& sighting : seen) {
-      BinaryReader& in = of_ranks[sighting.rank];
-      const CopySum part{in.fixed<std::uint32_t>(), in.integer()};
-      CopySum& sum = by_version[sighting.version];
-      sum = {crc32_join(sum.crc, part.crc, part.size), sum.size + part.size};
-    }
-    for (const Sighting& other : seen) {
-      if (by_version[other.version] == by_version[seen[0].version]) continue;
-      fail<FormatError>("{}: ranks {} and {} see different files at this path", printable(path),
-                        seen[0].rank, other.rank);
-    }
-  }
+  return sums;
 }
 
 }  // namespace
 
 void require_equal_copies(Communicator& group, Stores stores, Engine& engine,
-                          const std::vector<Piece>& pieces) {
+                          const std::map<std::string, Source>& sources) {
   const auto list_versions = [&] {
-    BinaryWriter out;
-    std::unordered_set<const SourceFile*> seen{nullptr};
-    std::unordered_set<std::string_view> paths;
-    for (const Piece& piece : pieces) {
-      const SourceFile* source = piece.source.file.get();
-      if (!seen.insert(source).second || !paths.insert(source->path).second) continue;
-      if (stores.at(source->path).kind(source->path) == PathKind::missing) continue;
+    Sightings own;
+    for (const auto& [path, source] : sources) {
+      if (stores.at(path).kind(path) == PathKind::missing) continue;
       // The file itself, and not what a compressed record in it decodes to.
-      const auto file = engine.open({source->path, source->version});
+      const auto file = engine.open({path, source.file->version});
       // Mounts of one remote file may give it different versions, though it is no copy.
-      const bool needs_whole = engine.verifies() && file->is_local() &&
-                               piece.source.checksum.kind == Checksum::Kind::none;
-      put_sighting(out, source->path,
-                   {static_cast<std::uint64_t>(group.rank()), file->version(), needs_whole});
+      const bool needs_whole = engine.options().verify && file->is_local() &&
+                               source.checksum.kind == Checksum::Kind::none;
+      own[path].push_back({group.rank(), file->version(), needs_whole});
     }
-    return out.take();
+    return own;
   };
-  const std::string encoded = group.round(kComparingCopies, list_versions, keep_copied_files);
-  if (encoded.empty()) return;
+  const auto add_sightings = [](Sightings& all, const Sightings& later) {
+    for (const auto& [path, seen] : later) std::ranges::copy(seen, std::back_inserter(all[path]));
+  };
+  const auto keep_copied = [](Sightings&& all) {
+    std::erase_if(all, [](const auto& file) {
+      const std::vector<Sighting>& seen = file.second;
+      return std::ranges::count(seen, seen[0].version, &Sighting::version) == std::ssize(seen);
+    });
+    return std::move(all);
+  };
+  const Sightings copied =
+      group.reduce(kComparingCopies, list_versions, add_sightings, keep_copied);
+  if (copied.empty()) return;
 
-  Sightings copied;
-  add_sightings(encoded, copied);
-  group.round(
-      kComparingCopies, [&] { return sum_own_copies(copied, stores, group); },
-      [&](std::vector<std::string>& sums) {
-        require_equal_sums(copied, sums);
-        return std::string();
-      });
+  const auto sum_own = [&] {
+    // These reads are no part of the job's payload, so they stay out of its engine's counts.
+    Engine apart(stores, engine.options());
+    return sum_own_copies(copied, group.rank(), apart);
+  };
+  const auto join_sums = [](CopySums& all, const CopySums& later) {
+    for (const auto& [copy, sum] : later) all[copy].append(sum);
+  };
+  group.reduce(kComparingCopies, sum_own, join_sums, [&](CopySums&& sums) {
+    for (const auto& [path, seen] : copied) {
+      for (const Sighting& other : seen) {
+        if (sums[{path, other.version}] == sums[{path, seen[0].version}]) continue;
+        fail<FormatError>("{}: ranks {} and {} see different files at this path", printable(path),
+                          seen[0].rank, other.rank);
+      }
+    }
+  });
 }
 
 }  // namespace shardwright

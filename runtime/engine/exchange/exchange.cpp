@@ -38,6 +38,7 @@ class Packing {
         })) {}
   ~Packing() { is_stopped_ = true; }
 
+  /// Passes the threads' progress on to the group, so that a long read is not taken for a hang.
   void wait(Communicator& group) {
     while (result_.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
       if (has_progressed_.exchange(false)) group.pulse();
@@ -78,7 +79,7 @@ void run_round(Communicator& group, Engine& engine, const ExchangePlan& plan, st
 }  // namespace
 
 void run_exchange(Communicator& group, Engine& engine, const ExchangePlan& plan,
-                  const std::function<void()>& landed) {
+                  const std::function<void()>& after_step) {
   Mover mover(engine.slab_size());
   group.together("reading", [&] {
     engine.run(plan.alone);
@@ -86,12 +87,12 @@ void run_exchange(Communicator& group, Engine& engine, const ExchangePlan& plan,
       for (const Device gpu : engine.gpus()) mover.reserve(gpu);
       engine.run(plan.rounds[0].pack);
     }
-    landed();
+    after_step();
   });
   for (std::size_t round = 0; round < plan.rounds.size(); ++round) {
     group.together(kExchanging, [&] {
       run_round(group, engine, plan, round, mover);
-      landed();
+      after_step();
     });
   }
 }

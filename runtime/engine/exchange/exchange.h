@@ -1,5 +1,22 @@
 #pragma once
 
+// runtime/engine/exchange/ passes payload between ranks. One mechanism serves shared reads, files
+// that a rank cannot see, and shards in another rank's memory. It may use local/ and group/.
+// Job::plan_reads() takes these steps, and is the place to start:
+//
+// 1. The ranks find out whether they need each other at all (read_survey.h), and that the hosts'
+//    copies of a file are equal (copies.h).
+// 2. Each rank cuts its pieces into stripes of up to 2 MiB of a file (wanted_stripes.h), once it
+//    knows where the bytes of large frames are (shared_frames.h). Rank 0 chooses one reader for
+//    each stripe (stripe_readers.h). The reader of a live shard is the rank that holds it.
+// 3. Each rank sends its readers orders: the pieces that it wants of a stripe (order.h). Pieces
+//    carry their own addresses, so ranks may have different policies.
+// 4. A reader spreads its orders over rounds that fit its send buffer (schedule.h), and tells the
+//    others when to expect what (negotiation.h). The result is an ExchangePlan.
+// 5. run_exchange(), below, carries it out. A round is sent only once all ranks have packed it, and
+//    a rank that fails later still finishes that round's transfers. So no transfer is left waiting,
+//    and MPI, which cannot cancel one, never has to.
+
 #include <map>
 
 #include "runtime/engine/local/engine.h"
@@ -37,8 +54,8 @@ struct ExchangePlan {
 
 /// Collective. Each round's transfers overlap with the next round's reads. Ranks agree on every
 /// round before it is sent, so nothing that failed is passed on and nobody waits for it. Calls
-/// `landed` whenever this rank has finished a step.
+/// `after_step` whenever this rank has finished a step.
 void run_exchange(Communicator& group, Engine& engine, const ExchangePlan& plan,
-                  const std::function<void()>& landed);
+                  const std::function<void()>& after_step);
 
 }  // namespace shardwright

@@ -14,7 +14,7 @@ struct Assignment {
 };
 
 /// What all ranks of an exchange have agreed on.
-struct Terms {
+struct ExchangeLimits {
   std::int64_t stripe = 0;
   /// The size of each of the two send buffers, and of the receive buffer.
   std::int64_t buffer = 0;
@@ -24,8 +24,8 @@ struct Terms {
 /// Collective. Has each rank order its assignments from their readers, and turns the orders that it
 /// gets into `plan`'s rounds. `assign` is called once, and `localize` on
 /// every piece that this rank packs from its own memory. Touches no target.
-void negotiate_rounds(Communicator& group, Engine& engine, const Terms& terms, OrderReader& reader,
-                      const std::function<std::vector<Assignment>()>& assign,
+void negotiate_rounds(Communicator& group, Engine& engine, const ExchangeLimits& limits,
+                      OrderReader& reader, const std::function<std::vector<Assignment>()>& assign,
                       const std::function<void(Piece&)>& localize, ExchangePlan& plan);
 
 }  // namespace shardwright

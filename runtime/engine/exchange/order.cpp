@@ -1,6 +1,7 @@
 #include "runtime/engine/exchange/order.h"
 
 #include "formats/registry/frames.h"
+#include "shard/codec.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 
@@ -12,80 +13,31 @@ std::int64_t aligned_for(const Piece& piece, std::int64_t offset) {
   return (offset + element - 1) / element * element;
 }
 
+}  // namespace
+
 std::string encode_frame(const Frame* frame) {
   BinaryWriter out;
   if (frame != nullptr) frame->encode(out);
   return out.take();
 }
 
-// Field by field: the padding of a struct would make equal orders differ.
-void encode_checksum(const Checksum& checksum, BinaryWriter& out) {
-  out.fixed(checksum.kind);
-  if (checksum.kind == Checksum::Kind::none) return;
-  out.fixed(checksum.expected);
-  for (const std::int64_t field :
-       {checksum.begin, checksum.end, checksum.block_size, checksum.table_offset}) {
-    out.integer(field);
-  }
-  out.number(checksum.salt);
-}
-
-Checksum decode_checksum(BinaryReader& in) {
-  const auto kind = in.fixed<Checksum::Kind>();
-  if (kind == Checksum::Kind::none) return {};
-  return {
-      kind,       in.fixed<std::uint32_t>(), in.integer(), in.integer(), in.integer(), in.integer(),
-      in.number()};
-}
-
-void encode_encoding(const std::optional<Encoding>& encoding, BinaryWriter& out) {
-  out.fixed(encoding.has_value());
-  if (!encoding) return;
-  for (const std::int64_t field : {encoding->offset, encoding->stored_size, encoding->size}) {
-    out.integer(field);
-  }
-  out.fixed(encoding->steps);
-  out.fixed(encoding->element_size);
-}
-
-std::optional<Encoding> decode_encoding(BinaryReader& in) {
-  if (!in.fixed<bool>()) return std::nullopt;
-  return Encoding{in.integer(), in.integer(), in.integer(), in.fixed<decltype(Encoding::steps)>(),
-                  in.fixed<std::uint8_t>()};
-}
-
-}  // namespace
-
-void Order::encode(BinaryWriter& out) const {
-  out.text(path);
-  out.integer(stripe);
-  out.fixed(by_nccl);
-  out.integer(size);
-  out.text(items);
-}
-
-Order Order::decode(BinaryReader& in) {
-  return {std::string(in.text()), in.integer(), in.fixed<bool>(), in.integer(),
-          std::string(in.text())};
-}
-
-bool Parcel::has_room(const Piece& piece, std::int64_t limit) const {
+bool PlacedOrder::has_room(const Piece& piece, std::int64_t limit) const {
   return aligned_for(piece, order.size) +
              element_count(piece.axes) * size_of(piece.conversion.stored()) <=
          limit;
 }
 
-void Parcel::add(const Piece& piece) {
+// append_pieces() reads these fields back. The target is left out, since only this rank needs it.
+void PlacedOrder::add(const Piece& piece) {
   BinaryWriter out;
   out.text(piece.name);
   if (const HeldShard* held = piece.source.held.get()) {
-    out.number(held->tensor);
-    out.shape(held->box.offset);
-    out.shape(held->box.shape);
+    encode(out, held->tensor);
+    encode(out, held->box);
   } else {
-    encode_encoding(piece.source.file->encoding, out);
+    encode(out, piece.source.file->encoding);
     out.text(encode_frame(piece.source.frame.get()));
-    encode_checksum(piece.source.checksum, out);
+    encode(out, piece.source.checksum);
   }
   out.integer(piece.offset);
   out.fixed(piece.conversion.stored());
@@ -103,7 +55,7 @@ void Parcel::add(const Piece& piece) {
   unpack.push_back(std::move(relay.unpack));
 }
 
-std::byte* Parcel::place_in_target(Device device) const {
+std::byte* PlacedOrder::place_in_target(Device device) const {
   std::int64_t size = 0;
   for (const Piece& piece : unpack) {
     if (!is_plain_run(piece) || piece.target_device != device || piece.offset != size ||
@@ -129,10 +81,15 @@ const std::shared_ptr<const SourceFile>& OrderReader::file_at(
 void OrderReader::adopt(Piece& piece) {
   Source& source = piece.source;
   source.file = file_at(source.file->path, source.file->encoding);
-  if (!source.frame) return;
-  source.frame =
-      frames_.try_emplace({source.file.get(), encode_frame(source.frame.get())}, source.frame)
-          .first->second;
+  source.frame = frame_in(*source.file, encode_frame(source.frame.get()));
+}
+
+std::shared_ptr<const Frame> OrderReader::frame_in(const SourceFile& file,
+                                                   std::string_view encoded) {
+  if (encoded.empty()) return nullptr;
+  std::shared_ptr<const Frame>& frame = frames_[{&file, std::string(encoded)}];
+  if (BinaryReader in(encoded); !frame) frame = decode_frame(in);
+  return frame;
 }
 
 void OrderReader::append_pieces(const Order& order, std::byte* message, Device device,
@@ -143,12 +100,11 @@ void OrderReader::append_pieces(const Order& order, std::byte* message, Device d
     piece.name = *names_.emplace(in.text()).first;
     if (order.path.empty()) {
       piece.source.held =
-          std::make_shared<HeldShard>(HeldShard{0, in.number(), {in.shape(), in.shape()}});
+          std::make_shared<HeldShard>(HeldShard{0, decode<std::size_t>(in), decode<Box>(in)});
     } else {
-      piece.source.file = file_at(order.path, decode_encoding(in));
-      if (BinaryReader frame(in.text()); !frame.done()) piece.source.frame = decode_frame(frame);
-      piece.source.checksum = decode_checksum(in);
-      adopt(piece);
+      piece.source.file = file_at(order.path, decode<std::optional<Encoding>>(in));
+      piece.source.frame = frame_in(*piece.source.file, in.text());
+      piece.source.checksum = decode<Checksum>(in);
     }
     piece.offset = in.integer();
     piece.conversion = Conversion{in.fixed<DType>(), in.fixed<ElementOps>()};

@@ -23,13 +23,10 @@ struct Order {
   std::int64_t size = 0;
   /// The pieces, encoded. Ranks that want the same elements have the same text here.
   std::string items;
-
-  void encode(BinaryWriter& out) const;
-  static Order decode(BinaryReader& in);
 };
 
-/// An order, and what its sender does with the answer.
-struct Parcel {
+/// An order that this rank places with another, and what it does with the answer.
+struct PlacedOrder {
   Order order;
   /// Their offsets count from the start of the message.
   std::vector<Piece> unpack;
@@ -40,6 +37,9 @@ struct Parcel {
   /// The place in a target that the message is an image of, if there is one on `device`.
   std::byte* place_in_target(Device device) const;
 };
+
+/// Empty for null.
+std::string encode_frame(const Frame* frame);
 
 /// File::version() of some files, by path.
 using FileVersions = std::unordered_map<std::string, std::uint64_t>;
@@ -58,6 +58,9 @@ class OrderReader {
 
   const std::shared_ptr<const SourceFile>& file_at(const std::string& path,
                                                    const std::optional<Encoding>& encoding = {});
+
+  /// The frame that encode_frame() gave, in a file that file_at() gave.
+  std::shared_ptr<const Frame> frame_in(const SourceFile& file, std::string_view encoded);
 
  private:
   const FileVersions& versions_;

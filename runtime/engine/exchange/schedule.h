@@ -16,7 +16,7 @@ using Sizes = std::array<std::int64_t, 2>;
 inline std::int64_t padded(std::int64_t size) { return (size + 255) / 256 * 256; }
 
 /// An order that a rank has to fill, its own among them.
-struct Duty {
+struct ScheduledOrder {
   int peer = 0;
   /// Its position among that peer's orders.
   std::size_t number = 0;
@@ -29,10 +29,10 @@ struct Duty {
   bool is_repeat = false;
 };
 
-/// Sorts the duties of `rank` by round and stripe, and gives each its round and offset. All who
-/// want a stripe are served from one read, unless their different wishes overflow `buffer` bytes.
-/// Returns the sizes that a send buffer needs.
-Sizes schedule_duties(std::vector<Duty>& duties, int rank, int ranks, std::int64_t stripe,
-                      std::int64_t buffer);
+/// Sorts the orders that `rank` has to fill by round and stripe, and gives each its round and
+/// offset. All who want a stripe are served from one read, unless their different orders overflow
+/// `buffer` bytes. Returns the sizes that a send buffer needs.
+Sizes schedule_orders(std::vector<ScheduledOrder>& scheduled, int rank, int ranks,
+                      std::int64_t stripe, std::int64_t buffer);
 
 }  // namespace shardwright

@@ -1,134 +1,99 @@
+// Two rounds. In the first, ranks name the frames that they need, and rank 0 gives each frame to
+// one rank to read. In the second, those ranks send the headers, and rank 0 passes them on.
 #include "runtime/engine/exchange/shared_frames.h"
 
 #include <algorithm>
 
-#include "formats/registry/frames.h"
+#include "runtime/engine/exchange/read_survey.h"
 
 namespace shardwright {
 namespace {
 
 constexpr std::string_view kReadingHeaders = "reading the tensors' headers";
 
-// A question is a path and a frame.
-std::string question_about(const Source& source) {
-  BinaryWriter out;
-  out.text(source.file->path);
-  source.frame->encode(out);
-  return out.take();
-}
+// The path of a file, and a frame in it, encoded.
+using FrameName = std::pair<std::string, std::string>;
 
-std::string answer(std::string_view question, Engine& engine, OrderReader& reader) {
-  BinaryReader in(question);
-  const auto file = reader.file_at(std::string(in.text()));
-  const StoredView view = engine.resolve(decode_frame(in), *file);
-  BinaryWriter out;
-  out.integer(view.offset);
-  out.shape(view.strides);
-  out.fixed(view.ops);
-  out.fixed(view.source.checksum);
-  return out.take();
-}
-
-StoredView decode_answer(std::string_view encoded) {
-  BinaryReader in(encoded);
-  StoredView view{.source = Source{},
-                  .offset = in.integer(),
-                  .strides = in.shape(),
-                  .ops = in.fixed<ElementOps>()};
-  view.source.checksum = in.fixed<Checksum>();
-  return view;
-}
-
-// Rank 0's part. A request is the hidden files that its rank sees, and then its questions.
-class Switchboard {
- public:
-  /// Returns the questions for each rank.
-  std::vector<std::string> deal(std::vector<std::string> requests) {
-    requests_ = std::move(requests);
-    std::map<std::string_view, std::vector<int>> viewers;
-    std::map<std::string_view, std::vector<int>> askers;
-    for (int rank = 0; rank < std::ssize(requests_); ++rank) {
-      BinaryReader in(requests_[rank]);
-      for (BinaryReader seen(in.text()); !seen.done();) viewers[seen.text()].push_back(rank);
-      while (!in.done()) askers[in.text()].push_back(rank);
-    }
-    dealt_.resize(requests_.size());
-    std::vector<BinaryWriter> out(requests_.size());
-    for (const auto& [question, ranks] : askers) {
-      const std::string_view path = BinaryReader(question).text();
-      // If nobody sees the file, an asker will say so.
-      const std::vector<int>& able = viewers.contains(path) ? viewers[path] : ranks;
-      const int rank = *std::min_element(able.begin(), able.end(), [&](int a, int b) {
-        return dealt_[a].size() < dealt_[b].size();
-      });
-      dealt_[rank].push_back(question);
-      out[rank].text(question);
-    }
-    return taken(out);
-  }
-
-  /// Returns each rank's answers, in the order of its questions.
-  std::vector<std::string> forward(const std::vector<std::string>& answers) const {
-    std::unordered_map<std::string_view, std::string_view> known;
-    for (std::size_t rank = 0; rank < answers.size(); ++rank) {
-      BinaryReader in(answers[rank]);
-      for (const std::string_view question : dealt_[rank]) known.emplace(question, in.text());
-    }
-    std::vector<BinaryWriter> out(requests_.size());
-    for (std::size_t rank = 0; rank < requests_.size(); ++rank) {
-      BinaryReader in(requests_[rank]);
-      for (in.text(); !in.done();) out[rank].text(known.at(in.text()));
-    }
-    return taken(out);
-  }
-
- private:
-  static std::vector<std::string> taken(std::vector<BinaryWriter>& writers) {
-    std::vector<std::string> texts;
-    for (BinaryWriter& writer : writers) texts.push_back(writer.take());
-    return texts;
-  }
-
-  std::vector<std::string> requests_;
-  std::vector<std::vector<std::string_view>> dealt_;
+struct HeaderRequest {
+  std::vector<FrameName> frames;
+  /// The files that this rank sees, of those that others cannot.
+  std::vector<std::string> can_read;
 };
+
+// A StoredView of a file that both ends know.
+struct FrameHeader {
+  std::int64_t offset = 0;
+  Strides strides;
+  ElementOps ops;
+  Checksum checksum;
+};
+using FrameHeaders = std::map<FrameName, FrameHeader>;
+
+// For each rank, the frames whose headers it is to read.
+std::vector<std::vector<FrameName>> assign_frames(const std::vector<HeaderRequest>& requests) {
+  std::map<std::string, std::vector<int>> viewers;
+  std::map<FrameName, std::vector<int>> askers;
+  for (int rank = 0; rank < std::ssize(requests); ++rank) {
+    for (const std::string& path : requests[rank].can_read) viewers[path].push_back(rank);
+    for (const FrameName& frame : requests[rank].frames) askers[frame].push_back(rank);
+  }
+  std::vector<std::vector<FrameName>> assigned(requests.size());
+  for (const auto& [frame, ranks] : askers) {
+    // If nobody sees the file, an asker will say so.
+    const std::vector<int>& able = viewers.contains(frame.first) ? viewers[frame.first] : ranks;
+    const int least_busy =
+        std::ranges::min(able, {}, [&](int one) { return assigned[one].size(); });
+    assigned[least_busy].push_back(frame);
+  }
+  return assigned;
+}
 
 }  // namespace
 
 void resolve_frames_together(Communicator& group, Stores stores, Engine& engine,
                              OrderReader& reader, const std::set<std::string>& hidden,
-                             const std::function<std::vector<Piece*>()>& pieces) {
-  std::map<std::string, std::vector<Piece*>> waiting;
+                             std::vector<Piece>& pieces,
+                             const std::function<bool(const std::string&)>& is_shared) {
+  std::map<FrameName, std::vector<Piece*>> waiting;
   const auto ask = [&] {
-    for (Piece* piece : pieces()) waiting[question_about(piece->source)].push_back(piece);
-    BinaryWriter seen;
-    for (const std::string& path : hidden) {
-      if (stores.at(path).kind(path) != PathKind::missing) seen.text(path);
+    for (Piece& piece : pieces) {
+      if (!has_large_frame(piece) || !is_shared(piece.source.file->path)) continue;
+      waiting[{piece.source.file->path, encode_frame(piece.source.frame.get())}].push_back(&piece);
     }
-    BinaryWriter out;
-    out.text(seen.bytes());
-    for (const auto& question : waiting) out.text(question.first);
-    return out.take();
+    HeaderRequest request;
+    for (const auto& frame : waiting) request.frames.push_back(frame.first);
+    for (const std::string& path : hidden) {
+      if (stores.at(path).kind(path) != PathKind::missing) request.can_read.push_back(path);
+    }
+    return request;
   };
-  Switchboard switchboard;
-  const std::string questions = group.deal(
+  std::vector<HeaderRequest> requests;  // On rank 0.
+  const std::vector<FrameName> to_read = group.scatter(
       kReadingHeaders, ask,
-      [&](std::vector<std::string>& requests) { return switchboard.deal(std::move(requests)); });
+      [&](std::vector<HeaderRequest>&& all) { return assign_frames(requests = std::move(all)); });
 
-  const auto answer_own = [&] {
-    BinaryWriter out;
-    for (BinaryReader in(questions); !in.done(); group.pulse())
-      out.text(answer(in.text(), engine, reader));
-    return out.take();
+  const auto read_own = [&] {
+    FrameHeaders headers;
+    for (const FrameName& name : to_read) {
+      const SourceFile& file = *reader.file_at(name.first);
+      const StoredView view = engine.resolve(reader.frame_in(file, name.second), file);
+      headers[name] = {view.offset, view.strides, view.ops, view.source.checksum};
+      group.pulse();
+    }
+    return headers;
   };
-  const std::string answers =
-      group.deal(kReadingHeaders, answer_own,
-                 [&](std::vector<std::string>& of_ranks) { return switchboard.forward(of_ranks); });
-
-  BinaryReader in(answers);
-  for (const auto& question : waiting) {
-    const StoredView view = decode_answer(in.text());
-    for (Piece* piece : question.second) apply_frame(*piece, view);
+  const auto pass_on = [&](std::vector<FrameHeaders>&& read) {
+    FrameHeaders all;
+    for (FrameHeaders& some : read) all.merge(some);
+    std::vector<FrameHeaders> answers(requests.size());
+    for (std::size_t rank = 0; rank < requests.size(); ++rank) {
+      for (const FrameName& name : requests[rank].frames) answers[rank][name] = all.at(name);
+    }
+    return answers;
+  };
+  for (const auto& [name, header] : group.scatter(kReadingHeaders, read_own, pass_on)) {
+    const StoredView view{{.checksum = header.checksum}, header.offset, header.strides, header.ops};
+    for (Piece* piece : waiting[name]) apply_frame(*piece, view);
   }
 }
 

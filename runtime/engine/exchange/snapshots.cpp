@@ -29,7 +29,9 @@ Snapshots::Snapshots(Engine& engine, std::vector<Piece>& pieces) : engine_(engin
 void Snapshots::protect(Piece& piece) {
   if (!piece.source.memory) return;
   if (!is_merged_) {
-    // Then the last range that starts before an address says how far any of those reaches.
+    // Sort the ranges, and stretch each to the furthest end so far. The last range that starts
+    // before
+    // an address then says how far any of those reaches.
     std::sort(written_.begin(), written_.end());
     for (std::size_t i = 1; i < written_.size(); ++i)
       written_[i].second = std::max(written_[i].second, written_[i - 1].second);

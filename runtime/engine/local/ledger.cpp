@@ -3,26 +3,17 @@
 #include <algorithm>
 #include <set>
 
-#include "shard/binary.h"
 #include "shard/borrowed_checksum.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 
 namespace shardwright {
-namespace {
-
-void sort_by_begin(std::vector<Segment>& segments) {
-  std::sort(segments.begin(), segments.end(),
-            [](const Segment& a, const Segment& b) { return a.begin < b.begin; });
-}
-
-}  // namespace
 
 // Segments may repeat and overlap, so they form a graph over offsets. Every path through it from
 // the range's start to its end must give the expected sum.
 void Ledger::settle_range(const std::string& path, Range& range) {
   auto& [checksum, name, segments] = range;
-  sort_by_begin(segments);
+  std::ranges::sort(segments, {}, &Segment::begin);
   std::set<std::int64_t> leads_to_end{checksum.end};
   for (auto segment = segments.rbegin(); segment != segments.rend(); ++segment) {
     if (leads_to_end.contains(segment->end)) leads_to_end.insert(segment->begin);
@@ -62,10 +53,9 @@ void Ledger::report(const std::string& path, std::string_view name, const Segmen
   faults_.try_emplace({path, std::string(name)}, std::move(fault));
 }
 
-std::vector<std::string> Ledger::faults() const {
-  std::vector<std::string> faults;
-  faults.reserve(faults_.size());
-  for (const auto& item : faults_) faults.push_back(item.second);
+std::set<std::string> Ledger::faults() const {
+  std::set<std::string> faults;
+  for (const auto& item : faults_) faults.insert(item.second);
   return faults;
 }
 
@@ -90,45 +80,18 @@ void Ledger::settle() {
   }
 }
 
-std::vector<std::int64_t> Ledger::unsettled_bytes(int ranks) const {
-  std::vector<std::int64_t> bytes(ranks);
-  for (const auto& item : ranges_) {
-    for (const Segment& segment : item.second.segments) {
-      bytes[segment.rank] += segment.end - segment.begin;
-    }
+Ledger::Ranges Ledger::unsettled(int rank) const {
+  Ranges ranges = ranges_;
+  for (auto& [place, range] : ranges) {
+    for (Segment& segment : range.segments) segment.rank = rank;
   }
-  return bytes;
+  return ranges;
 }
 
-std::string Ledger::encode() const {
-  BinaryWriter out;
+void Ledger::count_unsettled(std::vector<RankCost>& costs) const {
   for (const auto& [place, range] : ranges_) {
-    out.text(place.first);
-    out.text(range.name);
-    out.integer(range.checksum.begin);
-    out.integer(range.checksum.end);
-    out.fixed(range.checksum.expected);
-    out.number(range.checksum.salt);
-    out.number(range.segments.size());
-    for (const Segment& segment : range.segments) out.fixed(segment);
-  }
-  return out.take();
-}
-
-void Ledger::merge(std::string_view encoded, int rank) {
-  for (BinaryReader in(encoded); !in.done();) {
-    const std::string path(in.text());
-    const std::string_view name = in.text();
-    Checksum checksum{Checksum::Kind::whole};
-    checksum.begin = in.integer();
-    checksum.end = in.integer();
-    checksum.expected = in.fixed<std::uint32_t>();
-    checksum.salt = in.number();
-    for (std::size_t left = in.count(); left > 0; --left) {
-      auto segment = in.fixed<Segment>();
-      segment.rank = rank;
-      add(path, name, checksum, segment);
-    }
+    for (const Segment& segment : range.segments)
+      costs[segment.rank].bytes_unverified += segment.end - segment.begin;
   }
 }
 

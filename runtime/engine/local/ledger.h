@@ -2,8 +2,11 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
+
+#include <shardwright/report.h>
 
 #include "shard/piece.h"
 
@@ -21,38 +24,41 @@ struct Segment {
 /// is verified whenever the job as a whole reads all of it, with no byte read for the purpose.
 class Ledger {
  public:
+  /// The parts that have been read of one checksummed range.
+  struct Range {
+    Checksum checksum;
+    std::string name;
+    std::vector<Segment> segments;
+  };
+  /// By path and offset.
+  using Ranges = std::map<std::pair<std::string, std::int64_t>, Range>;
+
+  explicit Ledger(Ranges ranges = {}) : ranges_(std::move(ranges)) {}
+
   /// Thread-safe. A segment that is the whole range is checked at once.
   void add(const std::string& path, std::string_view name, const Checksum& checksum,
            const Segment& segment);
   /// Checks and forgets every segment that, with others, spans its range. Throws FormatError if a
   /// sum is wrong.
   void settle();
-  /// The bytes of the segments that are left, for each of `ranks` ranks.
-  std::vector<std::int64_t> unsettled_bytes(int ranks) const;
+  /// The segments that are left, marked as those of `rank`, to be joined with other ranks'.
+  Ranges unsettled(int rank) const;
+  /// Adds the bytes of those segments to what their ranks have not verified.
+  void count_unsettled(std::vector<RankCost>& costs) const;
 
   /// From now on wrong sums are listed, the first for each tensor of a file, and not thrown.
   void list_faults() { lists_faults_ = true; }
-  std::vector<std::string> faults() const;
+  std::set<std::string> faults() const;
   /// Thread-safe. Throws FormatError, or lists the fault. With `is_of_copy` the
   /// expected sum was borrowed from another file.
   void report(const std::string& path, std::string_view name, const Segment& found,
               std::uint32_t expected, bool is_of_copy = false);
 
-  std::string encode() const;
-  /// Adds what encode() gave on `rank`.
-  void merge(std::string_view encoded, int rank);
-
  private:
-  struct Range {
-    Checksum checksum;
-    std::string name;
-    std::vector<Segment> segments;
-  };
-
   void settle_range(const std::string& path, Range& range);
 
   std::mutex mutex_;
-  std::map<std::pair<std::string, std::int64_t>, Range> ranges_;
+  Ranges ranges_;
   bool lists_faults_ = false;
   std::map<std::pair<std::string, std::string>, std::string> faults_;
 };

@@ -1,5 +1,7 @@
 #include "runtime/engine/local/open_files.h"
 
+#include <algorithm>
+
 #include "runtime/engine/local/decoder_cache.h"
 #include "shard/fail.h"
 
@@ -29,7 +31,9 @@ std::shared_ptr<const File> OpenFiles::get_stored(const SourceFile& source) {
     open_.front()->file = nullptr;
     open_.pop_front();
   }
-  if (!file->is_local()) has_remote_ = true;
+  const RequestLimits wanted = file->request_limits();
+  request_size_ = std::min(request_size_.load(), wanted.size);
+  in_flight_ = std::max(in_flight_.load(), wanted.in_flight);
   known = {file->version(), file};
   open_.push_back(&known);
   return file;

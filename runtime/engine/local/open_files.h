@@ -29,8 +29,8 @@ class OpenFiles {
   void require_unchanged();
   /// How many distinct files have been opened.
   std::int64_t count();
-  /// Whether any of them may lie across a network.
-  bool has_remote() const { return has_remote_; }
+  /// The smallest requests, and the most of them, that any of their stores has asked for.
+  RequestLimits limits() const { return {request_size_, in_flight_}; }
 
  private:
   struct Known {
@@ -42,7 +42,8 @@ class OpenFiles {
 
   Stores stores_;
   std::shared_ptr<DecoderCache> decoders_;
-  std::atomic<bool> has_remote_ = false;
+  std::atomic<std::int64_t> request_size_ = RequestLimits().size;
+  std::atomic<int> in_flight_ = 1;
   std::mutex mutex_;
   std::unordered_map<std::string, Known> known_;
   std::deque<Known*> open_;

@@ -34,6 +34,10 @@ std::span<std::byte> Buffer::take(std::int64_t size) {
   return {memory_.data(), static_cast<std::size_t>(size)};
 }
 
+void Buffer::shrink_to(std::int64_t size) {
+  if (memory_.nbytes() > size) memory_ = Tensor();
+}
+
 /// The bytes of a read, wherever they are, by their offsets in the file.
 class ReadRunner::Window final : public ByteSource {
  public:
@@ -60,7 +64,10 @@ class ReadRunner::Window final : public ByteSource {
   const std::byte* data_;
 };
 
-void ReadRunner::run(const Read& read, const File& file, Caching caching) {
+// The bytes are mapped if that pays, read straight into the target if they are just what it should
+// hold, and staged otherwise.
+void ReadRunner::run(const Read& read, const File& file, Caching caching,
+                     const std::byte* fetched) {
   const std::int64_t size = read.end - read.begin;
   tally_.bytes_read += size;
   ++tally_.reads;
@@ -69,17 +76,19 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching) {
   unchecked_end_ = encoding && encoding->is_checked() ? read.end : 0;
   open_.reset();
   joints_.clear();
-  for (const Part& part : read.parts) {
+  for (const ReadPart& part : read.parts) {
     if (part.piece.source.checksum.kind == Checksum::Kind::whole)
       joints_.insert(joints_.end(), {part.begin, part.end});
   }
   std::ranges::sort(joints_);
 
-  if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
+  if (fetched != nullptr) {
+    serve_parts(read, Window(file, read, fetched), caching);
+  } else if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
     const MappedReadGuard guard({mapped.get(), static_cast<std::size_t>(size)});
     const auto require_sound = [&] {
-      file.require_unchanged();  // The rest of a cut file's last page reads as zeros, with no
-                                 // fault.
+      // The rest of a cut file's last page reads as zeros, with no fault.
+      file.require_unchanged();
       if (guard.failed()) fail<IoError>("{}: cannot read: I/O error", printable(file.path()));
     };
     try {
@@ -89,7 +98,7 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching) {
       throw;
     }
     require_sound();
-  } else if (const Part& first = read.parts[0]; read.parts.size() == 1 && first.is_verbatim()) {
+  } else if (const ReadPart& first = read.parts[0]; read.parts.size() == 1 && first.is_verbatim()) {
     mover_.fill(first.piece, [&](const Piece& piece) {
       file.read(read.begin, {piece.target, static_cast<std::size_t>(size)});
       check_and_copy(first, piece, Window(file, read, piece.target), caching, true);
@@ -105,15 +114,16 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching) {
 void ReadRunner::serve_parts(const Read& read, const Window& window, Caching caching) {
   const Frame* frame = nullptr;
   StoredView resolved;
-  for (const Part& part : read.parts) {
-    // After a small part comes the next, and not the gap between them.
+  for (const ReadPart& part : read.parts) {
+    // The copy prefetches what comes next. After a small part that is the next part, and not the
+    // gap between them.
     const bool is_small = part.end - part.begin <= kCacheStep && &part != &read.parts.back();
     next_step_ = is_small ? (&part + 1)->begin - part.begin : kCacheStep;
     if (!part.piece.source.frame) {
       serve(part, window, caching);
       continue;
     }
-    Part inner = part;
+    ReadPart inner = part;
     Piece& piece = inner.piece;
     if (piece.source.frame.get() != frame) {
       frame = piece.source.frame.get();
@@ -133,7 +143,7 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Caching cac
   close_segment(window.file);
 }
 
-void ReadRunner::serve(const Part& part, const Window& window, Caching caching) {
+void ReadRunner::serve(const ReadPart& part, const Window& window, Caching caching) {
   mover_.fill(part.piece,
               [&](const Piece& piece) { check_and_copy(part, piece, window, caching, false); });
 }
@@ -155,7 +165,8 @@ void ReadRunner::extend_segment(const Window& window, std::int64_t end) {
   }
 }
 
-void ReadRunner::check_and_copy(const Part& part, const Piece& piece, const Window& window,
+// Sums and copies in steps that fit the cache, so that the bytes come from memory only once.
+void ReadRunner::check_and_copy(const ReadPart& part, const Piece& piece, const Window& window,
                                 Caching caching, bool in_place) {
   const Checksum& checksum = piece.source.checksum;
   const std::byte* source = window.at(piece.offset);

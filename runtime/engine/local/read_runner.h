@@ -17,6 +17,8 @@ class Buffer {
  public:
   /// Uninitialised; what an earlier call returned is no longer valid.
   std::span<std::byte> take(std::int64_t size);
+  /// Frees the memory if there is more than `size` of it.
+  void shrink_to(std::int64_t size);
 
  private:
   Tensor memory_;
@@ -37,17 +39,19 @@ class ReadRunner {
   ReadRunner(bool verify, Ledger& ledger, Tally& tally, std::int64_t slab_size)
       : verify_(verify), ledger_(ledger), tally_(tally), mover_(slab_size) {}
 
-  void run(const Read& read, const File& file, Caching caching);
+  /// `fetched` is null, or the bytes of the read if the caller has them already.
+  void run(const Read& read, const File& file, Caching caching, const std::byte* fetched = nullptr);
+  Buffer& staging() { return staging_; }
   Mover& mover() { return mover_; }
 
  private:
   class Window;
 
   void serve_parts(const Read& read, const Window& window, Caching caching);
-  void serve(const Part& part, const Window& window, Caching caching);
+  void serve(const ReadPart& part, const Window& window, Caching caching);
   /// `piece` is the part's, or its stand-in on the host.
-  void check_and_copy(const Part& part, const Piece& piece, const Window& window, Caching caching,
-                      bool in_place);
+  void check_and_copy(const ReadPart& part, const Piece& piece, const Window& window,
+                      Caching caching, bool in_place);
   void extend_segment(const Window& window, std::int64_t end);
   void close_segment(const File& file);
   /// Makes `sums_` cover the blocks from `begin` to the window's end.
@@ -65,7 +69,8 @@ class ReadRunner {
   std::int64_t sums_offset_ = 0;
   std::vector<std::uint32_t> sums_;
 
-  // The rest is of the present read, whose parts may overlap: each byte is summed or counted once.
+  // The members from here on describe the present read. Its parts may overlap, and they see to it
+  // that each byte is summed or counted once.
   struct OpenSegment {
     std::string_view name;
     Checksum checksum;

@@ -7,12 +7,13 @@
 
 namespace shardwright {
 
-// Both functions are collective over their options' group, share the work by bytes, and run in flat
-// memory. Their reports are the same on every rank.
+// These functions are collective over their options' group, share the work by bytes, and run in
+// flat memory. Their reports are the same on every rank.
 
+/// How diff() compares.
 struct DiffOptions {
   Group group;
-  /// Applies to the first checkpoint. The same on every rank.
+  /// Applies to the first side that is a checkpoint. The same on every rank.
   Policy policy;
   /// Elements a and b count as equal if |a - b| <= atol + rtol * |b|, or both are NaN. With neither
   /// above zero, elements of one dtype must have equal bits.
@@ -21,10 +22,14 @@ struct DiffOptions {
   bool verify = true;
   std::int64_t memory = kDefaultMemory;
   int threads = 0;
+  /// As in LoadOptions.
+  ReadMode read = ReadMode::automatic;
 };
 
+/// One way in which the two sides differ under one name.
 struct Difference {
-  enum class Kind { only_in_first, only_in_second, dtype, shape, value, elements };
+  /// `replicas` means that the ranks of a live state hold different copies of the tensor.
+  enum class Kind { only_in_first, only_in_second, dtype, shape, value, elements, replicas };
   std::string name;
   Kind kind = Kind::value;
   /// What each side has there, for a person. For `elements`, at `position`.
@@ -39,6 +44,7 @@ struct Difference {
   Shape position;
 };
 
+/// What diff() found.
 struct DiffReport {
   /// By name. A tensor may differ both in dtype and in its elements.
   std::vector<Difference> differences;
@@ -53,12 +59,20 @@ struct DiffReport {
 DiffReport diff(const std::string& first, const std::string& second,
                 const DiffOptions& options = {});
 
+/// The same for two live states, whatever their shardings and devices. Each rank passes its parts.
+/// Throws MismatchError if the ranks disagree on a plain value, a dtype or a shape.
+DiffReport diff(const Dict& first, const Dict& second, const DiffOptions& options = {});
+/// The same for a live state and a checkpoint, without the other files in its directory.
+DiffReport diff(const Dict& state, const std::string& path, const DiffOptions& options = {});
+
+/// How verify() reads.
 struct VerifyOptions {
   Group group;
   std::int64_t memory = kDefaultMemory;
   int threads = 0;
 };
 
+/// What verify() found.
 struct VerifyReport {
   /// Sentences, each with its file and cause. None if the checkpoint is sound.
   std::vector<std::string> problems;

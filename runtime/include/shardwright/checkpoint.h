@@ -18,6 +18,7 @@ class Flight;
 
 inline constexpr std::int64_t kDefaultMemory = std::int64_t{32} << 20;
 
+/// How load() and read() work.
 struct LoadOptions {
   Group group;
   /// May differ from rank to rank.
@@ -32,6 +33,7 @@ struct LoadOptions {
   ReadMode read = ReadMode::automatic;
 };
 
+/// How save() and async_save() work.
 struct SaveOptions {
   Group group;
   /// "hdf5" (the native directory), "h5", "torch", "torch-legacy", "torch-sharded", "dcp",
@@ -54,6 +56,7 @@ struct SaveOptions {
   bool whole_snapshot = false;
 };
 
+/// How convert() works.
 struct ConvertOptions {
   /// How to write; its group does the whole conversion. With GCC 12, write `.output =
   /// SaveOptions{...}` if a later initialiser may throw: it destroys a bare `{...}` twice.
@@ -66,7 +69,9 @@ struct ConvertOptions {
   std::optional<DType> dtype;
   /// A checkpoint whose names, shapes and dtypes the result takes; empty for none.
   std::string like;
+  /// As in LoadOptions.
   bool verify = true;
+  ReadMode read = ReadMode::automatic;
 };
 
 /// Loads a checkpoint of any format into `state`, in place: tensors are filled, plain values are

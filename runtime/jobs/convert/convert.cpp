@@ -1,3 +1,5 @@
+// A conversion opens a checkpoint, lets the policy rename and reshape its catalog, and writes that
+// catalog as a save would. No tensor is ever whole in memory. Start with convert_checkpoint().
 #include <fmt/format.h>
 
 #include <set>
@@ -97,17 +99,6 @@ std::string outline_of(const WriteRequest& request, const std::string& source) {
   return digest_of(out.take() + tree.bytes());
 }
 
-// Each rank fills a share of the files by its own plan, so plans that differ would write garbage.
-std::string require_one_outline(std::vector<std::string>& outlines) {
-  if (const std::size_t rank = first_unlike(outlines); rank > 0) {
-    fail<UsageError>(
-        "ranks 0 and {} would write different checkpoints; a conversion needs the same source, "
-        "policy and options on every rank",
-        rank);
-  }
-  return {};
-}
-
 }  // namespace
 
 SaveReport convert_checkpoint(Stores stores, const std::string& source,
@@ -116,7 +107,7 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
   const Stopwatch stopwatch;
   const SaveOptions& output = options.output;
   Communicator& group = output.group.communicator();
-  Job job(group, stores, {output.memory, output.threads, options.verify, ReadMode::direct});
+  Job job(group, stores, {output.memory, output.threads, options.verify, options.read});
 
   WriteRequest request{destination, Catalog{}, options.shards != 0 ? options.shards : group.size()};
   request.source = source;
@@ -158,7 +149,13 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
     }
     return group.size() > 1 ? outline_of(request, source) : std::string();
   };
-  group.round("planning the output", plan_output, require_one_outline);
+  // Each rank fills a share of the files by its own plan, so plans that differ would write garbage.
+  group.agree("planning the output", plan_output, [](const auto&, int rank, const auto&) {
+    fail<UsageError>(
+        "ranks 0 and {} would write different checkpoints; a conversion needs the same source, "
+        "policy and options on every rank",
+        rank);
+  });
 
   SaveReport report =
       WriteJob(job, request, output, Holders::any_rank, {}, {.warnings = std::move(warnings)})

@@ -45,9 +45,9 @@ std::vector<std::string> require_nothing_left_behind(const OpenedFolder& folder,
                                                      const std::string& source,
                                                      const std::string& destination) {
   refuse_pickled_modules(folder.catalog, source);
-  if (is_same_place(source, destination)) refuse_losses_in_place(folder.catalog, source);
+  if (is_same_file(source, destination)) refuse_losses_in_place(folder.catalog, source);
   // A conversion in place leaves the folder's other files where they are.
-  if (is_same_place(folder.catalog.surroundings.folder, destination)) return {};
+  if (is_same_file(folder.catalog.surroundings.folder, destination)) return {};
   std::vector<std::string> state;
   std::vector<std::string> unusable;
   for (const Companion& companion : folder.companions) {

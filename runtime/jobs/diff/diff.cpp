@@ -1,183 +1,104 @@
-#include <shardwright/audit.h>
+#include "runtime/jobs/diff/diff.h"
 
 #include <algorithm>
-#include <map>
 
-#include "runtime/engine/job.h"
-#include "runtime/engine/slot_share.h"
 #include "runtime/jobs/diff/companion_pairs.h"
-#include "runtime/jobs/diff/element_diff.h"
 #include "runtime/jobs/diff/leaf_pairs.h"
 #include "runtime/jobs/open/apply_policy.h"
 #include "runtime/jobs/save/flight.h"
 #include "runtime/names/policy/policy_rules.h"
+#include "runtime/state/union/live_state.h"
 #include "shard/any_tensor.h"
-#include "shard/binary.h"
-#include "shard/dtype_traits.h"
-#include "shard/fail.h"
-#include "shard/geometry.h"
-#include "shard/tree.h"
 
 namespace shardwright {
 namespace {
 
-using Kind = Difference::Kind;
-
-// The tensors whose elements can be compared.
-struct Pairs {
-  std::vector<std::string> names;
-  std::vector<Slot> first;
-  std::vector<Slot> second;
-};
-
-void compare_forms(const TreePair& trees, Pairs& pairs, std::vector<Difference>& differences) {
-  for (const auto& [leaf, a, b] : pair_leaves(trees.first, trees.second)) {
-    const std::string name = trees.prefix + leaf;
-    Difference difference{name, Kind::value, a != nullptr ? describe_leaf(*a, b) : "",
-                          b != nullptr ? describe_leaf(*b, a) : ""};
-    if (a == nullptr || b == nullptr) {
-      difference.kind = a == nullptr ? Kind::only_in_second : Kind::only_in_first;
-    } else if (!is_tensor(*a) || !is_tensor(*b)) {
-      if (*a == *b || (a->is<Dict>() && b->is<Dict>())) continue;
-    } else if (shape_of(*a) != shape_of(*b)) {
-      difference.kind = Kind::shape;
-    } else {
-      if (can_cast(dtype_of(*a), dtype_of(*b))) {
-        pairs.names.push_back(name);
-        pairs.first.push_back({entry_of(*a), Box::whole(shape_of(*a))});
-        pairs.second.push_back({entry_of(*b), Box::whole(shape_of(*b))});
-      }
-      if (dtype_of(*a) == dtype_of(*b)) continue;
-      difference.kind = Kind::dtype;
-    }
-    differences.push_back(std::move(difference));
-  }
+// Collective. The checkpoints, and the other state that their folders hold.
+std::vector<TreePair> open_both(Job& job, const std::string& first, const std::string& second,
+                                const Policy& policy, std::vector<Difference>& differences) {
+  OpenedFolder a = open_folder_together(job, first, second);
+  OpenedFolder b = open_folder_together(job, second, first);
+  apply_and_check(policy, a.catalog, job);
+  apply_and_check({}, b.catalog, job);
+  std::vector<TreePair> trees;
+  // A selection asks about one part of the checkpoint, and about nothing beside it.
+  if (!job.group().any("comparing names", !policy.rules().select_label().empty()))
+    trees = pair_companions(job, a.companions, b.companions, differences);
+  trees.push_back({"", std::move(a.catalog.root), std::move(b.catalog.root)});
+  return trees;
 }
 
-using Findings = std::map<std::size_t, ElementDiff>;
-
-std::string encode(const Findings& findings) {
-  BinaryWriter out;
-  for (const auto& [pair, found] : findings) {
-    out.number(pair);
-    out.fixed(found);
-  }
-  return out.take();
-}
-
-void merge_into(Findings& findings, std::string_view encoded) {
-  for (BinaryReader in(encoded); !in.done();) {
-    const std::size_t pair = in.number();
-    findings[pair].merge(in.fixed<ElementDiff>());
-  }
-}
-
-Findings compare_share(Engine& engine, const Pairs& pairs, SlotShare& share, Tolerance tolerance,
-                       std::atomic<std::int64_t>& done) {
-  Findings findings;
-  std::mutex mutex;
-  const auto most = [&](std::size_t i) {
-    return engine.extent_size() /
-           (size_of(pairs.first[i].entry->dtype) + size_of(pairs.second[i].entry->dtype));
+// Collective. Of a state's two namings, the one of which `saved` lacks less.
+const Dict& better_naming(Communicator& group, const DiffSide& side, const Value& saved) {
+  const Dict& bare = side.without_wrappers ? *side.without_wrappers : *side.state;
+  const auto count_lacking = [&](const Value& state) {
+    return std::ranges::count_if(pair_leaves(state, saved), [](const LeafPair& pair) {
+      const auto& [name, own, other] = pair;
+      return own != nullptr && (other == nullptr || (!is_tensor(*own) && *own != *other));
+    });
   };
-  engine.stream([&]() -> std::optional<Extent> {
-    const std::optional<SlotShare::Stretch> next = share.next(most);
-    if (!next) return std::nullopt;
-    Extent extent{{}, [&, stretch = *next](std::span<const std::byte> bytes) {
-                    const DType dtype = pairs.first[stretch.slot].entry->dtype;
-                    const std::int64_t size = (stretch.end - stretch.begin) * size_of(dtype);
-                    const ElementDiff found = compare_elements(
-                        dtype, bytes.first(size), pairs.second[stretch.slot].entry->dtype,
-                        bytes.subspan(size), stretch.begin, tolerance);
-                    done += size;
-                    const std::lock_guard lock(mutex);
-                    if (found.count > 0) findings[stretch.slot].merge(found);
-                  }};
-    for (const Slot& slot : {pairs.first[next->slot], pairs.second[next->slot]}) {
-      const std::int64_t element = size_of(slot.entry->dtype);
-      slot.append_range(next->begin * element, next->end * element, extent.slots);
-    }
-    return extent;
-  });
-  return findings;
+  const std::int64_t gain = group.reduce(
+      "comparing names",
+      [&] { return side.without_wrappers ? count_lacking(*side.state) - count_lacking(bare) : 0; },
+      [](std::int64_t& sum, std::int64_t later) { sum += later; });
+  return gain > 0 ? bare : *side.state;
 }
 
-// Each rank takes its share by its own list.
-std::string require_one_list(std::vector<std::string>& lists) {
-  if (all_alike(lists)) return {};
-  fail<UsageError>("a diff needs the same checkpoints and policy on every rank");
+// Collective. For sides of which one or both are live. Their entries point into `live`.
+TreePair unite_sides(Job& job, const DiffSide& first, const DiffSide& second, const Policy& policy,
+                     std::optional<LiveState>& live) {
+  if (first.state && second.state) {
+    live.emplace(job, [&] { return Dict{{"first", *first.state}, {"second", *second.state}}; });
+    const Dict& both = live->root().as<Dict>();
+    return {"", both.at("first"), both.at("second")};
+  }
+  Catalog saved = open_together(job, (first.state ? second : first).path);
+  apply_and_check(policy, saved, job);
+  const Dict& state = better_naming(job.group(), first.state ? first : second, saved.root);
+  live.emplace(job, [&] { return state; });
+  TreePair trees{"", live->root(), std::move(saved.root)};
+  if (!first.state) std::swap(trees.first, trees.second);
+  return trees;
 }
 
 }  // namespace
 
-DiffReport diff(const std::string& first, const std::string& second, const DiffOptions& options) {
-  for (const std::string& path : {first, second}) Flight::finish_saves_to(options.group, path);
+DiffReport diff_sides(const DiffSide& first, const DiffSide& second, const DiffOptions& options,
+                      Stores stores) {
+  for (const DiffSide* side : {&first, &second}) {
+    if (!side->state) Flight::finish_saves_to(options.group, side->path);
+  }
   const Stopwatch stopwatch;
-  Communicator& group = options.group.communicator();
-  Job job(group, {}, {options.memory, options.threads, options.verify});
-  Engine* engine = &job.engine();
-  OpenedFolder a = open_folder_together(job, first, second);
-  OpenedFolder b = open_folder_together(job, second, first);
-  apply_and_check(options.policy, a.catalog, job);
-  apply_and_check({}, b.catalog, job);
-
+  Job job(options.group.communicator(), stores,
+          {options.memory, options.threads, options.verify, options.read});
   DiffReport report;
+  std::optional<LiveState> live;
   std::vector<TreePair> trees;
-  // A selection asks about one part of the checkpoint, and about nothing beside it.
-  if (!group.any("comparing names", !options.policy.rules().select_label().empty()))
-    trees = pair_companions(job, a.companions, b.companions, report.differences);
-  trees.push_back({"", std::move(a.catalog.root), std::move(b.catalog.root)});
-  Pairs pairs;
-  std::optional<SlotShare> share;
-  const auto pair_names = [&] {
-    if (!(options.atol >= 0 && options.rtol >= 0))
-      fail<UsageError>("a tolerance cannot be negative or NaN");
-    for (const TreePair& both : trees) compare_forms(both, pairs, report.differences);
-    share.emplace(pairs.first, group);
-    BinaryWriter list;
-    for (std::size_t i = 0; i < pairs.names.size(); ++i) {
-      for (const Slot& slot : {pairs.first[i], pairs.second[i]}) {
-        engine->set_name(*slot.entry, pairs.names[i]);
-        require_readable(*slot.entry, pairs.names[i]);
-      }
-      list.text(pairs.names[i]);
-    }
-    return first + '\0' + second + digest_of(list.bytes());
-  };
-  group.round("comparing names", pair_names, require_one_list);
-
-  Findings findings;
-  {
-    std::atomic<std::int64_t> done = 0;
-    const ProgressBoard::Meter meter(group.progress(), "comparing", share->total(),
-                                     [&] { return done.load(); });
-    merge_into(findings, group.round(
-                             "comparing elements",
-                             [&] {
-                               return encode(compare_share(*engine, pairs, *share,
-                                                           {options.atol, options.rtol}, done));
-                             },
-                             [](std::vector<std::string>& of_ranks) {
-                               Findings all;
-                               for (const std::string& encoded : of_ranks) merge_into(all, encoded);
-                               return encode(all);
-                             }));
+  if (first.state || second.state) {
+    trees.push_back(unite_sides(job, first, second, options.policy, live));
+    for (const std::string& name : live->compare_replicas().names())
+      report.differences.push_back({name, Difference::Kind::replicas});
+  } else {
+    trees = open_both(job, first.path, second.path, options.policy, report.differences);
   }
-  for (const RankCost& cost : join_costs(group, *engine)) report.bytes_read += cost.bytes_read;
-
-  for (const auto& [pair, found] : findings) {
-    report.differences.push_back(
-        {pairs.names[pair], Kind::elements,
-         describe_element(pairs.first[pair].entry->dtype, found.elements[0].data()),
-         describe_element(pairs.second[pair].entry->dtype, found.elements[1].data()), found.count,
-         found.largest,
-         boxes_of_range(pairs.first[pair].box, found.index, found.index + 1)[0].offset});
-  }
-  std::stable_sort(report.differences.begin(), report.differences.end(),
-                   [](const Difference& x, const Difference& y) { return x.name < y.name; });
-  report.tensors = std::ssize(pairs.names);
+  // Against a live state, ranks may each have their own copy of the checkpoint.
+  diff_trees(job, trees, live ? "" : first.path + '\0' + second.path, options, report);
+  for (const RankCost& cost : job.join_costs()) report.bytes_read += cost.bytes_read;
+  std::ranges::stable_sort(report.differences, {}, &Difference::name);
   report.seconds = stopwatch.seconds();
   return report;
+}
+
+DiffReport diff(const std::string& first, const std::string& second, const DiffOptions& options) {
+  return diff_sides({first}, {second}, options);
+}
+
+DiffReport diff(const Dict& first, const Dict& second, const DiffOptions& options) {
+  return diff_sides({.state = first}, {.state = second}, options);
+}
+
+DiffReport diff(const Dict& state, const std::string& path, const DiffOptions& options) {
+  return diff_sides({.state = state}, {path}, options);
 }
 
 }  // namespace shardwright

@@ -6,6 +6,8 @@
 
 #include <shardwright/dtype.h>
 
+#include "shard/binary.h"
+
 namespace shardwright {
 
 struct Tolerance {
@@ -24,6 +26,8 @@ struct ElementDiff {
 
   /// Takes in what was found in another part.
   void merge(const ElementDiff& other);
+  void encode(BinaryWriter& out) const { out.fixed(*this); }
+  static ElementDiff decode(BinaryReader& in) { return in.fixed<ElementDiff>(); }
 };
 
 /// Compares runs of equally many elements, of which the first has `index`. The dtypes can_cast().

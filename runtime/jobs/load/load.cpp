@@ -59,10 +59,9 @@ std::vector<RankCost> fill_target(Job& job, const ExchangePlan& plan,
                                   const Stopwatch& stopwatch) try {
   double seconds = 0;
   job.run(plan, [&] { seconds = stopwatch.seconds(); });
-  RankCost known = job.traffic();
-  known.seconds = seconds;
+
   // Checksums come first, so that damage is not taken for a mismatch.
-  std::vector<RankCost> costs = join_costs(job.group(), job.engine(), known);
+  std::vector<RankCost> costs = job.join_costs(seconds);
   require_overlaps_agree(job, bindings, path);
   return costs;
 } catch (const Error&) {

@@ -28,13 +28,11 @@ void apply_and_check(const Policy& policy, Catalog& catalog, Job& job) {
     }
     return outline.empty() ? outline : digest_of(outline);
   };
-  const std::string verdict =
-      job.group().round("applying the policy", apply, [](std::vector<std::string>& outlines) {
-        return std::string(!all_alike(outlines) ? "apart" : outlines[0].empty() ? "" : "together");
-      });
-  if (verdict.empty()) return;
+  // Ranks with the same claims share the work. Otherwise each compares its own.
+  const bool are_alike = job.group().agree("applying the policy", apply);
+  if (are_alike && pairs.empty()) return;
   const std::vector<bool> differs =
-      (verdict == "together" ? find_differing_together : find_differing)(job, pairs);
+      (are_alike ? find_differing_together : find_differing)(job, pairs);
   job.group().together("comparing replicas", [&] {
     for (std::size_t i = 0; i < claims.size(); ++i) {
       if (differs[i]) throw MismatchError(claims[i]->complaint);

@@ -19,7 +19,4 @@ OpenedFolder open_folder_together(Job& job, const std::string& path,
 /// Collective. Throws FormatError if it is damaged.
 Catalog open_companion_together(Job& job, const Companion& companion);
 
-/// Whether two paths lead to one file or directory on this host.
-bool is_same_place(const std::string& first, const std::string& second);
-
 }  // namespace shardwright

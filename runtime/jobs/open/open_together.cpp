@@ -40,6 +40,8 @@ class WitnessStore final : public ForwardingStore {
     const std::string& path() const override { return file_->path(); }
     std::int64_t size() const override { return file_->size(); }
     std::uint64_t version() const override { return file_->version(); }
+    // The digest depends on the order of the reads.
+    RequestLimits request_limits() const override { return {}; }
     void read(std::int64_t offset, std::span<std::byte> out) const override {
       file_->read(offset, out);
       // A CRC alone would not do: bytes that end in their own CRC all give the same one.
@@ -56,21 +58,20 @@ class WitnessStore final : public ForwardingStore {
   std::uint32_t digest_ = 0;
 };
 
-enum class Verdict : char { done, pool, fail };
-
-// Each attempt is a path, and a digest if it succeeded.
-std::string judge(std::vector<std::string>& attempts) {
-  const std::string_view first_path = BinaryReader(attempts[0]).text();
+// How opening went for some ranks, each on its own.
+struct Attempt {
+  std::string path;
+  /// Of all that was read. None if it failed.
+  std::optional<std::uint32_t> digest;
   bool is_one_path = true;
-  bool have_all_opened = true;
-  for (const std::string& attempt : attempts) {
-    BinaryReader in(attempt);
-    is_one_path = in.text() == first_path && is_one_path;
-    have_all_opened = have_all_opened && !in.done();
+  bool is_one_digest = true;
+
+  static void merge(Attempt& all, const Attempt& later) {
+    all.is_one_path = all.is_one_path && later.is_one_path && all.path == later.path;
+    all.is_one_digest = all.is_one_digest && later.is_one_digest && all.digest == later.digest;
+    if (!later.digest) all.digest.reset();
   }
-  if (have_all_opened && (all_alike(attempts) || !is_one_path)) return encode_fixed(Verdict::done);
-  return encode_fixed(is_one_path && attempts.size() > 1 ? Verdict::pool : Verdict::fail);
-}
+};
 
 // The step of a run, or else the path itself; and its tables, if it is a native checkpoint.
 std::pair<std::string, std::string> look_first(Store& files, const std::string& path) {
@@ -94,34 +95,27 @@ std::pair<std::string, std::string> look_first(Store& files, const std::string& 
 
 std::string newest_step_together(Communicator& group, Store& files, const std::string& path) {
   std::string own_path;
-  const std::string step = group.round(
-      kOpening, [&] { return own_path = expand_path(path); },
-      [&](std::vector<std::string>& paths) {
-        return all_alike(paths) ? newest_step_in(files, own_path) : "";
-      });
+  const std::string step = group.agree(
+      kOpening, [&] { return own_path = expand_path(path); }, Communicator::kMayDiffer,
+      [&] { return newest_step_in(files, own_path); });
   return step.empty() ? own_path : step;
 }
 
+// Rank 0 reads a native index, and passes it on. Any other checkpoint all ranks first open on their
+// own, and compare a digest of what they read. If any fails or differs, they open it again
+// together, through a store on which every call is collective.
 Catalog open_together(Job& job, const std::string& given_path) {
   Communicator& group = job.group();
   Store& files = job.stores().at(given_path);
   std::string own_path;
-  const std::string found = group.round(
-      kOpening, [&] { return own_path = expand_path(given_path); },
-      [&](std::vector<std::string>& paths) {
-        if (!all_alike(paths)) return std::string();
-        const auto [step, tables] = look_first(files, own_path);
-        BinaryWriter out;
-        out.text(step);
-        out.text(tables);
-        return out.take();
-      });
-  BinaryReader in(found);
-  const std::string path(found.empty() ? own_path : in.text());
+  const std::pair<std::string, std::string> found = group.agree(
+      kOpening, [&] { return own_path = expand_path(given_path); }, Communicator::kMayDiffer,
+      [&] { return look_first(files, own_path); });
+  const std::string& path = found.first.empty() ? own_path : found.first;
   Catalog catalog;
   // A native checkpoint's files are named after its index, so no rank can mistake another's for
   // them.
-  if (const std::string_view tables = found.empty() ? "" : in.text(); !tables.empty()) {
+  if (const std::string_view tables = found.second; !tables.empty()) {
     group.together(kOpening, [&] {
       catalog = open_native_tables(tables, path_inside(path, native::kIndexName, path));
       catalog.surroundings.folder = path;
@@ -130,21 +124,20 @@ Catalog open_together(Job& job, const std::string& given_path) {
   }
   std::exception_ptr failure;
   const auto attempt = [&] {
-    BinaryWriter out;
-    out.text(path);
+    Attempt own{path};
     try {
       WitnessStore witness(files, job.versions);
       catalog = open_checkpoint(witness, path);
-      out.fixed(witness.digest());
+      own.digest = witness.digest();
     } catch (const Error&) {
       failure = std::current_exception();
     }
-    return out.take();
+    return own;
   };
-  const auto verdict = BinaryReader(group.round(kOpening, attempt, judge)).fixed<Verdict>();
-  if (verdict == Verdict::done) return catalog;
+  const Attempt all = group.reduce(kOpening, attempt, Attempt::merge);
+  if (all.digest && (all.is_one_digest || !all.is_one_path)) return catalog;
   group.together(kOpening, [&] {
-    if (verdict == Verdict::pool) {
+    if (all.is_one_path && group.size() > 1) {
       PooledStore pooled(group, files);
       WitnessStore witness(pooled, job.versions);
       catalog = open_checkpoint(witness, path);

@@ -1,5 +1,8 @@
 #pragma once
 
+// runtime/jobs/open/ is how every job starts: all ranks get one catalog for a path, and apply the
+// policy to it. It may use all below jobs/. Start with open_together(), below.
+
 #include "formats/store/store.h"
 #include "runtime/engine/job.h"
 #include "runtime/group/communicator.h"

@@ -9,18 +9,29 @@
 namespace shardwright {
 namespace {
 
-// The rank of the first answer that is not empty. All others are empty or start as it does.
-std::size_t first_of_equal(const std::vector<std::string>& answers, std::size_t compared,
-                           const std::string& path) {
-  std::size_t first = answers.size();
-  for (std::size_t rank = 0; rank < answers.size(); ++rank) {
-    if (answers[rank].empty()) continue;
-    if (first == answers.size()) first = rank;
-    if (answers[rank].compare(0, compared, answers[first], 0, compared) == 0) continue;
-    fail<FormatError>("{}: ranks {} and {} see different files at this path", printable(path),
-                      first, rank);
-  }
-  return first;
+// What the lowest rank that sees a path has found there.
+template <class Fact>
+struct Sighting {
+  /// -1 if no rank sees it.
+  int rank = -1;
+  /// All that see the path must agree on this.
+  Fact fact{};
+  /// Only that rank needs to send this.
+  std::string bytes;
+};
+
+// Collective.
+template <class Fact>
+Sighting<Fact> first_sighting(Communicator& group, const std::string& path,
+                              const std::function<Sighting<Fact>()>& look) {
+  return group.reduce(kOpening, look, [&](Sighting<Fact>& first, Sighting<Fact>&& later) {
+    if (first.rank < 0) {
+      first = std::move(later);
+    } else if (later.rank >= 0 && later.fact != first.fact) {
+      fail<FormatError>("{}: ranks {} and {} see different files at this path", printable(path),
+                        first.rank, later.rank);
+    }
+  });
 }
 
 class PooledFile final : public File {
@@ -36,17 +47,12 @@ class PooledFile final : public File {
 
   void read(std::int64_t offset, std::span<std::byte> out) const override {
     require_range(offset, std::ssize(out));
-    const auto answer = [&] {
-      if (!own_) return std::string();
+    const auto found = first_sighting<std::string>(group_, path_, [&]() -> Sighting<std::string> {
+      if (!own_) return {};
       const std::string bytes = own_->read_string(offset, std::ssize(out));
-      return digest_of(bytes) + (group_.rank() == server_ ? bytes : "");
-    };
-    const std::string bytes =
-        group_.round(kOpening, answer, [&](std::vector<std::string>& answers) {
-          return answers[first_of_equal(answers, sizeof(std::size_t), path_)].substr(
-              sizeof(std::size_t));
-        });
-    std::copy_n(bytes_of(bytes).begin(), out.size(), out.begin());
+      return {group_.rank(), digest_of(bytes), group_.rank() == server_ ? bytes : ""};
+    });
+    std::copy_n(bytes_of(found.bytes).begin(), out.size(), out.begin());
   }
 
  private:
@@ -60,49 +66,36 @@ class PooledFile final : public File {
 }  // namespace
 
 PathKind PooledStore::kind(const std::string& path) {
-  const auto answer = [&] {
+  const auto found = first_sighting<PathKind>(group_, path, [&]() -> Sighting<PathKind> {
     const PathKind own = own_.kind(path);
-    return own == PathKind::missing ? std::string() : encode_fixed(own);
-  };
-  const std::string found = group_.round(kOpening, answer, [&](std::vector<std::string>& kinds) {
-    const std::size_t first = first_of_equal(kinds, sizeof(PathKind), path);
-    return first < kinds.size() ? kinds[first] : encode_fixed(PathKind::missing);
+    return {own == PathKind::missing ? -1 : group_.rank(), own};
   });
-  return BinaryReader(found).fixed<PathKind>();
+  return found.fact;
 }
 
 std::vector<std::string> PooledStore::list(const std::string& directory) {
   const bool is_missing = kind(directory) == PathKind::missing;
-  std::set<std::string> names;
-  for (const std::string& encoded : group_.all_gather(kOpening, [&] {
-         BinaryWriter out;
-         if (is_missing || own_.kind(directory) != PathKind::missing) {
-           for (const std::string& name : own_.list(directory)) out.text(name);
-         }
-         return out.take();
-       })) {
-    for (BinaryReader in(encoded); !in.done();) names.emplace(in.text());
-  }
+  const auto list_own = [&] {
+    if (!is_missing && own_.kind(directory) == PathKind::missing) return std::set<std::string>();
+    const std::vector<std::string> own = own_.list(directory);
+    return std::set(own.begin(), own.end());
+  };
+  const std::set<std::string> names =
+      group_.reduce(kOpening, list_own, [](auto& all, auto later) { all.merge(later); });
   return {names.begin(), names.end()};
 }
 
 std::unique_ptr<File> PooledStore::open(const std::string& path) {
-  // If no rank has it, each gets the usual error from its own door.
+  // If no rank has it, each gets the usual error from its own store.
   const bool is_missing = kind(path) == PathKind::missing;
   std::unique_ptr<File> own;
-  const auto answer = [&] {
-    if (is_missing || own_.kind(path) != PathKind::missing) own = own_.open(path);
-    return own ? encode_fixed(own->size()) : std::string();
-  };
-  const std::string found = group_.round(kOpening, answer, [&](std::vector<std::string>& sizes) {
-    const std::size_t first = first_of_equal(sizes, sizeof(std::int64_t), path);
-    if (first == sizes.size())
-      fail<IoError>("{}: removed while it was being opened", printable(path));
-    return sizes[first] + encode_fixed(static_cast<int>(first));
+  const auto found = first_sighting<std::int64_t>(group_, path, [&]() -> Sighting<std::int64_t> {
+    if (!is_missing && own_.kind(path) == PathKind::missing) return {};
+    own = own_.open(path);
+    return {group_.rank(), own->size()};
   });
-  BinaryReader in(found);
-  const auto size = in.fixed<std::int64_t>();
-  return std::make_unique<PooledFile>(group_, path, std::move(own), size, in.fixed<int>());
+  if (found.rank < 0) fail<IoError>("{}: removed while it was being opened", printable(path));
+  return std::make_unique<PooledFile>(group_, path, std::move(own), found.fact, found.rank);
 }
 
 }  // namespace shardwright

@@ -1,3 +1,5 @@
+// Resharding is a load whose checkpoint is the ranks' own memory: a LiveState stands for the
+// catalog, and the engine's exchange moves the bytes.
 #include <shardwright/reshard.h>
 
 #include "runtime/jobs/load/load.h"

@@ -54,7 +54,8 @@ bool require_distinct_names(const std::string& name, const Value& node, bool is_
     if (is_tensor(child) || require_distinct_names(child_name(name, key), child, false))
       is_by_names = true;
   });
-  if (const auto twin = is_by_names && dict != nullptr ? find_name_collision(*dict) : std::nullopt) {
+  if (const auto twin =
+          is_by_names && dict != nullptr ? find_name_collision(*dict) : std::nullopt) {
     fail<UsageError>(
         "cannot save: two values have the name {}, so a load could not tell them apart; give one "
         "of them another key",

@@ -3,7 +3,7 @@
 #include "formats/common/publish/file_writer.h"
 #include "formats/common/publish/publication.h"
 #include "formats/store/paths.h"
-#include "runtime/jobs/torch_writer/storage_writer.h"
+#include "runtime/jobs/torch_writer/storage_records.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
@@ -86,7 +86,7 @@ class TorchWriter::State {
     is_sound_ = false;
     pickle::Pickler pickler;
     pickler.tree(catalog_.root,
-                 [&](const EntryPtr& entry) { StorageWriter::pickle(pickler, *entry); });
+                 [&](const EntryPtr& entry) { StorageRecords::pickle(pickler, *entry); });
     const ByteChain annex = torch_save::annex_beside(pickler, catalog_, request_.path);
     torch_save::add_structure(zip_, pickler.finish(), annex);
     zip_.finish();
@@ -113,7 +113,7 @@ class TorchWriter::State {
   std::unique_ptr<OutputFile> file_;
   FileLayout layout_;
   ZipWriter zip_{layout_};
-  StorageWriter storages_{request_.sync};
+  StorageRecords storages_{request_.sync};
   Catalog catalog_{Dict()};
   std::vector<Dict*> open_{&catalog_.root.as<Dict>()};
   bool is_sound_ = true;

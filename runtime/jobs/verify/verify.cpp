@@ -1,11 +1,11 @@
-#include <shardwright/audit.h>
+#include "runtime/jobs/verify/verify.h"
 
 #include <set>
 #include <unordered_set>
 
 #include "formats/store/paths.h"
 #include "runtime/engine/job.h"
-#include "runtime/engine/slot_share.h"
+#include "runtime/engine/local/slot_share.h"
 #include "runtime/jobs/open/open_folder.h"
 #include "runtime/jobs/save/flight.h"
 #include "shard/fail.h"
@@ -14,7 +14,7 @@
 namespace shardwright {
 namespace {
 
-// Of the kinds that stop a read, such as a cut file. Wrong sums are all listed.
+// The most problems of the kind that stops a read, such as a cut file. Wrong sums are all listed.
 constexpr std::size_t kMostProblems = 20;
 
 // Lists what must be read for every stored byte and checksum to be seen once.
@@ -75,57 +75,37 @@ bool passes(const std::function<void()>& check, std::vector<std::string>& proble
   return false;
 }
 
-std::string read_share(Engine& engine, const std::vector<Slot>& slots, SlotShare& share) {
-  const auto element = [&](std::size_t slot) { return size_of(slots[slot].entry->dtype); };
-  const auto next = [&]() -> std::optional<Extent> {
-    const auto stretch =
-        share.next([&](std::size_t slot) { return engine.extent_size() / element(slot); });
-    if (!stretch) return std::nullopt;
-    Extent extent{{}, [](std::span<const std::byte>) {}};
-    slots[stretch->slot].append_range(stretch->begin * element(stretch->slot),
-                                      stretch->end * element(stretch->slot), extent.slots);
-    return extent;
+// What some ranks have read, and the problems that they met.
+using Findings = std::pair<ReadAccount, std::set<std::string>>;
+
+Findings read_share(Job& job, const std::vector<Slot>& slots, SlotShare share) {
+  const BatchSource next = [&, share](std::int64_t most) mutable -> std::optional<Batch> {
+    const auto stretch = share.next(most);
+    return stretch ? std::optional(Batch{stretch->of(slots[stretch->slot])}) : std::nullopt;
   };
-  // After a fault the stream goes on from the next stretch.
-  std::set<std::string> distinct;
-  for (std::vector<std::string> found;
-       distinct.size() < kMostProblems && !passes([&] { engine.stream(next); }, found);) {
-    distinct.insert(found.back());
-    found.clear();
-  }
-  BinaryWriter out;
-  out.text(finish_reading(engine));
-  for (const std::string& problem : distinct) out.text(problem);
-  for (const std::string& fault : engine.ledger().faults()) out.text(fault);
-  return out.take();
-}
-
-// Returns the bytes read, those unverified, and then the problems.
-std::string join_findings(std::vector<std::string>& of_ranks) {
-  std::vector<std::string> finished;
   std::set<std::string> problems;
-  for (const std::string& encoded : of_ranks) {
-    BinaryReader in(encoded);
-    finished.emplace_back(in.text());
-    while (!in.done()) problems.emplace(in.text());
-  }
-  Ledger ledger;
-  ledger.list_faults();
-  RankCost total;
-  for (const RankCost& cost : total_costs(finished, ledger)) {
-    total.bytes_read += cost.bytes_read;
-    total.bytes_unverified += cost.bytes_unverified;
-  }
-  for (std::string& fault : ledger.faults()) problems.insert(std::move(fault));
-  BinaryWriter out;
-  out.integer(total.bytes_read);
-  out.integer(total.bytes_unverified);
-  for (const std::string& problem : problems) out.text(problem);
-  return out.take();
+  // After a fault, a rank that reads on its own goes on from the next batch.
+  const auto read_all = [&](const Job::Stream& stream) {
+    if (job.is_in_lockstep()) return stream(next);
+    for (std::vector<std::string> found;
+         problems.size() < kMostProblems && !passes([&] { stream(next); }, found);) {
+      problems.insert(found.back());
+      found.clear();
+    }
+  };
+  std::vector<std::string> on_all_ranks;
+  passes(
+      [&] { job.with_streams([&](const auto& preview) { preview(BatchSource(next)); }, read_all); },
+      on_all_ranks);
+  problems.insert(on_all_ranks.begin(), on_all_ranks.end());
+  ReadAccount account = job.finish_reading();
+  problems.merge(job.engine().ledger().faults());
+  return {std::move(account), std::move(problems)};
 }
 
-void check_payload(Communicator& group, Engine& engine, const std::vector<Catalog>& catalogs,
-                   VerifyReport& report) {
+void check_payload(Job& job, const std::vector<Catalog>& catalogs, VerifyReport& report) {
+  Communicator& group = job.group();
+  Engine& engine = job.engine();
   Inventory inventory(engine, report.problems);
   std::optional<SlotShare> share;
   group.together("checking the structure", [&] {
@@ -136,33 +116,37 @@ void check_payload(Communicator& group, Engine& engine, const std::vector<Catalo
         if (!catalog.format.empty()) ++report.tensors;
       }
     }
-    share.emplace(inventory.slots, group);
+    share.emplace(inventory.slots, group.rank(), group.size());
   });
   engine.ledger().list_faults();
   const ProgressBoard::Meter meter(group.progress(), "verifying", share->total(),
                                    [&] { return engine.bytes_streamed(); });
-  const std::string found = group.round(
-      "verifying", [&] { return read_share(engine, inventory.slots, *share); }, join_findings);
-  BinaryReader in(found);
-  report.bytes_read = in.integer();
-  report.bytes_unverified = in.integer();
-  while (!in.done()) report.problems.emplace_back(in.text());
+  const auto merge = [](Findings& all, Findings&& later) {
+    ReadAccount::merge(all.first, std::move(later.first));
+    all.second.merge(later.second);
+  };
+  const auto [total, problems] = group.reduce(
+      "verifying", [&] { return read_share(job, inventory.slots, *share); }, merge,
+      [](Findings&& all) {
+        const RankCost read = all.first.settle(&all.second);
+        return std::pair(read, std::move(all.second));
+      });
+  report.bytes_read = total.bytes_read;
+  report.bytes_unverified = total.bytes_unverified;
+  report.problems.insert(report.problems.end(), problems.begin(), problems.end());
 }
 
 }  // namespace
 
-VerifyReport verify(const std::string& path, const VerifyOptions& options) {
+VerifyReport verify_checkpoint(Stores stores, const std::string& path,
+                               const VerifyOptions& options) {
   Flight::finish_saves_to(options.group, path);
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
-  Job job(group, {}, {options.memory, options.threads});
+  Job job(group, stores, {options.memory, options.threads});
   Store& files = job.stores().at(path);
-  group.round(
-      "opening the checkpoint", [&] { return path; },
-      [](std::vector<std::string>& paths) {
-        if (all_alike(paths)) return std::string();
-        fail<UsageError>("verifying needs the same path on every rank");
-      });
+  if (!group.agree("opening the checkpoint", [&] { return path; }))
+    fail<UsageError>("verifying needs the same path on every rank");
 
   VerifyReport report;
 
@@ -183,10 +167,14 @@ VerifyReport verify(const std::string& path, const VerifyOptions& options) {
     for (const Companion& one : folder.companions) {
       passes([&] { catalogs.push_back(open_companion_together(job, one)); }, report.problems);
     }
-    passes([&] { check_payload(group, job.engine(), catalogs, report); }, report.problems);
+    passes([&] { check_payload(job, catalogs, report); }, report.problems);
   }
   report.seconds = stopwatch.seconds();
   return report;
+}
+
+VerifyReport verify(const std::string& path, const VerifyOptions& options) {
+  return verify_checkpoint({}, path, options);
 }
 
 }  // namespace shardwright

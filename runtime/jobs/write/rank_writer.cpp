@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <numeric>
 
-#include "runtime/jobs/write/output.h"
+#include "runtime/jobs/write/spool.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 
@@ -15,10 +15,18 @@ std::string spool_path(const HiddenFiles& hidden, std::size_t index, int rank) {
 }
 
 void write_sums(OutputFile& file, const SumParts& sums) {
-  for (const auto& [offset, sum] : sums) file.write(offset, bytes_of(encode_fixed(sum)));
+  for (const auto& [offset, sum] : sums) file.write(offset, bytes_of(object_bytes(sum)));
 }
 
 }  // namespace
+
+void WriteAccount::merge(WriteAccount& into, const WriteAccount& later) {
+  for (const auto& [path, file] : later.files) {
+    File& known = into.files[path];
+    known.size += file.size;
+    for (const auto& [offset, sum] : file.sums) known.sums[offset] ^= sum;
+  }
+}
 
 bool RankWriter::owns(std::size_t index) const {
   return static_cast<int>(index % group_.size()) == group_.rank();
@@ -27,6 +35,18 @@ bool RankWriter::owns(std::size_t index) const {
 // Whether a file takes its bytes from the memory of several ranks.
 bool RankWriter::gathers_boxes() const {
   return holders_ == Holders::rank_of_shard && !writer_.is_sharded() && group_.size() > 1;
+}
+
+const FileLayout& RankWriter::layout_of(std::size_t index) {
+  if (!layout_ || layout_->first != index) {
+    layout_.reset();  // So that two are never in memory at once.
+    layout_.emplace(index, writer_.file(index));
+  }
+  return layout_->second;
+}
+
+std::string RankWriter::relative_path(const FileLayout& layout) const {
+  return std::filesystem::path(layout.path).lexically_relative(parent_directory(request_.path));
 }
 
 std::unique_ptr<OutputFile> RankWriter::create(const std::string& path, std::int64_t size) {
@@ -42,122 +62,116 @@ std::unique_ptr<OutputFile> RankWriter::start_file(const FileLayout& layout) {
   return file;
 }
 
-std::string RankWriter::describe_files(bool creates_them) {
-  BinaryWriter out;
+RankWriter::Descriptions RankWriter::describe_files(bool creates_them) {
+  Descriptions descriptions;
   for (std::size_t index = group_.rank(); index < writer_.file_count(); index += group_.size()) {
-    const FileLayout layout = writer_.file(index);
-    out.integer(payload_size(layout));
-    out.text(layout.receipt);
+    const FileLayout& layout = layout_of(index);
+    descriptions[index] = {payload_size(layout), layout.receipt};
     if (creates_them && layout.size > 0) start_file(layout)->finish(false);  // Filling syncs it.
   }
-  return out.take();
+  return descriptions;
 }
 
 // Returns the sums of which this rank has only a part.
-SumParts RankWriter::fill(const FileLayout& layout, OutputFile& file, std::int64_t begin,
-                          std::int64_t end) {
-  FileFiller filler(engine_, layout, file, request_.sync);
-  if (gathers_boxes()) {
-    filler.write_boxes([&](const Entry& entry) {
-      return request_.shardings.at(&entry).boxes(entry.shape, group_.rank());
-    });
-  } else {
-    filler.write_share(begin, end);
-  }
-  SumParts sums;
-  for (const FileFiller::PartialSum& sum : filler.partial_sums()) {
-    for (const std::int64_t offset : sum.offsets) sums.emplace(offset, sum.crc);
-  }
-  return sums;
+SumParts RankWriter::fill(const Share& share, OutputFile& file, const Job::Stream& stream) {
+  const auto own_boxes = [&](const Entry& entry) {
+    return request_.shardings.at(&entry).boxes(entry.shape, group_.rank());
+  };
+  const FileLayout& layout = layout_of(share.file);
+  FileFiller filler(file, request_.sync);
+  stream(gathers_boxes() ? batches_of_boxes(layout, own_boxes, filler.writer())
+                         : batches_of_share(layout, share.begin, share.end, filler.writer()));
+  return filler.partial_sums();
 }
 
-void RankWriter::fill_shared(std::size_t index, std::int64_t begin, std::int64_t end) {
-  const FileLayout layout = writer_.file(index);
-  if (layout.size == 0) return;
-  const auto file = files_.reopen(layout.path);
-  const SumParts sums = fill(layout, *file, begin, end);
-  file->finish(request_.sync);
-  if (!sums.empty()) note(layout, /*is_written_alone=*/false, sums);
+void RankWriter::for_each_share(
+    const std::vector<Share>& shares,
+    const std::function<void(const Share&, const Job::Stream&)>& write) {
+  const auto sources = [&](const Job::Stream& preview) {
+    for (const auto& [file, begin, end] : shares)
+      preview(batches_of_share(layout_of(file), begin, end, {}));
+  };
+  const auto write_all = [&](const Job::Stream& stream) {
+    for (const Share& share : shares) {
+      if (layout_of(share.file).size > 0) write(share, stream);
+    }
+  };
+  if (holders_ == Holders::any_rank) return job_.with_streams(sources, write_all);
+  // A rank's own memory needs no plan with the others.
+  write_all(std::bind_front(&Engine::stream, &job_.engine()));
 }
 
-void RankWriter::fill_shared_files(const std::vector<std::int64_t>& sizes) {
+WriteAccount RankWriter::fill_shared_files(const std::vector<std::int64_t>& sizes) {
   const std::int64_t total = std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
   std::int64_t begin = share_start(total, group_.size(), group_.rank());
   std::int64_t end = share_start(total, group_.size(), group_.rank() + 1);
+  std::vector<Share> shares;
   for (std::size_t index = 0; index < sizes.size(); ++index) {
+    // An owner opens its file even with nothing to add, since it has yet to sync the headers.
     if (holders_ == Holders::any_rank) {
-      if (owns(index) || (begin < sizes[index] && end > 0)) fill_shared(index, begin, end);
+      if (owns(index) || (begin < sizes[index] && end > 0)) shares.push_back({index, begin, end});
       begin -= sizes[index];
       end -= sizes[index];
     } else if (gathers_boxes() || owns(index)) {
-      fill_shared(index, 0, sizes[index]);
+      shares.push_back({index, 0, sizes[index]});
     }
   }
+  WriteAccount account;
+  for_each_share(shares, [&](const Share& share, const Job::Stream& stream) {
+    const FileLayout& layout = layout_of(share.file);
+    const auto file = files_.reopen(layout.path);
+    SumParts sums = fill(share, *file, stream);
+    file->finish(request_.sync);
+    if (!sums.empty()) account.files[relative_path(layout)].sums = std::move(sums);
+  });
+  return account;
 }
 
 void RankWriter::write_spools(const HiddenFiles& hidden) {
   for (std::size_t index = 0; gathers_boxes() && index < writer_.file_count(); ++index) {
     if (owns(index)) continue;
-    const FileLayout layout = writer_.file(index);
     SpoolWriter spool(create(spool_path(hidden, index, group_.rank()), 0));
-    spool.add_sums(fill(layout, spool, 0, payload_size(layout)));
+    spool.add_sums(fill({index}, spool, std::bind_front(&Engine::stream, &job_.engine())));
     spool.finish(/*sync=*/true);  // Otherwise a mount may upload it later.
   }
 }
 
-void RankWriter::write_own_files(const HiddenFiles& hidden) {
-  for (std::size_t index = group_.rank(); index < writer_.file_count(); index += group_.size()) {
-    const FileLayout layout = writer_.file(index);
-    if (layout.size == 0) continue;
+WriteAccount RankWriter::write_own_files(const HiddenFiles& hidden,
+                                         const std::vector<std::int64_t>& sizes) {
+  std::vector<Share> shares;
+  for (std::size_t index = group_.rank(); index < sizes.size(); index += group_.size())
+    shares.push_back({index, 0, sizes[index]});
+  WriteAccount account;
+  for_each_share(shares, [&](const Share& share, const Job::Stream& stream) {
+    const FileLayout& layout = layout_of(share.file);
     const auto file = start_file(layout);
-    SumParts sums = fill(layout, *file, 0, payload_size(layout));
+    SumParts sums = fill(share, *file, stream);
     for (int rank = 0; gathers_boxes() && rank < group_.size(); ++rank) {
       if (rank == group_.rank()) continue;
-      const std::string path = spool_path(hidden, index, rank);
+      const std::string path = spool_path(hidden, share.file, rank);
       replay_spool(*files_.open(path), *file, sums, [&] { group_.pulse(); });
       files_.remove(path);
     }
     write_sums(*file, sums);
     file->finish(request_.sync || group_.rank() != 0);  // Rank 0 is about to look for it.
-    note(layout, /*is_written_alone=*/true, {});
-  }
+    account.files[relative_path(layout)].size = layout.size;
+  });
+  return account;
 }
 
-// The path is relative, because hosts may have the destination at different places.
-void RankWriter::note(const FileLayout& layout, bool is_written_alone, const SumParts& sums) {
-  account_.text(std::filesystem::path(layout.path)
-                    .lexically_relative(parent_directory(request_.path))
-                    .native());
-  account_.integer(is_written_alone ? layout.size : 0);
-  account_.number(sums.size());
-  for (const auto& [offset, sum] : sums) {
-    account_.integer(offset);
-    account_.fixed(sum);
-  }
-}
-
-void RankWriter::complete_files(const std::vector<std::string_view>& accounts) {
-  std::map<std::string, SumParts> sums;
-  for (const std::string_view account : accounts) {
-    for (BinaryReader in(account); !in.done();) {
-      const std::string path = std::filesystem::path(parent_directory(request_.path)) / in.text();
-      if (const std::int64_t size = in.integer();
-          size > 0 && (files_.kind(path) != PathKind::file || files_.open(path)->size() != size)) {
-        fail<IoError>(
-            "{}: was written, but is not there whole for rank 0: the ranks do not share this "
-            "directory, or its mount shows the writes of other hosts late",
-            printable(path));
-      }
-      for (std::uint64_t left = in.number(); left > 0; --left) {
-        std::uint32_t& sum = sums[path][in.integer()];
-        sum ^= in.fixed<std::uint32_t>();
-      }
+void RankWriter::complete_files(const WriteAccount& account) {
+  for (const auto& [name, written] : account.files) {
+    const std::string path = std::filesystem::path(parent_directory(request_.path)) / name;
+    if (!written.sums.empty()) {
+      const auto file = files_.reopen(path);
+      write_sums(*file, written.sums);
+      file->finish(request_.sync);
+    } else if (files_.kind(path) != PathKind::file || files_.open(path)->size() != written.size) {
+      fail<IoError>(
+          "{}: was written, but is not there whole for rank 0: the ranks do not share this "
+          "directory, or its mount shows the writes of other hosts late",
+          printable(path));
     }
-  }
-  for (const auto& [path, of_file] : sums) {
-    const auto file = files_.reopen(path);
-    write_sums(*file, of_file);
-    file->finish(request_.sync);
   }
 }
 

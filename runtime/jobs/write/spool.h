@@ -1,18 +1,14 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <mutex>
 
-#include "formats/store/store.h"
+#include "runtime/jobs/write/file_filler.h"
 #include "shard/binary.h"
 
 // Where hosts cannot share a file, a rank puts what it has for another rank's file into a spool: a
 // file of its own, which the other rank then copies from.
 namespace shardwright {
-
-/// Parts of CRC-32s by their offsets in a file. The parts of one sum combine by exclusive or.
-using SumParts = std::map<std::int64_t, std::uint32_t>;
 
 /// Stands in for the other rank's file.
 class SpoolWriter final : public OutputFile {

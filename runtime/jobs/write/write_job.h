@@ -1,9 +1,11 @@
 #pragma once
 
-#include <filesystem>
+// runtime/jobs/write/ is what saves and conversions share: the ranks fill the files that a format
+// has laid out, and rank 0 commits them. It may use all below jobs/. Start with WriteJob::write().
 
 #include <shardwright/checkpoint.h>
 
+#include "formats/store/paths.h"
 #include "runtime/jobs/write/rank_writer.h"
 
 namespace shardwright {
@@ -27,17 +29,16 @@ class WriteJob {
   std::string prepare(Communicator& group);
   std::vector<std::int64_t> lay_out_files(Communicator& group, RankWriter& own, bool creates_them);
   void write(Communicator& group);
-  std::string publish(RankWriter& own, const std::vector<std::string>& filled);
 
   Job& job_;
   Store& files_;
-  Engine& engine_;
+
   WriteRequest& request_;
   SaveOptions options_;
   Holders holders_;
   MakeWriter make_writer_;
   SaveReport report_;
-  std::filesystem::path working_directory_;
+  std::string working_directory_ = working_directory();
   std::unique_ptr<Writer> writer_;
   /// On rank 0.
   std::vector<std::string> receipts_;

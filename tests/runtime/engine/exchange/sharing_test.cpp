@@ -5,8 +5,8 @@
 #include <random>
 #include <set>
 
-#include "runtime/engine/exchange/directory.h"
 #include "runtime/engine/exchange/schedule.h"
+#include "runtime/engine/exchange/stripe_readers.h"
 #include "runtime/group/topology.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
@@ -57,14 +57,15 @@ TEST(Stripes, HoldEachElementOnceAndInTheStripeOfItsFirstByte) {
   }
 }
 
-TEST(Directory, SixtyFourReplicasReadEqualSharesAndAgreeOnThem) {
-  const std::vector<std::string> wishes(
-      64, encode_wishes({{"a", true, {{0, 100}}}, {"b", true, {{5, 33}}}}, 1000));
-  const Directories made = assign_stripes(wishes);
-  EXPECT_EQ(made.stripes, 128);
-  EXPECT_EQ(made.direct_bytes, 64000);
-  const Directory first(made.encoded[0]);
-  const Directory last(made.encoded[63]);
+TEST(StripeReaders, SixtyFourReplicasReadEqualSharesAndAgreeOnThem) {
+  const std::vector<StripeRequest> requests(
+      64, {{{"a", true, {{0, 100}}}, {"b", true, {{5, 33}}}}, 1000});
+  // The ranks would read 64,000 bytes on their own, which is 1.25 times 128 stripes of 400.
+  const std::vector<StripeReaders> made = assign_stripes(requests, 399);
+  EXPECT_TRUE(made[0].sharing_pays);
+  EXPECT_FALSE(assign_stripes(requests, 400)[0].sharing_pays);
+  const StripeReaders& first = made[0];
+  const StripeReaders& last = made[63];
   std::vector<int> loads(64);
   for (const auto& [file, begin, end] : {std::tuple(0, 0, 100), std::tuple(1, 5, 33)}) {
     for (int stripe = begin; stripe < end; ++stripe) {
@@ -75,68 +76,68 @@ TEST(Directory, SixtyFourReplicasReadEqualSharesAndAgreeOnThem) {
   EXPECT_THAT(loads, ::testing::Each(2));
 }
 
-TEST(Directory, AStripeStaysWithARankThatWantsItIfOneSeesTheFile) {
-  const Directories made =
-      assign_stripes({encode_wishes({{"a", true, {{0, 4}}}}),
-                      encode_wishes({{"other", true, {{0, 1}}}, {"a", false, {{3, 8}}}}),
-                      encode_wishes({{"a", true, {}}})});
+TEST(StripeReaders, AStripeStaysWithARankThatWantsItIfOneSeesTheFile) {
+  std::vector<StripeRequest> requests(3);
+  requests[0].files = {{"a", true, {{0, 4}}}};
+  requests[1].files = {{"other", true, {{0, 1}}}, {"a", false, {{3, 8}}}};
+  requests[2].files = {{"a", true, {}}};
+  const std::vector<StripeReaders> made = assign_stripes(requests, 1024);
   std::multiset<int> readers_for_blind;
-  for (int stripe = 0; stripe < 4; ++stripe)
-    EXPECT_EQ(Directory(made.encoded[0]).reader(0, stripe), 0);
-  for (int stripe = 3; stripe < 8; ++stripe)
-    readers_for_blind.insert(Directory(made.encoded[1]).reader(1, stripe));
+  for (int stripe = 0; stripe < 4; ++stripe) EXPECT_EQ(made[0].reader(0, stripe), 0);
+  for (int stripe = 3; stripe < 8; ++stripe) readers_for_blind.insert(made[1].reader(1, stripe));
   EXPECT_THAT(readers_for_blind, ElementsAre(0, 0, 0, 2, 2));
-  EXPECT_EQ(Directory(made.encoded[1]).reader(0, 0), 1);
+  EXPECT_EQ(made[1].reader(0, 0), 1);
 }
 
-TEST(Directory, AFileThatNobodySeesIsNamed) {
-  const std::vector<std::string> wishes(2, encode_wishes({{"run/gone", false, {{0, 1}}}}));
-  EXPECT_THAT(test::error_of<IoError>([&] { assign_stripes(wishes); }), HasSubstr("run/gone"));
+TEST(StripeReaders, AFileThatNobodySeesIsNamed) {
+  const std::vector<StripeRequest> requests(2, {{{"run/gone", false, {{0, 1}}}}, 0});
+  EXPECT_THAT(test::error_of<IoError>([&] { assign_stripes(requests, 1024); }),
+              HasSubstr("run/gone"));
 }
 
 constexpr std::int64_t kStripe = 1024;
 constexpr std::int64_t kBuffer = 4 * kStripe;
 
 TEST(Schedule, ReplicasShareOneMessageForEachStripe) {
-  std::vector<Duty> duties;
+  std::vector<ScheduledOrder> scheduled;
   for (int peer = 0; peer < 1000; ++peer) {
     for (std::size_t stripe = 0; stripe < 8; ++stripe) {
-      duties.push_back(
+      scheduled.push_back(
           {peer,
            stripe,
            {"a", static_cast<std::int64_t>(stripe), false, kStripe, std::to_string(stripe)}});
     }
   }
-  EXPECT_THAT(schedule_duties(duties, 7, 1000, kStripe, kBuffer), ElementsAre(kBuffer, 0));
+  EXPECT_THAT(schedule_orders(scheduled, 7, 1000, kStripe, kBuffer), ElementsAre(kBuffer, 0));
   int packed = 0;
-  for (const Duty& duty : duties) {
-    EXPECT_EQ(duty.round, duty.number / 4);
-    packed += duty.peer != 7 && !duty.is_repeat ? 1 : 0;
+  for (const ScheduledOrder& one : scheduled) {
+    EXPECT_EQ(one.round, one.number / 4);
+    packed += one.peer != 7 && !one.is_repeat ? 1 : 0;
   }
   EXPECT_EQ(packed, 8);
 }
 
 TEST(Schedule, DifferentMessagesOfARoundNeverOverlapOrLeaveTheBuffer) {
   std::mt19937 random(5);
-  std::vector<Duty> duties;
+  std::vector<ScheduledOrder> scheduled;
   for (std::size_t number = 0; number < 2000; ++number) {
     const auto kind = static_cast<std::int64_t>(random() % 12);
     const auto stripe = static_cast<std::int64_t>(random() % 40);
-    duties.push_back(
+    scheduled.push_back(
         {static_cast<int>(1 + random() % 30),
          number,
          {"a", stripe, kind % 3 == 0, 1 + kind * 300, std::to_string(100 * stripe + kind)}});
   }
-  const Sizes sizes = schedule_duties(duties, 0, 31, kStripe, kBuffer);
+  const Sizes sizes = schedule_orders(scheduled, 0, 31, kStripe, kBuffer);
   EXPECT_LE(std::max(sizes[0], sizes[1]), kBuffer);
   std::map<std::tuple<std::size_t, bool, std::int64_t>, std::string> owners;
-  for (const Duty& duty : duties) {
-    ASSERT_LE(duty.offset + duty.order.size, sizes[duty.order.by_nccl ? 1 : 0]);
-    for (std::int64_t at = 0; at < duty.order.size; at += 256) {
+  for (const ScheduledOrder& one : scheduled) {
+    ASSERT_LE(one.offset + one.order.size, sizes[one.order.by_nccl ? 1 : 0]);
+    for (std::int64_t at = 0; at < one.order.size; at += 256) {
       const auto owner =
-          owners.try_emplace({duty.round, duty.order.by_nccl, duty.offset + at}, duty.order.items);
-      ASSERT_EQ(owner.first->second, duty.order.items);
-      ASSERT_EQ(owner.second, !duty.is_repeat);
+          owners.try_emplace({one.round, one.order.by_nccl, one.offset + at}, one.order.items);
+      ASSERT_EQ(owner.first->second, one.order.items);
+      ASSERT_EQ(owner.second, !one.is_repeat);
     }
   }
 }

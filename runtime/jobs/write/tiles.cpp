@@ -1,4 +1,4 @@
-#include "runtime/device/host/tiles.h"
+#include "runtime/jobs/write/tiles.h"
 
 #include <array>
 
@@ -49,9 +49,9 @@ std::array<Slot, 2> halves_of(const Slot& slot) {
 
 }  // namespace
 
-bool Tiles::pay_for(const std::vector<Slot>& extent) {
+bool Tiles::pay_for(const std::vector<Slot>& batch) {
   std::int64_t excess = 0;
-  for (const Slot& slot : extent) excess += spread_of(slot) - kPassesOfScattering * slot.nbytes();
+  for (const Slot& slot : batch) excess += spread_of(slot) - kPassesOfScattering * slot.nbytes();
   return excess > 0;
 }
 

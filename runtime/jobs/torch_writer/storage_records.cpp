@@ -1,8 +1,8 @@
-#include "runtime/jobs/torch_writer/storage_writer.h"
+#include "runtime/jobs/torch_writer/storage_records.h"
 
 #include <algorithm>
 
-#include "runtime/jobs/write/output.h"
+#include "runtime/jobs/write/file_filler.h"
 #include "shard/any_tensor.h"
 #include "shard/crc.h"
 #include "shard/geometry.h"
@@ -47,8 +47,8 @@ std::vector<std::uint32_t> sum_blocks(const Tensor& elements, std::int64_t first
 
 }  // namespace
 
-StorageWriter::Record StorageWriter::write_record(const Tensor& elements, Engine& engine,
-                                                  ZipWriter& zip, OutputFile& file) {
+StorageRecords::Record StorageRecords::write_record(const Tensor& elements, Engine& engine,
+                                                    ZipWriter& zip, OutputFile& file) {
   const std::int64_t size = elements.nbytes();
   Record record{count_++, sum_blocks(elements, 0, size, engine)};
   std::uint32_t crc = 0;
@@ -57,12 +57,13 @@ StorageWriter::Record StorageWriter::write_record(const Tensor& elements, Engine
   FileLayout payload;
   payload.regions.push_back({zip.reserve(torch_save::storage_record(record.number), size, crc),
                              {{make_memory_entry(elements), Box::whole(elements.shape())}}});
-  FileFiller(engine, payload, file, sync_).write_share(0, size);
+  FileFiller filler(file, sync_);
+  engine.stream(batches_of_share(payload, 0, size, filler.writer()));
   return record;
 }
 
-EntryPtr StorageWriter::write_tensor(const Tensor& tensor, Engine& engine, ZipWriter& zip,
-                                     OutputFile& file) {
+EntryPtr StorageRecords::write_tensor(const Tensor& tensor, Engine& engine, ZipWriter& zip,
+                                      OutputFile& file) {
   const auto write_alone = [&] {
     return std::make_shared<WrittenEntry>(
         tensor, TensorView{write_record(tensor, engine, zip, file).number, tensor.numel(), 0,
@@ -97,7 +98,7 @@ EntryPtr StorageWriter::write_tensor(const Tensor& tensor, Engine& engine, ZipWr
   return view;
 }
 
-void StorageWriter::write_tensors(Value& tree, ZipWriter& zip, OutputFile& file) {
+void StorageRecords::write_tensors(Value& tree, ZipWriter& zip, OutputFile& file) {
   // A new one each time, since it waits for a GPU's earlier work only once.
   Engine engine({}, {});
   walk(tree, [&](const std::string&, Value& node) {
@@ -107,7 +108,7 @@ void StorageWriter::write_tensors(Value& tree, ZipWriter& zip, OutputFile& file)
   });
 }
 
-void StorageWriter::pickle(pickle::Pickler& out, const Entry& written) {
+void StorageRecords::pickle(pickle::Pickler& out, const Entry& written) {
   torch_save::write_tensor(out, written.dtype, written.shape, written.role,
                            static_cast<const WrittenEntry&>(written).view, torch_save::Style::zip);
 }

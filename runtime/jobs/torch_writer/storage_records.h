@@ -9,9 +9,9 @@ namespace shardwright {
 
 /// Writes the storages of a torch.save file as their tensors come, each once while it stays the
 /// same.
-class StorageWriter {
+class StorageRecords {
  public:
-  explicit StorageWriter(bool sync) : sync_(sync) {}
+  explicit StorageRecords(bool sync) : sync_(sync) {}
 
   /// Writes what the tree's Tensors need, and replaces them by StoredTensors for pickle(). Leaves
   /// the zip's own bytes to the caller.

@@ -1,0 +1,77 @@
+#include "runtime/jobs/write/file_filler.h"
+
+#include <algorithm>
+
+#include "shard/binary.h"
+#include "shard/crc.h"
+
+namespace shardwright {
+namespace {
+
+// Starting the disk on less would only make it write pages twice.
+constexpr std::int64_t kLeastStarted = std::int64_t{256} << 10;
+
+}  // namespace
+
+template <class Key>
+std::optional<std::uint32_t> FileFiller::complete(std::map<Key, Sum>& open, Key key, Sum share,
+                                                  std::int64_t size) {
+  const std::lock_guard lock(mutex_);
+  Sum& known = open[key];
+  const Sum sum = known = {known.crc ^ share.crc, known.bytes + share.bytes};
+  if (sum.bytes < size) return std::nullopt;
+  open.erase(key);
+  return sum.crc;
+}
+
+void FileFiller::sum_blocks(const Checksum& checksum, std::int64_t offset,
+                            std::span<const std::byte> bytes) {
+  const std::int64_t block = checksum.block_size;
+  // Only the first and the last block can be left open, so the sums that are ready are neighbours.
+  std::vector<std::uint32_t> sums;
+  std::int64_t first = 0;
+  while (!bytes.empty()) {
+    const std::int64_t begin = offset - (offset - checksum.begin) % block;
+    const std::int64_t end = std::min(begin + block, checksum.end);
+    const auto part = bytes.first(std::min(end - offset, std::ssize(bytes)));
+    std::optional crc = offset == begin ? block_crc(checksum.salt, begin, part) : crc32_of(part);
+    offset += std::ssize(part);
+    bytes = bytes.subspan(part.size());
+    if (std::ssize(part) < end - begin) {
+      const Sum share{crc32_join(*crc, 0, end - offset), std::ssize(part)};
+      crc = complete(open_blocks_, begin, share, end - begin);
+    }
+    if (!crc) continue;
+    if (sums.empty()) first = (begin - checksum.begin) / block;
+    sums.push_back(*crc);
+  }
+  if (!sums.empty()) file_.write(checksum.table_offset + first * 4, std::as_bytes(std::span(sums)));
+}
+
+void FileFiller::write(const PlaceInRegion& place, std::span<const std::byte> bytes) {
+  const Region& region = *place.region;
+  const std::int64_t size = place.region_size;
+  const std::int64_t offset = region.offset + place.at;
+  const std::int64_t count = std::ssize(bytes);
+  if (region.checksum.kind == Checksum::Kind::blocks) sum_blocks(region.checksum, offset, bytes);
+  // The CRC of a whole is the exclusive or of those of its runs, each shifted past what follows it.
+  const std::uint32_t share =
+      region.crc_offsets.empty() ? 0 : crc32_join(crc32_of(bytes), 0, size - place.at - count);
+  file_.write(offset, bytes);
+  if (sync_ && count >= kLeastStarted) file_.start_sync(offset, count);
+  if (region.crc_offsets.empty()) return;
+
+  if (const auto crc = complete(open_sums_, &region, {share, count}, size)) {
+    for (const std::int64_t at : region.crc_offsets) file_.write(at, bytes_of(object_bytes(*crc)));
+  }
+}
+
+SumParts FileFiller::partial_sums() const {
+  SumParts sums;
+  for (const auto& [region, sum] : open_sums_) {
+    for (const std::int64_t offset : region->crc_offsets) sums.emplace(offset, sum.crc);
+  }
+  return sums;
+}
+
+}  // namespace shardwright

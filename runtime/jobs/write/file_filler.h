@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "formats/store/store.h"
+#include "runtime/jobs/write/payload_batches.h"
+
+namespace shardwright {
+
+/// Parts of CRC-32s by their offsets in a file. The parts of one sum combine by exclusive or.
+using SumParts = std::map<std::int64_t, std::uint32_t>;
+
+/// Writes runs of payload into a file, in any order, and each checksum once it is complete.
+class FileFiller {
+ public:
+  FileFiller(OutputFile& file, bool sync) : file_(file), sync_(sync) {}
+
+  /// For the batches that are to fill the file. This must outlive them.
+  WriteRun writer() { return std::bind_front(&FileFiller::write, this); }
+  /// This rank's parts of the sums of regions that it shares with other ranks.
+  SumParts partial_sums() const;
+
+ private:
+  struct Sum {
+    std::uint32_t crc = 0;
+    std::int64_t bytes = 0;
+  };
+  void write(const PlaceInRegion& place, std::span<const std::byte> bytes);
+  void sum_blocks(const Checksum& checksum, std::int64_t offset, std::span<const std::byte> bytes);
+  /// Adds a share to an open sum of `size` bytes, and gives the sum if that was the last.
+  template <class Key>
+  std::optional<std::uint32_t> complete(std::map<Key, Sum>& open, Key key, Sum share,
+                                        std::int64_t size);
+
+  OutputFile& file_;
+  bool sync_;
+  std::mutex mutex_;
+  std::map<const Region*, Sum> open_sums_;
+  std::map<std::int64_t, Sum> open_blocks_;
+};
+
+}  // namespace shardwright

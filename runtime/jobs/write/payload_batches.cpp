@@ -1,0 +1,159 @@
+#include "runtime/jobs/write/payload_batches.h"
+
+#include <algorithm>
+
+#include "runtime/engine/local/slot_share.h"
+#include "runtime/jobs/write/tiles.h"
+#include "shard/geometry.h"
+
+namespace shardwright {
+namespace {
+
+// A multiple of every element size.
+constexpr std::int64_t kPage = 4096;
+
+std::int64_t region_size(const Region& region) {
+  std::int64_t size = 0;
+  for (const Slot& slot : region.slots) size += slot.nbytes();
+  return size;
+}
+
+// Writes `part`, run by run, into the box `whole`, which starts at `start`.
+void write_scattered(const Slot& part, std::span<const std::byte> bytes, const Box& whole,
+                     const PlaceInRegion& start, const WriteRun& write) {
+  const Box box = relative_to(part.box, whole);
+  const Strides strides = row_major_strides(whole.shape, size_of(part.entry->dtype));
+  std::size_t outer_dims = box.shape.size();
+  std::int64_t run = size_of(part.entry->dtype);
+  while (outer_dims > 0) {
+    run *= box.shape[--outer_dims];
+    if (box.shape[outer_dims] != whole.shape[outer_dims]) break;
+  }
+  for (std::int64_t index = 0; index * run < std::ssize(bytes); ++index) {
+    PlaceInRegion place = start;
+    place.at += dot(box.offset, strides);
+    std::int64_t rest = index;
+    for (std::size_t d = outer_dims; d-- > 0; rest /= box.shape[d])
+      place.at += rest % box.shape[d] * strides[d];
+    write(place, bytes.subspan(index * run, run));
+  }
+}
+
+Batch scattered_batch(const std::vector<Slot>& parts, const Box& whole, const PlaceInRegion& start,
+                      const WriteRun& write) {
+  return {parts, [=, &whole](std::span<const std::byte> bytes) {
+            for (const Slot& part : parts) {
+              write_scattered(part, bytes.first(part.nbytes()), whole, start, write);
+              bytes = bytes.subspan(part.nbytes());
+            }
+          }};
+}
+
+// The source behind batches_of_share(). It goes through the file in order, except in a tensor that
+// is cheaper to take tile by tile.
+class ShareCursor {
+ public:
+  ShareCursor(const FileLayout& layout, std::int64_t begin, std::int64_t end, WriteRun write)
+      : rest_(layout.regions), begin_(begin), end_(end), write_(std::move(write)) {}
+
+  std::optional<Batch> operator()(std::int64_t most) {
+    if (const std::optional<Slot> tile = tiles_.next(most))
+      return scattered_batch({*tile}, slot_->box, {region_, size_, slot_begin_}, write_);
+    while (at_ >= stop_) {
+      if (rest_.empty() || end_ <= 0) return std::nullopt;
+      enter_next_region();
+    }
+    Batch batch{{}, std::bind_front(write_, PlaceInRegion{region_, size_, at_})};
+    for (const std::int64_t until = std::min(at_ + most, stop_); at_ < until;) {
+      const std::int64_t slot_end = slot_begin_ + slot_->nbytes();
+      if (slot_end <= at_) {
+        slot_begin_ = slot_end;
+        ++slot_;
+        continue;
+      }
+      const std::int64_t cut = std::min(until, slot_end);
+      slot_->append_range(at_ - slot_begin_, cut - slot_begin_, batch.slots);
+      if (cut - at_ == most && Tiles::pay_for(batch.slots)) {
+        start_tiles(std::min(slot_end, stop_));
+        return (*this)(most);
+      }
+      at_ = cut;
+    }
+    return batch;
+  }
+
+ private:
+  void start_tiles(std::int64_t end) {
+    std::vector<Slot> boxes;
+    slot_->append_range(at_ - slot_begin_, end - slot_begin_, boxes);
+    tiles_ = Tiles(std::move(boxes));
+    at_ = end;
+  }
+
+  void enter_next_region() {
+    region_ = &rest_.front();
+    rest_ = rest_.subspan(1);
+    size_ = region_size(*region_);
+    const std::int64_t unit = std::max(region_->checksum.block_size, kPage);
+    const auto bound = [&](std::int64_t at) {
+      return at >= size_ ? size_ : std::max<std::int64_t>(at, 0) / unit * unit;
+    };
+    at_ = bound(begin_);
+    stop_ = bound(end_);
+    begin_ -= size_;
+    end_ -= size_;
+    slot_ = region_->slots.data();
+    slot_begin_ = 0;
+  }
+
+  std::span<const Region> rest_;
+  // The share, from the start of the next region.
+  std::int64_t begin_;
+  std::int64_t end_;
+  WriteRun write_;
+  // The present region, and places from its start.
+  const Region* region_ = nullptr;
+  std::int64_t size_ = 0;
+  std::int64_t at_ = 0;
+  std::int64_t stop_ = 0;
+  const Slot* slot_ = nullptr;
+  std::int64_t slot_begin_ = 0;
+  Tiles tiles_;
+};
+
+}  // namespace
+
+std::int64_t payload_size(const FileLayout& layout) {
+  std::int64_t size = 0;
+  for (const Region& region : layout.regions) size += region_size(region);
+  return size;
+}
+
+BatchSource batches_of_share(const FileLayout& layout, std::int64_t begin, std::int64_t end,
+                             const WriteRun& write) {
+  return ShareCursor(layout, begin, end, write);
+}
+
+BatchSource batches_of_boxes(const FileLayout& layout,
+                             const std::function<std::vector<Box>(const Entry&)>& boxes_of,
+                             const WriteRun& write) {
+  const auto own = std::make_shared<std::vector<Slot>>();
+  // For each of those, its whole tensor and where that starts.
+  std::vector<std::pair<const Box*, PlaceInRegion>> tensors;
+  for (const Region& region : layout.regions) {
+    PlaceInRegion start{&region, region_size(region)};
+    for (const Slot& whole : region.slots) {
+      for (Box& box : boxes_of(*whole.entry)) own->push_back({whole.entry, std::move(box)});
+      tensors.resize(own->size(), {&whole.box, start});
+      start.at += whole.nbytes();
+    }
+  }
+  return [=, share = SlotShare(*own)](std::int64_t most) mutable -> std::optional<Batch> {
+    const std::optional<SlotShare::Stretch> stretch = share.next(most);
+    if (!stretch) return std::nullopt;
+    const auto& [whole, start] = tensors[stretch->slot];
+    return scattered_batch(stretch->of((*own)[stretch->slot]), *whole, start, write);
+  };
+}
+
+}  // namespace shardwright

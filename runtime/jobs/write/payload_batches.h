@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+
+#include "runtime/engine/local/batch.h"
+
+// Which batches make up a rank's part of the payload of a file. The layout must outlive them.
+namespace shardwright {
+
+/// Where some bytes belong in a region of a file.
+struct PlaceInRegion {
+  const Region* region = nullptr;
+  std::int64_t region_size = 0;
+  /// From the start of the region.
+  std::int64_t at = 0;
+};
+
+/// Takes a run of payload. Called on any thread.
+using WriteRun = std::function<void(const PlaceInRegion&, std::span<const std::byte>)>;
+
+/// The bytes of payload in a file.
+std::int64_t payload_size(const FileLayout& layout);
+
+/// Bytes `begin` to `end` of the payload, counted through the regions. Both bounds move back to a
+/// block's start, so adjacent shares never split one.
+BatchSource batches_of_share(const FileLayout& layout, std::int64_t begin, std::int64_t end,
+                             const WriteRun& write);
+
+/// The boxes that `boxes_of` picks from each tensor, where slots are whole tensors without blocks.
+BatchSource batches_of_boxes(const FileLayout& layout,
+                             const std::function<std::vector<Box>(const Entry&)>& boxes_of,
+                             const WriteRun& write);
+
+}  // namespace shardwright
