@@ -25,7 +25,7 @@ from posixpath import dirname, normpath
 
 NOT_PRODUCT = ("tests", "docs", ".ci")
 CPP, PYTHON = (".h", ".cpp", ".c", ".cu"), (".py", ".pyi")
-STORE, FORMATS, REGISTRY = "formats/store", "formats/*", "formats"
+STORE, FORMATS, REGISTRY = "formats/store", "formats/*", "formats/registry"
 NAMES, ENGINE = "runtime/names", "runtime/engine"
 CLOSED_TO_NAMES = (STORE, "runtime/group", "runtime/include/shardwright/group.h")
 
@@ -237,7 +237,7 @@ def map_faults(layers: Map, sources: Mapping[str, str]) -> Iterator[Fault]:
 def order_faults(layers: Map, uses: list[Use]) -> Iterator[Fault]:
     for use in uses:
         own, used = layers.layer(use.file), layers.layer(use.target)
-        is_excepted = any(
+        is_excepted = is_within(use.file, REGISTRY) or any(
             is_within(use.file, user) and is_within(use.target, folder)
             for user, folder in layers.format_users
         )

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/group/channel.h"
+#include "runtime/group/transport/channel.h"
 
 namespace shardwright::kit {
 

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "runtime/group/outcome.h"
+#include "runtime/group/transport/outcome.h"
 
 namespace shardwright::kit {
 namespace {

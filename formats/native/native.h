@@ -23,8 +23,6 @@ Catalog open_native_tables(std::string_view bytes, const std::string& path);
 /// The files of the native checkpoint in a directory.
 CheckpointFiles find_native_checkpoint(const Directory& directory);
 
-const Formats& all_formats();  // TEMPORARY
-std::unique_ptr<Writer> make_native_writer(const WriteRequest& request,
-                                           const Formats& formats = all_formats());
+std::unique_ptr<Writer> make_native_writer(const WriteRequest& request, const Formats& formats);
 
 }  // namespace shardwright

@@ -117,8 +117,4 @@ std::shared_ptr<const Frame> decode_frame(BinaryReader& in) {
 
 void start_format_libraries() { start_hdf5(); }
 
-std::string_view chosen_format(std::string_view format, const std::string& path) {
-  return format.empty() ? format_to_write(format, path).name : format;
-}
-
 }  // namespace shardwright

@@ -33,7 +33,4 @@ std::shared_ptr<const Frame> decode_frame(BinaryReader& in);
 /// before theirs, and so may still write checkpoints.
 void start_format_libraries();
 
-/// TEMPORARY: use format_to_write().
-std::string_view chosen_format(std::string_view format, const std::string& path);
-
 }  // namespace shardwright

@@ -89,6 +89,18 @@ std::string expand_path(const std::string& given) {
   return path;
 }
 
+std::string path_from(const std::string& folder, const std::string& path) {
+  namespace fs = std::filesystem;
+  std::error_code unknown;
+  const auto leads_out = [](const fs::path& way) { return way.empty() || *way.begin() == ".."; };
+  // The spelling comes first, since `path` itself may be a link that leads out of the folder.
+  fs::path way = fs::absolute(path, unknown)
+                     .lexically_normal()
+                     .lexically_relative(fs::absolute(folder, unknown).lexically_normal());
+  if (leads_out(way)) way = fs::relative(path, folder, unknown);
+  return leads_out(way) ? "" : way;
+}
+
 std::string working_directory() {
   std::error_code removed;
   return std::filesystem::current_path(removed);

@@ -13,6 +13,10 @@ std::string expand_path(const std::string& given);
 /// working directory may be another. An empty path stays empty.
 std::string absolute_path(const std::string& given, const std::string& from = "");
 
+/// The way from `folder` down to `path`, as they are spelt or else through links. Empty if `path`
+/// lies outside.
+std::string path_from(const std::string& folder, const std::string& path);
+
 /// For absolute_path() to start `from` later. Empty if it has been removed.
 std::string working_directory();
 

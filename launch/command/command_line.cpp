@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "formats/registry/registry.h"
 #include "shard/caller.h"
 #include "shard/fail.h"
 
@@ -29,7 +30,7 @@ class Subcommand {
   }
 
   template <class T>
-  CLI::Option* option(const char* name, const char* word, T& value, const char* help) {
+  CLI::Option* option(const char* name, const char* word, T& value, const std::string& help) {
     return command_.add_option(name, value, help)->type_name(word);
   }
   void flag(const char* name, bool& value, const char* help) {
@@ -56,6 +57,11 @@ class Subcommand {
   void like() {
     option("--like", "MODEL", arguments_.like,
            "A checkpoint whose names, shapes and dtypes stand for the target");
+  }
+  void read_mode() {
+    choice("--read", "MODE", arguments_.read, {"auto", "direct", "shared"},
+           "direct: each rank reads all it needs. shared: each byte is read once and passed "
+           "on. auto (default): by the topology");
   }
   void no_verify() { flag("--no-verify", arguments_.no_verify, "Skip the payload's checksums"); }
   void engine() {
@@ -95,9 +101,7 @@ void declare_load(CLI::App& app, CommandLine& line) {
   command.source();
   command.policy();
   command.like();
-  command.choice("--read", "MODE", line.arguments.read, {"auto", "direct", "shared"},
-                 "direct: each rank reads all it needs. shared: each byte is read once and passed "
-                 "on. auto (default): by the topology");
+  command.read_mode();
   command.choice("--device", "D", line.arguments.device, {"cpu", "cuda"},
                  "cpu (default), or cuda for each rank's GPU");
   command.engine();
@@ -115,14 +119,16 @@ void declare_convert(CLI::App& app, CommandLine& line) {
   Arguments& arguments = line.arguments;
   command.source();
   command.path("DST", arguments.destination, "Where to write");
-  command.option("--to", "FORMAT", arguments.format,
-                 "hdf5 (the native directory), h5, torch, torch-legacy, torch-sharded, dcp, "
-                 "safetensors or hf (default: by DST's extension)");
+  command.option(
+      "--to", "FORMAT", arguments.format,
+      writable_formats() +
+          " (default: by DST's extension, or else the first, which is the native directory)");
   command.policy();
   command.like();
   command
-      .option("--shards", "N", arguments.shards,
-              "Shards of hdf5, dcp or torch-sharded (default: one for each rank)")
+      .option(
+          "--shards", "N", arguments.shards,
+          "Shards of " + writable_formats(&Format::is_sharded) + " (default: one for each rank)")
       ->check(CLI::Range(1, 1 << 20).description(""));
   command.option("--dtype", "T", arguments.dtype,
                  "Cast floating-point weights, such as to bfloat16");
@@ -137,6 +143,7 @@ void declare_convert(CLI::App& app, CommandLine& line) {
   command.flag("--overwrite", arguments.overwrite, "Replace DST if it exists");
   command.flag("--no-sync", arguments.no_sync, "Do not wait for the data to reach the disk");
   command.engine();
+  command.read_mode();
   command.no_verify();
   command.progress();
 }
@@ -172,6 +179,7 @@ void declare_diff(CLI::App& app, CommandLine& line) {
                  "Elements count as equal if |a - b| <= atol + rtol * |b|");
   command.option("--rtol", "X", line.arguments.rtol, "With neither, their bits must be equal");
   command.engine();
+  command.read_mode();
   command.no_verify();
   command.progress();
 }

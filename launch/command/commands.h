@@ -1,5 +1,8 @@
 #pragma once
 
+// launch/command/ is the `shardwright` command: a file for each subcommand, which calls a job and
+// words its report. It may use all of the runtime. Start with main.cpp.
+
 #include <string>
 
 #include <shardwright/checkpoint.h>
@@ -8,6 +11,12 @@ namespace shardwright::command {
 
 /// The command line; each subcommand takes some of it.
 struct Arguments {
+  ReadMode read_mode() const {
+    return read == "auto"     ? ReadMode::automatic
+           : read == "shared" ? ReadMode::shared
+                              : ReadMode::direct;
+  }
+
   std::string source;
   /// DST, or the second checkpoint of a diff.
   std::string destination;

@@ -16,7 +16,8 @@ Output convert(const Arguments& arguments, const Policy& policy, const Group& gr
       .shards = arguments.shards,
       .dtype = parse_dtype(arguments.dtype),
       .like = arguments.like,
-      .verify = !arguments.no_verify};
+      .verify = !arguments.no_verify,
+      .read = arguments.read_mode()};
   if (!arguments.dtype.empty() && !options.dtype) {
     fail<UsageError>("--dtype: {} is no dtype; try bfloat16, float16 or float32",
                      quote(arguments.dtype));

@@ -94,7 +94,7 @@ Output diff(const Arguments& arguments, const Policy& policy, const Group& group
   const DiffReport report =
       shardwright::diff(arguments.source, arguments.destination,
                         {group, policy, arguments.atol, arguments.rtol, !arguments.no_verify,
-                         arguments.memory, arguments.threads});
+                         arguments.memory, arguments.threads, arguments.read_mode()});
   return {
       (arguments.json ? diff_json : diff_text)(arguments, report), {}, !report.differences.empty()};
 }

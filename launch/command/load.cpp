@@ -47,12 +47,6 @@ void require_match(Communicator& group, Catalog source, const Value& like, const
 
 std::string_view name_of(ReadMode mode) { return mode == ReadMode::shared ? "shared" : "direct"; }
 
-ReadMode parse_read_mode(std::string_view name) {
-  return name == "auto"     ? ReadMode::automatic
-         : name == "shared" ? ReadMode::shared
-                            : ReadMode::direct;
-}
-
 std::string format_matches(std::string_view heading,
                            const std::vector<LoadReport::Match>& matches) {
   constexpr std::size_t kExamples = 3;
@@ -166,12 +160,9 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
   const LoadReport report =
       shardwright::load(target, arguments.source,
                         {group, policy, !arguments.no_verify, arguments.memory, arguments.threads,
-                         parse_read_mode(arguments.read)});
-  std::vector<std::int64_t> extra_memory;
-  for (const std::string& bytes :
-       communicator.all_gather("reporting", [&] { return std::to_string(memory.peak_growth()); })) {
-    extra_memory.push_back(std::stoll(bytes));
-  }
+                         arguments.read_mode()});
+  const std::vector<std::int64_t> extra_memory =
+      communicator.all_gather("reporting", [&] { return memory.peak_growth(); });
   if (group.rank() != 0) return {};
   return {(arguments.json ? load_json : load_text)(arguments.source, report, extra_memory),
           report.warnings};

@@ -3,11 +3,11 @@
 
 #include <set>
 
-#include "formats/registry/open/open.h"
 #include "launch/command/commands.h"
 #include "launch/command/text.h"
 #include "runtime/engine/local/engine.h"
 #include "runtime/jobs/convert/shape_like.h"
+#include "runtime/jobs/open/open_together.h"
 #include "runtime/names/policy/suggest.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -143,13 +143,13 @@ std::string plan_json(const std::vector<PlannedTensor>& tensors,
   return format_json(json);
 }
 
-Catalog open_alone(const std::string& path) { return open_checkpoint(Stores().at(path), path); }
+Catalog open_path(const std::string& path) { return open_alone(Stores().at(path), path); }
 
 Output suggest(const Arguments& arguments) {
   if (arguments.like.empty() || !arguments.policy.empty() || !arguments.select.empty())
     fail<UsageError>("--suggest needs --like, and takes no --policy or --select");
   const Suggestion suggestion =
-      suggest_policy(open_alone(arguments.source), open_alone(arguments.like));
+      suggest_policy(open_path(arguments.source), open_path(arguments.like));
   Output output{arguments.json ? format_json({{"policy", suggestion.yaml},
                                               {"is_complete", suggestion.is_complete}})
                                : suggestion.yaml};
@@ -160,7 +160,7 @@ Output suggest(const Arguments& arguments) {
 }
 
 Output plan_alone(const Arguments& arguments, const PolicyRules& policy, int ranks) {
-  const Catalog source = policy.apply(open_alone(arguments.source));
+  const Catalog source = policy.apply(open_path(arguments.source));
   Output output;
   const Group alone;
   const int threads = std::max(arguments.threads, 1);

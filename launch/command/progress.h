@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "runtime/group/progress.h"
+#include "runtime/group/waiting/progress.h"
 
 namespace shardwright::command {
 

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "runtime/group/communicator.h"
-#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/background_save.h"
 #include "shard/fail.h"
 
 namespace shardwright::python {
@@ -125,7 +125,7 @@ void run_without_python(const Caller& caller, const std::function<void()>& work)
 }
 
 void log_warnings_of_saves() {
-  Flight::log_warnings_with([](const std::string& warning) {
+  BackgroundSave::log_warnings_with([](const std::string& warning) {
     if (Py_IsInitialized() != 0) return queue_warning(warning);
     std::fprintf(stderr, "shardwright: warning: %s\n", warning.c_str());
   });

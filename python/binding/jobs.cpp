@@ -4,9 +4,9 @@
 #include "python/binding/call.h"
 #include "python/binding/reports.h"
 #include "runtime/checkpointer/run.h"
-#include "runtime/jobs/diff/compare.h"
+#include "runtime/jobs/diff/diff.h"
 #include "runtime/jobs/load/load.h"
-#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/background_save.h"
 #include "runtime/state/target/allocator.h"
 
 namespace shardwright::python {
@@ -115,27 +115,20 @@ nb::object save_step(Run& run, const Caller& caller, std::int64_t step, nb::hand
   return to_python(without_python(caller, [&] { return (run.*Save)(step, state.as<Dict>()); }));
 }
 
-nb::list diff_paths(const Caller& caller, nb::handle first, nb::handle second, const Policy& policy,
-                    double atol, double rtol) {
-  const std::array paths{from_text(first), from_text(second)};
-  return to_python(without_python(caller, [&] {
-    return diff(paths[0], paths[1], {caller.group, policy, atol, rtol}).differences;
-  }));
+// A path, or a state's wires with and without its wrappers.
+DiffSide side_of(nb::handle side) {
+  if (!nb::isinstance<nb::tuple>(side)) return {from_text(side)};
+  DiffSide live{.state = from_wire(side[0]).as<Dict>()};
+  if (nb::len(side) > 1) live.without_wrappers = from_wire(side[1]).as<Dict>();
+  return live;
 }
 
-// `other` is a state too, or a path.
-nb::list diff_state(const Caller& caller, nb::handle wire, nb::handle other, const Policy& policy) {
-  const std::array both{from_wire(wire), from_wire(other)};
-  const std::vector<StateDifference> found = without_python(caller, [&] {
-    return both[1].is<Dict>()
-               ? compare_states(both[0].as<Dict>(), both[1].as<Dict>(), caller.group)
-               : compare_with_checkpoint(both[0].as<Dict>(), both[1].as<std::string>(),
-                                         {caller.group, policy});
-  });
-  const nb::object difference = nb::module_::import_("shardwright._reports").attr("Difference");
-  nb::list differences;
-  for (const auto& [name, sentence] : found) differences.append(difference(name, sentence));
-  return differences;
+nb::list diff_two(const Caller& caller, nb::handle first, nb::handle second, const Policy& policy,
+                  double atol, double rtol) {
+  const std::array sides{side_of(first), side_of(second)};
+  return to_python(without_python(caller, [&] {
+    return describe_differences(sides[0], sides[1], {caller.group, policy, atol, rtol});
+  }));
 }
 
 bool is_present(nb::handle given) {
@@ -156,13 +149,13 @@ void bind_jobs(nb::module_& module) {
   module.def("load", load_into, arg(), arg(), arg().none(), arg(), arg().none());
   module.def("save", save_to<save_now>);
   module.def("async_save", save_to<save_behind>);
-  module.def("diff_paths", diff_paths);
-  module.def("diff_state", diff_state);
+  module.def("diff", diff_two);
 
   // Waiting takes no other rank. It runs on a group of its own, and so leaves the save's group free
   // for the calls of another thread.
-  module.def("await_saves", [] { run_without_python({}, Flight::await_all); });
-  module.def("finish_saves", [] { run_without_python({}, [] { Flight::finish_all(true); }); });
+  module.def("await_saves", [] { run_without_python({}, BackgroundSave::await_all); });
+  module.def("finish_saves",
+             [] { run_without_python({}, [] { BackgroundSave::finish_all(true); }); });
   nb::class_<PendingSave>(module, "PendingSave")
       .def("wait",
            [](const PendingSave& self) {
@@ -174,8 +167,7 @@ void bind_jobs(nb::module_& module) {
   nb::class_<Run>(module, "Run")
       .def("__init__",
            [](Run* self, nb::handle folder, const Group& group, int keep, std::int64_t keep_every) {
-             new (self)
-                 Run(Stores().at(from_text(folder)), from_text(folder), {group, keep, keep_every});
+             new (self) Run({}, from_text(folder), {group, keep, keep_every});
            })
       .def("resume", resume_run)
       .def("save", save_step<&Run::save>)

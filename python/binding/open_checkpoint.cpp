@@ -1,8 +1,8 @@
 // For StorageReader: a checkpoint that has been opened, and from which DCP's planner picks boxes.
-#include "formats/registry/open/open.h"
 #include "python/binding/call.h"
 #include "runtime/engine/job.h"
 #include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/open_together.h"
 #include "runtime/names/scales/scaled_weights.h"
 #include "runtime/state/target/matching.h"
 #include "shard/any_tensor.h"
@@ -35,7 +35,7 @@ class OpenCheckpoint {
     const Caller alone;
     run_without_python(alone, [&] {
       Job job(alone.group.communicator());
-      catalog_ = open_checkpoint(job.stores().at(path), path);
+      catalog_ = open_alone(job.stores().at(path), path);
       apply_and_check(policy, catalog_, job);
     });
   }

@@ -1,8 +1,5 @@
 #include "python/binding/reports.h"
 
-#include "shard/fail.h"
-#include "shard/geometry.h"
-
 namespace shardwright::python {
 namespace {
 
@@ -55,19 +52,9 @@ nb::object to_python(const SaveReport& report) {
       "differing_buffers"_a = report.differing_buffers, "warnings"_a = report.warnings);
 }
 
-nb::list to_python(const std::vector<Difference>& differences) {
-  return rows("Difference", differences, [](const Difference& difference) {
-    using Kind = Difference::Kind;
-    std::string text =
-        fmt::format("{} in the first, {} in the second", difference.first, difference.second);
-    if (difference.kind == Kind::only_in_first) text = "only in the first";
-    if (difference.kind == Kind::only_in_second) text = "only in the second";
-    if (difference.kind == Kind::elements) {
-      text = fmt::format("elements that differ: {}; most by {:g} at {}: {}", difference.count,
-                         difference.largest, to_string(difference.position), text);
-    }
-    return nb::make_tuple(difference.name, quote(difference.name) + ": " + text);
-  });
+nb::list to_python(const std::vector<DescribedDifference>& differences) {
+  return rows("Difference", differences,
+              [](const auto& one) { return nb::make_tuple(one.name, one.sentence); });
 }
 
 }  // namespace shardwright::python

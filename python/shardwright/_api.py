@@ -232,7 +232,7 @@ def diff(
         first: The path of a checkpoint, or anything that `save` takes as a state.
         second: Likewise.
         policy: Rules for the first of the two that is a path, as for `load`.
-        atol: The absolute tolerance for elements. Tolerances need two paths.
+        atol: The absolute tolerance for elements.
         rtol: The relative tolerance. With both at 0, elements must have equal bits.
         group: The ranks that take part, as for `load`.
         timeout: As for `load`.
@@ -248,20 +248,17 @@ def diff(
         encoder = Encoder(tensors, drops_wrappers)
         return call.together("reading the state", lambda: encoder.encode_state(state))
 
-    paths = [os.fsdecode(side) for side in (first, second) if isinstance(side, str | os.PathLike)]
-    states = [side for side in (first, second) if not isinstance(side, str | os.PathLike)]
-    if not states:
-        return _core.diff_paths(call.core, paths[0], paths[1], rules, atol, rtol)
-    if atol or rtol or (policy is not None and not paths):
-        raise UsageError("tolerances need two checkpoints, and a policy needs one")
-    found = _core.diff_state(
-        call.core, encode(states[0]), paths[0] if paths else encode(second), rules
-    )
-    # A model's wrappers are not in the names that dcp and hf have for it.
-    if paths and any("module." in one.name or "_orig_mod." in one.name for one in found):
-        bare = _core.diff_state(call.core, encode(states[0], drops_wrappers=True), paths[0], rules)
-        found = min(found, bare, key=len)
-    return found
+    has_path = any(isinstance(side, str | os.PathLike) for side in (first, second))
+    if policy is not None and not has_path:
+        raise UsageError("a policy needs a checkpoint to apply to")
+
+    def side_of(side: Any) -> Any:
+        if isinstance(side, str | os.PathLike):
+            return os.fsdecode(side)
+        # A model's wrappers are not in the names that some formats have for it.
+        return (encode(side), encode(side, drops_wrappers=True)) if has_path else (encode(side),)
+
+    return _core.diff(call.core, side_of(first), side_of(second), rules, atol, rtol)
 
 
 # The binding takes options as a dict. One that is absent or None keeps the library's default.

@@ -95,8 +95,8 @@ class MemoryProfile:
 
     def __enter__(self) -> Self:
         dist = torch_distributed()
-        seat = (dist.get_rank(), dist.get_world_size()) if dist else None
-        self._scope = _core.MemoryScope(self._folder, self._limit, seat, _library_folders())
+        place = (dist.get_rank(), dist.get_world_size()) if dist else None
+        self._scope = _core.MemoryScope(self._folder, self._limit, place, _library_folders())
         self._result = None
         self._is_paused = False
         # The hooks read Python's frames, so they must go before Python does.

@@ -5,7 +5,7 @@
 namespace shardwright {
 
 Checkpointer::Checkpointer(const std::string& folder, const CheckpointerOptions& options)
-    : run_(std::make_shared<Run>(posix_store(), folder, options)) {}
+    : run_(std::make_shared<Run>(Stores(), folder, options)) {}
 
 Resumption Checkpointer::resume(Dict& state, const ResumeOptions& options) {
   return run_->resume(state, options);

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "formats/dcp/dcp.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
 #include "formats/registry/folders/other_checkpoints.h"
+#include "formats/registry/registry.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -49,9 +49,11 @@ bool is_proven_damage(Store& files, const std::string& path, const Error& error)
     }
   }
   if (!is_malformed) return false;
-  const bool is_unfinished_dcp =
-      !std::ranges::binary_search(names, ".metadata") && is_dcp_directory(files, path);
-  return std::ranges::any_of(names, native::is_data_file_name) || is_unfinished_dcp ||
+  const Formats& formats = all_formats();
+  const bool lacks_its_index =
+      formats.checkpoint_names(names).empty() &&
+      std::ranges::any_of(names, [&](auto& name) { return formats.is_data_file(name); });
+  return std::ranges::any_of(names, native::is_data_file_name) || lacks_its_index ||
          tells_of_damage(error, path) || !holds_saved_state(files, path);
 } catch (const FormatError&) {
   return true;

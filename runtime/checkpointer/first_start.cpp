@@ -1,11 +1,12 @@
 #include "runtime/checkpointer/first_start.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "formats/common/publish/step_names.h"
 #include "formats/common/recognize/recognize.h"
 #include "formats/registry/folders/other_checkpoints.h"
+#include "formats/registry/registry.h"
+#include "formats/store/paths.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -16,15 +17,8 @@ namespace {
 bool is_chosen_among(const std::vector<std::string>& found, const std::string& folder,
                      const std::string& init_from) {
   if (init_from.empty()) return false;
-  namespace fs = std::filesystem;
-  std::error_code unknown;
-  // The checkpoint itself may be a link that leads out of the folder.
-  fs::path relative = fs::absolute(init_from, unknown)
-                          .lexically_normal()
-                          .lexically_relative(fs::absolute(folder, unknown).lexically_normal());
-  if (relative.empty() || *relative.begin() == "..")
-    relative = fs::relative(init_from, folder, unknown);
-  if (relative.empty() || *relative.begin() == "..") return false;
+  const std::string relative = path_from(folder, init_from);
+  if (relative.empty()) return false;
   return is_named_as_progress(relative) || std::ranges::none_of(found, is_named_as_progress);
 }
 
@@ -46,7 +40,7 @@ void require_first_start(Store& files, const std::string& folder,
         "{}: has no step, but {} was set aside. Give that its old name, or start in a new folder",
         printable(folder), quote(*aside));
   }
-  if (const std::vector<std::string> own = checkpoint_names(names); !own.empty()) {
+  if (const std::vector<std::string> own = all_formats().checkpoint_names(names); !own.empty()) {
     fail<UsageError>(
         "{}: is a checkpoint, with {}, and no run folder. Start from it with init_from, in a new "
         "folder",

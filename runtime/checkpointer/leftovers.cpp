@@ -36,22 +36,23 @@ std::int64_t last_change_in(Store& files, const std::string& workspace) {
 }
 
 // Only the lock's holder can publish, so other ranks that outlive it do not matter.
-void condemn_if_orphaned(Store& files, const std::string& folder, const std::string& name) {
+void trash_if_orphaned(Store& files, const std::string& folder, const std::string& name) {
   const std::string workspace = inside(folder, name);
   const auto exists = [&] { return files.kind(workspace) == PathKind::directory; };
   WriteLock lock(workspace + std::string(kLockSuffix));
   if (!lock.take_over(files, exists(), [&] { return last_change_in(files, workspace); })) return;
-  if (exists()) condemn(files, folder, name, std::stoull(name.substr(kSaving.size()), nullptr, 16));
+  if (exists())
+    move_to_trash(files, folder, name, std::stoull(name.substr(kSaving.size()), nullptr, 16));
   lock.remove(files);
 }
 
 // Files that are no part of the checkpoint stay, in a directory that is no step.
-void remove_condemned(Store& files, const std::string& folder, const std::string& name) {
+void empty_trashed(Store& files, const std::string& folder, const std::string& name) {
   const std::string path = inside(folder, name);
   if (files.kind(path) != PathKind::directory || files.examine(path).is_link) return;
   for (const std::string& file : files.list(path)) {
     if (file == native::kIndexName || native::is_data_file_name(file) ||
-        Publication::is_temporary(file)) {
+        HiddenFiles::owner_of(file)) {
       files.remove(inside(path, file));
     }
   }
@@ -77,15 +78,16 @@ void Workspace::release(Store& files) noexcept {
   if (!lock_.is_own()) return;
   try {
     const std::string name = path_.substr(path_.rfind('/') + 1);
-    if (files.kind(path_) != PathKind::missing) condemn(files, folder_, name, id_);
+    if (files.kind(path_) != PathKind::missing) move_to_trash(files, folder_, name, id_);
     lock_.remove(files);
-    remove_condemned(files, folder_, fmt::format("{}{}-{}", kRemoving, id_text(id_), name));
+    empty_trashed(files, folder_, fmt::format("{}{}-{}", kRemoving, id_text(id_), name));
   } catch (const std::exception&) {
     lock_.give_up();  // What stays is a leftover for the next save.
   }
 }
 
-void condemn(Store& files, const std::string& folder, const std::string& name, std::uint64_t id) {
+void move_to_trash(Store& files, const std::string& folder, const std::string& name,
+                   std::uint64_t id) {
   files.rename(inside(folder, name),
                inside(folder, fmt::format("{}{}-{}", kRemoving, id_text(id), name)), false);
 }
@@ -106,11 +108,10 @@ std::vector<std::string> clear_leftovers(Store& files, const std::string& folder
   for_each_name([&](const std::string& name) {
     const auto rest = after_id(name, kSaving);
     if (rest == "" || rest == kLockSuffix)
-      condemn_if_orphaned(files, folder, name.substr(0, name.size() - rest->size()));
+      trash_if_orphaned(files, folder, name.substr(0, name.size() - rest->size()));
   });
   for_each_name([&](const std::string& name) {
-    if (after_id(name, kRemoving).value_or("").starts_with('-'))
-      remove_condemned(files, folder, name);
+    if (after_id(name, kRemoving).value_or("").starts_with('-')) empty_trashed(files, folder, name);
   });
   return warnings;
 }

@@ -26,10 +26,11 @@ class Workspace {
   WriteLock lock_;
 };
 
-/// Takes a directory out of sight by one rename, so that nobody finds it half removed.
-void condemn(Store& files, const std::string& folder, const std::string& name, std::uint64_t id);
+/// Renames a directory to `.removing-*`, so that nobody finds it half removed under its own name.
+void move_to_trash(Store& files, const std::string& folder, const std::string& name,
+                   std::uint64_t id);
 
-/// Removes what has been condemned, and the workspaces whose writers are surely gone. It takes no
+/// Removes what is in the trash, and the workspaces whose writers are surely gone. It takes no
 /// space, so it works on a full disk. Returns a sentence for each thing that stays.
 std::vector<std::string> clear_leftovers(Store& files, const std::string& folder);
 

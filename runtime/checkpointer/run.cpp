@@ -6,13 +6,13 @@
 #include <thread>
 
 #include "formats/common/recognize/recognize.h"
+#include "formats/registry/registry.h"
 #include "formats/store/paths.h"
 #include "runtime/checkpointer/damage.h"
 #include "runtime/checkpointer/first_start.h"
 #include "runtime/group/communicator.h"
 #include "runtime/jobs/load/load.h"
-#include "runtime/jobs/save/flight.h"
-#include "shard/binary.h"
+#include "runtime/jobs/save/background_save.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -36,7 +36,8 @@ class Retries {
   std::size_t used_ = 0;
 };
 
-std::string with_retries(const std::function<std::string()>& attempt) {
+template <class Attempt>
+auto with_retries(const Attempt& attempt) {
   for (Retries retries;;) {
     try {
       return attempt();
@@ -110,8 +111,8 @@ std::string reason_of(const Error& error) {
 
 }  // namespace
 
-Run::Run(Store& files, const std::string& folder, CheckpointerOptions options)
-    : files_(files),
+Run::Run(Stores stores, const std::string& folder, CheckpointerOptions options)
+    : stores_(stores),
       options_(std::move(options)),
       folder_(absolute_path(folder)),
       history_(
@@ -124,45 +125,36 @@ Run::Run(Store& files, const std::string& folder, CheckpointerOptions options)
 }
 
 Names Run::list(std::string_view arguments) const {
-  const auto look = [&](Names& calls) {
-    if (const std::size_t rank = first_unlike(calls); rank > 0) {
-      fail<UsageError>("all ranks share one run, but rank 0 names {} and rank {} names {}",
-                       calls[0], rank, calls[rank]);
-    }
-    BinaryWriter out;
+  const auto refuse = [](const std::string& own, int rank, const std::string& other) {
+    fail<UsageError>("all ranks share one run, but rank 0 names {} and rank {} names {}", own, rank,
+                     other);
+  };
+  const auto look = [&] {
     const PathKind kind = files_.kind(folder_);
-    if (kind == PathKind::missing) return out.take();
+    if (kind == PathKind::missing) return Names();
     if (kind != PathKind::directory) {
       fail<UsageError>(
           "{}: is a file, and no run folder. To start from a checkpoint, give it as init_from",
           printable(folder_));
     }
-    for (const std::string& name : files_.list(folder_)) out.text(name);
-    return out.take();
+    return files_.list(folder_);
   };
-  const std::string encoded = with_retries([&] {
-    return options_.group.communicator().round(
-        "listing the steps", [&] { return printable(folder_) + std::string(arguments); }, look);
+  return with_retries([&] {
+    return group().agree(
+        "listing the steps", [&] { return printable(folder_) + std::string(arguments); }, refuse,
+        look);
   });
-  Names names;
-  for (BinaryReader in(encoded); !in.done();) names.emplace_back(in.text());
-  return names;
 }
 
 std::uint64_t Run::version_of(const std::string& path) const {
-  return std::stoull(options_.group.communicator().round(
-      "listing the steps", [] { return std::string(); },
-      [&](Names&) { return std::to_string(step_version(files_, path)); }));
+  return group().on_root("listing the steps", [&] { return step_version(files_, path); });
 }
 
 bool Run::is_damaged(const std::string& path, const Error& error) const {
-  const std::string verdict = options_.group.communicator().round(
-      "examining a step", [] { return std::string(); },
-      [&](Names&) { return encode_fixed(is_proven_damage(files_, path, error)); });
-  return BinaryReader(verdict).fixed<bool>();
+  return group().on_root("examining a step", [&] { return is_proven_damage(files_, path, error); });
 }
 
-void Run::wait() const { Flight::finish_pending(options_.group, folder_); }
+void Run::wait() const { BackgroundSave::finish_pending(options_.group, folder_); }
 
 std::vector<std::int64_t> Run::steps() const {
   std::vector<std::int64_t> numbers;
@@ -185,17 +177,13 @@ void Run::remember(const std::vector<SavedStep>& steps) {
 }
 
 Resumption Run::start_afresh(Target target, const ResumeOptions& options, const Names& names) {
-  const auto check = [&](Names&) {
+  const auto check = [&] {
     require_first_start(files_, folder_, names, expand_path(options.init_from));
-    return std::string();
   };
-  with_retries([&] {
-    return options_.group.communicator().round(
-        "looking for checkpoints", [] { return std::string(); }, check);
-  });
+  with_retries([&] { group().on_root("looking for checkpoints", check); });
   remember({});
   if (options.init_from.empty()) return {};
-  options_.group.communicator().together("finding what init_from fills", [&] {
+  group().together("finding what init_from fills", [&] {
     if (options.init_into.empty()) return;
     Value* part = target.state != nullptr ? target.state->find(options.init_into) : nullptr;
     const auto* object = part != nullptr ? part->get_if<std::shared_ptr<Stateful>>() : nullptr;
@@ -207,9 +195,17 @@ Resumption Run::start_afresh(Target target, const ResumeOptions& options, const 
     }
   });
   return {.path = options.init_from,
-          .report = load_target(files_, target, options.init_from, loading(options.init_policy))};
+          .report = load_target(stores_, target, options.init_from, loading(options.init_policy))};
 }
 
+// Rank 0 lists the steps, and all ranks try to load the newest. If that fails, the cause decides:
+//
+// - The step has gone or changed, as when the job before this one is still ending: look again.
+// - The storage gave an error that may pass: pause, and try again a few times.
+// - The step is proven to be damaged: note that, and try the one before it.
+// - Anything else: fail. Going back would silently throw away training that may be sound.
+//
+// A load that failed may have written part of the target, so an older step must cover all of that.
 Resumption Run::resume(const Target& target, const ResumeOptions& options) {
   wait();
   const std::string arguments =
@@ -240,7 +236,7 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
     const std::string path = path_inside(folder_, step->name, folder_);
     const std::uint64_t version = version_of(path);
     try {
-      resumption.report = load_target(files_, whole_state, path, loading(options.policy),
+      resumption.report = load_target(stores_, whole_state, path, loading(options.policy),
                                       [&](const LoadReport& matched) {
                                         overwriting.require_covered_by(matched, path);
                                         overwriting.note(matched);
@@ -276,7 +272,7 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
 }
 
 SaveTask Run::task_for(std::int64_t step, const Dict& state) const {
-  return {.stores = files_,
+  return {.stores = stores_,
           .state =
               [&state, step] {
                 if (step < 0) fail<UsageError>("a step cannot be negative, as {} is", step);
@@ -284,7 +280,7 @@ SaveTask Run::task_for(std::int64_t step, const Dict& state) const {
               },
           .path = path_inside(folder_, step_name(step), folder_),
           .options = SaveOptions{.group = options_.group,
-                                 .format = "hdf5",
+                                 .format = std::string(default_format().name),
                                  .memory = options_.memory,
                                  .threads = options_.threads},
           .make_writer =

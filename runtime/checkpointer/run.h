@@ -1,5 +1,9 @@
 #pragma once
 
+// runtime/checkpointer/ keeps a training run's folder of steps: it saves the next one, prunes old
+// ones, and finds the one to resume from. It may use every job, and the native format. Start with
+// Run::resume() and with step_writer.cpp, which tell the two protocols.
+
 #include <shardwright/checkpointer.h>
 #include <shardwright/error.h>
 
@@ -10,10 +14,10 @@
 
 namespace shardwright {
 
-/// A Checkpointer, through a given door.
+/// A Checkpointer, through given stores.
 class Run {
  public:
-  Run(Store& files, const std::string& folder, CheckpointerOptions options);
+  Run(Stores stores, const std::string& folder, CheckpointerOptions options);
 
   Resumption resume(const Target& target, const ResumeOptions& options);
   Resumption resume(Dict& state, const ResumeOptions& options) {
@@ -25,6 +29,7 @@ class Run {
   std::vector<std::int64_t> steps() const;
 
  private:
+  Communicator& group() const { return options_.group.communicator(); }
   /// Collective. What rank 0 sees in the folder. The ranks must pass equal `arguments`.
   std::vector<std::string> list(std::string_view arguments) const;
   /// Collective. The step_version() that rank 0 sees.
@@ -37,9 +42,10 @@ class Run {
                           const std::vector<std::string>& names);
   void remember(const std::vector<SavedStep>& steps);
 
-  Store& files_;
+  Stores stores_;
   CheckpointerOptions options_;
   std::string folder_;
+  Store& files_ = stores_.at(folder_);
   std::shared_ptr<RunHistory> history_;
 };
 

@@ -4,9 +4,9 @@
 
 #include "formats/common/publish/publication.h"
 #include "formats/common/publish/step_names.h"
-#include "formats/hdf5/hdf5_file.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
+#include "formats/registry/registry.h"
 #include "runtime/checkpointer/leftovers.h"
 #include "shard/fail.h"
 
@@ -19,17 +19,21 @@ std::uint64_t index_version(Store& files, const std::string& path) {
   const std::string index = path_inside(path, native::kIndexName, path);
   if (files.kind(index) != PathKind::file || files.examine(path).is_link) return 0;
   const auto file = files.open(index);
-  try {
-    const bool is_native =
-        std::ranges::any_of(files.list(path), native::is_data_file_name) ||
-        (is_hdf5_file(*file) &&
-         locate_in_hdf5(*file, native::kReservedGroup, native::kTablesName).range);
-    return is_native ? file->version() : 0;
-  } catch (const FormatError&) {
-    return 0;
-  }
+  const bool is_native =
+      std::ranges::any_of(files.list(path), native::is_data_file_name) || is_native_index(*file);
+  return is_native ? file->version() : 0;
 }
 
+// How a step joins its run.
+//
+// 1. It grows as a whole checkpoint in a hidden workspace, which no resume looks at.
+// 2. With the folder locked, one rename makes that workspace `step_N`. From then on a restart finds
+// it.
+// 3. Steps that it supersedes are renamed out of the way: an earlier save of the same step, and the
+//    later steps of a run that has gone back in time. Only the first kind is ever deleted.
+// 4. Steps beyond `keep` go to the trash, and the trash is emptied.
+//
+// Every change is one rename, so a kill at any point leaves only whole steps in sight.
 class StepWriter final : public Writer {
  public:
   StepWriter(const WriteRequest& request, std::int64_t step, std::shared_ptr<RunHistory> history)
@@ -37,9 +41,9 @@ class StepWriter final : public Writer {
         history_(std::move(history)),
         workspace_(history_->folder, request.id),
         request_(request),
-        publication_(request_, history_->folder, request.path) {
+        publication_(request_, all_formats(), history_->folder, request.path) {
     request_.path = workspace_.path();
-    native_ = make_native_writer(request_);
+    native_ = make_native_writer(request_, all_formats());
   }
 
   bool is_sharded() const override { return native_->is_sharded(); }
@@ -137,7 +141,7 @@ class StepWriter final : public Writer {
   void retire(Store& files, const SavedStep& step) {
     if (step.number == step_ && history_->base_version != 0 &&
         index_version(files, path_of(step.name)) == history_->base_version) {
-      return condemn(files, history_->folder, step.name, request_.id);
+      return move_to_trash(files, history_->folder, step.name, request_.id);
     }
     const std::string aside = set_aside_name(step.name, request_.id);
     files.rename(path_of(step.name), path_of(aside), false);
@@ -157,7 +161,7 @@ class StepWriter final : public Writer {
         if (std::ssize(newest) < history_->keep) newest.insert(step.number);
         if (newest.contains(step.number)) return;
         if (history_->keep_every > 0 && step.number % history_->keep_every == 0) return;
-        condemn(files, history_->folder, step.name, request_.id);
+        move_to_trash(files, history_->folder, step.name, request_.id);
         has_changed = true;
       });
     }

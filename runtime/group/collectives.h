@@ -137,20 +137,20 @@ class Collectives {
     return unpack_all<T>(std::move(values[rank_]), received);
   }
 
+ protected:
   using Messages = std::vector<std::string>;
   using Send = std::function<std::string()>;
 
-  // The same on bytes, which Communicator provides.
-  virtual std::string round(std::string_view phase, const Send& work,
-                            const std::function<std::string(Messages&)>& decide) = 0;
-  virtual std::string deal(std::string_view phase, const Send& work,
-                           const std::function<Messages(Messages&)>& decide) = 0;
-
- protected:
   Collectives(int rank, int size) : rank_(rank), size_(size) {}
   ~Collectives() = default;
 
  private:
+  // The same on bytes, which Communicator provides. A round has one answer for all ranks, and a
+  // deal has one for each.
+  virtual std::string round(std::string_view phase, const Send& work,
+                            const std::function<std::string(Messages&)>& decide) = 0;
+  virtual std::string deal(std::string_view phase, const Send& work,
+                           const std::function<Messages(Messages&)>& decide) = 0;
   virtual Messages exchange_messages(std::string_view phase, Messages messages) = 0;
 
   // A string is its own message, which spares a large one two copies.

@@ -1,3 +1,15 @@
+// The protocol of a round, which every collective is.
+//
+// 1. Each rank does its work, and sends rank 0 the outcome: a result, or the error that it met.
+// 2. Rank 0 waits for them all. At the first error it tells every rank to stop, and a rank hears
+//    that the next time that its work calls pulse().
+// 3. Rank 0 sends all ranks one answer: its decision, or an error that sums up theirs.
+//
+// So all ranks leave a round in the same way. A rank that is busy sends heartbeats. One that has
+// been silent for the timeout is named, and the job is ended, since no exception could reach it.
+//
+// A round's work may hold rounds of its own. Each outcome carries its depth. If one rank fails in
+// the outer round while the others are in an inner one, the answer takes them out of both.
 #include "runtime/group/communicator.h"
 
 #include <algorithm>
@@ -7,8 +19,8 @@
 #include <utility>
 
 #include "formats/store/activity.h"
-#include "runtime/group/backoff.h"
-#include "runtime/group/deferred_signals.h"
+#include "runtime/group/waiting/backoff.h"
+#include "runtime/group/waiting/deferred_signals.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/labels.h"
@@ -60,20 +72,13 @@ std::vector<std::string> results_of_one_phase(std::vector<Outcome>& outcomes,
 
 }  // namespace
 
-std::size_t first_unlike(const std::vector<std::string>& results) {
-  for (std::size_t rank = 1; rank < results.size(); ++rank) {
-    if (results[rank] != results[0]) return rank;
-  }
-  return 0;
-}
-
 Communicator::Communicator(std::unique_ptr<Channel> channel)
     : Collectives(channel ? channel->rank() : 0, channel ? channel->size() : 1),
       channel_(std::move(channel)),
       outcomes_(rank() == 0 ? size() : 1),
       last_heard_(outcomes_.size()) {}
 
-std::string Communicator::round(std::string_view phase, const Work& work, const Decide& decide) {
+std::string Communicator::round(std::string_view phase, const Send& work, const Decide& decide) {
   // Later than the other ranks' deadlines, since they can end the whole job.
   const StallWatch::Phase watched(watch_, phase, 2 * timeout_);
   const ActivityListener listener([this] { keep_alive(); });
@@ -342,21 +347,18 @@ void Communicator::end_job(std::string message) {
 }
 
 std::string Communicator::deal(
-    std::string_view phase, const Work& work,
+    std::string_view phase, const Send& work,
     const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide) {
   std::vector<std::string> shares;
   const std::string sizes = round(phase, work, [&](std::vector<std::string>& results) {
     shares = decide(results);
-    BinaryWriter out;
-    for (const std::string& share : shares) out.fixed(share.size());
-    return out.take();
+    std::vector<std::size_t> all;
+    for (const std::string& share : shares) all.push_back(share.size());
+    return encode(all);
   });
-  std::string own =
-      rank() == 0
-          ? std::move(shares[0])
-          : std::string(BinaryReader(std::string_view(sizes).substr(rank() * sizeof(std::size_t)))
-                            .fixed<std::size_t>(),
-                        '\0');
+  std::string own = rank() == 0
+                        ? std::move(shares[0])
+                        : std::string(decode<std::vector<std::size_t>>(sizes)[rank()], '\0');
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
   for (int other = 1; other < std::ssize(shares); ++other)
@@ -368,13 +370,7 @@ std::string Communicator::deal(
 
 const Topology& Communicator::topology() {
   if (topology_) return *topology_;
-  const std::string all = round("starting", describe_place, [](std::vector<std::string>& places) {
-    BinaryWriter out;
-    for (const Topology& place : find_topology(places)) out.fixed(place);
-    return out.take();
-  });
-  return topology_.emplace(
-      BinaryReader(std::string_view(all).substr(rank() * sizeof(Topology))).fixed<Topology>());
+  return topology_.emplace(gather("starting", own_host_cores, find_topology)[rank()]);
 }
 
 }  // namespace shardwright

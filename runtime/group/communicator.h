@@ -1,5 +1,11 @@
 #pragma once
 
+// runtime/group/ lets the ranks of a job act, and fail, together. It may use shard/, device/ and
+// the store's notice of activity. Start with collectives.h, which is what jobs call. Communicator,
+// below, carries those calls over a Channel: MPI's (mpi/) or one of TCP (tcp/). nccl/ moves payload
+// between GPUs, and waiting/ has what keeps a wait from lasting for ever.
+
+#include <any>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -7,17 +13,15 @@
 
 #include <shardwright/device.h>
 
-#include "runtime/group/awake_clock.h"
-#include "runtime/group/channel.h"
 #include "runtime/group/collectives.h"
-#include "runtime/group/outcome.h"
-#include "runtime/group/progress.h"
-#include "runtime/group/stall_watch.h"
 #include "runtime/group/topology.h"
+#include "runtime/group/transport/channel.h"
+#include "runtime/group/transport/outcome.h"
+#include "runtime/group/waiting/awake_clock.h"
+#include "runtime/group/waiting/progress.h"
+#include "runtime/group/waiting/stall_watch.h"
 
 namespace shardwright {
-
-struct SaveMemory;
 
 inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(10);
 
@@ -25,9 +29,6 @@ inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minute
 /// all alike. So an error reaches every rank with its cause, and a silent rank is known by name.
 class Communicator final : public Collectives {
  public:
-  using Work = std::function<std::string()>;
-  using Decide = std::function<std::string(std::vector<std::string>&)>;
-
   /// No channel means a group of one.
   explicit Communicator(std::unique_ptr<Channel> channel = nullptr);
 
@@ -39,19 +40,12 @@ class Communicator final : public Collectives {
     is_interrupted_ = std::move(is_interrupted);
     interrupted_at_.reset();
   }
-  std::shared_ptr<SaveMemory>& save_memory() { return save_memory_; }
+  /// Where saves keep what they can use again, for as long as the group lives.
+  std::any& save_cache() { return save_cache_; }
   ProgressBoard& progress() { return progress_; }
   /// Of a group of several ranks only.
   Channel& channel() { return *channel_; }
 
-  /// Collective. Runs `work` on every rank and `decide` on rank 0, which gets their results by
-  /// rank, and returns the decision. If either throws anywhere, this throws everywhere. `phase`
-  /// completes "while ..." in messages. Whatever may fail on one rank alone belongs in a round.
-  std::string round(std::string_view phase, const Work& work, const Decide& decide) override;
-  /// Collective. A round whose decision is a different one for each rank.
-  std::string deal(
-      std::string_view phase, const Work& work,
-      const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide) override;
   /// Collective. The same ranks again, for another thread. If the channel takes calls from one
   /// thread only, they talk over TCP; where that fails too, this gives null on every rank.
   std::shared_ptr<Communicator> duplicate_for_thread();
@@ -82,7 +76,11 @@ class Communicator final : public Collectives {
 
  private:
   using Clock = std::chrono::steady_clock;
+  using Decide = std::function<std::string(Messages&)>;
 
+  std::string round(std::string_view phase, const Send& work, const Decide& decide) override;
+  std::string deal(std::string_view phase, const Send& work,
+                   const std::function<Messages(Messages&)>& decide) override;
   Messages exchange_messages(std::string_view phase, Messages messages) override;
   Outcome lead(std::string_view phase, Outcome own, const Decide& decide);
   Outcome follow(std::string_view phase, const Outcome& own);
@@ -103,7 +101,7 @@ class Communicator final : public Collectives {
   std::unique_ptr<Channel> channel_;
   ProgressBoard progress_{rank(), size()};
   StallWatch watch_{"rank " + std::to_string(rank())};
-  std::shared_ptr<SaveMemory> save_memory_;
+  std::any save_cache_;
   std::unique_ptr<DeviceTransport> nccl_;
   bool is_adopted_ = false;
   bool has_aborted_nccl_ = false;
@@ -123,11 +121,5 @@ class Communicator final : public Collectives {
   std::optional<Clock::time_point> interrupted_at_;
   bool is_abandoned_ = false;
 };
-
-/// Of the ranks' results, the first that differs from rank 0's; 0 if none does.
-std::size_t first_unlike(const std::vector<std::string>& results);
-inline bool all_alike(const std::vector<std::string>& results) {
-  return first_unlike(results) == 0;
-}
 
 }  // namespace shardwright

@@ -5,7 +5,6 @@
 #include "runtime/device/gpu.h"
 #include "runtime/group/communicator.h"
 #include "runtime/plugin/plugin.h"
-#include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -19,48 +18,39 @@ Function nccl_entry(const char* symbol) {
 }
 
 // NCCL refuses two ranks on one GPU, unless it is told to allow them or that their hosts differ.
-std::string seat_of(Device device, int rank) {
+std::string gpu_identity(Device device, int rank) {
   const char* sharing = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
   if (sharing != nullptr && std::string_view(sharing) == "1") return std::to_string(rank);
   const char* host = std::getenv("NCCL_HOSTID");
   return Gpu::of(device).driver().identity() + (host != nullptr ? host : "");
 }
 
-// An obstacle, or else this rank's seat.
-std::string offer_gpu(Device device, int rank) {
-  BinaryWriter out;
-  if (device.is_host()) {
-    out.text(fmt::format("rank {} has no tensor on a GPU", rank));
-    return out.take();
-  }
+// Why NCCL cannot be used, or else a rank's GPU or the new communicator's id.
+struct NcclOffer {
+  std::string obstacle;
+  std::string id;
+};
+
+NcclOffer offer_gpu(Device device, int rank) {
+  if (device.is_host()) return {fmt::format("rank {} has no tensor on a GPU", rank)};
   try {
     nccl_entry<OpenNccl>("shardwright_open_nccl");
   } catch (const Error& error) {
-    out.text(error.what());
-    return out.take();
+    return {error.what()};
   }
-  out.text("");
-  out.text(seat_of(device, rank));
-  return out.take();
+  return {"", gpu_identity(device, rank)};
 }
 
-// An obstacle, or else the new communicator's id.
-std::string judge_offers(std::vector<std::string>& offers) {
-  std::string obstacle;
-  std::map<std::string_view, std::size_t> seats;
-  for (std::size_t rank = 0; rank < offers.size() && obstacle.empty(); ++rank) {
-    BinaryReader in(offers[rank]);
-    if (obstacle = in.text(); !obstacle.empty()) break;
-    if (const auto seat = seats.emplace(in.text(), rank); !seat.second) {
-      obstacle = fmt::format("ranks {} and {} share a GPU", seat.first->second, rank);
-    }
+NcclOffer judge_offers(const std::vector<NcclOffer>& offers) {
+  std::map<std::string_view, std::size_t> users;
+  for (std::size_t rank = 0; rank < offers.size(); ++rank) {
+    if (!offers[rank].obstacle.empty()) return offers[rank];
+    if (const auto user = users.emplace(offers[rank].id, rank); !user.second)
+      return {fmt::format("ranks {} and {} share a GPU", user.first->second, rank)};
   }
-  std::string id;
-  if (obstacle.empty()) nccl_entry<MakeNcclId>("shardwright_make_nccl_id")(id);
-  BinaryWriter out;
-  out.text(obstacle);
-  out.text(id);
-  return out.take();
+  NcclOffer verdict;
+  nccl_entry<MakeNcclId>("shardwright_make_nccl_id")(verdict.id);
+  return verdict;
 }
 
 class Connecting final : public Pending {
@@ -78,14 +68,13 @@ DeviceTransport* Communicator::device_transport(Device device) {
   if (size() == 1) return nullptr;
   if (nccl_) return nccl_.get();
 
-  const std::string verdict = round(
+  const NcclOffer verdict = gather(
       kPhase, [&] { return offer_gpu(device, rank()); }, judge_offers);
-  BinaryReader in(verdict);
-  if (nccl_obstacle_ = in.text(); !nccl_obstacle_.empty()) return nullptr;
+  if (nccl_obstacle_ = verdict.obstacle; !nccl_obstacle_.empty()) return nullptr;
   try {
     together(kPhase, [&] {
-      nccl_.reset(nccl_entry<OpenNccl>("shardwright_open_nccl")(std::string(in.text()), rank(),
-                                                                size(), device.index()));
+      nccl_.reset(nccl_entry<OpenNccl>("shardwright_open_nccl")(verdict.id, rank(), size(),
+                                                                device.index()));
       transfer(kPhase, *nccl_, [&] { return std::make_unique<Connecting>(*nccl_); });
     });
   } catch (...) {

@@ -12,7 +12,7 @@ namespace {
 // Makes sure that every rank has entered, and with the same arguments: the collective that follows
 // could neither name an absent rank nor survive a disagreement.
 void enter(Communicator& communicator, std::string_view phase, const Tensor& tensor, int root) {
-  communicator.round(
+  communicator.agree(
       phase,
       [&] {
         if (!tensor.is_contiguous()) fail<UsageError>("{} needs a contiguous tensor", phase);
@@ -23,11 +23,8 @@ void enter(Communicator& communicator, std::string_view phase, const Tensor& ten
                            to_string(tensor.shape()),
                            tensor.device().is_host() ? "the host" : "a GPU", root);
       },
-      [](std::vector<std::string>& calls) {
-        if (const std::size_t rank = first_unlike(calls); rank > 0) {
-          fail<UsageError>("rank 0 is {}, but rank {} is {}", calls[0], rank, calls[rank]);
-        }
-        return std::string();
+      [](const std::string& own, int rank, const std::string& other) {
+        fail<UsageError>("rank 0 is {}, but rank {} is {}", own, rank, other);
       });
 }
 

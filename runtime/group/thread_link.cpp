@@ -1,12 +1,12 @@
 // The part of Communicator that gives another thread a communicator of its own.
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
-#include "runtime/group/backoff.h"
 #include "runtime/group/communicator.h"
-#include "runtime/group/socket_channel.h"
-#include "shard/binary.h"
+#include "runtime/group/tcp/socket_channel.h"
+#include "runtime/group/waiting/backoff.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -24,15 +24,14 @@ std::string network_of_this_rank() {
   return boot + host_name() + std::filesystem::read_symlink("/proc/self/ns/net", unknown).string();
 }
 
-// Returns this rank's address, or nothing if it cannot listen.
-std::string start_listening(bool is_local, std::unique_ptr<SocketChannel>& channel) try {
+// Returns this rank's address, with port 0 if it cannot listen.
+SocketAddress start_listening(bool is_local, std::unique_ptr<SocketChannel>& channel) try {
   channel = SocketChannel::listen(is_local);
   const char* given = std::getenv("SHARDWRIGHT_HOST");
-  BinaryWriter out;
-  out.text(is_local ? "127.0.0.1" : given != nullptr ? given : host_name());
-  out.fixed(channel->port());
-  out.text(channel->secret());
-  return out.take();
+  return {is_local           ? "127.0.0.1"
+          : given != nullptr ? given
+                             : host_name(),
+          channel->port(), channel->secret()};
 } catch (const Error&) {
   return {};
 }
@@ -62,22 +61,11 @@ bool exchange_greetings(Channel& channel, Communicator& group) {
 
 // Collective. A channel over TCP between the group's ranks, or null on every rank.
 std::unique_ptr<Channel> connect_by_sockets(Communicator& group) {
-  const auto compare = [](std::vector<std::string>& networks) {
-    return encode_fixed(all_alike(networks));
-  };
-  const bool is_local =
-      BinaryReader(group.round(kDuplicating, network_of_this_rank, compare)).fixed<bool>();
+  const bool is_local = group.agree(kDuplicating, network_of_this_rank);
   std::unique_ptr<SocketChannel> channel;
-  std::vector<SocketAddress> addresses;
-  for (const std::string& encoded :
-       group.all_gather(kDuplicating, [&] { return start_listening(is_local, channel); })) {
-    if (encoded.empty()) return nullptr;
-    BinaryReader in(encoded);
-    SocketAddress& address = addresses.emplace_back();
-    address.host = in.text();
-    address.port = in.fixed<int>();
-    address.secret = in.text();
-  }
+  std::vector<SocketAddress> addresses =
+      group.all_gather(kDuplicating, [&] { return start_listening(is_local, channel); });
+  if (std::ranges::count(addresses, 0, &SocketAddress::port) > 0) return nullptr;
   channel->join(group.rank(), std::move(addresses), nullptr);
   bool is_connected = false;
   group.together(kDuplicating, [&] { is_connected = exchange_greetings(*channel, group); });

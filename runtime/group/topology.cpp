@@ -7,8 +7,6 @@
 #include <cmath>
 #include <map>
 
-#include "shard/binary.h"
-
 namespace shardwright {
 namespace {
 
@@ -23,33 +21,27 @@ std::string host_name() {
   return host.nodename;
 }
 
-std::string describe_place() {
-  BinaryWriter out;
-  out.text(host_name());
+HostCores own_host_cores() {
+  HostCores own{host_name()};
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
   for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &cores)) out.number(core);
+    if (CPU_ISSET(core, &cores)) own.cores.push_back(core);
   }
-  return out.take();
+  return own;
 }
 
-std::vector<Topology> find_topology(const std::vector<std::string>& descriptions) {
-  std::map<std::pair<std::string_view, std::uint64_t>, int> users;
+std::vector<Topology> find_topology(const std::vector<HostCores>& ranks) {
+  std::map<std::pair<std::string_view, int>, int> users;
   std::map<std::string_view, int> ranks_on_host;
   std::vector<Topology> places;
-  for (const std::string& description : descriptions) {
-    BinaryReader in(description);
-    const std::string_view host = in.text();
+  for (const auto& [host, cores] : ranks) {
     places.push_back({.local_rank = ranks_on_host[host]++});
-    while (!in.done()) ++users[{host, in.number()}];
+    for (const int core : cores) ++users[{host, core}];
   }
   for (std::size_t rank = 0; rank < places.size(); ++rank) {
-    BinaryReader in(descriptions[rank]);
     double share = 0;
-    for (const std::string_view host = in.text(); !in.done();) {
-      share += 1.0 / users[{host, in.number()}];
-    }
+    for (const int core : ranks[rank].cores) share += 1.0 / users[{ranks[rank].host, core}];
     places[rank].hosts = static_cast<int>(ranks_on_host.size());
     places[rank].threads = std::clamp(static_cast<int>(std::lround(share)), 1, kMostThreads);
   }

@@ -15,11 +15,17 @@ struct Topology {
   int threads = 1;
 };
 
-std::string host_name();
-/// This process's host and the cores that it may run on.
-std::string describe_place();
+/// Where a process runs.
+struct HostCores {
+  std::string host;
+  /// The cores that it may use.
+  std::vector<int> cores;
+};
 
-/// For each rank, given each one's description.
-std::vector<Topology> find_topology(const std::vector<std::string>& descriptions);
+std::string host_name();
+HostCores own_host_cores();
+
+/// For each rank, given where each one runs.
+std::vector<Topology> find_topology(const std::vector<HostCores>& ranks);
 
 }  // namespace shardwright

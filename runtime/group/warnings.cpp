@@ -2,24 +2,17 @@
 
 #include <map>
 
-#include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 
 void gather_warnings(Communicator& group, std::vector<std::string>& warnings) {
   if (group.size() == 1) return;
-  const auto encode = [&] {
-    BinaryWriter out;
-    for (const std::string& warning : warnings) out.text(warning);
-    return out.take();
-  };
-  group.round("gathering the warnings", encode, [&](std::vector<std::string>& of_ranks) {
+  const auto add_those_of_others = [&](const std::vector<std::vector<std::string>>& of_ranks) {
     std::vector<std::string_view> distinct;
     std::map<std::string_view, std::vector<int>> ranks_with;
     for (int rank = 0; rank < group.size(); ++rank) {
-      for (BinaryReader in(of_ranks[rank]); !in.done();) {
-        const std::string_view warning = in.text();
+      for (const std::string& warning : of_ranks[rank]) {
         std::vector<int>& ranks = ranks_with[warning];
         if (ranks.empty()) distinct.push_back(warning);
         if (ranks.empty() || ranks.back() != rank) ranks.push_back(rank);
@@ -29,8 +22,9 @@ void gather_warnings(Communicator& group, std::vector<std::string>& warnings) {
       if (const std::vector<int>& ranks = ranks_with[warning]; ranks.front() != 0)
         warnings.push_back(fmt::format("{}: {}", describe_ranks(ranks), warning));
     }
-    return std::string();
-  });
+  };
+  group.gather(
+      "gathering the warnings", [&] { return warnings; }, add_those_of_others);
 }
 
 }  // namespace shardwright

@@ -15,7 +15,7 @@ shard              Values
 formats/store
 formats/common
 formats/*
-formats
+formats/registry
 runtime/include/shardwright
 runtime/names
 runtime/group
@@ -38,13 +38,13 @@ SOUND = {
     "formats/native/native.h": '#include "formats/common/config.h"',
     "formats/torch/torch.h": "",
     "formats/dcp/dcp.h": '#include "formats/torch/torch.h"',
-    "formats/registry.h": '#include "formats/dcp/dcp.h"',
+    "formats/registry/registry.h": '#include "formats/dcp/dcp.h"',
     "runtime/include/shardwright/group.h": "#include <shardwright/box.h>",
     "runtime/include/shardwright/load.h": "#include <shardwright/group.h>",
     "runtime/names/rule.h": '#include "shard/piece.h"',
     "runtime/group/ranks.h": "#include <shardwright/group.h>",
     "runtime/engine/engine.cpp": "store.open(piece.source.file->path)->read(0, out);",
-    "runtime/jobs/load.h": '#include "formats/registry.h"',
+    "runtime/jobs/load.h": '#include "formats/registry/registry.h"',
     "runtime/checkpointer/run.h": '#include "formats/native/native.h"',
     "python/shardwright/__init__.py": "from .jobs import load\nfrom . import _api",
     "python/shardwright/_api.py": "from ._errors import Error",
@@ -102,9 +102,9 @@ header = file.read_string(0, 8); view.source.file = shared;
     ("file", "text", "fault"),
     [
         ("shard/a.h", '\n#include "formats/store/store.h"', ":2: uses formats/store/store.h, but"),
-        ("shard/a.h", '#include "../formats/registry.h"', "formats comes after shard"),
+        ("shard/a.h", '#include "../formats/registry/registry.h"', "formats/registry comes after shard"),
         ("shard/a.h", "#include <shardwright/group.h>", "include/shardwright comes after shard"),
-        ("formats/torch/a.h", '#include "formats/registry.h"', "formats comes after formats/*"),
+        ("formats/torch/a.h", '#include "formats/registry/registry.h"', "formats/registry comes after formats/*"),
         ("runtime/include/shardwright/a.h", '#include "shard/piece.h"', "which is not public"),
         ("runtime/jobs/a.h", '#include "formats/native/native.h"', "belongs to one format"),
         ("runtime/checkpointer/a.h", '#include "formats/dcp/dcp.h"', "belongs to one format"),

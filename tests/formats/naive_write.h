@@ -82,6 +82,9 @@ class NaivePayloadReader final : public PayloadReader {
       sums.push_back(crc32_of(bytes_of(naive_read(*slot.entry, slot.box))));
     return sums;
   }
+  StoredView resolve(const Source& framed) override {
+    return framed.frame->resolve(*posix_store().open(framed.file->path), *framed.file);
+  }
 };
 
 inline Catalog open_path(const std::string& path, Store& files = posix_store()) {

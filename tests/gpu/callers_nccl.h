@@ -5,7 +5,7 @@
 
 #include <shardwright/error.h>
 
-#include "runtime/group/backoff.h"
+#include "runtime/group/waiting/backoff.h"
 
 namespace shardwright::test {
 

@@ -1,8 +1,8 @@
 // The NCCL module on its own: its turn at the transport suite, and its failures.
 #include <thread>
 
-#include "runtime/group/backoff.h"
 #include "runtime/group/communicator.h"
+#include "runtime/group/waiting/backoff.h"
 #include "runtime/plugin/plugin.h"
 #include "tests/gpu/callers_nccl.h"
 #include "tests/gpu/support.h"

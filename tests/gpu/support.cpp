@@ -7,7 +7,7 @@
 
 #include <shardwright/mpi.h>
 
-#include "runtime/group/backoff.h"
+#include "runtime/group/waiting/backoff.h"
 
 namespace shardwright::test {
 namespace {

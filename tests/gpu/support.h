@@ -6,7 +6,7 @@
 
 #include <shardwright/testing.h>
 
-#include "runtime/group/transport.h"
+#include "runtime/group/transport/transport.h"
 #include "tests/gpu/emulation/control.h"
 #include "tests/support/scratch.h"
 

@@ -9,6 +9,7 @@
 #include <shardwright/testing.h>
 
 #include "formats/store/forwarding_store.h"
+#include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/load/load.h"
 #include "runtime/jobs/save/save.h"
 #include "tests/ranks/states.h"

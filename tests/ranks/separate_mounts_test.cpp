@@ -7,6 +7,7 @@
 #include <shardwright/shardwright.h>
 
 #include "formats/store/forwarding_store.h"
+#include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/save/save.h"
 #include "tests/ranks/states.h"
 #include "tests/support/scratch.h"

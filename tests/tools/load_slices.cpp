@@ -11,7 +11,7 @@
 
 #include <shardwright/shardwright.h>
 
-#include "formats/registry/open/open.h"
+#include "runtime/jobs/open/open_together.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -175,7 +175,7 @@ void run(const Json& request) {
   // Only the runtime can say which names a policy leaves.
   const Value model = request.contains("policy") && !request.contains("like")
                           ? read(path, options)
-                          : open_checkpoint(posix_store(), request.value("like", path)).root;
+                          : open_alone(posix_store(), request.value("like", path)).root;
   Dict target = make_target(model, request, options.group);
   if (request.value("module", false)) {
     const std::shared_ptr<Module> module = make_module(target);

@@ -28,9 +28,6 @@ void clear_leftovers_beside(const Formats& formats, Store& files, const std::str
 
 }  // namespace
 
-FileWriter::FileWriter(const WriteRequest& request, FileLayout layout)
-    : FileWriter(request, all_formats(), std::move(layout)) {}
-
 FileWriter::FileWriter(const WriteRequest& request, const Formats& formats, FileLayout layout,
                        std::vector<std::string> warnings)
     : request_(request),

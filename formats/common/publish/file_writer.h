@@ -10,8 +10,6 @@ class FileWriter final : public Writer {
   /// The layout's path is not used.
   FileWriter(const WriteRequest& request, const Formats& formats, FileLayout layout,
              std::vector<std::string> warnings = {});
-  /// TEMPORARY
-  FileWriter(const WriteRequest& request, FileLayout layout);
 
   bool is_sharded() const override { return false; }
   std::size_t file_count() const override { return 1; }

@@ -24,9 +24,6 @@ std::uint64_t random_id() {
 
 std::string id_text(std::uint64_t id) { return fmt::format("{:016x}", id); }
 
-Publication::Publication(const WriteRequest& request, std::string directory, std::string final_path)
-    : Publication(request, all_formats(), std::move(directory), std::move(final_path)) {}
-
 Publication::Publication(const WriteRequest& request, const Formats& formats, std::string directory,
                          std::string final_path)
     : request_(request),
@@ -35,10 +32,6 @@ Publication::Publication(const WriteRequest& request, const Formats& formats, st
       final_path_(std::move(final_path)),
       hidden_(directory_, request.id),
       temporary_path_(hidden_.path("tmp")) {}
-
-bool Publication::is_temporary(std::string_view name) {
-  return HiddenFiles::owner_of(name).has_value();
-}
 
 void Publication::refuse_existing() const {
   fail<UsageError>("{}: already exists; to replace it, ask for {}", printable(request_.path),

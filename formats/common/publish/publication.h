@@ -11,8 +11,7 @@
 // write fails or dies, and so that jobs which share a destination do not harm each other.
 //
 //   1. prepare: clear what dead writes left, refuse a destination that may not be replaced, and
-//   take
-//      this write's own lock (write_lock.h).
+//      take this write's own lock (write_lock.h).
 //   2. The engine fills files under names that no reader looks at (hidden_files.h).
 //   3. commit: sync them, and rename them into place, the index last. A format of several files
 //      holds the DirectoryLock meanwhile, and first looks at the destination again (replacement.h).
@@ -33,11 +32,7 @@ class Publication {
   /// The first two arguments must outlive it.
   Publication(const WriteRequest& request, const Formats& formats, std::string directory,
               std::string final_path);
-  /// TEMPORARY
-  Publication(const WriteRequest& request, std::string directory, std::string final_path);
 
-  /// TEMPORARY: use HiddenFiles::owner_of().
-  static bool is_temporary(std::string_view name);
   const std::string& temporary_path() const { return temporary_path_; }
   HiddenFiles& hidden() { return hidden_; }
   const HiddenFiles& hidden() const { return hidden_; }

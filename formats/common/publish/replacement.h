@@ -57,11 +57,4 @@ std::vector<std::string> settled_names(const Formats& formats, Store& files,
 /// done.
 void refuse_interrupted_replacement(const Directory& directory);
 
-// TEMPORARY
-const Formats& all_formats();
-inline void clear_ended_writes(Store& files, const std::string& directory,
-                               const std::vector<std::string>& names) {
-  clear_ended_writes(all_formats(), files, directory, names);
-}
-
 }  // namespace shardwright

@@ -12,7 +12,6 @@ namespace {
 // only this many are compared one by one.
 constexpr std::int64_t kMostRepeatedElements = 1 << 22;
 constexpr std::int64_t kFirstElements = 1 << 14;
-constexpr std::size_t kMostOpenFiles = 16;
 
 bool have_one_layout(const Piece& a, const Piece& b) {
   return a.conversion.ops == b.conversion.ops &&
@@ -78,28 +77,20 @@ Slot slot_of(const Piece& piece, std::optional<DType> precision) {
           Box::whole(shape)};
 }
 
-void ReplicaComparer::resolve_frame(Piece& piece) {
-  const Source& source = piece.source;
-  if (!source.frame) return;
-  if (open_.size() == kMostOpenFiles && !open_.contains(source.file->path)) open_.clear();
-  std::unique_ptr<File>& file = open_[source.file->path];
-  if (!file) file = context_.files.open(source.file->path);
-  apply_frame(piece, source.frame->resolve(*file, *source.file));
-}
-
 bool ReplicaComparer::have_equal_digests(const Slot& a, const Slot& b) const {
   // Large tensors that differ mostly do so from their start, which spares reading the rest.
   if (numel(a.box.shape) > 16 * kFirstElements) {
     const Box start = boxes_of_range(a.box, 0, kFirstElements)[0];
     if (!have_equal_digests({a.entry, start}, {b.entry, start})) return false;
   }
-  const std::vector<std::uint32_t> digests = context_.payload.digests({a, b});
+  const std::vector<std::uint32_t> digests = payload_.digests({a, b});
   return digests[0] == digests[1];
 }
 
-bool ReplicaComparer::are_equal(Piece a, Piece b) {
-  resolve_frame(a);
-  resolve_frame(b);
+bool ReplicaComparer::are_equal(Piece a, Piece b) const {
+  for (Piece* piece : {&a, &b}) {
+    if (piece->source.frame) apply_frame(*piece, payload_.resolve(piece->source));
+  }
   if (a.conversion.stored() != b.conversion.stored() ||
       !std::ranges::equal(a.axes, b.axes, {}, &Axis::extent, &Axis::extent))
     return false;

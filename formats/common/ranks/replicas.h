@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <optional>
 
 #include "formats/common/format.h"
@@ -23,18 +22,14 @@ Slot slot_of(const Piece& piece, std::optional<DType> precision = {});
 
 class ReplicaComparer {
  public:
-  explicit ReplicaComparer(const OpenContext& context) : context_(context) {}
+  explicit ReplicaComparer(const OpenContext& context) : payload_(context.payload) {}
 
   /// Whether two pieces give the same elements, bit for bit, whatever their strides.
-  bool are_equal(Piece a, Piece b);
+  bool are_equal(Piece a, Piece b) const;
   bool have_equal_digests(const Slot& a, const Slot& b) const;
 
  private:
-  void resolve_frame(Piece& piece);
-
-  OpenContext context_;
-  /// The last few files in which a frame's header was read.
-  std::map<std::string, std::unique_ptr<File>> open_;
+  PayloadReader& payload_;
 };
 
 }  // namespace shardwright

@@ -13,8 +13,6 @@ namespace shardwright {
 /// and is asked only where a format must know whether tensors are equal. Throws IoError or
 /// FormatError, naming the file and the cause.
 Catalog open_checkpoint(Store& files, const std::string& path, PayloadReader& payload);
-/// TEMPORARY: defined in runtime/jobs/open/open_with_engine.cpp.
-Catalog open_checkpoint(Store& files, const std::string& path);
 
 /// The path of the newest step among the names in the directory `path`; empty if it has none.
 std::string newest_step_among(const std::vector<std::string>& names, const std::string& path);

@@ -1,6 +1,6 @@
 #include "runtime/engine/exchange/order.h"
 
-#include "formats/registry/frames.h"
+#include "formats/registry/registry.h"
 #include "shard/codec.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"

@@ -10,7 +10,7 @@
 
 #include <shardwright/error.h>
 
-#include "runtime/group/channel.h"
+#include "runtime/group/transport/channel.h"
 
 namespace shardwright {
 namespace {

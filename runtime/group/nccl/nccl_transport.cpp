@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "runtime/device/cuda/calls.h"
-#include "runtime/group/transport.h"
+#include "runtime/group/transport/transport.h"
 
 namespace shardwright::cuda {
 namespace {

@@ -11,7 +11,7 @@
 
 namespace shardwright {
 
-class Flight;
+class BackgroundSave;
 
 // Every function here is collective over its options' group: all ranks call it, and all return or
 // all throw. None keeps a reference to its arguments.
@@ -97,14 +97,14 @@ SaveReport save(Stateful& source, const std::string& path, const SaveOptions& op
 class PendingSave {
  public:
   /// Opaque to users.
-  explicit PendingSave(std::shared_ptr<Flight> flight) : flight_(std::move(flight)) {}
+  explicit PendingSave(std::shared_ptr<BackgroundSave> save) : save_(std::move(save)) {}
   /// Collective. Whether wait() would return or throw at once.
   bool done() const;
   /// Collective. Waits until the checkpoint is committed, or throws why it is not.
   SaveReport wait() const;
 
  private:
-  std::shared_ptr<Flight> flight_;
+  std::shared_ptr<BackgroundSave> save_;
 };
 
 /// save(), which returns as soon as it has copied the state; the caller may then change that. A

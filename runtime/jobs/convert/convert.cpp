@@ -1,19 +1,20 @@
-// A conversion opens a checkpoint, lets the policy rename and reshape its catalog, and writes that
-// catalog as a save would. No tensor is ever whole in memory. Start with convert_checkpoint().
+#include "runtime/jobs/convert/convert.h"
+
 #include <fmt/format.h>
 
 #include <set>
 
+#include "formats/registry/registry.h"
 #include "runtime/jobs/convert/former_ties.h"
 #include "runtime/jobs/convert/left_behind.h"
 #include "runtime/jobs/convert/shape_like.h"
 #include "runtime/jobs/open/apply_policy.h"
 #include "runtime/jobs/open/open_folder.h"
-#include "runtime/jobs/save/flight.h"
-#include "runtime/jobs/save/save.h"
+#include "runtime/jobs/save/background_save.h"
 #include "runtime/jobs/write/write_job.h"
 #include "runtime/names/export/export.h"
 #include "shard/any_tensor.h"
+#include "shard/balancer.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/limits.h"
@@ -63,11 +64,12 @@ void choose_shardings(WriteRequest& request, const PolicyRules& policy) {
   }
 }
 
-// Names that a policy or `like` has asked for stay, as do those that are DCP's already.
-bool should_unwrap(const Catalog& source, std::string_view format, const ConvertOptions& options) {
-  return expects_bare_names(format) && options.like.empty() && !options.output.whole_snapshot &&
-         options.policy.rules().matches_wrappers() && (format != "dcp" || source.format != "dcp") &&
-         has_wrappers(source.root);
+// Names that a policy or `like` has asked for stay. So do those of a source in the same format,
+// unless it is a model's folder: its owner loads by the keys that it saved.
+bool should_unwrap(const Catalog& source, const Format& format, const ConvertOptions& options) {
+  return format.expects_bare_names && options.like.empty() && !options.output.whole_snapshot &&
+         options.policy.rules().matches_wrappers() &&
+         (format.is_model_folder || source.format != format.name) && has_wrappers(source.root);
 }
 
 // A digest of all that decides where an element lands, and of where it comes from.
@@ -103,7 +105,7 @@ std::string outline_of(const WriteRequest& request, const std::string& source) {
 
 SaveReport convert_checkpoint(Stores stores, const std::string& source,
                               const std::string& destination, const ConvertOptions& options) {
-  Flight::finish_saves_to(options.output.group, source);
+  BackgroundSave::finish_saves_to(options.output.group, source);
   const Stopwatch stopwatch;
   const SaveOptions& output = options.output;
   Communicator& group = output.group.communicator();
@@ -111,7 +113,7 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
 
   WriteRequest request{destination, Catalog{}, options.shards != 0 ? options.shards : group.size()};
   request.source = source;
-  request.weights_dtype = options.dtype;
+  request.model.weights_dtype = options.dtype;
 
   OpenedFolder folder = open_folder_together(job, source, destination);
   std::vector<std::string> warnings;
@@ -123,13 +125,13 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
   request.catalog = std::move(folder.catalog);
   warnings.insert(warnings.end(), request.catalog.losses.begin(), request.catalog.losses.end());
   renew_ties(job, request.catalog);
+  bool unwraps = false;
   group.together("starting", [&] {
+    unwraps = should_unwrap(request.catalog, format_to_write(output.format, destination), options);
     if (request.shards < 1 || request.shards > limits::kRanks) {
       fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
     }
   });
-  const std::string_view format = chosen_format(output.format, destination);
-  const bool unwraps = should_unwrap(request.catalog, format, options);
   apply_and_check(options.policy, request.catalog, job);
   if (!options.like.empty()) {
     request.catalog.root =
@@ -145,7 +147,7 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
       warnings.push_back(fmt::format(
           "wrappers such as 'module.' and '_orig_mod.' are left out of the names, as readers of {} "
           "expect; a policy with `wrappers: exact` keeps them",
-          format));
+          format_to_write(output.format, destination).name));
     }
     return group.size() > 1 ? outline_of(request, source) : std::string();
   };

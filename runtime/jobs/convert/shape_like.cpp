@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "formats/registry/open/open.h"
 #include "runtime/jobs/load/agreement.h"
 #include "runtime/jobs/load/load.h"
+#include "runtime/jobs/open/open_together.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -20,7 +20,7 @@ Likeness shape_like(Job& job, const Catalog& source, const std::string& path,
   Matching matching;
   group.together("matching names", [&] {
     model =
-        target_like(open_checkpoint(job.stores().at(like), like).root,
+        target_like(open_alone(job.stores().at(like), like).root,
                     [](const std::string&, const EntryPtr& entry) { return StoredTensor(entry); });
     matching = match_target({&model.as<Dict>()}, context);
   });

@@ -5,7 +5,7 @@
 #include "runtime/jobs/diff/companion_pairs.h"
 #include "runtime/jobs/diff/leaf_pairs.h"
 #include "runtime/jobs/open/apply_policy.h"
-#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/background_save.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "runtime/state/union/live_state.h"
 #include "shard/any_tensor.h"
@@ -66,7 +66,7 @@ TreePair unite_sides(Job& job, const DiffSide& first, const DiffSide& second, co
 DiffReport diff_sides(const DiffSide& first, const DiffSide& second, const DiffOptions& options,
                       Stores stores) {
   for (const DiffSide* side : {&first, &second}) {
-    if (!side->state) Flight::finish_saves_to(options.group, side->path);
+    if (!side->state) BackgroundSave::finish_saves_to(options.group, side->path);
   }
   const Stopwatch stopwatch;
   Job job(options.group.communicator(), stores,

@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <unordered_set>
 
-#include "shard/binary.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -34,33 +34,26 @@ enum class Kind : char {
   unexpected
 };
 
-// One thing that a rank has to say. Ranks mostly say the same, so rank 0 keeps each once.
 struct Finding {
-  Kind kind;
+  Kind kind = Kind::other;
   std::vector<std::string> texts;
 };
 
-void put(BinaryWriter& out, Kind kind, std::initializer_list<std::string_view> texts) {
-  BinaryWriter finding;
-  finding.fixed(kind);
-  for (const std::string_view text : texts) finding.text(text);
-  out.text(finding.bytes());
-}
-
-std::vector<Finding> distinct_findings(const std::vector<std::string>& messages) {
-  std::vector<Finding> findings;
-  std::unordered_set<std::string_view> seen;
-  for (const std::string& message : messages) {
-    for (BinaryReader all(message); !all.done();) {
-      const std::string_view encoded = all.text();
-      if (!seen.insert(encoded).second) continue;
-      BinaryReader in(encoded);
-      Finding& finding = findings.emplace_back(Finding{in.fixed<Kind>(), {}});
-      while (!in.done()) finding.texts.emplace_back(in.text());
-    }
+// What some ranks have to say. They mostly say the same, so each finding is kept once.
+struct Findings {
+  void add(Finding finding) {
+    if (seen.insert(encode(finding)).second) list.push_back(std::move(finding));
   }
-  return findings;
-}
+  static void merge(Findings& all, Findings&& later) {
+    for (Finding& finding : later.list) all.add(std::move(finding));
+  }
+  auto fields() { return std::tie(list); }
+
+  std::vector<Finding> list;
+  std::unordered_set<std::string> seen;
+};
+
+using AllowedLeftovers = std::vector<std::pair<Kind, std::string>>;
 
 Kind kind_of(const Leftover& leftover, const PolicyRules& policy) {
   if (leftover.standing == Leftover::unused) return Kind::unused;
@@ -72,40 +65,39 @@ Kind kind_of(const Leftover& leftover, const PolicyRules& policy) {
   return severity == Severity::warn ? Kind::warned : Kind::ignored;
 }
 
-std::string encode_findings(const Matching& matching, const MatchContext& context) {
-  BinaryWriter out;
+Findings own_findings(const Matching& matching, const MatchContext& context) {
+  Findings out;
   const Mismatch& own = matching.mismatch;
   for (const DescribedName& missing : own.missing)
-    put(out, Kind::missing, {missing.name, missing.form});
-  for (const Misfit& misfit : own.misfits) {
-    put(out, Kind::misfit,
-        {misfit.name, misfit.saved_name, misfit.wanted, misfit.found, misfit.advice});
-  }
-  for (const std::string& sentence : own.other) put(out, Kind::other, {sentence});
+    out.add({Kind::missing, {missing.name, missing.form}});
+  for (const Misfit& misfit : own.misfits)
+    out.add({Kind::misfit,
+             {misfit.name, misfit.saved_name, misfit.wanted, misfit.found, misfit.advice}});
+  for (const std::string& sentence : own.other) out.add({Kind::other, {sentence}});
   for (const Leftover& leftover : matching.leftovers) {
     const DescribedName& described = leftover.described;
-    put(out, kind_of(leftover, context.policy),
-        {described.name, described.form, name_in_file(described.name, context.catalog)});
+    out.add({kind_of(leftover, context.policy),
+             {described.name, described.form, name_in_file(described.name, context.catalog)}});
   }
-  return out.take();
+  return out;
 }
 
 // For each name that some rank left over, whether this one wants it.
-std::string claim_leftovers(std::string_view names, const Matching& matching,
-                            const Catalog& catalog) {
-  std::string claims;
+std::vector<bool> claim_leftovers(const std::vector<std::string>& names, const Matching& matching,
+                                  const Catalog& catalog) {
+  std::vector<bool> claims;
   if (names.empty()) return claims;
   std::unordered_set<std::string_view> taken;
   for (const std::string& name : matching.taken) taken.insert(name_in_file(name, catalog));
-  for (BinaryReader in(names); !in.done();) claims += taken.contains(in.text()) ? '1' : '0';
+  for (const std::string& name : names) claims.push_back(taken.contains(name));
   return claims;
 }
 
-// Returns the leftovers that are no error, encoded.
-std::string judge(const std::vector<Finding>& findings, const std::vector<std::string>& claims,
-                  const Catalog& catalog, const std::string& path) {
+// Returns the leftovers that are no error.
+AllowedLeftovers judge(const std::vector<Finding>& findings, const std::vector<bool>& is_claimed,
+                       const Catalog& catalog, const std::string& path) {
   Mismatch mismatch;
-  BinaryWriter allowed;
+  AllowedLeftovers allowed;
   std::size_t leftover = 0;
   for (const auto& [kind, texts] : findings) {
     if (kind == Kind::missing) {
@@ -114,17 +106,13 @@ std::string judge(const std::vector<Finding>& findings, const std::vector<std::s
       mismatch.misfits.push_back({texts[0], texts[1], texts[2], texts[3], texts[4]});
     } else if (kind == Kind::other) {
       mismatch.other.push_back(texts[0]);
-    } else {
-      const std::size_t at = leftover++;
-      const auto claimed = [at](const std::string& own) { return own[at] == '1'; };
-      if (std::any_of(claims.begin(), claims.end(), claimed)) continue;
+    } else if (!is_claimed[leftover++]) {
       if (kind == Kind::unexpected) mismatch.unexpected.push_back({texts[0], texts[1]});
-      allowed.fixed(kind);
-      allowed.text(texts[0]);
+      allowed.emplace_back(kind, texts[0]);
     }
   }
   if (!mismatch.empty()) throw MismatchError(describe_mismatch(mismatch, catalog, path));
-  return allowed.take();
+  return allowed;
 }
 
 void warn(LoadReport& report, std::string_view what, const std::vector<std::string>& names) {
@@ -139,28 +127,31 @@ void warn(LoadReport& report, std::string_view what, const std::vector<std::stri
 void agree_on_matching(Communicator& group, Matching& matching, const MatchContext& context,
                        const std::string& path, bool warns_of_unused) {
   std::vector<Finding> findings;
-  const std::string leftover_names = group.round(
-      kPhase, [&] { return encode_findings(matching, context); },
-      [&](std::vector<std::string>& messages) {
-        findings = distinct_findings(messages);
-        BinaryWriter names;
-        for (const Finding& finding : findings) {
-          if (finding.kind >= Kind::unused) names.text(finding.texts[2]);
-        }
-        return names.take();
-      });
-  const std::string allowed = group.round(
-      kPhase, [&] { return claim_leftovers(leftover_names, matching, context.catalog); },
-      [&](std::vector<std::string>& claims) {
-        return judge(findings, claims, context.catalog, path);
+  // A name that one rank leaves over may be another's, as in a pipeline. So the ranks first pool
+  // what they found, and then each says which of the pooled leftovers it has taken.
+  const auto list_leftovers = [&](Findings&& all) {
+    findings = std::move(all.list);
+    std::vector<std::string> names;
+    for (const Finding& finding : findings) {
+      if (finding.kind >= Kind::unused) names.push_back(finding.texts[2]);
+    }
+    return names;
+  };
+  const std::vector<std::string> leftovers = group.reduce(
+      kPhase, [&] { return own_findings(matching, context); }, Findings::merge, list_leftovers);
+  const AllowedLeftovers allowed = group.reduce(
+      kPhase, [&] { return claim_leftovers(leftovers, matching, context.catalog); },
+      [](auto& any, const auto& later) {
+        std::transform(any.begin(), any.end(), later.begin(), any.begin(), std::logical_or());
+      },
+      [&](const std::vector<bool>& is_claimed) {
+        return judge(findings, is_claimed, context.catalog, path);
       });
 
   LoadReport& report = matching.report;
   std::map<Kind, std::vector<std::string>> by_kind;
   std::unordered_set<std::string_view> seen;
-  for (BinaryReader in(allowed); !in.done();) {
-    const auto kind = in.fixed<Kind>();
-    const std::string_view name = in.text();
+  for (const auto& [kind, name] : allowed) {
     if (!seen.insert(name).second) continue;
     (kind < Kind::ignored ? report.unused : report.unexpected).emplace_back(name);
     by_kind[kind].emplace_back(name);

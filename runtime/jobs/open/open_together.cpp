@@ -4,10 +4,6 @@
 
 #include <shardwright/error.h>
 
-#include "formats/common/publish/step_names.h"
-#include "formats/common/recognize/recognize.h"
-#include "formats/native/native.h"
-#include "formats/native/tables.h"
 #include "formats/registry/open/open.h"
 #include "formats/store/forwarding_store.h"
 #include "formats/store/paths.h"
@@ -58,6 +54,29 @@ class WitnessStore final : public ForwardingStore {
   std::uint32_t digest_ = 0;
 };
 
+// Most checkpoints open without a look at any value, so the engine starts on first use. It has one
+// thread, since the store may be one on which every call is collective.
+class EnginePayload final : public PayloadReader {
+ public:
+  explicit EnginePayload(Store& files) : files_(files) {}
+
+  std::vector<std::uint32_t> digests(const std::vector<Slot>& slots) override {
+    return engine().digests(slots);
+  }
+  StoredView resolve(const Source& framed) override {
+    return engine().resolve(framed.frame, *framed.file);
+  }
+
+ private:
+  Engine& engine() {
+    return engine_ ? *engine_
+                   : engine_.emplace(files_, EngineOptions{.memory = 2 << 20, .verify = false});
+  }
+
+  Store& files_;
+  std::optional<Engine> engine_;
+};
+
 // How opening went for some ranks, each on its own.
 struct Attempt {
   std::string path;
@@ -76,22 +95,22 @@ struct Attempt {
 // The step of a run, or else the path itself; and its tables, if it is a native checkpoint.
 std::pair<std::string, std::string> look_first(Store& files, const std::string& path) {
   if (files.kind(path) != PathKind::directory) return {path, ""};
-  std::vector<std::string> names = files.list(path);
+  const std::vector<std::string> names = files.list(path);
   const std::string step = newest_step_among(names, path);
   const std::string& folder = step.empty() ? path : step;
   try {
-    if (!step.empty()) names = files.list(step);
-    if (checkpoint_names(names) != std::vector<std::string>{native::kIndexName} ||
-        !steps_among(names).empty())
-      return {folder, ""};
-    return {folder, read_native_tables(*files.open(path_inside(folder, native::kIndexName, folder)))
-                        .value_or("")};
+    return {folder, read_shared_index({files, folder, step.empty() ? names : files.list(step)})};
   } catch (const Error&) {
     return {folder, ""};  // Opening it in the usual way says what is wrong.
   }
 }
 
 }  // namespace
+
+Catalog open_alone(Store& files, const std::string& path) {
+  EnginePayload payload(files);
+  return open_checkpoint(files, path, payload);
+}
 
 std::string newest_step_together(Communicator& group, Store& files, const std::string& path) {
   std::string own_path;
@@ -116,10 +135,7 @@ Catalog open_together(Job& job, const std::string& given_path) {
   // A native checkpoint's files are named after its index, so no rank can mistake another's for
   // them.
   if (const std::string_view tables = found.second; !tables.empty()) {
-    group.together(kOpening, [&] {
-      catalog = open_native_tables(tables, path_inside(path, native::kIndexName, path));
-      catalog.surroundings.folder = path;
-    });
+    group.together(kOpening, [&] { catalog = open_shared_index(tables, path); });
     return catalog;
   }
   std::exception_ptr failure;
@@ -127,7 +143,7 @@ Catalog open_together(Job& job, const std::string& given_path) {
     Attempt own{path};
     try {
       WitnessStore witness(files, job.versions);
-      catalog = open_checkpoint(witness, path);
+      catalog = open_alone(witness, path);
       own.digest = witness.digest();
     } catch (const Error&) {
       failure = std::current_exception();
@@ -140,7 +156,7 @@ Catalog open_together(Job& job, const std::string& given_path) {
     if (all.is_one_path && group.size() > 1) {
       PooledStore pooled(group, files);
       WitnessStore witness(pooled, job.versions);
-      catalog = open_checkpoint(witness, path);
+      catalog = open_alone(witness, path);
     } else if (failure) {
       std::rethrow_exception(failure);
     }

@@ -10,6 +10,9 @@
 
 namespace shardwright {
 
+/// open_checkpoint(), with no other rank, and with an engine for what it asks about payload.
+Catalog open_alone(Store& files, const std::string& path);
+
 /// Collective. For a run folder its newest step, as rank 0 sees it, since a job may be adding to
 /// it. Any other path as it is.
 std::string newest_step_together(Communicator& group, Store& files, const std::string& path);

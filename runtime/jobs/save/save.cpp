@@ -1,7 +1,8 @@
 #include "runtime/jobs/save/save.h"
 
+#include "formats/registry/registry.h"
 #include "formats/store/paths.h"
-#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/background_save.h"
 #include "runtime/jobs/save/save_plan.h"
 
 namespace shardwright {
@@ -9,7 +10,7 @@ namespace {
 
 Job start_saving(const SaveTask& task) {
   const SaveOptions& options = task.options;
-  Flight::finish_pending(options.group, task.path);
+  BackgroundSave::finish_pending(options.group, task.path);
   return Job(options.group.communicator(), task.stores, {options.memory, options.threads});
 }
 
@@ -39,11 +40,11 @@ PendingSave save_behind(const SaveTask& task) {
   SaveMemory& memory = SaveMemory::of(task.options.group);
   group.together("copying the state", [&] {
     expand_path(task.path);  // A URL is refused by this call, and not behind it.
-    const bool whole_replicas = chosen_format(task.options.format, task.path) == "torch-sharded";
+    const bool whole_replicas = format_to_write(task.options.format, task.path).holds_replicas;
     stage(plan.request, group.rank(), whole_replicas, job.engine(), memory.staging);
   });
   if (!memory.background) memory.background = group.duplicate_for_thread();
-  return PendingSave(Flight::start(task, std::move(plan), *memory.background, stopwatch));
+  return PendingSave(BackgroundSave::start(task, std::move(plan), *memory.background, stopwatch));
 }
 
 SaveReport save(const Dict& state, const std::string& path, const SaveOptions& options) {
@@ -62,7 +63,7 @@ PendingSave async_save(Stateful& source, const std::string& path, const SaveOpti
   return save_behind(task_for([&] { return source.state_dict(); }, path, options));
 }
 
-bool PendingSave::done() const { return flight_->done(); }
-SaveReport PendingSave::wait() const { return flight_->wait(); }
+bool PendingSave::done() const { return save_->done(); }
+SaveReport PendingSave::wait() const { return save_->wait(); }
 
 }  // namespace shardwright

@@ -1,5 +1,9 @@
 #pragma once
 
+// runtime/jobs/save/ writes the state that the ranks hold. It may use all below jobs/, and
+// jobs/write/. Start with save_now(): it plans who stores what, and hands that to a WriteJob.
+// save_behind() first copies this rank's share, and leaves the writing to a BackgroundSave.
+
 #include <functional>
 
 #include <shardwright/checkpoint.h>
@@ -22,9 +26,5 @@ struct SaveTask {
 /// Collective. save() and async_save().
 SaveReport save_now(const SaveTask& task);
 PendingSave save_behind(const SaveTask& task);
-
-/// Collective. convert() through given stores.
-SaveReport convert_checkpoint(Stores stores, const std::string& source,
-                              const std::string& destination, const ConvertOptions& options);
 
 }  // namespace shardwright

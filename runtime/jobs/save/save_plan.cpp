@@ -1,7 +1,9 @@
 #include "runtime/jobs/save/save_plan.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "formats/registry/registry.h"
 #include "runtime/names/export/export.h"
 #include "runtime/state/union/united_state.h"
 #include "shard/any_tensor.h"
@@ -17,29 +19,23 @@ std::unordered_set<const Entry*> find_replicated(Communicator& group, const Unit
   const std::unordered_set<std::string_view> differing(faults.buffers.begin(),
                                                        faults.buffers.end());
   const auto mark_own = [&] {
-    std::string marks;
+    std::vector<bool> marks;
     for (const UnitedTensor& tensor : united.tensors) {
       const std::vector<LocalShard> shards = tensor.own_shards();
       const bool is_whole = shards.size() == 1 && shards[0].box.shape == tensor.note->shape;
       // On one rank, only its type tells a sharded tensor from a replica.
-      marks += is_whole && !differing.contains(tensor.name) &&
-                       (group.size() > 1 || tensor.own.is<Tensor>() || tensor.note->shape.empty())
-                   ? '1'
-                   : '0';
+      marks.push_back(is_whole && !differing.contains(tensor.name) &&
+                      (group.size() > 1 || tensor.own.is<Tensor>() || tensor.note->shape.empty()));
     }
     return marks;
   };
-  const std::string everywhere =
-      group.round("comparing replicas", mark_own, [](std::vector<std::string>& marks) {
-        for (const std::string& of_rank : marks) {
-          for (std::size_t i = 0; i < of_rank.size(); ++i)
-            marks[0][i] = std::min(marks[0][i], of_rank[i]);
-        }
-        return marks[0];
+  const std::vector<bool> everywhere =
+      group.reduce("comparing replicas", mark_own, [](auto& all, const auto& later) {
+        std::transform(all.begin(), all.end(), later.begin(), all.begin(), std::logical_and());
       });
   std::unordered_set<const Entry*> replicated;
   for (std::size_t i = 0; i < everywhere.size(); ++i) {
-    if (everywhere[i] == '1') replicated.insert(united.tensors[i].entry.get());
+    if (everywhere[i]) replicated.insert(united.tensors[i].entry.get());
   }
   return replicated;
 }
@@ -64,7 +60,7 @@ bool require_distinct_names(const std::string& name, const Value& node, bool is_
   return is_by_names;
 }
 
-// An attribute of a state's root, by which Python passes WriteRequest::own_assets as a dict.
+// An attribute of a state's root, by which Python passes ModelExport::own_assets as a dict.
 constexpr const char* kOwnAssets = "shardwright.assets";
 
 void take_own_assets(WriteRequest& request) {
@@ -72,7 +68,7 @@ void take_own_assets(WriteRequest& request) {
   if (!std::as_const(root).attributes().contains(kOwnAssets)) return;
   const Value assets = root.attributes().pop(kOwnAssets);
   for (const auto& [name, text] : assets.as<Dict>())
-    request.own_assets.emplace(name.as<std::string>(), text.as<std::string>());
+    request.model.own_assets.emplace(name.as<std::string>(), text.as<std::string>());
 }
 
 }  // namespace
@@ -80,9 +76,8 @@ void take_own_assets(WriteRequest& request) {
 SaveMemory& SaveMemory::of(const Group& group) {
   thread_local SaveMemory of_lone_groups;
   if (group.size() == 1) return of_lone_groups;
-  std::shared_ptr<SaveMemory>& memory = group.communicator().save_memory();
-  if (!memory) memory = std::make_shared<SaveMemory>();
-  return *memory;
+  std::any& memory = group.communicator().save_cache();
+  return memory.has_value() ? std::any_cast<SaveMemory&>(memory) : memory.emplace<SaveMemory>();
 }
 
 SavePlan plan_save(const SaveTask& task, Engine& engine) {
@@ -103,7 +98,8 @@ SavePlan plan_save(const SaveTask& task, Engine& engine) {
   take_own_assets(plan.request);
   // Keys that the caller has spelled stay in DCP, as with dcp.save(), since dcp.load() is given the
   // same ones. Python has already removed the wrappers of the modules that it was given.
-  if (chosen_format(task.options.format, task.path) == "hf" && !task.options.whole_snapshot)
+  if (format_to_write(task.options.format, task.path).is_model_folder &&
+      !task.options.whole_snapshot)
     remove_wrappers(plan.request.catalog.root);
   require_distinct_names("", plan.request.catalog.root, true);
   plan.report.differing_buffers = faults.buffers;

@@ -1,5 +1,6 @@
 #include "runtime/jobs/save/save_plan.h"
 #include "shard/any_tensor.h"
+#include "shard/balancer.h"
 #include "shard/tree.h"
 
 namespace shardwright {

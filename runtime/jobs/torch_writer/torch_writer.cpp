@@ -2,6 +2,7 @@
 
 #include "formats/common/publish/file_writer.h"
 #include "formats/common/publish/publication.h"
+#include "formats/registry/registry.h"
 #include "formats/store/paths.h"
 #include "runtime/jobs/torch_writer/storage_records.h"
 #include "shard/binary.h"
@@ -43,7 +44,7 @@ void unfold(Value& node, std::size_t depth) {
 class TorchWriter::State {
  public:
   State(const std::string& path, const TorchWriterOptions& options)
-      : request_(request_for(path, options)), writer_(request_, {}) {
+      : request_(request_for(path, options)), writer_(request_, all_formats(), {}) {
     try {
       writer_.prepare(files_);
       file_ = files_.create(writer_.file(0).path, 0);

@@ -7,7 +7,7 @@
 #include "runtime/engine/job.h"
 #include "runtime/engine/local/slot_share.h"
 #include "runtime/jobs/open/open_folder.h"
-#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/background_save.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -140,7 +140,7 @@ void check_payload(Job& job, const std::vector<Catalog>& catalogs, VerifyReport&
 
 VerifyReport verify_checkpoint(Stores stores, const std::string& path,
                                const VerifyOptions& options) {
-  Flight::finish_saves_to(options.group, path);
+  BackgroundSave::finish_saves_to(options.group, path);
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
   Job job(group, stores, {options.memory, options.threads});

@@ -4,9 +4,9 @@
 #include <thread>
 
 #include "formats/common/publish/publication.h"
-#include "formats/registry/misleading_names.h"
+#include "formats/registry/registry.h"
 #include "formats/store/paths.h"
-#include "runtime/group/deferred_signals.h"
+#include "runtime/group/waiting/deferred_signals.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -31,7 +31,6 @@ WriteJob::WriteJob(Job& job, WriteRequest& request, SaveOptions options, Holders
                    MakeWriter make_writer, SaveReport head)
     : job_(job),
       files_(job.stores().at(request.path)),
-
       request_(request),
       options_(std::move(options)),
       holders_(holders),
@@ -39,10 +38,9 @@ WriteJob::WriteJob(Job& job, WriteRequest& request, SaveOptions options, Holders
       report_(std::move(head)) {
   request.overwrite = options_.overwrite;
   request.sync = options_.sync;
-  request.max_shard_size = options_.max_shard_size;
-  request.assets = options_.assets;
-  request.whole_snapshot = options_.whole_snapshot;
-  report_.format = chosen_format(options_.format, request.path);
+  request.model.max_shard_size = options_.max_shard_size;
+  request.model.assets = options_.assets;
+  request.model.whole_snapshot = options_.whole_snapshot;
 }
 
 SaveReport WriteJob::run() {
@@ -66,11 +64,14 @@ SaveReport WriteJob::run() {
 // differently. This also draws the id of the write.
 void WriteJob::resolve_paths(Communicator& group) {
   const auto resolve = [&] {
+    const Format& format = format_to_write(options_.format, request_.path);
+    report_.format = format.name;
     const std::string destination = fmt::format(
         "{} as {}", printable(request_.path),
-        report_.format == "hf" ? fmt::format("hf in files of {} bytes", options_.max_shard_size)
-                               : printable(report_.format));
-    for (std::string* path : {&request_.path, &request_.assets, &request_.source}) {
+        format.is_model_folder
+            ? fmt::format("{} in files of {} bytes", format.name, options_.max_shard_size)
+            : printable(report_.format));
+    for (std::string* path : {&request_.path, &request_.model.assets, &request_.source}) {
       if (!path->empty()) *path = absolute_path(*path, working_directory_);
     }
     return destination;
@@ -94,7 +95,7 @@ std::string WriteJob::prepare(Communicator& group) {
   };
   const auto [preparation, is_directory] =
       group.together("preparing the destination", make_own_writer, [&] {
-        // Only this rank may look at the destination, so chosen_format() cannot decide this.
+        // Only this rank may look at the destination, so format_to_write() cannot decide this.
         if (options_.format.empty() && !make_writer_) refuse_misleading_name(files_, request_.path);
         writer_->prepare(files_);
         return std::pair(writer_->preparation, files_.kind(request_.path) == PathKind::directory);
@@ -156,13 +157,6 @@ void WriteJob::write(Communicator& group) {
   report_.bytes_read = total.bytes_read;
   report_.bytes_unverified = total.bytes_unverified;
   report_.warnings.insert(report_.warnings.end(), warnings.begin(), warnings.end());
-}
-
-int Balancer::pick(std::span<const int> candidates, std::int64_t bytes) {
-  const int least = *std::min_element(candidates.begin(), candidates.end(),
-                                      [&](int a, int b) { return loads_[a] < loads_[b]; });
-  loads_[least] += bytes;
-  return least;
 }
 
 }  // namespace shardwright

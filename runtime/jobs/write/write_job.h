@@ -32,7 +32,6 @@ class WriteJob {
 
   Job& job_;
   Store& files_;
-
   WriteRequest& request_;
   SaveOptions options_;
   Holders holders_;
@@ -42,19 +41,6 @@ class WriteJob {
   std::unique_ptr<Writer> writer_;
   /// On rank 0.
   std::vector<std::string> receipts_;
-};
-
-/// Spreads what any of several shards could store, by the bytes given to each so far.
-class Balancer {
- public:
-  explicit Balancer(int shards) : loads_(shards) {}
-  /// The candidate with the least, which is then charged `bytes`.
-  int pick(std::span<const int> candidates, std::int64_t bytes);
-  /// A sharding that stores a whole tensor in one shard.
-  static Sharding only(int shard) { return {Mesh({1}, {shard}), {Replicate{}}}; }
-
- private:
-  std::vector<std::int64_t> loads_;
 };
 
 }  // namespace shardwright

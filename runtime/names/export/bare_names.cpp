@@ -144,8 +144,6 @@ bool mentions_wrapper(const Value& node) {
 
 }  // namespace
 
-bool expects_bare_names(std::string_view format) { return format == "hf" || format == "dcp"; }
-
 bool remove_wrappers(Value& root) { return mentions_wrapper(root) && WrapperRemover().run(root); }
 
 bool has_wrappers(const Value& root) {

@@ -11,10 +11,6 @@
 // and checks and reports all casts (conversion_casts.cpp). It reads no payload.
 namespace shardwright {
 
-/// Whether the tools that read a format expect names without wrappers. from_pretrained() and
-/// get_model_state_dict() do: they only warn of other names, or fail.
-bool expects_bare_names(std::string_view format);
-
 /// Removes wrappers from the dotted keys of each state dict in a tree, from its `_metadata`, and
 /// from the names by which optimizers know those parameters. `module` counts as a wrapper only
 /// where it starts all of a state dict's keys. A dict in which two keys would become one stays as

@@ -20,13 +20,10 @@ std::vector<Tensor> replicas_in(const Dict& named, const Group& group) {
     names += quote(name);
     return false;
   });
-  group.communicator().round(
+  group.communicator().agree(
       "comparing replicas", [&] { return digest_of(names); },
-      [](std::vector<std::string>& hashes) {
-        if (const std::size_t rank = first_unlike(hashes); rank > 0) {
-          fail<MismatchError>("DataParallel: ranks 0 and {} hold tensors of different names", rank);
-        }
-        return std::string();
+      [](const auto&, int rank, const auto&) {
+        fail<MismatchError>("DataParallel: ranks 0 and {} hold tensors of different names", rank);
       });
   return replicas;
 }

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/jobs/write/write_job.h"
 #include "runtime/names/optimizer/optimizer.h"
 #include "runtime/state/union/rank_state.h"
 #include "shard/any_tensor.h"
+#include "shard/balancer.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"

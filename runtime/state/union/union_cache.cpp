@@ -40,56 +40,41 @@ Value decode_plain(std::string_view encoded) {
 
 }  // namespace
 
-std::string UnionCache::describe(const Value& own, int rank) {
+UnionCache::PlainValues UnionCache::plain_values(const Value& own, int rank) {
   Value structure = own;
   for_each_plain_leaf(structure, nullptr, [](Value& leaf, const Value*) { leaf = None(); });
   next_structure_ = encode_notes(structure, rank);
   if (next_structure_ != structure_) return {};
-  BinaryWriter out;
-  out.number(0);  // So that a state with no plain value has a message too.
+  std::map<std::size_t, std::string> values;
   std::size_t position = 0;
   for_each_plain_leaf(std::as_const(united_), &own, [&](const Value&, const Value* mine) {
-    if (mine != nullptr) {
-      out.number(position);
-      out.text(encode_plain(*mine));
-    }
+    if (mine != nullptr) values.emplace(position, encode_plain(*mine));
     ++position;
   });
-  return out.take();
+  return values;
 }
 
-std::string UnionCache::merge(std::vector<std::string>& descriptions) {
-  std::map<std::size_t, std::string> values;
-  for (const std::string& description : descriptions) {
-    if (description.empty()) return {};
-    BinaryReader in(description);
-    for (in.number(); !in.done();) {
-      const std::size_t position = in.number();
-      const std::string_view own = in.text();
-      std::string& known = values.try_emplace(position, own).first->second;
-      if (known == own) continue;
-      // For any other difference, making the union anew gives the error.
-      Value groups = decode_plain(known);
-      const Value more = decode_plain(own);
-      if (!are_named_groups(groups) || !are_named_groups(more) ||
-          merge_groups(groups.as<List>(), more.as<List>())) {
-        return {};
-      }
-      known = encode_plain(groups);
-    }
+void UnionCache::merge(PlainValues& all, PlainValues&& later) {
+  if (!all || !later) return all.reset();
+  for (const auto& [position, own] : *later) {
+    std::string& known = all->try_emplace(position, own).first->second;
+    if (known == own) continue;
+    // For any other difference, making the union anew gives the error.
+    Value groups = decode_plain(known);
+    const Value more = decode_plain(own);
+    if (!are_named_groups(groups) || !are_named_groups(more) ||
+        merge_groups(groups.as<List>(), more.as<List>()))
+      return all.reset();
+    known = encode_plain(groups);
   }
-  BinaryWriter out;
-  out.number(0);
-  for (const auto& item : values) out.text(item.second);
-  return out.take();
 }
 
-Value UnionCache::renewed(std::string_view merged) const {
+Value UnionCache::renewed(const PlainValues& merged) const {
   Value united = united_;
-  BinaryReader in(merged);
-  in.number();
-  for_each_plain_leaf(united, nullptr,
-                      [&](Value& leaf, const Value*) { leaf = decode_plain(in.text()); });
+  std::size_t position = 0;
+  for_each_plain_leaf(united, nullptr, [&](Value& leaf, const Value*) {
+    leaf = decode_plain(merged.value().at(position++));
+  });
   return united;
 }
 

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
-#include <vector>
 
 #include <shardwright/value.h>
 
@@ -11,13 +12,15 @@ namespace shardwright {
 /// step of a training to the next, those are all that the ranks must exchange.
 class UnionCache {
  public:
-  /// A rank's message to merge(): its plain values, or nothing if more than those has changed.
-  std::string describe(const Value& own, int rank);
-  /// On rank 0: all ranks' values, or nothing if the union must be made anew.
-  static std::string merge(std::vector<std::string>& descriptions);
-  /// The last union, with merge()'s values.
-  Value renewed(std::string_view merged) const;
-  /// Keeps the union, a tree of TensorNotes, that was made after the last describe().
+  /// Encoded plain values by their position in the union. Nothing if it must be made anew.
+  using PlainValues = std::optional<std::map<std::size_t, std::string>>;
+
+  /// This rank's, unless more than those has changed.
+  PlainValues plain_values(const Value& own, int rank);
+  static void merge(PlainValues& all, PlainValues&& later);
+  /// The last union, with the merged values of all ranks.
+  Value renewed(const PlainValues& merged) const;
+  /// Keeps the union, a tree of TensorNotes, that was made after the last plain_values().
   void remember(Value united);
 
  private:

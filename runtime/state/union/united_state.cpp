@@ -86,77 +86,66 @@ std::string likeness_of(const Value& shared, int ranks) {
   return is_regular ? digest_of(encode_notes(shared, 0)) : "";
 }
 
-bool are_all_equal(Communicator& group, std::string_view phase, const Communicator::Work& work) {
-  const auto judge = [](std::vector<std::string>& all) {
-    return all_alike(all) ? all[0] : std::string();
-  };
-  return !group.round(phase, work, judge).empty();
-}
-
 // Collective. Where the ranks are alike, rank 0 hears only of their PerRank values.
 std::string unite_anew(Communicator& group, std::string_view phase, const Value& own) {
   Dict per_rank;
-  const bool are_alike = group.size() > 1 && are_all_equal(group, phase, [&] {
-                           Value shared = own;
-                           per_rank = take_per_rank(shared.as<Dict>());
-                           return likeness_of(shared, group.size());
-                         });
-  return group.round(
+  std::string likeness;
+  const auto find_likeness = [&] {
+    Value shared = own;
+    per_rank = take_per_rank(shared.as<Dict>());
+    return likeness = likeness_of(shared, group.size());
+  };
+  const bool are_alike = group.size() > 1 && group.agree(phase, find_likeness) && !likeness.empty();
+  return group.gather(
       phase,
       [&] {
         return encode_notes(are_alike && group.rank() > 0 ? Value(per_rank) : own, group.rank());
       },
-      [&](std::vector<std::string>& messages) {
+      [&](const std::vector<std::string>& messages) {
         std::vector<Value> states;
         for (const std::string& message : messages) states.push_back(decode_notes(message));
         return encode_notes(unite_states(states, are_alike), 0);
       });
 }
 
-std::string digest_replicas(Engine& engine, const std::vector<UnitedTensor>& tensors) {
+// A box of a tensor that several ranks hold, as the tensor's position, an offset and a shape; and
+// the CRC-32 of one rank's copy.
+using ReplicatedBox = std::tuple<std::size_t, Shape, Shape>;
+using ReplicaDigests = std::vector<std::pair<ReplicatedBox, std::uint32_t>>;
+
+ReplicaDigests digest_replicas(Engine& engine, const std::vector<UnitedTensor>& tensors) {
   std::vector<Slot> slots;
-  std::vector<std::string> places;
+  ReplicaDigests digests;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].note->has_replicas) continue;
     for (const LocalShard& shard : tensors[i].own_shards()) {
       slots.push_back({make_memory_entry(shard.tensor), Box::whole(shard.box.shape)});
-      BinaryWriter place;
-      place.number(i);
-      place.shape(shard.box.offset);
-      place.shape(shard.box.shape);
-      places.push_back(place.take());
+      digests.emplace_back(ReplicatedBox(i, shard.box.offset, shard.box.shape), 0);
     }
   }
   const std::vector<std::uint32_t> sums = engine.digests(slots);
-  BinaryWriter out;
-  for (std::size_t i = 0; i < sums.size(); ++i) {
-    out.text(places[i]);
-    out.fixed(sums[i]);
-  }
-  return out.take();
+  for (std::size_t i = 0; i < sums.size(); ++i) digests[i].second = sums[i];
+  return digests;
 }
 
-// Returns the ranks between which more than buffers differ, and then the tensors' positions.
-std::string compare_digests(const std::vector<std::string>& digests,
-                            const std::vector<UnitedTensor>& tensors) {
-  std::unordered_map<std::string_view, std::pair<int, std::uint32_t>> first_seen;
+ReplicaFaults compare_digests(const std::vector<ReplicaDigests>& of_ranks,
+                              const std::vector<UnitedTensor>& tensors) {
+  std::map<ReplicatedBox, std::pair<int, std::uint32_t>> first_seen;
   std::set<std::size_t> differing;
   std::set<int> ranks;
-  for (int rank = 0; rank < std::ssize(digests); ++rank) {
-    for (BinaryReader in(digests[rank]); !in.done();) {
-      const std::string_view place = in.text();
-      const auto sum = in.fixed<std::uint32_t>();
-      const auto& first = first_seen.try_emplace(place, rank, sum).first->second;
+  for (int rank = 0; rank < std::ssize(of_ranks); ++rank) {
+    for (const auto& [box, sum] : of_ranks[rank]) {
+      const auto& first = first_seen.try_emplace(box, rank, sum).first->second;
       if (first.second == sum) continue;
-      const std::size_t tensor = BinaryReader(place).number();
-      differing.insert(tensor);
-      if (tensors[tensor].note->role != Role::buffer) ranks.insert({first.first, rank});
+      differing.insert(std::get<0>(box));
+      if (tensors[std::get<0>(box)].note->role != Role::buffer) ranks.insert({first.first, rank});
     }
   }
-  BinaryWriter out;
-  out.text(describe_ranks(std::vector<int>(ranks.begin(), ranks.end())));
-  for (const std::size_t tensor : differing) out.number(tensor);
-  return out.take();
+  ReplicaFaults faults{.ranks = describe_ranks(std::vector<int>(ranks.begin(), ranks.end()))};
+  for (const std::size_t i : differing)
+    (tensors[i].note->role == Role::buffer ? faults.buffers : faults.others)
+        .push_back(tensors[i].name);
+  return faults;
 }
 
 }  // namespace
@@ -191,6 +180,9 @@ void ReplicaFaults::warn(std::vector<std::string>& warnings) const {
                   fmt::join(summarise_names(buffers, 3), "; ")));
 }
 
+// Large plain values are first set aside, so that they travel at most once. If no rank's structure
+// has changed since the last save, the ranks only merge their plain values. Otherwise rank 0 unites
+// their trees, and every rank then finds its own tensors in that union.
 UnitedState::UnitedState(Communicator& group, Engine& engine, const std::function<Dict()>& state,
                          const MakeEntry& make_entry, UnionCache* cache) {
   constexpr std::string_view kPhase = "collecting the state";
@@ -202,14 +194,14 @@ UnitedState::UnitedState(Communicator& group, Engine& engine, const std::functio
   });
   const auto describe = [&] {
     large.set_aside(own, lists);
-    return cache != nullptr ? cache->describe(own, group.rank()) : std::string();
+    return cache != nullptr ? cache->plain_values(own, group.rank()) : std::nullopt;
   };
-  std::string united = group.round(kPhase, describe, UnionCache::merge);
-  is_reused = !united.empty();
-  if (!is_reused) united = unite_anew(group, kPhase, own);
+  const UnionCache::PlainValues values = group.reduce(kPhase, describe, UnionCache::merge);
+  is_reused = values.has_value();
+  const std::string united = is_reused ? "" : unite_anew(group, kPhase, own);
   large.share(group);
   group.together(kPhase, [&] {
-    root = is_reused ? cache->renewed(united) : decode_notes(united);
+    root = is_reused ? cache->renewed(values) : decode_notes(united);
     if (cache != nullptr && !is_reused) cache->remember(root);
     Attacher(tensors, make_entry).attach("", root, &own);
     large.restore(root, group.size());
@@ -219,22 +211,14 @@ UnitedState::UnitedState(Communicator& group, Engine& engine, const std::functio
 
 ReplicaFaults UnitedState::compare_replicas(Communicator& group, Engine& engine) const {
   constexpr std::string_view kPhase = "comparing replicas";
-  std::string own;
-  const auto summary = [&] {
-    own = digest_replicas(engine, tensors);
-    return digest_of(own);
-  };
-  if (are_all_equal(group, kPhase, summary)) return {};
-  const std::string found = group.round(
+  ReplicaDigests own;
+  // Ranks that hold the same boxes with the same values need not send more than one digest.
+  if (group.agree(kPhase,
+                  [&] { return digest_of(encode(own = digest_replicas(engine, tensors))); }))
+    return {};
+  return group.gather(
       kPhase, [&] { return own; },
-      [&](std::vector<std::string>& digests) { return compare_digests(digests, tensors); });
-  BinaryReader in(found);
-  ReplicaFaults faults{.ranks = std::string(in.text())};
-  while (!in.done()) {
-    const UnitedTensor& tensor = tensors[in.number()];
-    (tensor.note->role == Role::buffer ? faults.buffers : faults.others).push_back(tensor.name);
-  }
-  return faults;
+      [&](const std::vector<ReplicaDigests>& all) { return compare_digests(all, tensors); });
 }
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-#include "runtime/group/backoff.h"
+#include "runtime/group/waiting/backoff.h"
 
 #include <gtest/gtest.h>
 

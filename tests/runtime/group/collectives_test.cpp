@@ -6,7 +6,7 @@
 #include <gmock/gmock.h>
 
 #include "runtime/group/communicator.h"
-#include "runtime/group/socket_channel.h"
+#include "runtime/group/tcp/socket_channel.h"
 #include "shard/fail.h"
 
 namespace shardwright {

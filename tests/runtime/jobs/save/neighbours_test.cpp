@@ -13,6 +13,7 @@
 
 #include "formats/common/publish/replacement.h"
 #include "formats/store/forwarding_store.h"
+#include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/save/save.h"
 #include "tests/runtime/states.h"
 #include "tests/support/dice.h"

@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/save/save.h"
 #include "shard/tree.h"
 #include "tests/runtime/states.h"

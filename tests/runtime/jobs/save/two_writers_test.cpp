@@ -3,6 +3,7 @@
 #include <future>
 
 #include "runtime/checkpointer/run.h"
+#include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/save/save.h"
 #include "tests/runtime/checkpointer/steps.h"
 #include "tests/support/watched_files.h"

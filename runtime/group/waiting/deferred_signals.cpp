@@ -1,4 +1,4 @@
-#include "runtime/group/deferred_signals.h"
+#include "runtime/group/waiting/deferred_signals.h"
 
 #include <pthread.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "runtime/group/socket_channel.h"
+#include "runtime/group/tcp/socket_channel.h"
 
 #include <poll.h>
 #include <sys/resource.h>
@@ -7,10 +7,11 @@
 #include <algorithm>
 #include <cstdlib>
 #include <deque>
+#include <functional>
 #include <list>
 #include <map>
 
-#include "runtime/group/socket.h"
+#include "runtime/group/tcp/socket.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 

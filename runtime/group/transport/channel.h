@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/group/transport.h"
+#include "runtime/group/transport/transport.h"
 
 namespace shardwright {
 

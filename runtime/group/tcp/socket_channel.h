@@ -1,6 +1,8 @@
 #pragma once
 
-#include "runtime/group/channel.h"
+#include <vector>
+
+#include "runtime/group/transport/channel.h"
 
 namespace shardwright {
 

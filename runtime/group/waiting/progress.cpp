@@ -1,4 +1,4 @@
-#include "runtime/group/progress.h"
+#include "runtime/group/waiting/progress.h"
 
 #include <algorithm>
 #include <numeric>

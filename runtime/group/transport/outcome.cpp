@@ -1,4 +1,4 @@
-#include "runtime/group/outcome.h"
+#include "runtime/group/transport/outcome.h"
 
 #include <algorithm>
 #include <vector>

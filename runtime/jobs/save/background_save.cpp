@@ -1,4 +1,4 @@
-#include "runtime/jobs/save/flight.h"
+#include "runtime/jobs/save/background_save.h"
 
 #include <pthread.h>
 
@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "formats/common/publish/step_names.h"
-#include "formats/hdf5/hdf5_file.h"
+#include "formats/registry/registry.h"
 #include "formats/store/paths.h"
-#include "runtime/group/deferred_signals.h"
+#include "runtime/group/waiting/deferred_signals.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -19,26 +19,26 @@ namespace {
 // More would take cores from the training, and the disk is no faster for them.
 constexpr int kMostWritingThreads = 2;
 
-std::atomic<Flight::Logger> flight_logger = nullptr;
+std::atomic<BackgroundSave::Logger> warning_logger = nullptr;
 
-// The flights whose outcome nobody has had, oldest first. Never destroyed: it is used at exit.
-struct Untold {
-  static Untold& all() {
-    static Untold* untold = [] {
+// The saves whose outcome nobody has asked for, oldest first. Never destroyed: it is used at exit.
+struct Unreported {
+  static Unreported& all() {
+    static Unreported* unreported = [] {
       // A forked child has none of the threads, and starts afresh.
-      pthread_atfork(nullptr, nullptr, [] { untold = new Untold; });
-      return new Untold;
+      pthread_atfork(nullptr, nullptr, [] { unreported = new Unreported; });
+      return new Unreported;
     }();
-    return *untold;
+    return *unreported;
   }
 
-  std::vector<std::shared_ptr<Flight>> snapshot() {
+  std::vector<std::shared_ptr<BackgroundSave>> snapshot() {
     const std::lock_guard lock(mutex);
-    return flights;
+    return saves;
   }
 
   std::mutex mutex;
-  std::vector<std::shared_ptr<Flight>> flights;
+  std::vector<std::shared_ptr<BackgroundSave>> saves;
   std::atomic<bool> has_printed_an_error = false;
 };
 
@@ -67,7 +67,7 @@ void print_save_warning(const std::string& warning) {
 
 }  // namespace
 
-struct Flight::Work {
+struct BackgroundSave::Work {
   Work(const SaveTask& task, SavePlan planned, std::shared_ptr<Communicator> background)
       : background(std::move(background)),
         group(this->background ? *this->background : task.options.group.communicator()),
@@ -89,29 +89,29 @@ struct Flight::Work {
   std::optional<DeferredSignals> signals;
 };
 
-Flight::Flight(const SaveTask& task)
+BackgroundSave::BackgroundSave(const SaveTask& task)
     : group_(task.options.group), path_(task.path), absolute_path_(comparable_path(task.path)) {}
 
-Flight::~Flight() = default;
+BackgroundSave::~BackgroundSave() = default;
 
-std::shared_ptr<Flight> Flight::start(const SaveTask& task, SavePlan plan,
-                                      std::shared_ptr<Communicator> background,
-                                      const Stopwatch& stopwatch) {
+std::shared_ptr<BackgroundSave> BackgroundSave::start(const SaveTask& task, SavePlan plan,
+                                                      std::shared_ptr<Communicator> background,
+                                                      const Stopwatch& stopwatch) {
   Communicator& group = task.options.group.communicator();
   static std::once_flag exit_is_watched;
   std::call_once(exit_is_watched, [] {
-    start_hdf5();  // Its exit handler must run after this one.
+    start_format_libraries();  // Their exit handlers must run after this one.
     on_exit([](int status, void*) { finish_all(status == 0); }, nullptr);
   });
   if (group.size() > 1) group.channel().before_finalize([] { finish_all(true); });
 
   if (background) background->set_timeout(group.timeout());
-  std::shared_ptr<Flight> flight(new Flight(task));
-  flight->work_ = std::make_unique<Work>(task, std::move(plan), std::move(background));
-  Work& work = *flight->work_;
+  std::shared_ptr<BackgroundSave> save(new BackgroundSave(task));
+  save->work_ = std::make_unique<Work>(task, std::move(plan), std::move(background));
+  Work& work = *save->work_;
   if (work.background) {
     work.signals.emplace(DeferredSignals::Work::finishes);
-    const auto save = [&self = *flight, &work, stopwatch, stall = stopwatch.seconds()] {
+    const auto write = [&self = *save, &work, stopwatch, stall = stopwatch.seconds()] {
       DeferredSignals::never_stop_this_thread();
       try {
         self.report_ = work.write.run();
@@ -127,55 +127,56 @@ std::shared_ptr<Flight> Flight::start(const SaveTask& task, SavePlan plan,
       }
       work.signals.reset();
     };
-    flight->saving_ = std::async(std::launch::async, save);
+    save->saving_ = std::async(std::launch::async, write);
   } else {
-    SaveReport& report = flight->report_ = work.write.run();
+    SaveReport& report = save->report_ = work.write.run();
     report.seconds = report.stall_seconds = stopwatch.seconds();
     report.warnings.emplace_back(
         "the save did not run in the background: MPI was started without MPI_THREAD_MULTIPLE, and "
         "the ranks cannot reach each other over TCP by their host names or SHARDWRIGHT_HOST");
     std::promise<void> finished;
     finished.set_value();
-    flight->saving_ = finished.get_future();
+    save->saving_ = finished.get_future();
   }
-  const std::lock_guard lock(Untold::all().mutex);
-  return Untold::all().flights.emplace_back(std::move(flight));
+  const std::lock_guard lock(Unreported::all().mutex);
+  return Unreported::all().saves.emplace_back(std::move(save));
 }
 
-void Flight::log_warnings(Logger logger) {
+void BackgroundSave::log_warnings(Logger logger) {
   if (group_.rank() != 0 || has_logged_.exchange(true)) return;
   for (const std::string& warning : report_.warnings) logger(warning);
 }
 
-void Flight::land() {
+void BackgroundSave::join() {
   if (process_ != getpid())
     fail<UsageError>("only the process that started a save can wait for it");
   saving_.wait();
   const std::lock_guard lock(mutex_);
   work_.reset();
-  if (const Logger logger = flight_logger) log_warnings(logger);
+  if (const Logger logger = warning_logger) log_warnings(logger);
 }
 
-bool Flight::done() {
+bool BackgroundSave::done() {
   const bool is_busy = saving_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   if (group_.communicator().any("asking after a save", is_busy)) return false;
-  land();
+  join();
   return true;
 }
 
-SaveReport Flight::wait() {
-  land();
+SaveReport BackgroundSave::wait() {
+  join();
   has_logged_ = true;
   {
-    const std::lock_guard lock(Untold::all().mutex);
-    std::erase_if(Untold::all().flights, [this](const auto& other) { return other.get() == this; });
+    const std::lock_guard lock(Unreported::all().mutex);
+    std::erase_if(Unreported::all().saves,
+                  [this](const auto& other) { return other.get() == this; });
   }
   if (failure_) failure_->raise();
   return report_;
 }
 
-void Flight::finish_unasked() {
-  land();
+void BackgroundSave::finish_unasked() {
+  join();
   log_warnings(print_save_warning);
   try {
     wait();
@@ -187,51 +188,52 @@ void Flight::finish_unasked() {
 }
 
 // A process that saves alone passes a new group each time.
-bool Flight::has_ranks_of(const Group& group) const {
+bool BackgroundSave::has_ranks_of(const Group& group) const {
   return &group.communicator() == &group_.communicator() ||
          (group.size() == 1 && group_.size() == 1);
 }
 
 // Another group's error is left for that group, whose ranks must all get it in the same call.
-void Flight::finish_where(const Group& group, const std::function<bool(const Flight&)>& test) {
-  for (const std::shared_ptr<Flight>& flight : Untold::all().snapshot()) {
-    if (test(*flight)) flight->has_ranks_of(group) ? flight->finish_unasked() : flight->land();
+void BackgroundSave::finish_where(const Group& group,
+                                  const std::function<bool(const BackgroundSave&)>& test) {
+  for (const std::shared_ptr<BackgroundSave>& save : Unreported::all().snapshot()) {
+    if (test(*save)) save->has_ranks_of(group) ? save->finish_unasked() : save->join();
   }
 }
 
-void Flight::finish_saves_to(const Group& group, const std::string& path) {
-  finish_where(group, [&](const Flight& flight) {
+void BackgroundSave::finish_saves_to(const Group& group, const std::string& path) {
+  finish_where(group, [&](const BackgroundSave& save) {
     const std::string place = comparable_path(path);
-    return flight.absolute_path_ == place || parent_directory(flight.absolute_path_) == place;
+    return save.absolute_path_ == place || parent_directory(save.absolute_path_) == place;
   });
 }
 
-void Flight::finish_pending(const Group& group, const std::string& path) {
-  finish_where(group, [&](const Flight& flight) {
-    return flight.has_ranks_of(group) &&
-           (group.size() > 1 || flight.thread_ == std::this_thread::get_id());
+void BackgroundSave::finish_pending(const Group& group, const std::string& path) {
+  finish_where(group, [&](const BackgroundSave& save) {
+    return save.has_ranks_of(group) &&
+           (group.size() > 1 || save.thread_ == std::this_thread::get_id());
   });
   finish_saves_to(group, is_step_path(path) ? parent_directory(path) : path);
 }
 
-void Flight::await_all() {
-  for (const std::shared_ptr<Flight>& flight : Untold::all().snapshot()) {
+void BackgroundSave::await_all() {
+  for (const std::shared_ptr<BackgroundSave>& save : Unreported::all().snapshot()) {
     try {
-      flight->finish_unasked();
+      save->finish_unasked();
     } catch (const Error& error) {
       print_save_error(error.what());
-      Untold::all().has_printed_an_error = true;
+      Unreported::all().has_printed_an_error = true;
     }
   }
 }
 
-void Flight::finish_all(bool is_orderly) {
+void BackgroundSave::finish_all(bool is_orderly) {
   await_all();
-  if (!Untold::all().has_printed_an_error || !is_orderly) return;
+  if (!Unreported::all().has_printed_an_error || !is_orderly) return;
   std::fflush(nullptr);
   std::_Exit(kFatalStatus);
 }
 
-void Flight::log_warnings_with(Logger logger) { flight_logger = logger; }
+void BackgroundSave::log_warnings_with(Logger logger) { warning_logger = logger; }
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-#include "runtime/group/stall_watch.h"
+#include "runtime/group/waiting/stall_watch.h"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/group/outcome.h"
+#include "runtime/group/transport/outcome.h"
 
 namespace shardwright {
 

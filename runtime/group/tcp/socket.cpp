@@ -1,4 +1,4 @@
-#include "runtime/group/socket.h"
+#include "runtime/group/tcp/socket.h"
 
 #include <netdb.h>
 #include <netinet/tcp.h>

@@ -11,17 +11,17 @@
 namespace shardwright {
 
 /// The part of an asynchronous save that follows the copy. A thread writes and commits, and needs
-/// no further call. A flight lives at least until somebody has had its outcome; failing that, the
+/// no further call. It lives at least until somebody has been given its outcome; failing that, the
 /// end of the process or of MPI waits for it. Any thread may wait.
-class Flight {
+class BackgroundSave {
  public:
   using Logger = void (*)(const std::string& warning);
 
   /// Collective. The thread works on `background`. Without that, the save is done on return.
-  static std::shared_ptr<Flight> start(const SaveTask& task, SavePlan plan,
-                                       std::shared_ptr<Communicator> background,
-                                       const Stopwatch& stopwatch);
-  ~Flight();
+  static std::shared_ptr<BackgroundSave> start(const SaveTask& task, SavePlan plan,
+                                               std::shared_ptr<Communicator> background,
+                                               const Stopwatch& stopwatch);
+  ~BackgroundSave();
 
   /// Collective.
   bool done();
@@ -48,10 +48,11 @@ class Flight {
  private:
   struct Work;
 
-  explicit Flight(const SaveTask& task);
-  static void finish_where(const Group& group, const std::function<bool(const Flight&)>& test);
+  explicit BackgroundSave(const SaveTask& task);
+  static void finish_where(const Group& group,
+                           const std::function<bool(const BackgroundSave&)>& test);
   bool has_ranks_of(const Group& group) const;
-  void land();
+  void join();
   /// wait() for a caller who did not ask after this save: an error says which save it is of.
   void finish_unasked();
   void log_warnings(Logger logger);
@@ -66,7 +67,7 @@ class Flight {
   std::optional<Outcome> failure_;
   std::atomic<bool> has_logged_ = false;
   std::mutex mutex_;
-  /// Null once it has landed.
+  /// Null once the thread has been joined.
   std::unique_ptr<Work> work_;
   /// Comes last, since destroying it waits for the thread.
   std::shared_future<void> saving_;
