@@ -1,3 +1,6 @@
+// testing/ is the kit for GoogleTest programs on several ranks. It may use all of the runtime.
+// Start here: every rank runs each test, rank_listener.h reports its progress, and referee.h ends
+// the run, naming the rank, if the ranks drift apart or one hangs.
 #include <unistd.h>
 
 #include <cstdio>

@@ -19,7 +19,8 @@ void simplify(Piece& piece) {
   simplify_axes(piece.axes, size_of(piece.conversion.stored()), size_of(piece.conversion.result()));
 }
 
-// Where elements repeat, the bytes that they span are fewer than their own.
+// A broadcast tensor repeats its elements. Then the stored bytes cross the bus as they are, once,
+// and the GPU does the repeating.
 Relay smallest_relay(const Piece& piece) {
   Relay relay(piece);
   const std::int64_t span = source_span(piece.axes, size_of(piece.conversion.stored()));

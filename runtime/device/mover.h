@@ -1,5 +1,9 @@
 #pragma once
 
+// runtime/device/ copies and casts strided memory, on the host and on GPUs. It may use shard/, and
+// knows no file and no rank. Start with Mover, below. It has host/ do the CPU's loops, and reaches
+// CUDA only through driver.h, which the module in cuda/ implements.
+
 #include <array>
 #include <functional>
 #include <map>
@@ -12,7 +16,7 @@ namespace shardwright {
 /// One thread's means of copying pieces, whether their ends are on the host or on GPUs. Elements
 /// cross the bus back to back, through two slabs in turn, so that one is filled while the other is
 /// on its way. The GPU scatters, and makes the casts that cannot overflow. Copies to a GPU have
-/// landed only after finish().
+/// arrived only after finish().
 class Mover {
  public:
   explicit Mover(std::int64_t slab_size) : slab_size_(slab_size) {}
@@ -29,6 +33,7 @@ class Mover {
   void finish();
 
  private:
+  /// The two slabs for one GPU, which of them is being filled, and how far.
   struct Lane {
     std::array<std::shared_ptr<Slab>, 2> slabs;
     std::size_t turn = 0;

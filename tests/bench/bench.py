@@ -17,6 +17,7 @@ import profiling
 import read_modes
 import saves
 import scale
+import slow_storage
 import variations
 from programs import program, run
 from runs import print_table, spread
@@ -25,6 +26,7 @@ from workloads import Workload
 NAMES = [
     *(row.name for row in loads.ROWS),
     *variations.ROWS,
+    *slow_storage.ROWS,
     *(row.name for row in read_modes.ROWS),
     *conversions.WORKLOADS,
     *saves.ROWS,
@@ -97,13 +99,14 @@ def main(arguments: Sequence[str]) -> None:
     for is_slow in (False, True):
         some = [(name, workload(row.workload)) for name, row in varied if row.is_slow == is_slow]
         print_table([variations.measure(*item, rounds) for item in some])
+    dense = workload("dense")
+    print_table([slow_storage.measure(n, dense, rounds) for n in slow_storage.ROWS if n in chosen])
     modes = [row for row in read_modes.ROWS if row.name in chosen]
     print_table([read_modes.measure(row, workload(row.workload), rounds) for row in modes])
     converted = [item for item in conversions.WORKLOADS.items() if item[0] in chosen]
     print_table([conversions.measure(name, workload(of), rounds, peers) for name, of in converted])
     saved = [item for item in saves.ROWS.items() if item[0] in chosen]
     print_table([saves.measure(name, workload(row.workload), rounds, peers) for name, row in saved])
-    dense = workload("dense")
     print_table([profiling.measure(n, dense, rounds) for n in profiling.ROWS if n in chosen])
     busy = [name for name in busy_cores.ROWS if name in chosen]
     print_table([busy_cores.measure(name, options.scratch, options.scale, rounds) for name in busy])

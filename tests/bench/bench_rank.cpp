@@ -3,7 +3,9 @@
 
 #include <iostream>
 
+#include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/load/load.h"
+#include "runtime/jobs/verify/verify.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/slow_files.h"
 
@@ -67,7 +69,23 @@ Json time_load(const Json& request, const Group& group) {
 
 Json time_convert(const Json& request, const Group& group) {
   const ConvertOptions options{.output = {.group = group, .sync = request.at("sync")}};
-  return measure(group, [&] { convert(request.at("path"), request.at("out"), options); });
+  SlowFiles slow(std::chrono::microseconds(request.value("latency_us", 0)));
+  Store& files = request.contains("latency_us") ? slow : posix_store();
+  Json result = measure(
+      group, [&] { convert_checkpoint(files, request.at("path"), request.at("out"), options); });
+  result["calls"] = slow.calls.load();
+  return result;
+}
+
+Json time_verify(const Json& request, const Group& group) {
+  SlowFiles slow(std::chrono::microseconds(request.value("latency_us", 0)));
+  Store& files = request.contains("latency_us") ? slow : posix_store();
+  VerifyReport report;
+  Json result =
+      measure(group, [&] { report = verify_checkpoint(files, request.at("path"), {group}); });
+  if (!report.problems.empty()) throw FormatError(report.problems[0]);
+  result["calls"] = slow.calls.load();
+  return result;
 }
 
 /// Loads the workload, untimed, and saves it in the way that "how" names.
@@ -102,6 +120,7 @@ Json time_operation(const Json& request) {
   if (operation == "bare_read") return time_bare_read(request, group);
   if (operation == "save") return time_save(request, group);
   if (operation == "convert") return time_convert(request, group);
+  if (operation == "verify") return time_verify(request, group);
   if (operation == "bare_copy") return time_bare_copy(request, group);
   if (operation == "simulate_plan") return simulate_plan(request);
   if (operation == "nothing") return measure(group, [] {});

@@ -27,6 +27,26 @@ class SlowFiles final : public ForwardingStore {
     return std::make_unique<SlowFile>(ForwardingStore::open(path), *this);
   }
 
+  PathStatus examine(const std::string& path) override { return waited().examine(path); }
+  std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
+    return std::make_unique<SlowOutput>(waited().create(path, size), *this);
+  }
+  std::unique_ptr<OutputFile> reopen(const std::string& path) override {
+    return std::make_unique<SlowOutput>(waited().reopen(path), *this);
+  }
+  void make_directories(const std::string& path) override { waited().make_directories(path); }
+  void rename(const std::string& from, const std::string& to, bool replace) override {
+    waited().rename(from, to, replace);
+  }
+  Permissions permissions(const std::string& path) override { return waited().permissions(path); }
+  void set_permissions(const std::string& path, const Permissions& permissions) override {
+    waited().set_permissions(path, permissions);
+  }
+  Mount mount_of(const std::string& path) override { return waited().mount_of(path); }
+  Lock lock(const std::string& path) override { return waited().lock(path); }
+  void remove(const std::string& path) override { waited().remove(path); }
+  void sync_directory(const std::string& path) override { waited().sync_directory(path); }
+
   std::atomic<int> calls = 0;
   std::atomic<int> opens = 0;
   std::atomic<int> reads = 0;
@@ -54,6 +74,32 @@ class SlowFiles final : public ForwardingStore {
     SlowFiles& files_;
   };
 
+  class SlowOutput final : public OutputFile {
+   public:
+    SlowOutput(std::unique_ptr<OutputFile> file, SlowFiles& files)
+        : file_(std::move(file)), files_(files) {}
+    void write(std::int64_t offset, std::span<const std::byte> bytes) override {
+      waited().write(offset, bytes);
+    }
+    void start_sync(std::int64_t offset, std::int64_t size) override {
+      waited().start_sync(offset, size);
+    }
+    void finish(bool sync) override { waited().finish(sync); }
+
+   private:
+    OutputFile& waited() {
+      files_.wait();
+      return *file_;
+    }
+
+    std::unique_ptr<OutputFile> file_;
+    SlowFiles& files_;
+  };
+
+  Store& waited() {
+    wait();
+    return posix_store();
+  }
   void wait() {
     ++calls;
     std::this_thread::sleep_for(latency_);

@@ -90,6 +90,14 @@ def test_the_variations_load_what_pytorch_makes_of_the_tensors(scratch, capsys):
     assert int(cells_of(output, "dense-native-columns-slow")[0][-1]) > 4
 
 
+def test_slow_storage_delays_writes_as_well_as_reads(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "*-convert-dcp-*", "*-verify-dcp-*"])
+    output = capsys.readouterr().out
+    [converted] = cells_of(output, "dense-convert-dcp-torch-slow")
+    [verified] = cells_of(output, "dense-verify-dcp-slow")
+    assert int(converted[-1]) > int(verified[-1]) > 4
+
+
 def test_the_trainer_runs_beside_busy_loops_and_leaves_nothing(tmp_path, capsys):
     bench.main([str(tmp_path), *SMALL, "--rows", "busy-4"])
     [cells] = cells_of(capsys.readouterr().out, "busy-4")

@@ -15,7 +15,7 @@ class Row:
     by: str = "rows"
     variant: str = "plain"
     baseline: str = "plain"
-    # The baseline then goes through the same door, which maps nothing, with no wait.
+    # The baseline then goes through the same store, which maps nothing, with no wait.
     is_slow: bool = False
 
 
@@ -36,8 +36,8 @@ ROWS = {
 
 def time_one(row: Row, workload: Workload, is_varied: bool) -> Run:
     target = replace(workload, variant=row.variant if is_varied else row.baseline)
-    door = {"latency_us": 2000 * is_varied} if row.is_slow else {}
-    return time_load(target, row.format, row.by, LOAD_RANKS, "auto", **door)
+    latency = {"latency_us": 2000 * is_varied} if row.is_slow else {}
+    return time_load(target, row.format, row.by, LOAD_RANKS, "auto", **latency)
 
 
 def measure(name: str, workload: Workload, rounds: int) -> dict[str, str]:

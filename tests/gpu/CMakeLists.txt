@@ -12,7 +12,7 @@ target_compile_options(gpu_tests PRIVATE -O0)
 add_gpu_suite(2 *TransportSuite*:*LargeMessages*:Nccl.*:ThroughNccl.*)
 add_gpu_suite(3 -OneGpu*:*LargeMessages*:*CannotBeAborted*:Timeout.*)
 
-# Without NCCL, that is MPI's turn at the transport suite and no more.
+# Without NCCL, that is MPI's and TCP's turns at the transport suite and no more.
 if(NOT TARGET shardwright_nccl)
   return()
 endif()

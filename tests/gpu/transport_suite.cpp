@@ -1,5 +1,7 @@
-// One suite for every transport. MPI's turn is here, and NCCL's in nccl_test.cpp.
+// One suite for every transport. MPI's and TCP's turns are here, and NCCL's in nccl_test.cpp.
+#include <shardwright/error.h>
 #include "runtime/group/communicator.h"
+#include "runtime/group/tcp/socket_channel.h"
 #include "tests/gpu/support.h"
 
 namespace shardwright::test {
@@ -100,6 +102,11 @@ void expect_sums(const Link& link, T step) {
 
 TEST_P(TransportSuite, SumsEveryDtype) {
   const Link link = GetParam()();
+  // Only DataParallel sums, and it runs under MPI.
+  if (dynamic_cast<SocketChannel*>(link.transport.get()) != nullptr) {
+    EXPECT_THROW(link.transport->all_reduce({}, DType::float32), UsageError);
+    return;
+  }
   expect_sums<float>(link, 0.25F);
   expect_sums<double>(link, 0x1p-30);
   expect_sums<std::int32_t>(link, 1001);
@@ -143,6 +150,18 @@ Link mpi_link() {
   return {Device(), {group, &group->communicator().channel()}};
 }
 
+Link tcp_link() {
+  Communicator& world = Group::world().communicator();
+  const std::shared_ptr<SocketChannel> channel = SocketChannel::listen(/*is_local=*/true);
+  const auto own_address = [&] {
+    return SocketAddress{"127.0.0.1", channel->port(), channel->secret()};
+  };
+  channel->join(world.rank(), world.all_gather("connecting", own_address), nullptr);
+  return {Device(), channel};
+}
+
+INSTANTIATE_TEST_SUITE_P(Tcp, TransportSuite, ::testing::Values(tcp_link));
+INSTANTIATE_TEST_SUITE_P(Tcp, LargeMessages, ::testing::Values(tcp_link));
 INSTANTIATE_TEST_SUITE_P(Mpi, TransportSuite, ::testing::Values(mpi_link));
 INSTANTIATE_TEST_SUITE_P(Mpi, LargeMessages, ::testing::Values(mpi_link));
 

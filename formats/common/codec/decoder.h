@@ -1,5 +1,9 @@
 #pragma once
 
+// formats/common/codec/ decodes compressed and filtered ranges of files: deflate, zstd, and HDF5's
+// shuffle and checksum. It may use shard/. Start with Decoder, below, which gives random access on
+// top of a Decompressor's single pass.
+
 #include <memory>
 
 #include "shard/piece.h"

@@ -1,5 +1,9 @@
 #pragma once
 
+// formats/common/zip/ reads and lays out zip archives, such as torch.save's and NumPy's. It may use
+// codec/. It deals in offsets only, so that a rank can read or write its part of a record without
+// the rest. Start with ZipReader, below.
+
 #include <span>
 #include <string>
 #include <string_view>

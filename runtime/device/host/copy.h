@@ -1,5 +1,9 @@
 #pragma once
 
+// runtime/device/host/ has the CPU's inner loops, which every loaded byte passes through. It may
+// use shard/. Start with copy_elements(), below: it chooses between a plain copy, a cast (cast.h)
+// and a transposition (transpose.h).
+
 #include <span>
 
 #include "runtime/device/host/cpu.h"

@@ -1,5 +1,10 @@
 #pragma once
 
+// runtime/group/tcp/ connects ranks that have no MPI, as under torchrun, or whose MPI takes calls
+// from one thread only. It may use transport/. Start with SocketChannel, below. A pair of ranks has
+// a connection for each direction and for each of messages and payload, so that a large transfer
+// never holds up a heartbeat.
+
 #include <vector>
 
 #include "runtime/group/transport/channel.h"

@@ -1,5 +1,9 @@
 #pragma once
 
+// runtime/group/transport/ says what a group needs of MPI, TCP or NCCL. It may use shard/. A
+// Transport, below, moves payload. A Channel (channel.h) also carries the messages by which ranks
+// keep in step, which are Outcomes (outcome.h).
+
 #include <memory>
 #include <span>
 #include <string>

@@ -1,5 +1,10 @@
 #pragma once
 
+// runtime/group/waiting/ has what a rank needs while it works or waits for others: how to poll
+// (backoff.h), a clock for deadlines (awake_clock.h), progress to show (progress.h), signals that
+// must wait for a commit (deferred_signals.h), and the last resort against a hang, below. It may
+// use transport/.
+
 #include <atomic>
 #include <chrono>
 #include <memory>

@@ -1,5 +1,9 @@
 #pragma once
 
+// runtime/jobs/load/ fills a target from a checkpoint. It may use all below jobs/, and the jobs
+// that open and save. Start with load_catalog(): it opens the checkpoint, applies the policy,
+// matches names, has the ranks agree that nothing is amiss, and only then writes to the target.
+
 #include <shardwright/checkpoint.h>
 
 #include "formats/store/stores.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// runtime/jobs/torch_writer/ writes a torch.save file from tensors that arrive one at a time, on
+// one rank. It may use the engine and formats/torch/. Start with torch_writer.cpp.
+
 #include <map>
 
 #include "formats/torch/archive_writer.h"

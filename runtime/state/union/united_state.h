@@ -1,5 +1,9 @@
 #pragma once
 
+// runtime/state/union/ makes one state of the parts that the ranks hold: one tree, and for each
+// element one rank that stands for it. Saves, resharding and comparisons of live states begin so.
+// It may use names/, group/ and the engine. Start with UnitedState, below.
+
 #include "runtime/engine/job.h"
 #include "runtime/state/union/rank_state.h"
 #include "runtime/state/union/union_cache.h"

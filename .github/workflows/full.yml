@@ -1,0 +1,24 @@
+name: Full checks
+on:
+  schedule:
+    - cron: "17 3 * * 0"
+  workflow_dispatch:
+permissions:
+  contents: read
+jobs:
+  full:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        # All of .ci/full but s3fs, which needs FUSE and an S3 server.
+        part: [address, thread, kills, workers, huge, packaging, bench, docs, fuzz]
+    container:
+      image: debian:12
+      # MPI's ranks talk through shared memory.
+      options: --shm-size=2g
+    timeout-minutes: 180
+    steps:
+      - run: apt-get update -qq && apt-get install -y -qq --no-install-recommends git ca-certificates
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE" && bash .ci/full ${{ matrix.part }}
