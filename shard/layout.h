@@ -29,6 +29,8 @@ struct Region {
   Checksum checksum;
   /// Where the engine writes the CRC-32 of the whole region, once all ranks have done their parts.
   std::vector<std::int64_t> crc_offsets;
+  /// That CRC continues from this one, of a header just before the region.
+  std::uint32_t crc_before = 0;
 };
 
 /// Bytes that a format makes itself, such as a header.

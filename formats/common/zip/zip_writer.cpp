@@ -18,6 +18,7 @@ constexpr std::int64_t kOverflow = 0xffffffff;
 constexpr std::int64_t kLocalCrcOffset = 14;
 constexpr std::int64_t kCentralCrcOffset = 16;
 constexpr std::uint16_t kZip64Version = 45;
+constexpr std::uint16_t kNameIsUtf8 = 1 << 11;
 constexpr std::uint16_t kFirstOfJanuary1980 = 0x21;
 
 template <class T>
@@ -41,8 +42,10 @@ std::string zip64_extra(std::initializer_list<std::int64_t> values) {
 // From the version needed to the length of the extra field, as both kinds of header have them.
 std::string common_fields(std::string_view name, std::int64_t size, std::uint32_t crc,
                           std::string_view extra) {
-  return u16(kZip64Version) + u16(0) + u16(0) + u16(0) + u16(kFirstOfJanuary1980) + u32(crc) +
-         u32(size) + u32(size) + u16(std::ssize(name)) + u16(std::ssize(extra));
+  const bool is_ascii = std::ranges::all_of(name, [](unsigned char byte) { return byte < 0x80; });
+  return u16(kZip64Version) + u16(is_ascii ? 0 : kNameIsUtf8) + u16(0) + u16(0) +
+         u16(kFirstOfJanuary1980) + u32(crc) + u32(size) + u32(size) + u16(std::ssize(name)) +
+         u16(std::ssize(extra));
 }
 
 }  // namespace
@@ -70,12 +73,15 @@ void ZipWriter::add(const std::string& name, const ByteChain& content) {
   layout_.append(content);
 }
 
-void ZipWriter::add(const std::string& name, const Slot& slot) {
-  const std::int64_t offset = reserve(name, slot.nbytes(), 0);
+void ZipWriter::add(const std::string& name, const Slot& slot, std::string_view header) {
+  const std::uint32_t crc = crc32_of(bytes_of(header));
+  layout_.size = reserve(name, std::ssize(header) + slot.nbytes(), crc);
+  if (!header.empty()) layout_.append(header);
+  const std::int64_t offset = layout_.skip(slot.nbytes());
   if (slot.box.empty()) return;
   records_.back().region = layout_.regions.size();
   layout_.regions.push_back(
-      {offset, {slot}, {}, {begin_ + records_.back().header_offset + kLocalCrcOffset}});
+      {offset, {slot}, {}, {begin_ + records_.back().header_offset + kLocalCrcOffset}, crc});
 }
 
 void ZipWriter::finish() {

@@ -15,8 +15,9 @@ class ZipWriter {
 
   void add(const std::string& name, std::string_view content);
   void add(const std::string& name, const ByteChain& content);
-  /// A record of payload, whose checksum the engine fills in. The slot may be empty.
-  void add(const std::string& name, const Slot& slot);
+  /// A record of `header` and then payload, whose checksum the engine fills in. The slot may be
+  /// empty.
+  void add(const std::string& name, const Slot& slot, std::string_view header = {});
   /// A record whose content the caller writes, at the offset that this returns.
   std::int64_t reserve(const std::string& name, std::int64_t size, std::uint32_t crc);
   void finish();

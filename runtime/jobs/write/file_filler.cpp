@@ -55,8 +55,10 @@ void FileFiller::write(const PlaceInRegion& place, std::span<const std::byte> by
   const std::int64_t count = std::ssize(bytes);
   if (region.checksum.kind == Checksum::Kind::blocks) sum_blocks(region.checksum, offset, bytes);
   // The CRC of a whole is the exclusive or of those of its runs, each shifted past what follows it.
-  const std::uint32_t share =
-      region.crc_offsets.empty() ? 0 : crc32_join(crc32_of(bytes), 0, size - place.at - count);
+  const std::uint32_t before = place.at == 0 ? region.crc_before : 0;
+  const std::uint32_t share = region.crc_offsets.empty()
+                                  ? 0
+                                  : crc32_join(crc32_of(bytes, before), 0, size - place.at - count);
   file_.write(offset, bytes);
   if (sync_ && count >= kLeastStarted) file_.start_sync(offset, count);
   if (region.crc_offsets.empty()) return;
