@@ -28,7 +28,8 @@ const Formats& all_formats() {
     ADD_FORMATS(consolidated_formats);
     ADD_FORMATS(dcp_formats);
     ADD_FORMATS(safetensors_formats);  // Its first bytes can pass for a pickle, a zip or JSON.
-    ADD_FORMATS(torch_formats);        // It takes any zip or tar, if only to say what that is.
+    ADD_FORMATS(numpy_formats);
+    ADD_FORMATS(torch_formats);  // It takes any zip or tar, if only to say what that is.
     ADD_FORMATS(native_formats);
     ADD_FORMATS(hdf5_formats);  // It takes any HDF5 file, whatever precedes the signature.
     ADD_FORMATS(hf_formats);    // It takes any JSON.

@@ -153,7 +153,7 @@ def test_help_shows_examples(command):
         ("load snapshot.pt --memory 5", "1 MiB"),
         ("convert snapshot.pt out --dtype fp16", "float16"),
         ("convert snapshot.pt out --dtype int8", "`cast`"),
-        ("convert snapshot.pt out --to npz", "safetensors"),
+        ("convert snapshot.pt out --to gguf", "safetensors"),
         ("convert snapshot.pt out --shards 0", "--shards"),
         ("convert snapshot.pt out --like absent.pt", "absent.pt"),
     ],

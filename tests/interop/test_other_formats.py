@@ -21,13 +21,7 @@ def refusal_of(path):
     return str(error.value).removeprefix(str(path))
 
 
-def test_numpy_and_pickle(tmp_path):
-    np.save(tmp_path / "a.npy", np.ones(3))
-    np.savez(tmp_path / "b.npz", w=np.ones(3))
-    np.savez_compressed(tmp_path / "c.npz", w=np.ones(3))
-    for name in ("a.npy", "b.npz", "c.npz"):
-        message = refusal_of((tmp_path / name).rename(tmp_path / "model"))
-        assert name[1:] in message and "numpy.load" in message
+def test_a_plain_pickle(tmp_path):
     (tmp_path / "model").write_bytes(pickle.dumps({"w": np.ones(3)}))
     assert "plain Python pickle" in refusal_of(tmp_path / "model")
 

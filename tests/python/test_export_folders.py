@@ -200,7 +200,7 @@ def test_a_damaged_asset_is_refused(tmp_path, base, name, text, cause):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["x.pth.tar", "x.gguf", "x.npz", "x.ONNX"])
+@pytest.mark.parametrize("name", ["x.pth.tar", "x.gguf", "x.pkl", "x.ONNX"])
 def test_a_name_that_promises_another_format_needs_a_format(tmp_path, name):
     path, state = tmp_path / name, {"w": torch.ones(2)}
     with pytest.raises(sw.UsageError, match='format="torch"'):

@@ -25,8 +25,6 @@ struct OtherFormat {
 
 constexpr OtherFormat kGguf{"a GGUF model", "llama.cpp's gguf package"};
 constexpr OtherFormat kGgml{"a GGML model, from before GGUF", "the program that it was made for"};
-constexpr OtherFormat kNpy{"a NumPy array (.npy)", "numpy.load"};
-constexpr OtherFormat kNpz{"a NumPy archive (.npz)", "numpy.load"};
 constexpr OtherFormat kOnnx{"an ONNX model", "onnx.load"};
 constexpr OtherFormat kTfLite{"a TensorFlow Lite model", "TensorFlow's Lite interpreter"};
 constexpr OtherFormat kTfCheckpoint{"a TensorFlow checkpoint", "tf.train.load_checkpoint"};
@@ -39,8 +37,7 @@ constexpr OtherFormat kPickle{"a plain Python pickle, not a torch.save file",
                               "Python, but only if you trust it"};
 
 constexpr std::array kSignatures{std::pair{"GGUF"sv, &kGguf}, std::pair{"lmgg"sv, &kGgml},
-                                 std::pair{"fmgg"sv, &kGgml}, std::pair{"tjgg"sv, &kGgml},
-                                 std::pair{"\x93NUMPY"sv, &kNpy}};
+                                 std::pair{"fmgg"sv, &kGgml}, std::pair{"tjgg"sv, &kGgml}};
 
 constexpr std::array kCompressions{
     std::pair{"BZh"sv, "bzip2"sv},
@@ -123,14 +120,13 @@ std::string describe_other_zip(const std::vector<std::string_view>& members) {
     return fmt::format("it has {} inside; unzip it first, and give the path of what it holds",
                        list_briefly(weights));
   }
-  return any_ends_with(".npy") ? kNpz.advice() : "";
+  return {};
 }
 
 std::string describe_other_directory(const Directory& directory) {
   const std::vector<std::string>& names = directory.names;
   for (const std::string& name : names) {
     const OtherFormat* format = name.ends_with(".gguf")     ? &kGguf
-                                : name.ends_with(".npz")    ? &kNpz
                                 : name.ends_with(".tflite") ? &kTfLite
                                                             : format_named(name);
     if (format != nullptr) return format->advice();
@@ -156,7 +152,6 @@ const Extension* other_extension(std::string_view path) {
                                                                 {".nemo", always},
                                                                 {".pdparams", always},
                                                                 {".msgpack", sometimes},
-                                                                {".npz", sometimes},
                                                                 {".pickle", sometimes},
                                                                 {".pkl", sometimes},
                                                                 {".tar", sometimes},
@@ -166,7 +161,6 @@ const Extension* other_extension(std::string_view path) {
                                                                 {".hdf"},
                                                                 {".joblib"},
                                                                 {".json"},
-                                                                {".npy"},
                                                                 {".onnx"},
                                                                 {".pb"},
                                                                 {".pt2"},

@@ -58,7 +58,7 @@ bool names_checkpoint_file(std::string_view name) {
 // State that may have to be taken as mere bytes.
 bool names_opaque_file(std::string_view name) {
   return has_extension_of(name, /*is_for_any_data=*/true) ||
-         ends_with_any(name, {".pkl", ".pickle", ".npy", ".npz"}) ||
+         ends_with_any(name, {".pkl", ".pickle"}) ||
          (name.ends_with(".msgpack") && names_training_state(name));
 }
 

@@ -37,7 +37,7 @@ struct LoadOptions {
 struct SaveOptions {
   Group group;
   /// "hdf5" (the native directory), "h5", "torch", "torch-legacy", "torch-sharded", "dcp",
-  /// "safetensors" or "hf"; empty means by the path's extension.
+  /// "safetensors", "hf", "npz" or "npy"; empty means by the path's extension.
   std::string format;
   /// Whether an existing checkpoint may be replaced. It stays whole until the new one is.
   bool overwrite = false;
