@@ -87,7 +87,7 @@ PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors, int rank, Engin
   planned.read = plan.bytes_read();
   planned.reads = std::ssize(plan.reads);
   planned.files = std::ssize(files);
-  planned.extra_memory += std::min(longest * threads, engine.memory());
+  planned.extra_memory += std::min(longest * threads, engine.options().memory);
   return planned;
 }
 

@@ -30,8 +30,9 @@ EntryPtr cast_for_target(const std::string& name, const Value& source, DType dty
 
 class OpenCheckpoint {
  public:
-  // `path` is absolute, since the working directory may change before a read.
-  OpenCheckpoint(const std::string& path, const Policy& policy) {
+  // The path is absolute, since the working directory may change before a read.
+  OpenCheckpoint(nb::handle absolute_path, const Policy& policy) {
+    const std::string path = from_text(absolute_path);
     const Caller alone;
     run_without_python(alone, [&] {
       Job job(alone.group.communicator());

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "formats/registry/open/open.h"
 #include "runtime/engine/local/engine.h"
+#include "runtime/jobs/open/open_together.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -25,17 +25,6 @@ Box corner_of(const Shape& shape, bool is_last) {
   }
   return box;
 }
-
-class EnginePayloadReader final : public PayloadReader {
- public:
-  explicit EnginePayloadReader(Store& files) : files_(files) {}
-  std::vector<std::uint32_t> digests(const std::vector<Slot>& slots) override {
-    return Engine(files_, {.memory = 1 << 20}).digests(slots);
-  }
-
- private:
-  Store& files_;
-};
 
 }  // namespace
 
@@ -69,8 +58,7 @@ void read_entries(Store& files, const Catalog& catalog) {
 }
 
 void exercise(Store& files, const std::string& path) {
-  EnginePayloadReader payload(files);
-  tolerate_errors([&] { read_entries(files, open_checkpoint(files, path, payload)); });
+  tolerate_errors([&] { read_entries(files, open_alone(files, path)); });
 }
 
 }  // namespace shardwright::test

@@ -14,7 +14,7 @@ from harness import shardwright
 from test_trips import FORMATS
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("SHARDWRIGHT_HUGE"), reason="SHARDWRIGHT_HUGE is not set"
+    not os.environ.get("SHARDWRIGHT_HUGE"), reason="on demand: set SHARDWRIGHT_HUGE"
 )
 
 ROWS, COLUMNS = 4101, 2**18

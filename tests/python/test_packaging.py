@@ -14,7 +14,7 @@ import shardwright as sw
 from programs import BUILD, ROOT, run
 
 on_demand = pytest.mark.skipif(
-    os.environ.get("SHARDWRIGHT_PACKAGING") != "all", reason="SHARDWRIGHT_PACKAGING is not all"
+    os.environ.get("SHARDWRIGHT_PACKAGING") != "all", reason="on demand: .ci/full packaging"
 )
 UNOPTIMISED = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "PYTHONPATH": ""}
 RESUME = """

@@ -174,7 +174,7 @@ TEST(Streams, KeepRequestsInFlightOnSlowStorageWithOneThread) {
   const std::string out = shared_path();
   if (rank() != 0) return;
   AwaitedReads converting, verifying, comparing, filling;
-  convert_checkpoint(converting.files, source, out, {{.sync = false, .threads = 1}});
+  convert_checkpoint(converting.files, source, out, {SaveOptions{.sync = false, .threads = 1}});
   EXPECT_TRUE(converting.has_overlapped);
   EXPECT_THAT(verify_checkpoint(verifying.files, out, {.threads = 1}).problems, IsEmpty());
   EXPECT_TRUE(verifying.has_overlapped);

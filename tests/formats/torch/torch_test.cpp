@@ -7,6 +7,7 @@
 #include "formats/torch/torch_file.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
+#include "tests/formats/naive_write.h"
 #include "tests/formats/pytorch_bytes.h"
 #include "tests/support/naive_read.h"
 #include "tests/support/scratch.h"
@@ -223,6 +224,11 @@ TEST(TorchFile, AMutatedPickleIsReadInBoundsOrRefused) {
   }
   EXPECT_GT(refused, 0);
   EXPECT_LT(refused, kTries);
+}
+
+Catalog open_as_dcp(const string& directory) {
+  NaivePayloadReader payload;
+  return open_dcp({posix_store(), payload}, directory);
 }
 
 class Dcp : public testing::Test {

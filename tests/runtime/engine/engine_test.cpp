@@ -57,8 +57,9 @@ class EngineReads : public ::testing::TestWithParam<std::tuple<bool, Sum>> {
     engine.collect(*entry, box, target, pieces);
     const Plan plan = engine.prepare(std::move(pieces));
     engine.run(plan);
-    RankCost cost = engine.finish();
-    cost.bytes_unverified += engine.ledger().unsettled_bytes(1)[0];
+    std::vector<RankCost> costs{engine.finish()};
+    engine.ledger().count_unsettled(costs);
+    const RankCost cost = costs[0];
     const auto* values = reinterpret_cast<const std::int32_t*>(target.data());
     const std::int64_t step = target.strides()[1];
     wrong = 0;

@@ -143,11 +143,10 @@ TEST(Schedule, DifferentMessagesOfARoundNeverOverlapOrLeaveTheBuffer) {
 }
 
 TEST(Topology, RanksOfAHostShareItsCores) {
-  const auto place = [](std::string_view host, int first_core, int cores) {
-    BinaryWriter out;
-    out.text(host);
-    for (int core = first_core; core < first_core + cores; ++core) out.number(core);
-    return out.take();
+  const auto place = [](const char* host, int first_core, int cores) {
+    HostCores own{host};
+    for (int core = first_core; core < first_core + cores; ++core) own.cores.push_back(core);
+    return own;
   };
   std::vector<std::tuple<int, int, int>> found;
   for (const Topology& one :

@@ -12,6 +12,7 @@
 #include <map>
 
 #include "formats/common/publish/replacement.h"
+#include "formats/registry/registry.h"
 #include "formats/store/forwarding_store.h"
 #include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/save/save.h"
@@ -200,7 +201,7 @@ TEST_P(Neighbours, StayAsTheyAreWhereverAWriteStops) {
         ASSERT_TRUE(is_kill && has_failed) << error.what();
         ASSERT_THAT(error.what(), HasSubstr("To recover"));
         expect_advice_to_work(scratch, error.what());
-        clear_ended_writes(posix_store(), scratch.path("out"),
+        clear_ended_writes(all_formats(), posix_store(), scratch.path("out"),
                            posix_store().list(scratch.path("out")));
         EXPECT_EQ(version_in(scratch), 1);
       }

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "formats/common/publish/replacement.h"
+#include "formats/registry/registry.h"
 #include "runtime/checkpointer/leftovers.h"
 #include "tests/runtime/states.h"
 #include "tests/support/dice.h"
@@ -137,7 +138,7 @@ TEST(Tidying, SparesAWriteThatIsStarting) {
         hidden.remove_all(files);
       },
       [](Store& files, const std::string& folder) {
-        clear_ended_writes(files, folder, files.list(folder));
+        clear_ended_writes(all_formats(), files, folder, files.list(folder));
       });
 }
 
