@@ -1,4 +1,4 @@
-# An example to copy and change; docs/policies.md has the whole language. It takes the weights out
+# An example to copy and change; docs/reference/policies.md has the whole language. It takes the weights out
 # of a training snapshot and names them for a refactored model:
 #
 #   state_dict.module.backbone.features.0.weight  ->  blocks.0.weight

@@ -141,7 +141,6 @@ TEST(Streams, ShareTheReadsOfRanksThatWriteColumns) {
 }
 
 /// Storage that holds back reads of payload until several are waiting, or one has waited for long.
-/// The first is let through, since a job learns only from an open file that its store is slow.
 class AwaitedReads {
  public:
   AwaitedReads() {
@@ -149,10 +148,9 @@ class AwaitedReads {
     files.on_access = [this](const WatchedFiles::Access& access) {
       if (access.action != "read" || access.size < 100'000) return;
       std::unique_lock lock(mutex_);
-      if (!std::exchange(has_begun_, true)) return;
       has_overlapped = has_overlapped || ++waiting_ >= 3;
       changed_.notify_all();
-      changed_.wait_for(lock, std::chrono::seconds(5), [&] { return has_overlapped; });
+      changed_.wait_for(lock, std::chrono::milliseconds(300), [&] { return has_overlapped; });
       --waiting_;
     };
   }
@@ -163,7 +161,6 @@ class AwaitedReads {
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool has_begun_ = false;
   int waiting_ = 0;
 };
 

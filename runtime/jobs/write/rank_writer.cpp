@@ -105,10 +105,16 @@ WriteAccount RankWriter::fill_shared_files(const std::vector<std::int64_t>& size
   const std::int64_t total = std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
   std::int64_t begin = share_start(total, group_.size(), group_.rank());
   std::int64_t end = share_start(total, group_.size(), group_.rank() + 1);
+  // Ranks that each start a shard go through the source side by side, and so can share its reads.
+  // That is worth a slightly uneven split.
+  std::vector<std::int64_t> owned(group_.size());
+  for (std::size_t index = 0; index < sizes.size(); ++index)
+    owned[index % owned.size()] += sizes[index];
+  const bool is_even = std::ranges::max(owned) <= total / group_.size() / 20 * 21;
   std::vector<Share> shares;
   for (std::size_t index = 0; index < sizes.size(); ++index) {
     // An owner opens its file even with nothing to add, since it has yet to sync the headers.
-    if (holders_ == Holders::any_rank) {
+    if (holders_ == Holders::any_rank && !is_even) {
       if (owns(index) || (begin < sizes[index] && end > 0)) shares.push_back({index, begin, end});
       begin -= sizes[index];
       end -= sizes[index];

@@ -1,7 +1,7 @@
 #pragma once
 
 // For GoogleTest programs that run on several ranks. Linking shardwright::testing supplies main(),
-// which initialises and finalises MPI; docs/test-kit.md has the rest.
+// which initialises and finalises MPI; docs/reference/test-kit.md has the rest.
 
 #include <gtest/gtest.h>
 
