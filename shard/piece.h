@@ -110,6 +110,12 @@ class ByteSource {
   virtual ~ByteSource() = default;
   /// Fills `out` from `offset`, or throws.
   virtual void read(std::int64_t offset, std::span<std::byte> out) const = 0;
+
+  using Request = std::pair<std::int64_t, std::span<std::byte>>;
+  /// read() for each, at the same time where that is faster.
+  virtual void read_all(std::span<const Request> requests) const {
+    for (const auto& [offset, out] : requests) read(offset, out);
+  }
 };
 
 /// A byte range that says in its own header where its tensor lies, as a DCP item does.

@@ -125,10 +125,11 @@ void merge_into_reads(std::vector<ReadPart>& parts, const PlanLimits& limits, Pl
   for (const auto& place : order) {
     ReadPart& part = parts[std::get<2>(place)];
     const Read* last = plan.reads.empty() ? nullptr : &plan.reads.back();
-    const bool joins =
-        last != nullptr && &last->file() == part.piece.source.file.get() &&
-        part.begin - last->end <= limits.merge_gap && part.end - last->begin <= limits.read_size &&
-        (part.begin < last->end || (!stands_alone(part) && !stands_alone(last->parts.front())));
+    const bool joins = last != nullptr && &last->file() == part.piece.source.file.get() &&
+                       part.begin - last->end <= limits.merge_gap &&
+                       part.end - last->begin <= limits.read_size &&
+                       (part.begin < last->end || !limits.avoids_staging ||
+                        (!stands_alone(part) && !stands_alone(last->parts.front())));
     if (!joins) plan.reads.push_back({part.begin, part.end, {}});
     Read& read = plan.reads.back();
     read.end = std::max(read.end, part.end);

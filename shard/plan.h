@@ -44,6 +44,9 @@ struct PlanLimits {
   std::int64_t merge_gap = std::int64_t{64} << 10;
   /// Whether a column slice under one checksum reads its rows whole, so that the sums join up.
   bool whole_rows = true;
+  /// Whether a long run gets a request of its own, straight into the target. That saves a copy, but
+  /// what lies beside it then takes further requests.
+  bool avoids_staging = true;
 };
 
 /// Appends the pieces of a box, which may be empty, labelled with `name`. Throws FormatError if

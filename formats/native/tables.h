@@ -8,7 +8,8 @@
 #include "shard/byte_chain.h"
 #include "shard/piece.h"
 
-// The names and stored tables of the native format, which docs/formats/native.md specifies.
+// The names and stored tables of the native format, which docs/reference/formats/native.md
+// specifies.
 namespace shardwright::native {
 
 inline constexpr std::uint32_t kVersion = 1;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <future>
 
 #include "formats/store/paths.h"
 #include "shard/binary.h"
@@ -16,6 +17,19 @@ void File::require_range(std::int64_t offset, std::int64_t count) const {
     fail<FormatError>("{}: truncated: {} bytes are needed at offset {}, but the file has only {}",
                       printable(path()), count, offset, size());
   }
+}
+
+void File::read_all(std::span<const Request> requests) const {
+  const std::size_t threads = std::min<std::size_t>(request_limits().in_flight, requests.size());
+  if (threads <= 1) return ByteSource::read_all(requests);
+  std::vector<std::future<void>> reading;
+  for (std::size_t first = 0; first < threads; ++first) {
+    reading.push_back(std::async(std::launch::async, [=, this] {
+      for (std::size_t i = first; i < requests.size(); i += threads)
+        read(requests[i].first, requests[i].second);
+    }));
+  }
+  for (std::future<void>& one : reading) one.get();
 }
 
 std::string File::read_string(std::int64_t offset, std::int64_t count) const {

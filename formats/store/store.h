@@ -41,6 +41,7 @@ class File : public ByteSource {
   /// Throws if the open file has been cut short or written to since it was opened.
   virtual void require_unchanged() const {}
 
+  void read_all(std::span<const Request> requests) const override;
   /// Checks the range against size() before it allocates.
   std::string read_string(std::int64_t offset, std::int64_t size) const;
   /// Throws the "truncated" error unless the range lies inside the file.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <shardwright/error.h>
 #include "runtime/engine/exchange/copies.h"
 #include "runtime/engine/exchange/read_survey.h"
 #include "runtime/engine/exchange/stripe_readers.h"
@@ -20,7 +21,8 @@ constexpr std::int64_t kBatchAlignment = 64;
 
 // What a rank's streams will read.
 struct Preview {
-  /// One for each file. Keeping all would take memory in proportion to the job.
+  /// One for each file and each large frame. Keeping all would take memory in proportion to the
+  /// job.
   std::vector<Piece> pieces;
   /// The bytes that are wanted, and those of the files that they are spread over.
   std::array<std::int64_t, 2> wanted_and_spanned{};
@@ -36,7 +38,7 @@ Preview preview_of(const Job::Sources& sources, const Engine& engine) {
     const std::int64_t element = size_of(piece.conversion.stored());
     preview.wanted_and_spanned[0] += element_count(piece.axes) * element;
     preview.wanted_and_spanned[1] += source_span(piece.axes, element);
-    if (paths.insert(file->path).second) preview.pieces.push_back(piece);
+    if (paths.insert(file->path).second || has_large_frame(piece)) preview.pieces.push_back(piece);
   };
   sources([&](const BatchSource& next) {
     while (const std::optional<Batch> batch = next(std::int64_t{1} << 60)) {
@@ -54,7 +56,6 @@ Preview preview_of(const Job::Sources& sources, const Engine& engine) {
 }  // namespace
 
 bool Job::needs_lockstep(const Sources& sources) {
-  if (group_.size() == 1) return find_held != nullptr;
   Preview preview;
   const ReadSurvey all =
       survey_reads(group_, stores_, *engine_, mode_, [&]() -> const std::vector<Piece>& {
@@ -64,7 +65,12 @@ bool Job::needs_lockstep(const Sources& sources) {
     note_files(preview.pieces);
     require_equal_copies(group_, stores_, *engine_, std::exchange(files_to_compare_, {}));
   }
-  if (find_held || mode_ == ReadMode::shared) return true;
+  if (find_held || (mode_ == ReadMode::shared && group_.size() > 1)) return true;
+  try {
+    if (all.hidden.empty()) engine_->read_headers(preview.pieces);
+  } catch (const Error&) {
+    // That was only to save time. The batch that needs the header will report the fault.
+  }
   // For a file that no rank sees, the rank that needs it gets the usual error.
   const auto can_help = [&] {
     return std::ranges::any_of(all.hidden, [&](const std::string& path) {

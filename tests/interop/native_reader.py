@@ -1,4 +1,4 @@
-"""A second reader of the native format. It follows docs/formats/native.md and shares no code with
+"""A second reader of the native format. It follows docs/reference/formats/native.md and shares no code with
 the product, so it fails where the two drift apart."""
 
 import io

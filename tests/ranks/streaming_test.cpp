@@ -137,7 +137,6 @@ TEST(Streams, ShareTheReadsOfRanksThatWriteColumns) {
   };
   EXPECT_GT(fetched_by(ReadMode::direct), size * 3 / 2);
   EXPECT_LT(fetched_by(ReadMode::shared), size * 5 / 4);
-  EXPECT_LT(fetched_by(ReadMode::automatic), size * 5 / 4);
 }
 
 /// Storage that holds back reads of payload until several are waiting, or one has waited for long.

@@ -191,15 +191,27 @@ std::string_view ZipReader::fetch_boundary(std::size_t index) {
   const std::int64_t begin = begin_of(index);
   const std::int64_t size = end_of(index) - begin;
   if (tail_.holds(begin, size)) return tail_.view(begin, size);
-  if (!headers_.holds(begin, size)) {
-    std::int64_t end = begin + size;
-    for (std::size_t next = index + 1; next <= records_.size(); ++next) {
-      const std::int64_t start = begin_of(next);
-      if (start - end > kNear || start - begin > kLongestRead) break;
-      end = std::max(end, end_of(next));
+  if (headers_.holds(begin, size)) return headers_.view(begin, size);
+  // Headers lie all over the file, so many are asked for at once: slow storage then answers them
+  // together.
+  if (next_headers_.empty()) {
+    std::vector<ByteSource::Request> requests;
+    for (std::int64_t total = 0; index <= records_.size() && total < kLongestRead &&
+                                 !tail_.holds(begin_of(index), end_of(index) - begin_of(index));) {
+      const std::int64_t from = begin_of(index);
+      std::int64_t end = end_of(index);
+      while (++index <= records_.size() && begin_of(index) - end <= kNear &&
+             begin_of(index) - from <= kLongestRead)
+        end = std::max(end, end_of(index));
+      next_headers_.push_back({from, std::string(end - from, '\0')});
+      requests.emplace_back(from, writable_bytes_of(next_headers_.back().bytes));
+      total += end - from;
     }
-    fill(headers_, begin, end);
+    bytes_.read_all(requests);
   }
+  headers_ = std::move(next_headers_.front());
+  next_headers_.pop_front();
+  if (!headers_.holds(begin, size)) corrupt("its records overlap");
   return headers_.view(begin, size);
 }
 

@@ -4,6 +4,7 @@
 // codec/. It deals in offsets only, so that a rank can read or write its part of a record without
 // the rest. Start with ZipReader, below.
 
+#include <deque>
 #include <span>
 #include <string>
 #include <string_view>
@@ -81,6 +82,8 @@ class ZipReader {
   Window tail_;
   Window directory_;
   Window headers_;
+  /// The windows that come after `headers_`, once they have been read.
+  std::deque<Window> next_headers_;
   std::vector<ZipRecord> records_;
   bool has_checksums_ = false;
 };

@@ -53,7 +53,8 @@ Engine::Engine(Stores stores, EngineOptions options)
 
 void Engine::add_workers(std::size_t total) {
   while (workers_.size() < total)
-    workers_.push_back({ReadRunner(options_.verify, ledger_, tally_, slab_size()), {}});
+    workers_.push_back(
+        {ReadRunner(options_.verify, ledger_, tally_, block_sums_, slab_size()), {}});
 }
 
 std::int64_t Engine::slab_size() const { return std::max(read_size_, kLeastSlab); }
@@ -145,23 +146,28 @@ void Engine::open_files_of(const std::vector<Piece>& pieces) {
   overlap(files.size(), [&](std::size_t i) { files_.get(*files[i]); });
 }
 
-Plan Engine::prepare(std::vector<Piece> pieces) {
-  std::vector<Piece*> framed;
-  for (Piece& piece : pieces) {
-    use(piece.source.device);
-    use(piece.target_device);
-    if (is_large(piece.source.frame.get())) framed.push_back(&piece);
-  }
+void Engine::read_headers(const std::vector<Piece>& pieces) {
   open_files_of(pieces);
   // The pieces of one frame are neighbours, and the first finds its header for all.
-  std::vector<Piece*> firsts;
-  std::ranges::unique_copy(framed, std::back_inserter(firsts), {},
-                           [](const Piece* piece) { return piece->source.frame.get(); });
+  std::vector<const Piece*> firsts;
+  for (const Piece& piece : pieces) {
+    if (is_large(piece.source.frame.get()) &&
+        (firsts.empty() || firsts.back()->source.frame != piece.source.frame))
+      firsts.push_back(&piece);
+  }
   const auto read_header = [&](std::size_t /*worker*/, std::size_t i) {
     resolve(firsts[i]->source.frame, *firsts[i]->source.file);
   };
   for_each(firsts.size(), std::max<std::size_t>(files_.limits().in_flight, threads_), read_header,
            options_.pulse);
+}
+
+Plan Engine::prepare(std::vector<Piece> pieces) {
+  for (const Piece& piece : pieces) {
+    use(piece.source.device);
+    use(piece.target_device);
+  }
+  read_headers(pieces);
   Plan plan = plan_reads(std::move(pieces), {read_size_});
   require_ranges(plan);
   return plan;
@@ -184,7 +190,7 @@ void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Cachin
   }
 }
 
-void Engine::produce(const Batch& batch, std::int64_t read_size, Worker& worker) {
+void Engine::produce(const Batch& batch, const PlanLimits& limits, Worker& worker) {
   const std::span<std::byte> bytes = worker.buffer.take(batch.nbytes());
   std::vector<Piece> pieces;
   collect(batch, bytes.data(), pieces);
@@ -195,7 +201,7 @@ void Engine::produce(const Batch& batch, std::int64_t read_size, Worker& worker)
     if (is_plain_run(only))
       return batch.consume({only.source.memory.get() + only.offset, bytes.size()});
   }
-  const Plan plan = plan_reads(std::move(pieces), {read_size});
+  const Plan plan = plan_reads(std::move(pieces), limits);
   for (std::size_t step = 0; step < plan.steps(); ++step)
     run_step(plan, step, worker, Caching::cached);
   batch.consume(bytes);

@@ -66,7 +66,9 @@ class Engine {
   /// storage and need no buffer.
   void overlap(std::size_t count, const std::function<void(std::size_t)>& request);
 
-  /// Reads the headers of large frames, makes the plan, and checks that the files are there and
+  /// Opens the files of these pieces and reads the headers of their large frames, many at once.
+  void read_headers(const std::vector<Piece>& pieces);
+  /// Does that, makes the plan, and checks that the files are there and
   /// long enough. Touches no target.
   Plan prepare(std::vector<Piece> pieces);
   /// The same for the pieces that ranks want of one stripe of a file, reading nothing beyond it.
@@ -114,13 +116,14 @@ class Engine {
   void require_ranges(const Plan& plan);
   void run_step(const Plan& plan, std::size_t step, Worker& worker, Caching caching);
   void run_in_flight(const Plan& plan, const std::function<void()>& pulse);
-  void produce(const Batch& batch, std::int64_t read_size, Worker& worker);
+  void produce(const Batch& batch, const PlanLimits& limits, Worker& worker);
 
   EngineOptions options_;
   std::int64_t read_size_ = PlanLimits().read_size;
   OpenFiles files_;
   Ledger ledger_;
   Tally tally_;
+  BlockSumCache block_sums_;
   std::vector<Worker> workers_;
   // How many of the workers keep the cores busy: with a GPU, and now. The others are for slow
   // storage.

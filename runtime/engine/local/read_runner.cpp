@@ -17,7 +17,8 @@ namespace {
 // Below this, setting up a mapping costs more than the copy that it saves.
 constexpr std::int64_t kLeastMapped = std::int64_t{256} << 10;
 constexpr std::int64_t kSumSize = sizeof(std::uint32_t);
-constexpr std::int64_t kReadsOfSums = 32;
+constexpr std::int64_t kReadsOfSums = 256;
+constexpr std::int64_t kMostSumsAhead = 32 << 10;
 
 // Where the file has the sum of the block that holds the byte at `offset`.
 std::int64_t place_of_sum(const Checksum& checksum, std::int64_t offset) {
@@ -209,18 +210,17 @@ void ReadRunner::check_and_copy(const ReadPart& part, const Piece& piece, const 
 void ReadRunner::fetch_sums(const Checksum& checksum, const Window& window, std::int64_t begin) {
   const std::int64_t first = place_of_sum(checksum, begin);
   std::int64_t end = place_of_sum(checksum, std::min(window.end, checksum.end) - 1) + kSumSize;
-  if (first >= sums_offset_ && end <= sums_offset_ + std::ssize(sums_) * kSumSize &&
-      sums_path_ == window.file.path())
-    return;
-  // Across a network, a request costs more than the sums for the next several reads do.
-  if (!window.file.is_local())
-    end = std::min(first + (end - first) * kReadsOfSums,
-                   place_of_sum(checksum, checksum.end - 1) + kSumSize);
-  sums_path_.clear();
-  sums_.resize((end - first) / kSumSize);
-  window.file.read(first, std::as_writable_bytes(std::span(sums_)));
-  sums_path_ = window.file.path();
-  sums_offset_ = first;
+  const BlockSumCache::Table table(window.file.path(), checksum.table_offset);
+  sums_ = tables_.find(table, first, end);
+  if (sums_) return;
+  // Across a network, a request costs more than the sums for many further reads do.
+  if (!window.file.is_local()) {
+    const std::int64_t ahead = std::min((end - first) * kReadsOfSums, kMostSumsAhead);
+    end = std::min(end + ahead, place_of_sum(checksum, checksum.end - 1) + kSumSize);
+  }
+  BlockSums stretch{first, std::vector<std::uint32_t>((end - first) / kSumSize)};
+  window.file.read(first, std::as_writable_bytes(std::span(stretch.sums)));
+  tables_.keep(table, sums_ = std::make_shared<const BlockSums>(std::move(stretch)));
   tally_.bytes_read += end - first;
   ++tally_.reads;
 }
@@ -238,7 +238,8 @@ void ReadRunner::verify_blocks(const Piece& piece, const Window& window, std::in
   // Parts come in file order, so the blocks before verified_end_ that matter have passed.
   for (begin = std::max(begin, verified_end_); begin < end; begin = verified_end_) {
     verified_end_ = std::min(begin + block, checksum.end);
-    const std::uint32_t expected = sums_[(place_of_sum(checksum, begin) - sums_offset_) / kSumSize];
+    const std::uint32_t expected =
+        sums_->sums[(place_of_sum(checksum, begin) - sums_->offset) / kSumSize];
     const std::uint32_t found = block_crc(checksum.salt, begin, window.range(begin, verified_end_));
     if (found != expected) {
       ledger_.report(window.file.path(), piece.name, {begin, verified_end_, found}, expected);

@@ -7,6 +7,7 @@
 
 #include "formats/store/store.h"
 #include "runtime/device/mover.h"
+#include "runtime/engine/local/block_sums.h"
 #include "runtime/engine/local/ledger.h"
 #include "shard/plan.h"
 
@@ -36,8 +37,9 @@ struct Tally {
 /// One thread's means of running reads: it fetches the bytes, verifies them and copies them out.
 class ReadRunner {
  public:
-  ReadRunner(bool verify, Ledger& ledger, Tally& tally, std::int64_t slab_size)
-      : verify_(verify), ledger_(ledger), tally_(tally), mover_(slab_size) {}
+  ReadRunner(bool verify, Ledger& ledger, Tally& tally, BlockSumCache& tables,
+             std::int64_t slab_size)
+      : verify_(verify), ledger_(ledger), tally_(tally), tables_(tables), mover_(slab_size) {}
 
   /// `fetched` is null, or the bytes of the read if the caller has them already.
   void run(const Read& read, const File& file, Caching caching, const std::byte* fetched = nullptr);
@@ -62,12 +64,9 @@ class ReadRunner {
   bool verify_;
   Ledger& ledger_;
   Tally& tally_;
+  BlockSumCache& tables_;
   Buffer staging_;
   Mover mover_;
-  // A stretch of a block table: its file, where it starts there, and its sums.
-  std::string sums_path_;
-  std::int64_t sums_offset_ = 0;
-  std::vector<std::uint32_t> sums_;
 
   // The members from here on describe the present read. Its parts may overlap, and they see to it
   // that each byte is summed or counted once.
@@ -83,6 +82,7 @@ class ReadRunner {
   std::int64_t next_step_ = kCacheStep;
   // The table that is in use, and the blocks that have passed.
   std::int64_t sums_table_ = -1;
+  std::shared_ptr<const BlockSums> sums_;
   std::int64_t verified_end_ = 0;
 };
 

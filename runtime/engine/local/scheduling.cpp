@@ -149,13 +149,17 @@ void Engine::stream(const BatchSource& next) {
         std::min<std::int64_t>(storage.in_flight, affordable), static_cast<int>(threads_));
     const auto size = static_cast<std::int64_t>(
         std::bit_floor<std::uint64_t>(std::min(options_.memory / 2 / workers, read_size_)));
+    // On slow storage a batch takes one request, even when widened to whole checksum blocks.
+    const PlanLimits limits =
+        storage.in_flight > 1 ? PlanLimits{.read_size = size + size / 32, .avoids_staging = false}
+                              : PlanLimits{size};
     const auto take_batch = [&](std::size_t worker) {
       std::unique_lock lock(turn);
       if (!has_more || files_.limits() != storage) return false;
       const std::optional<Batch> batch = next(size);
       has_more = batch.has_value();
       lock.unlock();
-      if (batch) produce(*batch, size, workers_[worker]);
+      if (batch) produce(*batch, limits, workers_[worker]);
       return true;
     };
     for (Worker& worker : workers_) {

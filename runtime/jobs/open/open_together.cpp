@@ -39,10 +39,15 @@ class WitnessStore final : public ForwardingStore {
     // The digest depends on the order of the reads.
     RequestLimits request_limits() const override { return {}; }
     void read(std::int64_t offset, std::span<std::byte> out) const override {
-      file_->read(offset, out);
-      // A CRC alone would not do: bytes that end in their own CRC all give the same one.
-      const std::string own = digest_of({reinterpret_cast<const char*>(out.data()), out.size()});
-      digest_ = crc32_of(bytes_of(own), digest_);
+      read_all(std::array{Request(offset, out)});
+    }
+    void read_all(std::span<const Request> requests) const override {
+      file_->read_all(requests);
+      for (const auto& [offset, out] : requests) {
+        // A CRC alone would not do: bytes that end in their own CRC all give the same one.
+        const std::string own = digest_of({reinterpret_cast<const char*>(out.data()), out.size()});
+        digest_ = crc32_of(bytes_of(own), digest_);
+      }
     }
 
    private:

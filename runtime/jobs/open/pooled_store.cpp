@@ -44,6 +44,8 @@ class PooledFile final : public File {
   const std::string& path() const override { return path_; }
   std::int64_t size() const override { return size_; }
   std::uint64_t version() const override { return own_ ? own_->version() : 0; }
+  // Each read is collective.
+  RequestLimits request_limits() const override { return {}; }
 
   void read(std::int64_t offset, std::span<std::byte> out) const override {
     require_range(offset, std::ssize(out));
