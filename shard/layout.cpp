@@ -33,16 +33,14 @@ void FileLayout::place(std::int64_t offset, ByteChain chain) {
   literals.push_back({offset, {}, [shared](const ByteSink& sink) { shared->stream(sink); }});
 }
 
-void FileLayout::stream_literals(
+void Literal::stream(
     const std::function<void(std::int64_t, std::span<const std::byte>)>& write) const {
-  for (const Literal& literal : literals) {
-    std::int64_t at = literal.offset;
-    const auto sink = [&](std::string_view bytes) {
-      write(at, bytes_of(bytes));
-      at += std::ssize(bytes);
-    };
-    literal.produce ? literal.produce(sink) : sink(literal.bytes);
-  }
+  std::int64_t at = offset;
+  const auto sink = [&](std::string_view some) {
+    write(at, bytes_of(some));
+    at += std::ssize(some);
+  };
+  produce ? produce(sink) : sink(bytes);
 }
 
 std::int64_t FileLayout::skip(std::int64_t bytes) {

@@ -39,6 +39,9 @@ struct Literal {
   std::string bytes;
   /// If set, it makes the bytes instead, as they are written.
   ByteProducer produce;
+
+  /// Passes the bytes to `write(offset, bytes)`, in one or more calls.
+  void stream(const std::function<void(std::int64_t, std::span<const std::byte>)>& write) const;
 };
 
 /// Where everything goes in one output file. What nothing covers reads as zeros.
@@ -57,9 +60,6 @@ struct FileLayout {
   void place(std::int64_t offset, ByteChain chain);
   /// Leaves room at the end, and returns its offset.
   std::int64_t skip(std::int64_t bytes);
-  /// Passes the bytes of all the literals to `write(offset, bytes)`, in one or more calls for each.
-  void stream_literals(
-      const std::function<void(std::int64_t, std::span<const std::byte>)>& write) const;
 };
 
 }  // namespace shardwright

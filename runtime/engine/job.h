@@ -106,7 +106,8 @@ class Job {
  private:
   ExchangePlan plan_reads(const std::function<std::vector<Piece>()>& collect, bool compares_copies);
   bool fetch_if_anyone_asks(bool asks, std::vector<Piece> pieces);
-  bool needs_lockstep(const Sources& sources);
+  /// If not, `frames` gets the large frames that the sources will read.
+  bool needs_lockstep(const Sources& sources, std::vector<Source>& frames);
   void stream_in_lockstep(const BatchSource& next);
   void note_files(const std::vector<Piece>& pieces);
   void resolve_own(std::vector<Piece>& pieces) const;

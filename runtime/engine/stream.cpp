@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <shardwright/error.h>
 #include "runtime/engine/exchange/copies.h"
 #include "runtime/engine/exchange/read_survey.h"
 #include "runtime/engine/exchange/stripe_readers.h"
@@ -21,9 +20,10 @@ constexpr std::int64_t kBatchAlignment = 64;
 
 // What a rank's streams will read.
 struct Preview {
-  /// One for each file and each large frame. Keeping all would take memory in proportion to the
+  /// One for each file. Keeping all would take memory in proportion to the
   /// job.
   std::vector<Piece> pieces;
+  std::vector<Source> frames;
   /// The bytes that are wanted, and those of the files that they are spread over.
   std::array<std::int64_t, 2> wanted_and_spanned{};
 };
@@ -38,7 +38,8 @@ Preview preview_of(const Job::Sources& sources, const Engine& engine) {
     const std::int64_t element = size_of(piece.conversion.stored());
     preview.wanted_and_spanned[0] += element_count(piece.axes) * element;
     preview.wanted_and_spanned[1] += source_span(piece.axes, element);
-    if (paths.insert(file->path).second || has_large_frame(piece)) preview.pieces.push_back(piece);
+    if (paths.insert(file->path).second) preview.pieces.push_back(piece);
+    if (has_large_frame(piece)) preview.frames.push_back(piece.source);
   };
   sources([&](const BatchSource& next) {
     while (const std::optional<Batch> batch = next(std::int64_t{1} << 60)) {
@@ -55,7 +56,7 @@ Preview preview_of(const Job::Sources& sources, const Engine& engine) {
 
 }  // namespace
 
-bool Job::needs_lockstep(const Sources& sources) {
+bool Job::needs_lockstep(const Sources& sources, std::vector<Source>& frames) {
   Preview preview;
   const ReadSurvey all =
       survey_reads(group_, stores_, *engine_, mode_, [&]() -> const std::vector<Piece>& {
@@ -66,11 +67,8 @@ bool Job::needs_lockstep(const Sources& sources) {
     require_equal_copies(group_, stores_, *engine_, std::exchange(files_to_compare_, {}));
   }
   if (find_held || (mode_ == ReadMode::shared && group_.size() > 1)) return true;
-  try {
-    if (all.hidden.empty()) engine_->read_headers(preview.pieces);
-  } catch (const Error&) {
-    // That was only to save time. The batch that needs the header will report the fault.
-  }
+  frames = std::move(preview.frames);
+  if (all.hidden.empty()) engine_->open_files_of(preview.pieces);
   // For a file that no rank sees, the rank that needs it gets the usual error.
   const auto can_help = [&] {
     return std::ranges::any_of(all.hidden, [&](const std::string& path) {
@@ -93,9 +91,10 @@ bool Job::needs_lockstep(const Sources& sources) {
 }
 
 void Job::with_streams(const Sources& sources, const std::function<void(const Stream&)>& body) {
-  is_in_lockstep_ = needs_lockstep(sources);
+  std::vector<Source> frames;
+  is_in_lockstep_ = needs_lockstep(sources, frames);
   body([&](const BatchSource& next) {
-    is_in_lockstep_ ? stream_in_lockstep(next) : engine_->stream(next);
+    is_in_lockstep_ ? stream_in_lockstep(next) : engine_->stream(next, frames);
   });
   if (is_in_lockstep_) serve_others();
 }
@@ -124,8 +123,9 @@ void Job::stream_in_lockstep(const BatchSource& next) {
     }
     if (batches.empty()) return;
     fetch_if_anyone_asks(true, std::move(pieces));
-    engine_->overlap(batches.size(),
-                     [&](std::size_t i) { batches[i].first.consume(batches[i].second); });
+    engine_->overlap(batches.size(), [&](std::size_t i) {
+      if (const auto& [batch, bytes] = batches[i]; batch.consume) batch.consume(bytes);
+    });
   }
 }
 

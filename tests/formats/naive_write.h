@@ -62,7 +62,8 @@ inline void naive_write(const WriteRequest& request, std::string_view format = "
       receipts.push_back(layout.receipt);
       if (layout.size == 0) continue;
       const auto file = files.create(layout.path, layout.size);
-      layout.stream_literals([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
+      for (const Literal& literal : layout.literals)
+        literal.stream([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
       for (const Region& region : layout.regions) write_region(*file, region);
       file->finish(request.sync);
     }

@@ -10,7 +10,14 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import write_dcp
-from harness import assert_slices, load_error, load_slices, shardwright
+from harness import (
+    assert_same_tensors,
+    assert_slices,
+    load_error,
+    load_slices,
+    load_tensors,
+    shardwright,
+)
 from hosts import NoNamespacesError, make_hosts
 from programs import program
 
@@ -186,3 +193,30 @@ def test_a_tensor_that_dcp_stored_transposed_is_read_once(tmp_path):
     assert_slices(loaded, {"model.w": tensor})
     assert total(loaded, "bytes_read") < 1.05 * tensor.nbytes
     assert total(loaded, "bytes_unverified") == 0
+
+
+@pytest.mark.parametrize("format", INDEXES)
+def test_three_hosts_convert_verify_and_compare_what_each_sees_a_part_of(
+    saved, hosts, format, tmp_path
+):
+    path = deal(saved / format, hosts, index_on=[1])
+
+    def command(*arguments, **how):
+        return hosts.launcher((1, 1, 1))(program("shardwright"), *arguments, ranks=3, **how)
+
+    command("convert", path, tmp_path / "out.pt")
+    assert_same_tensors(load_tensors(tmp_path / "out.pt"), TENSORS)
+    command("verify", path)
+    command("diff", path, saved / format)
+    assert "model.large" in command("diff", path, saved / "like", status=1).stdout
+
+
+def test_a_conversion_refuses_hosts_whose_copies_differ(hosts, tmp_path):
+    for host, disk in enumerate(hosts.disks):
+        (disk / "step").mkdir()
+        weight = torch.zeros(100_000)
+        weight[50_000] = host == 2
+        save_file({"w": weight}, disk / "step/model.safetensors")
+    arguments = "convert", hosts.local / "step", tmp_path / "out.pt"
+    result = hosts.launcher((1, 1, 1))(program("shardwright"), *arguments, ranks=3, status=2)
+    assert "differ" in result.stderr and not (tmp_path / "out.pt").exists()

@@ -121,7 +121,8 @@ std::unique_ptr<OutputFile> create_file(Store& files, const std::string& path, s
 
 void write_file(Store& files, const FileLayout& layout, bool is_private, bool sync) {
   const auto file = create_file(files, layout.path, layout.size, is_private);
-  layout.stream_literals([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
+  for (const Literal& literal : layout.literals)
+    literal.stream([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
   file->finish(sync);
 }
 

@@ -15,6 +15,7 @@ namespace shardwright {
 enum class Caching {
   cached,     ///< It is: keep it in the cache.
   streaming,  ///< It is not: write past the cache, which saves reading each line first.
+  discarded,  ///< It never will be, so a read may leave it unwritten.
 };
 
 /// Copies and converts the elements that `axes`, of which there is at least one, describe.

@@ -14,8 +14,8 @@ namespace shardwright {
 struct Batch {
   /// They lie end to end in the buffer, each row-major.
   std::vector<Slot> slots;
-  /// Called on any thread. The bytes last for the call.
-  std::function<void(std::span<const std::byte>)> consume = [](std::span<const std::byte>) {};
+  /// Called on any thread. The bytes last for the call. Without it they are only read and verified.
+  std::function<void(std::span<const std::byte>)> consume;
 
   std::int64_t nbytes() const;
 };

@@ -146,11 +146,13 @@ void Engine::open_files_of(const std::vector<Piece>& pieces) {
   overlap(files.size(), [&](std::size_t i) { files_.get(*files[i]); });
 }
 
-void Engine::read_headers(const std::vector<Piece>& pieces) {
+Plan Engine::prepare(std::vector<Piece> pieces) {
   open_files_of(pieces);
   // The pieces of one frame are neighbours, and the first finds its header for all.
   std::vector<const Piece*> firsts;
   for (const Piece& piece : pieces) {
+    use(piece.source.device);
+    use(piece.target_device);
     if (is_large(piece.source.frame.get()) &&
         (firsts.empty() || firsts.back()->source.frame != piece.source.frame))
       firsts.push_back(&piece);
@@ -160,14 +162,6 @@ void Engine::read_headers(const std::vector<Piece>& pieces) {
   };
   for_each(firsts.size(), std::max<std::size_t>(files_.limits().in_flight, threads_), read_header,
            options_.pulse);
-}
-
-Plan Engine::prepare(std::vector<Piece> pieces) {
-  for (const Piece& piece : pieces) {
-    use(piece.source.device);
-    use(piece.target_device);
-  }
-  read_headers(pieces);
   Plan plan = plan_reads(std::move(pieces), {read_size_});
   require_ranges(plan);
   return plan;
@@ -195,16 +189,17 @@ void Engine::produce(const Batch& batch, const PlanLimits& limits, Worker& worke
   std::vector<Piece> pieces;
   collect(batch, bytes.data(), pieces);
   // Host memory that is in the right order already needs no copy.
-  if (pieces.size() == 1 && pieces[0].source.memory && pieces[0].source.device.is_host()) {
+  if (batch.consume && pieces.size() == 1 && pieces[0].source.memory &&
+      pieces[0].source.device.is_host()) {
     Piece& only = pieces[0];
     simplify_axes(only.axes, size_of(only.conversion.stored()), size_of(only.conversion.result()));
     if (is_plain_run(only))
       return batch.consume({only.source.memory.get() + only.offset, bytes.size()});
   }
   const Plan plan = plan_reads(std::move(pieces), limits);
-  for (std::size_t step = 0; step < plan.steps(); ++step)
-    run_step(plan, step, worker, Caching::cached);
-  batch.consume(bytes);
+  const Caching caching = batch.consume ? Caching::cached : Caching::discarded;
+  for (std::size_t step = 0; step < plan.steps(); ++step) run_step(plan, step, worker, caching);
+  if (batch.consume) batch.consume(bytes);
 }
 
 std::vector<std::uint32_t> Engine::digests(const std::vector<Slot>& slots) {

@@ -66,9 +66,9 @@ class Engine {
   /// storage and need no buffer.
   void overlap(std::size_t count, const std::function<void(std::size_t)>& request);
 
-  /// Opens the files of these pieces and reads the headers of their large frames, many at once.
-  void read_headers(const std::vector<Piece>& pieces);
-  /// Does that, makes the plan, and checks that the files are there and
+  /// Opens the files of these pieces, many at once.
+  void open_files_of(const std::vector<Piece>& pieces);
+  /// Reads the headers of large frames, makes the plan, and checks that the files are there and
   /// long enough. Touches no target.
   Plan prepare(std::vector<Piece> pieces);
   /// The same for the pieces that ranks want of one stripe of a file, reading nothing beyond it.
@@ -78,8 +78,9 @@ class Engine {
   /// For a caller's thread that must not call the options' `pulse`.
   void run(const Plan& plan, const std::function<void()>& pulse);
 
-  /// Reads each batch that `next` gives, and calls its consumer.
-  void stream(const BatchSource& next);
+  /// Reads each batch that `next` gives, and calls its consumer. On slow storage, further threads
+  /// meanwhile read the headers of `frames`, which the batches will need.
+  void stream(const BatchSource& next, std::span<const Source> frames = {});
   /// Of the batches that have been started. Any thread may ask.
   std::int64_t bytes_streamed() const { return tally_.bytes_streamed; }
   /// The CRC-32 of each slot's row-major bytes. Whoever compares copies of a tensor compares these.
@@ -111,7 +112,6 @@ class Engine {
                 const std::function<void()>& pulse);
   void collect(const Entry& entry, const Box& box, const Destination& destination,
                std::vector<Piece>& pieces);
-  void open_files_of(const std::vector<Piece>& pieces);
   Plan plan_reads(std::vector<Piece> pieces, PlanLimits limits);
   void require_ranges(const Plan& plan);
   void run_step(const Plan& plan, std::size_t step, Worker& worker, Caching caching);

@@ -86,6 +86,8 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching,
   if (fetched != nullptr) {
     serve_parts(read, Window(file, read, fetched), caching);
   } else if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
+    // Only touching a mapped page shows that it can be read.
+    if (caching == Caching::discarded) caching = Caching::cached;
     const MappedReadGuard guard({mapped.get(), static_cast<std::size_t>(size)});
     const auto require_sound = [&] {
       // The rest of a cut file's last page reads as zeros, with no fault.
@@ -145,8 +147,9 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Caching cac
 }
 
 void ReadRunner::serve(const ReadPart& part, const Window& window, Caching caching) {
-  mover_.fill(part.piece,
-              [&](const Piece& piece) { check_and_copy(part, piece, window, caching, false); });
+  mover_.fill(part.piece, [&](const Piece& piece) {
+    check_and_copy(part, piece, window, caching, caching == Caching::discarded);
+  });
 }
 
 void ReadRunner::close_segment(const File& file) {

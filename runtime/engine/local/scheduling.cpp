@@ -2,6 +2,9 @@
 #include <algorithm>
 #include <bit>
 #include <thread>
+#include <utility>
+
+#include <shardwright/error.h>
 
 #include "runtime/engine/local/engine.h"
 #include "shard/labels.h"
@@ -140,7 +143,17 @@ void Engine::run_in_flight(const Plan& plan, const std::function<void()>& pulse)
 // A worker holds one batch and one read for it. Slow storage gets more workers, and so smaller
 // batches. That a store is slow shows only once one of its files is open. The workers then stop,
 // and others go on from there.
-void Engine::stream(const BatchSource& next) {
+void Engine::stream(const BatchSource& next, std::span<const Source> frames) {
+  std::atomic<std::size_t> next_frame = 0;
+  const auto read_next_header = [&] {
+    const std::size_t i = next_frame++;
+    try {
+      if (i < frames.size()) resolve(frames[i].frame, *frames[i].file);
+    } catch (const Error&) {
+      // The batch that needs this header will meet the fault, and report it.
+    }
+    return i < frames.size();
+  };
   std::mutex turn;
   for (bool has_more = true; has_more;) {
     const RequestLimits storage = files_.limits();
@@ -154,6 +167,7 @@ void Engine::stream(const BatchSource& next) {
         storage.in_flight > 1 ? PlanLimits{.read_size = size + size / 32, .avoids_staging = false}
                               : PlanLimits{size};
     const auto take_batch = [&](std::size_t worker) {
+      if (std::cmp_greater_equal(worker, workers)) return read_next_header();
       std::unique_lock lock(turn);
       if (!has_more || files_.limits() != storage) return false;
       const std::optional<Batch> batch = next(size);
@@ -166,7 +180,8 @@ void Engine::stream(const BatchSource& next) {
       worker.buffer.shrink_to(size);
       worker.runner.staging().shrink_to(size);
     }
-    work(workers, take_batch, options_.pulse);
+    work(frames.empty() ? workers : std::max<std::int64_t>(workers, storage.in_flight), take_batch,
+         options_.pulse);
   }
 }
 

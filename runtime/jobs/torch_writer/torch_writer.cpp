@@ -104,7 +104,8 @@ class TorchWriter::State {
   }
 
   void flush() {
-    layout_.stream_literals([&](std::int64_t at, auto bytes) { file_->write(at, bytes); });
+    for (const Literal& literal : layout_.literals)
+      literal.stream([&](std::int64_t at, auto bytes) { file_->write(at, bytes); });
     layout_.literals.clear();
   }
 

@@ -58,7 +58,10 @@ std::unique_ptr<OutputFile> RankWriter::create(const std::string& path, std::int
 
 std::unique_ptr<OutputFile> RankWriter::start_file(const FileLayout& layout) {
   auto file = create(layout.path, layout.size);
-  layout.stream_literals([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
+  // A zip has a header before each tensor, and slow storage would take them one by one.
+  job_.engine().overlap(layout.literals.size(), [&](std::size_t i) {
+    layout.literals[i].stream([&](std::int64_t at, auto bytes) { file->write(at, bytes); });
+  });
   return file;
 }
 
@@ -98,7 +101,7 @@ void RankWriter::for_each_share(
   };
   if (holders_ == Holders::any_rank) return job_.with_streams(sources, write_all);
   // A rank's own memory needs no plan with the others.
-  write_all(std::bind_front(&Engine::stream, &job_.engine()));
+  write_all([&](const BatchSource& next) { job_.engine().stream(next); });
 }
 
 WriteAccount RankWriter::fill_shared_files(const std::vector<std::int64_t>& sizes) {
@@ -137,7 +140,8 @@ void RankWriter::write_spools(const HiddenFiles& hidden) {
   for (std::size_t index = 0; gathers_boxes() && index < writer_.file_count(); ++index) {
     if (owns(index)) continue;
     SpoolWriter spool(create(spool_path(hidden, index, group_.rank()), 0));
-    spool.add_sums(fill({index}, spool, std::bind_front(&Engine::stream, &job_.engine())));
+    spool.add_sums(
+        fill({index}, spool, [&](const BatchSource& next) { job_.engine().stream(next); }));
     spool.finish(/*sync=*/true);  // Otherwise a mount may upload it later.
   }
 }
