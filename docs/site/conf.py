@@ -1,4 +1,4 @@
-"""Sphinx's settings for the site. The pages are plain Markdown, and stay where GitHub shows them."""
+"""Sphinx's settings for the site. The pages are plain Markdown, kept where GitHub shows them."""
 
 import os
 import re

@@ -102,9 +102,17 @@ header = file.read_string(0, 8); view.source.file = shared;
     ("file", "text", "fault"),
     [
         ("shard/a.h", '\n#include "formats/store/store.h"', ":2: uses formats/store/store.h, but"),
-        ("shard/a.h", '#include "../formats/registry/registry.h"', "formats/registry comes after shard"),
+        (
+            "shard/a.h",
+            '#include "../formats/registry/registry.h"',
+            "formats/registry comes after shard",
+        ),
         ("shard/a.h", "#include <shardwright/group.h>", "include/shardwright comes after shard"),
-        ("formats/torch/a.h", '#include "formats/registry/registry.h"', "formats/registry comes after formats/*"),
+        (
+            "formats/torch/a.h",
+            '#include "formats/registry/registry.h"',
+            "formats/registry comes after formats/*",
+        ),
         ("runtime/include/shardwright/a.h", '#include "shard/piece.h"', "which is not public"),
         ("runtime/jobs/a.h", '#include "formats/native/native.h"', "belongs to one format"),
         ("runtime/checkpointer/a.h", '#include "formats/dcp/dcp.h"', "belongs to one format"),

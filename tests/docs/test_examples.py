@@ -41,7 +41,7 @@ def samples(tmp_path_factory):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_examples_of(page, samples, tmp_path):
-    """A page's folder stands for a built clone. It has the samples only if the page asks for them."""
+    """A page's folder stands for a built clone. It has the samples if the page makes them."""
     (tmp_path / "launch").symlink_to(ROOT / "launch")
     (tmp_path / "build").symlink_to(BUILD)
     if "python launch/examples/samples.py" in page.read_text():

@@ -19,7 +19,9 @@ def test_a_signalled_job_saves_a_step_and_requeues_itself(tmp_path):
     command = [STAND_INS / "sbatch", ROOT / "launch/train.sbatch", "run", str(10**9)]
     log = tmp_path / "slurm-1.out"
     log.touch()
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | LOCAL_ONLY | {"PATH": path}) as job:
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ | LOCAL_ONLY | {"PATH": path}
+    ) as job:
         deadline = time.monotonic() + TIMEOUT
         while "loss" not in log.read_text() and job.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)

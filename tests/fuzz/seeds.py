@@ -178,6 +178,17 @@ def safetensors_seeds(scratch: Path) -> Seeds:
     yield bundle_of(scratch / "dcp_safetensors")
 
 
+def numpy_seeds(scratch: Path) -> Seeds:
+    """A file's content decides its format, so any name will do that a directory is opened by."""
+    w = np.arange(6, dtype=">f4").reshape(2, 3).T
+    np.save(scratch / "a.npy", w)
+    np.savez(scratch / "b.npz", w=w, text=np.array(["a"]), empty=np.ones(0))
+    np.savez_compressed(scratch / "c.npz", w=w)
+    convert_nested(scratch, "d.npz")
+    for name in ("a.npy", "b.npz", "c.npz", "d.npz"):
+        yield bundle({"pytorch_model.bin": (scratch / name).read_bytes()})
+
+
 def hdf5_seeds(scratch: Path) -> Seeds:
     for _, content in hdf5_samples.samples():
         yield content

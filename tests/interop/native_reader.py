@@ -1,5 +1,5 @@
-"""A second reader of the native format. It follows docs/reference/formats/native.md and shares no code with
-the product, so it fails where the two drift apart."""
+"""A second reader of the native format. It follows docs/reference/formats/native.md and
+shares no code with the product, so it fails where the two drift apart."""
 
 import io
 import itertools

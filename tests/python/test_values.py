@@ -275,3 +275,14 @@ def load(_):
 list(concurrent.futures.ThreadPoolExecutor(8).map(load, range(300)))
 """
     run(sys.executable, "-c", script, cwd=tmp_path)
+
+
+def test_diff_judges_states_and_files_alike(tmp_path):
+    first = {"w": torch.ones(3), "hooks": {}}
+    second = {"w": torch.tensor([1, 1, 1.25]), "hooks": collections.OrderedDict()}
+    sw.save(first, tmp_path / "first")
+    sw.save(second, tmp_path / "second")
+    for a in (first, tmp_path / "first"):
+        for b in (second, tmp_path / "second"):
+            assert [one.name for one in sw.diff(a, b, rtol=0.1)] == ["w"]
+            assert sw.diff(a, b, atol=0.25) == []

@@ -78,7 +78,7 @@ TEST(Codec, KeepsContainers) {
 TEST(Codec, KeepsEveryMemberOfAnAggregate) {
   expect_round_trip(Nested{});
   expect_round_trip(Nested{"n",
-                           {{1, 2}, {3, 4}},
+                           Box{{1, 2}, {3, 4}},
                            {5, -6},
                            {{"c", {Colour::red, Colour::blue}}},
                            std::optional<bool>(),

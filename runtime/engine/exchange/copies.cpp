@@ -66,7 +66,8 @@ CopySums sum_own_copies(const Sightings& copied, int rank, Engine& engine) {
     const auto own = std::ranges::find(seen, rank, &Sighting::rank);
     if (own == seen.end()) continue;
     const auto file = engine.open({path, own->version});
-    const EntryPtr bytes = make_entry(DType::uint8, {file->size()}, {{file->as_source()}, 0, {1}});
+    const EntryPtr bytes =
+        make_entry(DType::uint8, {file->size()}, {Source{file->as_source()}, 0, {1}});
     std::vector<Slot> slots;
     for (Box& box : share_of_copy(file->size(), seen, own))
       slots.push_back({bytes, std::move(box)});

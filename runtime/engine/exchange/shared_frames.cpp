@@ -92,7 +92,8 @@ void resolve_frames_together(Communicator& group, Stores stores, Engine& engine,
     return answers;
   };
   for (const auto& [name, header] : group.scatter(kReadingHeaders, read_own, pass_on)) {
-    const StoredView view{{.checksum = header.checksum}, header.offset, header.strides, header.ops};
+    const StoredView view{Source{.checksum = header.checksum}, header.offset, header.strides,
+                          header.ops};
     for (Piece* piece : waiting[name]) apply_frame(*piece, view);
   }
 }

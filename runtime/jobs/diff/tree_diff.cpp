@@ -10,6 +10,7 @@
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace {
