@@ -261,7 +261,7 @@ def main(out: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run_on_gloo(Path(__file__), scratch, "--on-ranks", ranks=4)
         formats = (torch_seeds, dcp_seeds, safetensors_seeds, frameworks_seeds, hdf5_seeds)
-        for make in (*formats, tables_seeds, policy_seeds):
+        for make in (*formats, numpy_seeds, tables_seeds, policy_seeds):
             folder = out / make.__name__.removesuffix("_seeds")
             folder.mkdir(parents=True, exist_ok=True)
             for number, seed in enumerate(make(Path(scratch))):
