@@ -55,7 +55,10 @@ class StoredLayer final : public Layer {
 // A place in a compressed stream, and the decoded bytes just before it.
 class Cursor {
  public:
-  Cursor(Layer& stored, Step step) : stored_(stored), decompressor_(make_decompressor(step)) {}
+  Cursor(Layer& stored, Step step)
+      : stored_(stored),
+        decompressor_(make_decompressor(step)),
+        most_input_(step == Step::zlib ? kBlock : 8 * kBlock) {}
 
   std::int64_t begin() const { return end_ - std::ssize(window_); }
   std::int64_t end() const { return end_; }
@@ -91,7 +94,7 @@ class Cursor {
 
  private:
   void fetch(const ByteSource& file) {
-    input_.resize(std::min(kBlock, stored_.size - fetched_));
+    input_.resize(std::min(std::clamp(fetched_ / 4, kBlock, most_input_), stored_.size - fetched_));
     stored_.read(file, fetched_, input_);
     fetched_ += std::ssize(input_);
     unused_ = input_;
@@ -99,6 +102,9 @@ class Cursor {
 
   Layer& stored_;
   std::unique_ptr<Decompressor> decompressor_;
+  // Requests grow as a long stream goes on, which suits slow storage. Those of HDF5's zlib do not,
+  // since a shuffled chunk needs many cursors at once.
+  std::int64_t most_input_;
   Buffer input_;
   std::span<const std::byte> unused_;
   std::int64_t fetched_ = 0;
