@@ -15,7 +15,11 @@ include_patterns = ["*.md", "docs/**.md"]
 exclude_patterns = [".*", "build*"]
 extensions = ["autoapi.extension", "breathe", "myst_parser", "sphinx.ext.napoleon"]
 myst_heading_anchors = 4
-suppress_warnings = ["misc.highlighting_failure"]  # Output in a console block is not shell.
+suppress_warnings = [
+    "misc.highlighting_failure",  # Output in a console block is not shell.
+    "duplicate_declaration.cpp",  # Every header opens the same namespace.
+    "autoapi.python_import_resolution",  # It misses private constants that are set in a tuple.
+]
 smartquotes = False  # It would turn --overwrite into a dash and a word.
 default_role = "literal"  # Docstrings write `code` as Markdown does.
 
