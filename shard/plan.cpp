@@ -91,7 +91,19 @@ class Cutter {
       end += (checksum.block_size - (end - checksum.begin) % checksum.block_size) %
              checksum.block_size;
       end = std::min(end, checksum.end);
-    } else if (checksum.kind == Checksum::Kind::whole && limits_.whole_rows) {
+    } else if (checksum.kind == Checksum::Kind::whole && limits_.stripe > 0) {
+      const std::int64_t element = stored_size(piece);
+      // An element belongs to the stripe in which it starts.
+      const auto start_of = [&](std::int64_t stripe) {
+        const std::int64_t inside =
+            std::max<std::int64_t>(stripe * limits_.stripe - checksum.begin, 0);
+        return std::min(checksum.begin + (inside + element - 1) / element * element, checksum.end);
+      };
+      if (end - begin > element_count(piece.axes) * element) {
+        end = std::max(end, start_of(begin / limits_.stripe + 1));
+        begin = std::min(begin, start_of(begin / limits_.stripe));
+      }
+    } else if (checksum.kind == Checksum::Kind::whole) {
       const Axis& outer = piece.axes[0];
       const std::int64_t row = source_span(std::span(piece.axes).subspan(1), stored_size(piece));
       if (outer.source_stride > row) {

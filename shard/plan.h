@@ -42,8 +42,10 @@ struct PlanLimits {
   std::int64_t read_size = std::int64_t{4} << 20;
   /// Unwanted bytes up to this many are read rather than skipped with another request.
   std::int64_t merge_gap = std::int64_t{64} << 10;
-  /// Whether a column slice under one checksum reads its rows whole, so that the sums join up.
-  bool whole_rows = true;
+  /// Partial sums join up only where one read ends just as another begins. So a column slice under
+  /// one checksum reads its rows whole. Or, if the file has been cut into stripes of this size, it
+  /// reads its stripe whole.
+  std::int64_t stripe = 0;
   /// Whether a long run gets a request of its own, straight into the target. That saves a copy, but
   /// what lies beside it then takes further requests.
   bool avoids_staging = true;

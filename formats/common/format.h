@@ -130,8 +130,12 @@ struct Format {
   /// It is a model's weights with their configuration, and heeds WriteRequest::model.
   bool is_model_folder = false;
   /// Its files hold data sets and results as often as state, so content alone does not make one a
-  /// checkpoint. One that lies beside a checkpoint may also hold what no tensor can.
+  /// checkpoint. One that lies beside a checkpoint is compared as bytes, since it may hold what no
+  /// tensor can.
   bool is_for_any_data = false;
+  /// For such a format: whether a file is known to hold nothing else, or to be damaged. It is then
+  /// opened after all.
+  bool (*holds_only_tensors)(const File& file) = nullptr;
 };
 
 /// A list of formats, and the questions that are put to all of them. Code below the registry is

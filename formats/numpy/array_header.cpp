@@ -133,10 +133,10 @@ EntryPtr open_array(const ByteSource& bytes, Source source, std::int64_t offset,
   if (stored < *needed)
     fail<Malformed>("truncated: the array needs {} bytes, but has only {}", *needed, stored);
   if (stored > *needed) {
-    fail<Malformed>(
-        "{} more bytes follow the array. If several arrays were saved into one file, save them "
-        "with numpy.savez",
-        stored - *needed);
+    return make_defective_entry(dtype, shape,
+                                fmt::format("{}: {} more bytes follow the array. If several arrays "
+                                            "were saved into one file, save them with numpy.savez",
+                                            origin, stored - *needed));
   }
 
   offset += std::ssize(header);

@@ -14,6 +14,7 @@
 #include "formats/common/zip/zip_reader.h"
 #include "formats/common/zip/zip_writer.h"
 #include "formats/numpy/array_header.h"
+#include "shard/crc.h"
 
 namespace shardwright {
 namespace numpy {
@@ -29,7 +30,9 @@ struct FirstRecord {
     if (!head.starts_with(zip_fields::kLocalHeader) ||
         std::ssize(head) < zip_fields::kLocalHeaderSize)
       return;
-    BinaryReader in(head.substr(22));
+    BinaryReader in(head.substr(14));
+    crc = in.fixed<std::uint32_t>();
+    in.fixed<std::uint32_t>();  // Its compressed size.
     size = in.fixed<std::uint32_t>();
     const auto name_size = in.fixed<std::uint16_t>();
     offset = zip_fields::kLocalHeaderSize + name_size + in.fixed<std::uint16_t>();
@@ -37,6 +40,7 @@ struct FirstRecord {
   }
 
   std::string name;
+  std::uint32_t crc = 0;
   std::int64_t offset = 0;
   std::int64_t size = 0;
 };
@@ -51,7 +55,7 @@ Recognized recognize_npz(const File& file, std::string_view head) {
   return is_zip(head) && kNpz.ends(file.path()) ? Recognized::maybe : Recognized::no;
 }
 
-std::optional<Catalog> open_npy(const OpenContext& /*context*/, const File& file) try {
+std::optional<Catalog> open_npy(const File& file) try {
   const EntryPtr array =
       open_array(file, {.file = file.as_source()}, 0, file.size(), {}, printable(file.path()));
   return Catalog{StoredTensor(array), "npy"};
@@ -73,7 +77,7 @@ EntryPtr open_record(const File& file, const std::shared_ptr<const SourceFile>& 
   fail<Malformed>("{}: {}", quote(record.name), fault.what());
 }
 
-std::optional<Catalog> open_npz(const OpenContext& /*context*/, const File& file) try {
+std::optional<Catalog> open_npz(const File& file) try {
   const ZipReader zip(file, 0, file.size());
   const auto is_array = [](const ZipRecord& record) { return record.name.ends_with(kNpy.text); };
   // torch.save writes a zip under whatever name it is given.
@@ -87,13 +91,27 @@ std::optional<Catalog> open_npz(const OpenContext& /*context*/, const File& file
     arrays[name] = StoredTensor(open_record(file, source, record));
   }
   Catalog catalog{std::move(arrays), "npz"};
-  if (const FirstRecord first(read_head(file)); first.name == kAnnexName) {
-    restore_from_annex(catalog, file.read_string(first.offset, first.size),
-                       outline_of(catalog.root), file.path());
+  if (const std::int64_t unlisted = zip.records().empty() ? 0 : zip.records()[0].header_offset) {
+    const FirstRecord first(read_head(file));
+    const bool is_annex = first.name == kAnnexName && first.offset + first.size == unlisted;
+    const std::string annex = is_annex ? file.read_string(first.offset, first.size) : "";
+    if (!is_annex || crc32_of(bytes_of(annex)) != first.crc)
+      fail<Malformed>("corrupt: the {} bytes before its first array are no sound annex", unlisted);
+    restore_from_annex(catalog, annex, outline_of(catalog.root), file.path());
   }
   return catalog;
 } catch (const Malformed& fault) {
   fault.blame(file.path());
+}
+
+template <auto open>
+bool holds_only_tensors(const File& file) try {
+  const std::optional<Catalog> catalog = open(file);
+  return catalog && std::ranges::all_of(stored_tensors(catalog->root), [](const NamedEntry& array) {
+           return array.entry->defect().empty();
+         });
+} catch (const FormatError&) {
+  return true;  // Whoever opens it reports the damage.
 }
 
 // Whether a reader gets the whole catalog back from the arrays' names alone.
@@ -167,15 +185,19 @@ std::vector<Format> numpy_formats() {
   return {Format{.name = "npz",
                  .extensions = {numpy::kNpz},
                  .recognize = numpy::recognize_npz,
-                 .open_file = numpy::open_npz,
+                 .open_file = [](const OpenContext&,
+                                 const File& file) { return numpy::open_npz(file); },
                  .make_writer = numpy::make_npz_writer,
-                 .is_for_any_data = true},
+                 .is_for_any_data = true,
+                 .holds_only_tensors = numpy::holds_only_tensors<numpy::open_npz>},
           Format{.name = "npy",
                  .extensions = {numpy::kNpy},
                  .recognize = numpy::recognize_npy,
-                 .open_file = numpy::open_npy,
+                 .open_file = [](const OpenContext&,
+                                 const File& file) { return numpy::open_npy(file); },
                  .make_writer = numpy::make_npy_writer,
-                 .is_for_any_data = true}};
+                 .is_for_any_data = true,
+                 .holds_only_tensors = numpy::holds_only_tensors<numpy::open_npy>}};
 }
 
 }  // namespace shardwright

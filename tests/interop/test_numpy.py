@@ -1,6 +1,7 @@
 """.npy and .npz, against NumPy itself."""
 
 import collections
+import contextlib
 import zipfile
 
 import numpy as np
@@ -142,6 +143,41 @@ def test_no_damage_to_an_archive_gives_other_values(save, tmp_path):
         except sw.FormatError:
             refused += 1
     assert refused > len(whole) // 2
+
+
+def test_no_damage_to_the_annex_loses_a_value_in_silence(tmp_path):
+    state = {"m": {"w": torch.ones(2)}, "step": 7}
+    sw.save(state, path := tmp_path / "a.npz")
+    whole = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        annex_size = archive.infolist()[0].header_offset
+    assert annex_size > 60
+    for at in range(annex_size):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        with contextlib.suppress(sw.FormatError):
+            assert sw.diff(state, path) == []
+
+
+@pytest.mark.parametrize("name", ["optimizer.npz", "ema/model.npz", "ema.npy"])
+def test_arrays_beside_a_checkpoint_are_state(name, tmp_path):
+    for folder, value in ((tmp_path / "a", 1.0), (tmp_path / "b", 1.25)):
+        (folder / "ema").mkdir(parents=True)
+        sw.save({"w": torch.ones(2)}, folder / "model.safetensors")
+        (np.savez if name.endswith("z") else np.save)(folder / name, np.full(500, value))
+    assert name in shardwright("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
+    shardwright("diff", tmp_path / "a", tmp_path / "b", "--atol", 0.25)
+    assert name in refusal("convert", tmp_path / "a", tmp_path / "out.pt")
+    shardwright("verify", tmp_path / "a")
+    damaged = bytearray((tmp_path / "a" / name).read_bytes())
+    damaged[2000] ^= 1
+    (tmp_path / "a" / name).write_bytes(damaged if name.endswith("z") else damaged[:2000])
+    assert name in shardwright("verify", tmp_path / "a", status=1).stdout
+
+
+def test_other_data_beside_a_checkpoint_is_no_damage(tmp_path):
+    sw.save({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    np.savez(tmp_path / "rng.npz", kind="MT19937", keys=np.arange(4))
+    shardwright("verify", tmp_path)
 
 
 def test_torch_save_under_numpys_extension(tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -17,6 +18,7 @@ from harness import (
     load_slices,
     load_tensors,
     shardwright,
+    shardwright_json,
 )
 from hosts import NoNamespacesError, make_hosts
 from programs import program
@@ -109,6 +111,35 @@ def test_a_flipped_bit_in_dcp_is_caught_when_reads_are_shared(saved, tmp_path, n
     messages = load_error(damaged, ranks=3, by="columns", read="shared").split("load_slices: ")[1:]
     assert messages
     assert all(f"{file.name}: corrupt" in message for message in messages)
+
+
+PASSES = {
+    "column shards": "shard: [{match: w, dim: 1}]",
+    "transposed": "rules: [transpose: w]",
+    "in order": "rules: []",
+}
+
+
+@pytest.mark.parametrize("how", PASSES)
+@pytest.mark.parametrize("writer", ["torch", "savez", "savez_compressed", "fortran"])
+def test_a_conversion_that_shares_its_reads_verifies_all_of_them(writer, how, tmp_path):
+    """It goes over a record several times, and the sums of those passes must still join up."""
+    weight = np.random.default_rng(0).random((907, 601), "f4")
+    source, policy = tmp_path / "source.npz", tmp_path / "policy.yaml"
+    if writer == "torch":
+        torch.save({"w": torch.from_numpy(weight)}, source)
+    else:
+        getattr(np, writer, np.savez)(source, w=weight.T if writer == "fortran" else weight)
+    policy.write_text(PASSES[how])
+    options = "--policy", policy, "--shards", 4, "--read", "shared", "--memory", "1MiB", "--no-sync"
+    ranks = 2 if how == "column shards" else 3
+    report = shardwright_json("convert", source, tmp_path / "out", *options, ranks=ranks)
+    assert report["bytes_unverified"] == 0
+    damaged = bytearray(source.read_bytes())
+    damaged[len(damaged) * 2 // 3] ^= 4
+    source.write_bytes(damaged)
+    result = shardwright("convert", source, tmp_path / "bad", *options, ranks=ranks, status=2)
+    assert "corrupt" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,9 @@ std::optional<Companion::Kind> kind_of_file(const File& file, std::string_view n
     if (is_zip(head) && is_torch_script(file)) return std::nullopt;
     return checkpoint;
   }
+  if (format != nullptr && format->holds_only_tensors != nullptr &&
+      format->holds_only_tensors(file))
+    return checkpoint;
   const bool is_named_as_data = names_opaque_file(name);
   if (!is_named_as_state && !is_named_as_data) return std::nullopt;
   const bool is_known = is_named_as_data || !describe_other_file(file).empty();
@@ -204,7 +207,12 @@ class CompanionFinder {
       if (name.starts_with('.') || taken_.contains(relative)) continue;
       look_at(name, [&] {
         const PathKind kind = files_.kind(path_of(relative));
-        if (kind == PathKind::file && names_checkpoint_file(name)) add_file(folder, name, names);
+        const bool is_named_as_weights =
+            has_extension_of(name, /*is_for_any_data=*/true) &&
+            (names_training_state(name) ||
+             contains_any(name, {"model", "weights", "params", "ema."}));
+        if (kind == PathKind::file && (names_checkpoint_file(name) || is_named_as_weights))
+          add_file(folder, name, names);
         if (kind == PathKind::directory && levels > 1) look_below(relative, levels - 1);
       });
     }

@@ -96,7 +96,8 @@ class Negotiator {
         continue;
       }
       if (one->order.path.empty()) std::for_each(pieces.begin(), pieces.end(), localize);
-      engine_.prepare_stripe(std::exchange(pieces, {}), plan_.rounds[one->round].pack);
+      engine_.prepare_stripe(std::exchange(pieces, {}), limits_.stripe,
+                             plan_.rounds[one->round].pack);
     }
     placed_[group_.rank()].clear();
   }

@@ -167,8 +167,8 @@ Plan Engine::prepare(std::vector<Piece> pieces) {
   return plan;
 }
 
-void Engine::prepare_stripe(std::vector<Piece> pieces, Plan& plan) {
-  Plan stripe = plan_reads(std::move(pieces), {.read_size = read_size_, .whole_rows = false});
+void Engine::prepare_stripe(std::vector<Piece> pieces, std::int64_t stripe_size, Plan& plan) {
+  Plan stripe = plan_reads(std::move(pieces), {.read_size = read_size_, .stripe = stripe_size});
   require_ranges(stripe);
   std::move(stripe.reads.begin(), stripe.reads.end(), std::back_inserter(plan.reads));
   std::move(stripe.copies.begin(), stripe.copies.end(), std::back_inserter(plan.copies));

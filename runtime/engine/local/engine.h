@@ -73,7 +73,7 @@ class Engine {
   Plan prepare(std::vector<Piece> pieces);
   /// The same for the pieces that ranks want of one stripe of a file, reading nothing beyond it.
   /// Appends to `plan`. The devices are in use already.
-  void prepare_stripe(std::vector<Piece> pieces, Plan& plan);
+  void prepare_stripe(std::vector<Piece> pieces, std::int64_t stripe_size, Plan& plan);
   void run(const Plan& plan) { run(plan, options_.pulse); }
   /// For a caller's thread that must not call the options' `pulse`.
   void run(const Plan& plan, const std::function<void()>& pulse);

@@ -22,7 +22,10 @@ std::string sentence_for_states(const Difference& difference, std::string_view f
                                 std::string_view second) {
   using enum Difference::Kind;
   const std::string name = quote(difference.name);
-  if (difference.kind == elements) return name + " has different values";
+  if (difference.kind == elements) {
+    return fmt::format("{} has different values: {} of its elements, most by {:g} at {}", name,
+                       difference.count, difference.largest, to_string(difference.position));
+  }
   if (difference.kind == replicas) return name + " differs between its replicas";
   if (difference.kind == only_in_first || difference.kind == only_in_second)
     return fmt::format("{} is only in {}", name, difference.kind == only_in_first ? first : second);
