@@ -86,6 +86,9 @@ void ZipReader::fill(Window& window, std::int64_t begin, std::int64_t end) const
 std::string_view ZipReader::fetch(std::int64_t offset, std::int64_t size, Window& spare) const {
   if (tail_.holds(offset, size)) return tail_.view(offset, size);
   if (headers_.holds(offset, size)) return headers_.view(offset, size);
+  for (const Window& window : front_) {
+    if (window.holds(offset, size)) return window.view(offset, size);
+  }
   fill(spare, offset, offset + size);
   return spare.bytes;
 }
@@ -209,6 +212,7 @@ std::string_view ZipReader::fetch_boundary(std::size_t index) {
     }
     bytes_.read_all(requests);
   }
+  if (!headers_.bytes.empty() && front_.size() < 2) front_.push_back(std::move(headers_));
   headers_ = std::move(next_headers_.front());
   next_headers_.pop_front();
   if (!headers_.holds(begin, size)) corrupt("its records overlap");

@@ -82,6 +82,8 @@ class ZipReader {
   Window tail_;
   Window directory_;
   Window headers_;
+  /// The first two that `headers_` has been. torch.save puts its small records there.
+  std::vector<Window> front_;
   /// The windows that come after `headers_`, once they have been read.
   std::deque<Window> next_headers_;
   std::vector<ZipRecord> records_;

@@ -209,7 +209,10 @@ std::vector<std::uint32_t> Engine::digests(const std::vector<Slot>& slots) {
 }
 
 RankCost Engine::finish() {
-  files_.require_unchanged();
+  const auto files = files_.open_now();
+  for_each(
+      files.size(), files_.limits().in_flight,
+      [&](std::size_t, std::size_t i) { files[i]->require_unchanged(); }, [] {});
   ledger_.settle();
   return {tally_.bytes_needed, tally_.bytes_read, tally_.bytes_unchecked, tally_.reads,
           files_.count()};

@@ -39,9 +39,11 @@ std::shared_ptr<const File> OpenFiles::get_stored(const SourceFile& source) {
   return file;
 }
 
-void OpenFiles::require_unchanged() {
+std::vector<std::shared_ptr<const File>> OpenFiles::open_now() {
   const std::lock_guard lock(mutex_);
-  for (const Known* known : open_) known->file->require_unchanged();
+  std::vector<std::shared_ptr<const File>> files;
+  for (const Known* known : open_) files.push_back(known->file);
+  return files;
 }
 
 std::int64_t OpenFiles::count() {

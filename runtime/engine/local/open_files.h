@@ -25,8 +25,8 @@ class OpenFiles {
   /// Throws if the file is not the one that the catalog, or an earlier call, saw. An encoded source
   /// opens as a file of its decoded bytes.
   std::shared_ptr<const File> get(const SourceFile& source);
-  /// Throws if a file that is still open has changed.
-  void require_unchanged();
+  /// Those that are still open. The others were found unchanged when they were closed.
+  std::vector<std::shared_ptr<const File>> open_now();
   /// How many distinct files have been opened.
   std::int64_t count();
   /// The smallest requests, and the most of them, that any of their stores has asked for.

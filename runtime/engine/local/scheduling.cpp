@@ -1,4 +1,6 @@
 // How an engine spreads steps over its threads, within its memory.
+#include <sched.h>
+
 #include <algorithm>
 #include <bit>
 #include <thread>
@@ -62,6 +64,10 @@ void Engine::work(std::size_t threads, const Step& step, const std::function<voi
   };
   const auto loop = [&, labels = profile::thread_labels](std::size_t worker) {
     const profile::Labelled labelled(labels);
+    // There are more of these workers than cores. One that wakes up should wait its turn, so that
+    // the one that is running can finish while its bytes are in the cache.
+    const sched_param priority{};
+    if (worker >= threads_with_gpu_) sched_setscheduler(0, SCHED_BATCH, &priority);
     attempt([&] {
       while (!failed && step(worker)) {
         if (worker == 0) pulse();

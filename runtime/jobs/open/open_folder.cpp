@@ -9,6 +9,24 @@
 namespace shardwright {
 namespace {
 
+// Opening a checkpoint and finding its companions ask about the same paths several times, and on
+// slow storage each question costs a round trip. For one thread.
+class RememberingStore final : public ForwardingStore {
+ public:
+  using ForwardingStore::ForwardingStore;
+
+  PathKind kind(const std::string& path) override {
+    return kinds_.contains(path) ? kinds_[path] : kinds_[path] = ForwardingStore::kind(path);
+  }
+  std::vector<std::string> list(const std::string& path) override {
+    return names_.contains(path) ? names_[path] : names_[path] = ForwardingStore::list(path);
+  }
+
+ private:
+  std::map<std::string, PathKind> kinds_;
+  std::map<std::string, std::vector<std::string>> names_;
+};
+
 // Ranks that give different paths must not walk a folder together. The job refuses them later.
 bool is_one_directory(Communicator& group, Store& files, const std::string& path) {
   bool sees_it = false;
@@ -36,10 +54,10 @@ void drop_companion_at(Communicator& group, const std::string& path,
 OpenedFolder open_folder_together(Job& job, const std::string& path,
                                   const std::string& other_operand) {
   Communicator& group = job.group();
-  Store& files = job.stores().at(path);
+  RememberingStore files(job.stores().at(path));
   FileVersions earlier = std::exchange(job.versions, {});
   OpenedFolder folder;
-  folder.catalog = open_together(job, path);
+  folder.catalog = open_together(job, files, path);
   std::set<std::string> opened;
   for (const auto& file : job.versions) opened.insert(file.first);
   job.versions.merge(earlier);

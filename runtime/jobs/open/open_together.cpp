@@ -128,9 +128,8 @@ std::string newest_step_together(Communicator& group, Store& files, const std::s
 // Rank 0 reads a native index, and passes it on. Any other checkpoint all ranks first open on their
 // own, and compare a digest of what they read. If any fails or differs, they open it again
 // together, through a store on which every call is collective.
-Catalog open_together(Job& job, const std::string& given_path) {
+Catalog open_together(Job& job, Store& files, const std::string& given_path) {
   Communicator& group = job.group();
-  Store& files = job.stores().at(given_path);
   std::string own_path;
   const std::pair<std::string, std::string> found = group.agree(
       kOpening, [&] { return own_path = expand_path(given_path); }, Communicator::kMayDiffer,

@@ -20,6 +20,9 @@ std::string newest_step_together(Communicator& group, Store& files, const std::s
 /// Collective. open_checkpoint(), also where each rank sees only some of the files. Ranks that give
 /// one path get one catalog: it is an error if they see different contents there. Adds the files
 /// that this rank opened to the job's `versions`.
-Catalog open_together(Job& job, const std::string& path);
+Catalog open_together(Job& job, Store& files, const std::string& path);
+inline Catalog open_together(Job& job, const std::string& path) {
+  return open_together(job, job.stores().at(path), path);
+}
 
 }  // namespace shardwright

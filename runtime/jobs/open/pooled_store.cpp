@@ -67,14 +67,9 @@ class PooledFile final : public File {
 
 }  // namespace
 
-PathKind PooledStore::own_kind(const std::string& path) {
-  const auto known = own_kinds_.find(path);
-  return known != own_kinds_.end() ? known->second : own_kinds_[path] = own_.kind(path);
-}
-
 PathKind PooledStore::kind(const std::string& path) {
   const auto found = first_sighting<PathKind>(group_, path, [&]() -> Sighting<PathKind> {
-    const PathKind own = own_kind(path);
+    const PathKind own = own_.kind(path);
     return {own == PathKind::missing ? -1 : group_.rank(), own};
   });
   return found.fact;
@@ -83,7 +78,7 @@ PathKind PooledStore::kind(const std::string& path) {
 std::vector<std::string> PooledStore::list(const std::string& directory) {
   const bool is_missing = kind(directory) == PathKind::missing;
   const auto list_own = [&] {
-    if (!is_missing && own_kind(directory) == PathKind::missing) return std::set<std::string>();
+    if (!is_missing && own_.kind(directory) == PathKind::missing) return std::set<std::string>();
     const std::vector<std::string> own = own_.list(directory);
     return std::set(own.begin(), own.end());
   };
@@ -97,7 +92,7 @@ std::unique_ptr<File> PooledStore::open(const std::string& path) {
   const bool is_missing = kind(path) == PathKind::missing;
   std::unique_ptr<File> own;
   const auto found = first_sighting<std::int64_t>(group_, path, [&]() -> Sighting<std::int64_t> {
-    if (!is_missing && own_kind(path) == PathKind::missing) return {};
+    if (!is_missing && own_.kind(path) == PathKind::missing) return {};
     own = own_.open(path);
     return {group_.rank(), own->size()};
   });

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <map>
-
 #include "formats/store/forwarding_store.h"
 #include "runtime/group/communicator.h"
 
@@ -22,12 +20,8 @@ class PooledStore final : public ForwardingStore {
   std::unique_ptr<File> open(const std::string& path) override;
 
  private:
-  /// Asks once for each path, since every other call needs it too.
-  PathKind own_kind(const std::string& path);
-
   Communicator& group_;
   Store& own_;
-  std::map<std::string, PathKind> own_kinds_;
 };
 
 }  // namespace shardwright
