@@ -93,15 +93,21 @@ class Cutter {
       end = std::min(end, checksum.end);
     } else if (checksum.kind == Checksum::Kind::whole && limits_.stripe > 0) {
       const std::int64_t element = stored_size(piece);
+      // A zstd frame is cut before its header is known, so its stripes count from its first
+      // element.
+      const std::optional<Encoding>& encoding = piece.source.file->encoding;
+      const bool is_frame = encoding && encoding->steps[0] == Encoding::Step::zstd;
+      const std::int64_t origin = is_frame ? checksum.begin : 0;
       // An element belongs to the stripe in which it starts.
       const auto start_of = [&](std::int64_t stripe) {
         const std::int64_t inside =
-            std::max<std::int64_t>(stripe * limits_.stripe - checksum.begin, 0);
+            std::max<std::int64_t>(origin + stripe * limits_.stripe - checksum.begin, 0);
         return std::min(checksum.begin + (inside + element - 1) / element * element, checksum.end);
       };
-      if (end - begin > element_count(piece.axes) * element) {
-        end = std::max(end, start_of(begin / limits_.stripe + 1));
-        begin = std::min(begin, start_of(begin / limits_.stripe));
+      const std::int64_t own = (begin - origin) / limits_.stripe;
+      if (end - begin > element_count(piece.axes) * element && end <= start_of(own + 1)) {
+        begin = std::min(begin, start_of(own));
+        end = start_of(own + 1);
       }
     } else if (checksum.kind == Checksum::Kind::whole) {
       const Axis& outer = piece.axes[0];
