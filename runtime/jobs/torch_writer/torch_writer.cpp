@@ -47,9 +47,7 @@ class TorchWriter::State {
       : request_(request_for(path, options)), writer_(request_, all_formats(), {}) {
     try {
       writer_.prepare(files_);
-      file_ = files_.create(writer_.file(0).path, 0);
-      if (writer_.preparation.is_private)
-        files_.set_permissions(writer_.file(0).path, Permissions::owner_only());
+      file_ = create_file(files_, writer_.file(0).path, 0, writer_.preparation.is_private);
     } catch (...) {
       writer_.abandon(files_);
       throw;

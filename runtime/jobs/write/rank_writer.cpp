@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "formats/common/publish/publication.h"
 #include "runtime/jobs/write/spool.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -51,9 +52,7 @@ std::string RankWriter::relative_path(const FileLayout& layout) const {
 
 std::unique_ptr<OutputFile> RankWriter::create(const std::string& path, std::int64_t size) {
   files_.make_directories(parent_directory(path));  // The disk may be this host's own.
-  auto file = files_.create(path, size);
-  if (writer_.preparation.is_private) files_.set_permissions(path, Permissions::owner_only());
-  return file;
+  return create_file(files_, path, size, writer_.preparation.is_private);
 }
 
 std::unique_ptr<OutputFile> RankWriter::start_file(const FileLayout& layout) {
