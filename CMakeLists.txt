@@ -31,6 +31,11 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SHARDWRIGHT_WERROR}>>:-Werror>")
 
+# GCC 13 and later take every reference that a temporary's method returns for a dangling one.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>")
+endif()
+
 if(SHARDWRIGHT_FUZZ)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O1;-gline-tables-only;-D_GLIBCXX_ASSERTIONS>"
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined,fuzzer-no-link;-fno-sanitize-recover=all>")
@@ -45,18 +50,21 @@ endif()
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-set(MPI_CXX_SKIP_MPICXX ON)
-find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(fmt 8.1 REQUIRED)
+# Only the test kit is built against an MPI. The product finds one when it runs.
 if(NOT TARGET GTest::gtest)
   find_package(GTest 1.12)
+endif()
+if(TARGET GTest::gtest)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI COMPONENTS CXX)
 endif()
 
 add_subdirectory(shard)
 add_subdirectory(formats)
 add_subdirectory(runtime)
 add_subdirectory(launch)
-if(TARGET GTest::gtest)
+if(TARGET GTest::gtest AND TARGET MPI::MPI_CXX)
   add_subdirectory(testing)
 endif()
 if(SHARDWRIGHT_PYTHON)

@@ -21,6 +21,7 @@ EXPECTED = {
     "this user cannot mount a file system": "unshare --mount mount -t tmpfs none /mnt",
     "cannot make a mount namespace": "unshare --mount mount -t tmpfs none /mnt",
     "this file system has no access control lists": "false",
+    "Debian's MPICH is not installed": "command -v dpkg-query",
     "this is no git checkout": "test -e .git",
     "no seccomp here": "grep -q ^Seccomp_filters /proc/self/status",
 }

@@ -3,7 +3,7 @@ pkg_check_modules(re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
 
 # All but the modules, which are loaded on first use.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/runtime/(group/mpi|group/nccl|device/cuda|profile(/[^/]+)?)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/runtime/(group/nccl|device/cuda|profile(/[^/]+)?)/[^/]*$")
 add_library(shardwright_runtime STATIC ${sources})
 shardwright_compile_by_folder(shardwright_runtime)
 target_include_directories(shardwright_runtime PUBLIC include)
@@ -15,10 +15,6 @@ set_source_files_properties(device/host/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3
 
 include(jobs/open/shipped_policies.cmake)
 
-add_library(shardwright_mpi MODULE group/mpi/mpi_channel.cpp)
-target_include_directories(shardwright_mpi PRIVATE ${PROJECT_SOURCE_DIR} ../shard/include)
-target_link_libraries(shardwright_mpi PRIVATE MPI::MPI_CXX)
-
 # What programs link: the three layers as one shared library, beside which its modules lie.
 add_library(shardwright SHARED $<TARGET_OBJECTS:shardwright_shard>
   $<TARGET_OBJECTS:shardwright_formats> $<TARGET_OBJECTS:shardwright_runtime>)
@@ -29,7 +25,8 @@ target_link_options(shardwright PRIVATE LINKER:-Bsymbolic-functions
 target_include_directories(shardwright INTERFACE
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/shard/include>")
 target_compile_features(shardwright INTERFACE cxx_std_20)
-add_dependencies(shardwright shardwright_mpi)
 
 add_subdirectory(profile)
-include(device/cuda/modules.cmake)
+add_subdirectory(device/cuda)
+add_subdirectory(group/nccl)
+add_dependencies(shardwright shardwright_cuda shardwright_nccl)

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <shardwright/error.h>
 
@@ -13,7 +14,7 @@ namespace shardwright {
 /// Throws an error of type E with a formatted message.
 template <class E, class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw E(fmt::vformat(format, fmt::make_format_args(args...)));
+  throw E(fmt::format(format, std::forward<Args>(args)...));
 }
 
 /// Text from a file or a user in double quotes, with control characters escaped.

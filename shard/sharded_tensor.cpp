@@ -62,8 +62,6 @@ ShardedTensor ShardedTensor::from_local(Shape shape, DType dtype, Sharding shard
                        to_string(dtype), to_string(boxes[i].shape), to_string(tensors[i].dtype()),
                        to_string(tensors[i].shape()));
     }
-    if (tensors[i].device() != device)
-      fail<UsageError>("the shards of rank {} are on different devices", rank);
     shards.push_back({std::move(boxes[i]), std::move(tensors[i])});
   }
   return ShardedTensor(std::make_shared<State>(

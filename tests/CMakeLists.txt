@@ -1,4 +1,5 @@
 find_package(GTest 1.12 REQUIRED)
+find_package(MPI REQUIRED COMPONENTS CXX)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${sources})

@@ -48,6 +48,16 @@ DatasetReader::DatasetReader(const OpenFile& opened, const File& file, ValueRead
                                 Element{*dtype, order == H5T_ORDER_BE && size_of(*dtype) > 1});
     }
   }
+#if H5_VERSION_GE(2, 0, 0)
+  // HDF5 2 has complex numbers of its own, where earlier versions had compounds.
+  for (const auto& [type, element] :
+       {std::pair(H5T_COMPLEX_IEEE_F32LE, Element{DType::complex64, false}),
+        std::pair(H5T_COMPLEX_IEEE_F32BE, Element{DType::complex64, true}),
+        std::pair(H5T_COMPLEX_IEEE_F64LE, Element{DType::complex128, false}),
+        std::pair(H5T_COMPLEX_IEEE_F64BE, Element{DType::complex128, true})}) {
+    known_types_.emplace_back(session_.own(H5Tcopy(type)), element);
+  }
+#endif
 }
 
 Value DatasetReader::defective(const std::string& name, std::string_view cause, DType dtype,

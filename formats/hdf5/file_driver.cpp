@@ -115,7 +115,13 @@ bool FileDriver::serve(H5FD_mem_t kind, haddr_t address, std::size_t size, void*
 std::optional<FileDriver::ChunkPlace> FileDriver::find_chunk(hid_t dataset, const hsize_t* corner) {
   probed_ = {};
   std::uint32_t skipped = 0;
-  if (H5Dread_chunk(dataset, H5P_DEFAULT, corner, &skipped, &probed_) < 0) {
+#if H5_VERSION_GE(2, 0, 0)
+  std::size_t room = SIZE_MAX;  // It starts no read into a buffer that it takes for too small.
+  const herr_t status = H5Dread_chunk2(dataset, H5P_DEFAULT, corner, &skipped, &probed_, &room);
+#else
+  const herr_t status = H5Dread_chunk(dataset, H5P_DEFAULT, corner, &skipped, &probed_);
+#endif
+  if (status < 0) {
     session_.require_mere_absence();
     return std::nullopt;
   }

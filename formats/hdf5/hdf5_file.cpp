@@ -51,4 +51,8 @@ std::vector<Format> hdf5_formats() {
                  .make_writer = make_plain_hdf5_writer}};
 }
 
+std::string hdf5_version() {
+  return fmt::format("{}.{}.{}", H5_VERS_MAJOR, H5_VERS_MINOR, H5_VERS_RELEASE);
+}
+
 }  // namespace shardwright

@@ -14,6 +14,7 @@ namespace shardwright {
 
 /// Starts the HDF5 library, which registers its exit handler.
 void start_hdf5();
+std::string hdf5_version();
 
 /// Whether the file has HDF5's signature, at its start or after a user block.
 bool is_hdf5_file(const File& file);

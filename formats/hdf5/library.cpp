@@ -138,8 +138,9 @@ void Session::throw_last_error() const {
   if (has_checksums_ && is_unknown_version(cause)) {
     fail<FormatError>(
         "{}: this HDF5 file has a newer format than HDF5 {}.{} can read ({}), as HDF5 2.0 writes "
-        "with libver=\"latest\". Rewrite it with that version's `h5repack --low=0 --high=2`, or "
-        "with h5py's libver=(\"earliest\", \"v110\")",
+        "with libver=\"latest\". Use a Shardwright with a newer HDF5, as the wheel is; or rewrite "
+        "it "
+        "with `h5repack --low=0 --high=2`, or with h5py's libver=(\"earliest\", \"v110\")",
         printable(path_), H5_VERS_MAJOR, H5_VERS_MINOR, printable(cause));
   }
   fail<FormatError>("{}: truncated or corrupt HDF5 file: {}", printable(path_), printable(cause));

@@ -1,6 +1,7 @@
 #include "formats/numpy/array_header.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>

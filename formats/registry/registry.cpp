@@ -1,6 +1,7 @@
 #include "formats/registry/registry.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -117,5 +118,6 @@ std::shared_ptr<const Frame> decode_frame(BinaryReader& in) {
 }
 
 void start_format_libraries() { start_hdf5(); }
+std::string format_library_versions() { return "HDF5 " + hdf5_version(); }
 
 }  // namespace shardwright

@@ -32,5 +32,7 @@ std::shared_ptr<const Frame> decode_frame(BinaryReader& in);
 /// Starts the libraries that formats use. An exit handler that is registered afterwards runs
 /// before theirs, and so may still write checkpoints.
 void start_format_libraries();
+/// For bug reports, such as "HDF5 1.10.8".
+std::string format_library_versions();
 
 }  // namespace shardwright

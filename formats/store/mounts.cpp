@@ -1,11 +1,15 @@
 #include "formats/store/mounts.h"
 
+#include <fcntl.h>
 #include <linux/magic.h>
+#include <mntent.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <fstream>
 #include <random>
 
@@ -16,9 +20,12 @@ namespace {
 
 // These list what is known: an overlay or a FUSE mount may hide anything.
 constexpr std::array<std::uint32_t, 5> kLocalTypes{
-    EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC};
+    EXT4_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC,
+    0x58465342,  // XFS, which older kernel headers do not name
+};
 constexpr std::array<std::uint32_t, 8> kCoherentNetworkTypes{
-    NFS_SUPER_MAGIC, OCFS2_SUPER_MAGIC,
+    NFS_SUPER_MAGIC,
+    0x7461636f,  // OCFS2
     0x00c36400,  // CephFS
     0x01161970,  // GFS2
     0x0bd00bd0,  // Lustre
@@ -55,6 +62,36 @@ Mount find_mount(std::string path) {
       statfs(path.c_str(), &disk) == 0 &&
       (is_of_type(disk, kLocalTypes) || is_of_type(disk, kCoherentNetworkTypes));
   return {fmt::format("{} {}", kernel_id(), status.st_dev), is_coherent};
+}
+
+FileSystem describe_file_system(const std::string& path) {
+  struct statfs disk {};
+  std::error_code error;
+  const std::string real = std::filesystem::canonical(path, error).string() + "/";
+  if (error || statfs(path.c_str(), &disk) != 0)
+    fail<IoError>("{}: cannot examine its file system", printable(path));
+  FileSystem found{"an unknown file system",
+                   static_cast<std::int64_t>(disk.f_bavail * disk.f_bsize),
+                   is_of_type(disk, kLocalTypes)};
+  FILE* table = setmntent("/proc/self/mounts", "r");
+  if (table == nullptr) return found;
+  // The deepest mount above the path holds it, and of two at one place the later.
+  std::size_t depth = 0;
+  while (const mntent* mount = getmntent(table)) {
+    const std::string place = std::filesystem::path(mount->mnt_dir) / "";
+    if (!real.starts_with(place) || place.size() < depth) continue;
+    depth = place.size();
+    found.type = mount->mnt_type;
+  }
+  endmntent(table);
+  return found;
+}
+
+void drop_from_cache(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  close(descriptor);
 }
 
 }  // namespace shardwright

@@ -9,6 +9,8 @@
 namespace shardwright::command {
 namespace {
 
+constexpr const char* kAloneHelp = "Act as one process, whatever launcher the environment names";
+
 // Declares one subcommand and its options.
 class Subcommand {
  public:
@@ -18,6 +20,7 @@ class Subcommand {
     command_.footer(std::string("Examples:\n") + examples);
     command_.callback([&line, run] { line.run = run; });
     flag("--json", arguments_.json, "Print JSON");
+    flag("--alone", arguments_.alone, kAloneHelp);
     option("--timeout", "SECONDS", arguments_.timeout,
            "End the job if a rank shows no progress for this long (default 600)")
         ->check(CLI::Range(0.001, 3e7).description(""));
@@ -40,8 +43,8 @@ class Subcommand {
               const std::vector<std::string>& choices, const char* help) {
     option(name, word, value, help)->check(CLI::IsMember(choices).description(""));
   }
-  void path(const char* name, std::string& value, const char* help) {
-    command_.add_option(name, value, help)->required();
+  void path(const char* name, std::string& value, const char* help, bool is_required = true) {
+    command_.add_option(name, value, help)->required(is_required);
   }
 
   void source() { path("SRC", arguments_.source, "A checkpoint file or directory, in any format"); }
@@ -194,6 +197,16 @@ void declare_verify(CLI::App& app, CommandLine& line) {
   command.progress();
 }
 
+void declare_doctor(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, doctor, "doctor",
+                     "Show what this machine has and lacks, and what a directory supports",
+                     "  shardwright doctor\n"
+                     "  shardwright doctor /scratch/checkpoints\n"
+                     "  srun --mpi=pmix -N 2 shardwright doctor /scratch/checkpoints --json");
+  command.path("DIR", line.arguments.destination,
+               "A directory to try: up to 256 MiB are written there, and removed", false);
+}
+
 }  // namespace
 
 CommandLine parse_command_line(int argc, char** argv) {
@@ -201,16 +214,17 @@ CommandLine parse_command_line(int argc, char** argv) {
   CommandLine line;
   CLI::App app("Loads any checkpoint into any sharding.", "shardwright");
   app.set_version_flag("--version", "shardwright " SHARDWRIGHT_VERSION, "Print the version");
+  app.add_flag("--alone", line.arguments.alone, kAloneHelp);
   app.require_subcommand(1);
   app.footer(
-      "Every subcommand runs alone or under mpirun or srun, and has its own --help.\n"
-      "Exit status: 0 on success, 1 if diff or verify found something, 2 on any error.\n\n"
+      "Every subcommand runs alone or under mpirun, mpiexec or srun, and has its own --help.\n"
+      "Exit status: 0 on success, 1 if diff, verify or doctor found something, 2 on any error.\n\n"
       "Examples:\n"
       "  shardwright inspect model.pt\n"
       "  mpirun -n 4 shardwright convert model.pt sharded\n"
       "  mpirun -n 3 shardwright load sharded");
-  for (const auto declare :
-       {declare_inspect, declare_load, declare_convert, declare_plan, declare_diff, declare_verify})
+  for (const auto declare : {declare_inspect, declare_load, declare_convert, declare_plan,
+                             declare_diff, declare_verify, declare_doctor})
     declare(app, line);
   try {
     app.parse(argc, argv);

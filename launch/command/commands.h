@@ -31,6 +31,8 @@ struct Arguments {
   std::string assets;
   std::string profile_memory;
   std::string progress = "auto";
+  /// For doctor, which goes on alone if the launcher's tasks cannot be joined: why not.
+  std::string join_error;
   std::int64_t max_shard_size = SaveOptions().max_shard_size;
   double atol = 0;
   double rtol = 0;
@@ -40,6 +42,7 @@ struct Arguments {
   std::int64_t memory = kDefaultMemory;
   double timeout = 0;
   std::int64_t profile_limit = 0;
+  bool alone = false;
   bool json = false;
   bool reverse = false;
   bool suggest = false;
@@ -64,5 +67,6 @@ Output convert(const Arguments& arguments, const Policy& policy, const Group& gr
 Output plan(const Arguments& arguments, const Policy& policy, const Group& group);
 Output diff(const Arguments& arguments, const Policy& policy, const Group& group);
 Output verify(const Arguments& arguments, const Policy& policy, const Group& group);
+Output doctor(const Arguments& arguments, const Policy& policy, const Group& group);
 
 }  // namespace shardwright::command

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstdlib>
 #include <iostream>
 #include <optional>
 
@@ -8,6 +10,8 @@
 #include "formats/store/paths.h"
 #include "launch/command/command_line.h"
 #include "launch/command/progress.h"
+#include "runtime/group/launcher/launcher.h"
+#include "runtime/group/world.h"
 #include "runtime/jobs/open/open_together.h"
 #include "shard/fail.h"
 
@@ -16,6 +20,10 @@ namespace {
 
 constexpr int kFindingsStatus = 1;
 constexpr int kErrorStatus = 2;
+
+void print(const std::string& text) {
+  if (!(std::cout << text << std::flush)) fail<IoError>("cannot write the standard output");
+}
 
 Policy policy_of(const Arguments& arguments) {
   if (arguments.policy.empty() && (arguments.reverse || !arguments.numbers.empty()))
@@ -34,40 +42,84 @@ Policy policy_of(const Arguments& arguments) {
   return arguments.select.empty() ? policy : policy.with_select(arguments.select);
 }
 
-int run_command(int argc, char** argv, const Group& group) {
-  CommandLine line;
+std::chrono::milliseconds timeout_of(const Arguments& arguments) {
+  if (arguments.timeout <= 0) return kDefaultTimeout;
+  return std::chrono::milliseconds(std::llround(arguments.timeout * 1000));
+}
+
+// A training script that runs the command does so on one rank, and the others will never come.
+// Were all to run it, each would do the whole job or be refused, but none would do a part.
+bool is_run_by_a_task(const Launch& launch) {
+  using Parent = Launch::Parent;
+  if (launch.protocol == Launch::Protocol::torchrun) return launch.parent != Parent::none;
+  return launch.parent > Parent::wrapper;
+}
+
+// Tells the library, too. Returns whether this process is the one that speaks.
+bool settle_whether_alone(std::span<char*> words) {
+  const Launch launch = Launch::find();
+  // Not from the parsed line, so that help and mistakes heed it as well.
+  const bool is_told = std::ranges::count(words, std::string_view("--alone")) > 0;
+  if (!is_told && !wish_to_be_alone().value_or(is_run_by_a_task(launch))) return launch.rank == 0;
+  setenv("SHARDWRIGHT_ALONE", "1", 1);
+  return true;
+}
+
+// A `mistake` in the command line is raised here, so that the ranks report it once.
+int run_command(CommandLine& line, const std::exception_ptr& mistake, const Group& group) {
   const Arguments& arguments = line.arguments;
   Policy policy;
   group.communicator().together("reading the arguments", [&] {
-    line = parse_command_line(argc, argv);
+    if (mistake) std::rethrow_exception(mistake);
     for (std::string* path :
          {&line.arguments.source, &line.arguments.destination, &line.arguments.like})
       *path = expand_path(*path);
     policy = policy_of(arguments);
   });
-  if (arguments.timeout > 0)
-    group.set_timeout(std::chrono::milliseconds(std::llround(arguments.timeout * 1000)));
+  group.set_timeout(timeout_of(arguments));
   std::optional<MemoryProfile> profile;
   if (!arguments.profile_memory.empty()) {
     group.communicator().together("starting the memory profile", [&] {
       profile.emplace(arguments.profile_memory, MemoryProfileOptions{arguments.profile_limit});
     });
   }
-  if (line.run != nullptr)
+  if (!arguments.source.empty())
     line.arguments.source =
         newest_step_together(group.communicator(), Stores().at(arguments.source), arguments.source);
   group.communicator().progress().set_display(make_progress_display(arguments.progress));
-  const Output output =
-      line.run != nullptr ? line.run(arguments, policy, group) : Output{line.help};
+  const Output output = line.run(arguments, policy, group);
   group.communicator().together("printing", [&] {
     if (group.rank() != 0) return;
-    if (!(std::cout << output.text << std::flush))
-      fail<IoError>("cannot write the standard output");
+    print(output.text);
     for (const std::string& warning : output.warnings)
       std::cerr << "shardwright: warning: " << warning << '\n';
   });
   if (profile) group.communicator().together("reporting on memory", [&] { profile->finish(); });
   return output.has_findings ? kFindingsStatus : 0;
+}
+
+// Sets `group` as soon as the ranks have joined.
+int join_and_run(int argc, char** argv, Group& group) {
+  CommandLine line;
+  std::exception_ptr mistake;
+  try {
+    line = parse_command_line(argc, argv);
+  } catch (const UsageError&) {
+    mistake = std::current_exception();
+  }
+  const bool speaks = settle_whether_alone({argv, argv + argc});
+  if (!mistake && line.run == nullptr) {
+    if (speaks) print(line.help);
+    return 0;
+  }
+  try {
+    group = world_within(timeout_of(line.arguments));
+  } catch (const UsageError& error) {
+    if (!mistake && line.run != doctor) throw;
+    if (!mistake && !speaks) return 0;
+    line.arguments.join_error = error.what();
+  }
+  return run_command(line, mistake, group);
 }
 
 }  // namespace
@@ -76,8 +128,7 @@ int run_command(int argc, char** argv, const Group& group) {
 int main(int argc, char** argv) {
   shardwright::Group group;
   try {
-    group = shardwright::Group::world();
-    return shardwright::command::run_command(argc, argv, group);
+    return shardwright::command::join_and_run(argc, argv, group);
   } catch (const std::exception&) {
     const std::string message = shardwright::Outcome::of_current_exception().text;
     if (group.rank() == 0) std::cerr << "shardwright: error: " + message + '\n';

@@ -1,6 +1,7 @@
 #include "launch/command/text.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "runtime/names/advice/mismatch.h"

@@ -7,8 +7,8 @@
 #include "python/binding/call.h"
 #include "runtime/checkpointer/worker_signals.h"
 #include "runtime/group/communicator.h"
-#include "runtime/group/launcher.h"
 #include "runtime/group/tcp/socket_channel.h"
+#include "runtime/group/world.h"
 
 namespace shardwright::python {
 namespace {

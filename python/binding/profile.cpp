@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "python/binding/frames.h"
 #include "python/binding/wire.h"
+#include "python/frames/frames.h"
 #include "runtime/plugin/profiler.h"
+#include "shard/fail.h"
 
 // Opens memory profiles for Python, and shows them Python's stacks. The profiler asks for those
 // inside malloc, on a thread that may not hold the GIL.
@@ -14,11 +15,27 @@ namespace {
 
 using profile::ScriptFrame;
 
+const ShardwrightFrameReader* frame_reader = nullptr;
+
+void find_frame_reader() try {
+  const nb::object capsule = nb::module_::import_("shardwright._frames").attr("reader");
+  frame_reader = static_cast<const ShardwrightFrameReader*>(
+      PyCapsule_GetPointer(capsule.ptr(), SHARDWRIGHT_FRAMES_CAPSULE));
+  if (frame_reader == nullptr) throw nb::python_error();
+} catch (const nb::python_error& error) {
+  if (!error.matches(PyExc_ImportError)) throw;
+  fail<UsageError>(
+      "this build of Shardwright is older than this Python, and cannot profile its memory; install "
+      "a newer one, or build it from source");
+}
+
 // Python's own encoder needs the GIL.
-std::string utf8_without_gil(PyObject* text) {
+std::string utf8_without_gil(const ShardwrightText& text) {
   std::string bytes;
-  for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(text); ++i) {
-    const Py_UCS4 letter = PyUnicode_READ_CHAR(text, i);
+  for (std::size_t i = 0; i < text.length; ++i) {
+    const Py_UCS4 letter = text.width == 1   ? static_cast<const Py_UCS1*>(text.letters)[i]
+                           : text.width == 2 ? static_cast<const Py_UCS2*>(text.letters)[i]
+                                             : static_cast<const Py_UCS4*>(text.letters)[i];
     // Such a surrogate stands for a byte of a path.
     if (letter < 0x80 || (letter >= 0xdc80 && letter <= 0xdcff)) {
       bytes += static_cast<char>(letter);
@@ -33,23 +50,22 @@ std::string utf8_without_gil(PyObject* text) {
 }
 
 // These frames are most of the stack during an import, and say nothing.
-bool is_import_machinery(PyObject* file) {
-  return PyUnicode_IS_ASCII(file) &&
-         std::string_view(static_cast<const char*>(PyUnicode_DATA(file)),
-                          PyUnicode_GET_LENGTH(file))
-             .starts_with("<frozen importlib");
+bool is_import_machinery(const ShardwrightText& file) {
+  return file.width == 1 && std::string_view(static_cast<const char*>(file.letters), file.length)
+                                .starts_with("<frozen importlib");
 }
 
 std::size_t walk_python_frames(std::span<ScriptFrame> frames) {
   std::span<ScriptFrame> room = frames;
-  shardwright_walk_frames(
-      [](PyCodeObject* code, int offset, void* context) -> int {
-        if (is_import_machinery(code->co_filename)) return 1;
+  frame_reader->walk(
+      [](void* object, int offset, void* context) -> int {
+        const ShardwrightCode code = frame_reader->describe(object);
+        if (is_import_machinery(code.file)) return 1;
         auto& rest = *static_cast<std::span<ScriptFrame>*>(context);
-        const std::uint64_t identity = reinterpret_cast<std::uintptr_t>(code->co_filename) * 31 +
-                                       reinterpret_cast<std::uintptr_t>(code->co_qualname) +
-                                       (static_cast<std::uint64_t>(code->co_firstlineno) << 48);
-        rest[0] = {code, offset, identity};
+        const std::uint64_t identity = reinterpret_cast<std::uintptr_t>(code.file.letters) * 31 +
+                                       reinterpret_cast<std::uintptr_t>(code.name.letters) +
+                                       (static_cast<std::uint64_t>(code.first_line) << 48);
+        rest[0] = {object, offset, identity};
         rest = rest.subspan(1);
         return !rest.empty();
       },
@@ -58,9 +74,10 @@ std::size_t walk_python_frames(std::span<ScriptFrame> frames) {
 }
 
 profile::StackFrame describe_python_frame(const ScriptFrame& frame) {
-  auto* code = static_cast<PyCodeObject*>(frame.code);
-  return {profile::StackFrame::Kind::script, utf8_without_gil(code->co_qualname),
-          utf8_without_gil(code->co_filename), std::max(PyCode_Addr2Line(code, frame.offset), 0)};
+  const ShardwrightCode code = frame_reader->describe(frame.code);
+  return {profile::StackFrame::Kind::script, utf8_without_gil(code.name),
+          utf8_without_gil(code.file),
+          std::max(frame_reader->line_at(frame.code, frame.offset), 0)};
 }
 
 class MemoryScope {
@@ -70,6 +87,7 @@ class MemoryScope {
     profile::ScopeOptions options{
         .limit = limit, .library_folders = nb::cast<std::vector<std::string>>(library_folders)};
     if (place) options.place = {place->first, place->second};
+    find_frame_reader();
     options.interpreter = {reinterpret_cast<const void*>(&PyEval_EvalCode), walk_python_frames,
                            describe_python_frame};
     scope_ = profile::open_scope(from_text(folder), options);

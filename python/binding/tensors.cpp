@@ -2,6 +2,7 @@
 #include <shardwright/cuda.h>
 
 #include "python/binding/wire.h"
+#include "runtime/device/gpu.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 
@@ -31,16 +32,16 @@ Handle whole_tensor(const Memory& memory, std::string_view dtype, int gpu, int r
 }
 
 Handle sharded_tensor(const Shape& shape, const Sharding& sharding, int rank,
-                      const std::vector<Memory>& parts, std::string_view dtype_name, int gpu,
-                      int role) {
+                      const std::vector<std::tuple<Memory, int>>& parts,
+                      std::string_view dtype_name, int role) {
   const DType dtype = dtype_named(dtype_name);
   const std::vector<Box> boxes = sharding.boxes(shape, rank);
   std::vector<Tensor> tensors;
   for (std::size_t i = 0; i < parts.size(); ++i) {
+    const auto& [memory, gpu] = parts[i];
     // PyTorch may give an empty shard another empty shape than its box has.
-    const bool is_nothing =
-        i < boxes.size() && boxes[i].empty() && numel(std::get<1>(parts[i])) == 0;
-    tensors.push_back(view_of(is_nothing ? Memory{0, boxes[i].shape, {}} : parts[i], dtype, gpu));
+    const bool is_nothing = i < boxes.size() && boxes[i].empty() && numel(std::get<1>(memory)) == 0;
+    tensors.push_back(view_of(is_nothing ? Memory{0, boxes[i].shape, {}} : memory, dtype, gpu));
   }
   const auto tensor = ShardedTensor::from_local(shape, dtype, sharding, rank, std::move(tensors));
   tensor.set_role(static_cast<Role>(role));
@@ -69,6 +70,17 @@ std::uintptr_t identity_of(const Handle& handle) {
                                               : &shape_of(handle.value));
 }
 
+// Any thread may run out of memory, also that of an asynchronous save.
+void ask_python_for_device_memory() {
+  if (!nb::is_alive()) return;
+  const nb::gil_scoped_acquire gil;
+  try {
+    nb::module_::import_("shardwright._tensors").attr("free_cached_device_memory")();
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("freeing PyTorch's cache");
+  }
+}
+
 void mark_as_buffer(const Handle& handle) {
   if (const auto* whole = handle.value.get_if<Tensor>()) return whole->set_role(Role::buffer);
   handle.value.as<ShardedTensor>().set_role(Role::buffer);
@@ -87,6 +99,7 @@ void bind_tensors(nb::module_& module) {
   nb::class_<Sharding>(module, "Sharding")
       .def_static("of_mesh", mesh_sharding)
       .def_static("of_boxes", box_sharding);
+  Gpu::reclaim_memory_with(ask_python_for_device_memory);
   module.def("pack", pack);
   module.def("whole_tensor", whole_tensor);
   module.def("sharded_tensor", sharded_tensor);

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, TypedDict, Unpack, cast
+from typing import Any, Literal, TypedDict, cast
 
 from . import _core
 from ._errors import FormatError, PolicyError, UsageError
@@ -17,7 +17,7 @@ from ._state.loading import load_into
 from ._state.saving import save_state
 from ._tensors import tensors_for
 from ._tensors.table import Tensors
-from ._types import Path, Policy, Timeout
+from ._types import Path, Policy, Timeout, Unpack
 from ._values.decoder import Decoder
 from ._values.foreign import Builder
 

@@ -43,9 +43,8 @@ def sharded_tensor(
     shape: _Shape,
     sharding: Sharding,
     rank: int,
-    parts: list[_Memory],
+    parts_with_gpus: list[tuple[_Memory, int]],
     dtype: str,
-    gpu: int,
     role: int,
     /,
 ) -> Handle: ...

@@ -1,5 +1,7 @@
 """The exceptions. The binding raises them by name, for the library's errors of the same names."""
 
+import sys
+
 
 class Error(Exception):
     """The base of Shardwright's exceptions. In a collective call, every rank gets the error."""
@@ -34,3 +36,13 @@ class Unsupported(Exception):
 
     The code that knows the name turns it into a UsageError. No caller sees it.
     """
+
+
+def add_note(error: Exception, note: str) -> None:
+    """Python 3.10 has no notes, so there it becomes part of the message."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    elif error.args and isinstance(error.args[-1], str):
+        error.args = (*error.args[:-1], f"{error.args[-1]}\n{note}")
+    else:
+        error.args = (*error.args, note)

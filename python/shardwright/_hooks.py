@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._shard import sharded_tensor
-from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
+from . import _torch_internals as internals
 from ._models.lazy import Lazy
-from ._tensors.pytorch import is_sharded_tensor
+from ._torch_internals import is_sharded_tensor
 
 
 def register_sharded_hooks(module: Any) -> tuple[Any, Any]:
@@ -25,10 +24,7 @@ def register_sharded_hooks(module: Any) -> tuple[Any, Any]:
     Returns:
         The handles of the state dict hook and of the load hook. Their `remove()` undoes this.
     """
-    return (
-        module.register_state_dict_post_hook(_add_to_state),
-        module.register_load_state_dict_pre_hook(_take_from_state),
-    )
+    return internals.register_state_hooks(module, _add_to_state, _take_from_state)
 
 
 def _attributes(module: Any, prefix: str) -> Iterator[tuple[str, Any, str, Any]]:
@@ -37,7 +33,7 @@ def _attributes(module: Any, prefix: str) -> Iterator[tuple[str, Any, str, Any]]
         if value is None or is_sharded_tensor(value):
             yield prefix + name, module, name, value
     for name, child in module.named_children():
-        if _add_to_state not in child._state_dict_hooks.values():  # Else its own hooks do this.
+        if _add_to_state not in internals.state_dict_hooks(child).values():  # Else its own do this.
             yield from _attributes(child, f"{prefix}{name}.")
 
 
@@ -63,7 +59,7 @@ def _take_from_state(
         if held is None or 0 in held.size():
             setattr(module, name, held := _by_rows(given.shape, given.dtype))
         if isinstance(given, Lazy) and given.source.loader:
-            with torch._C.DisableTorchFunction():
+            with internals.without_overrides():
                 given.source.loader.request(given.source.key, held, given)
         elif held.size() != given.shape:
             errors.append(f"{key} is {list(held.size())}, but {list(given.shape)} was saved")
@@ -80,4 +76,4 @@ def _by_rows(shape: Any, dtype: Any) -> Any:
         f"rank:{rank}/cuda:{rank % gpus}" if gpus else f"rank:{rank}/cpu"
         for rank in range(dist.get_world_size())
     ]
-    return sharded_tensor.empty(ChunkShardingSpec(0, places), *shape, dtype=dtype)
+    return internals.empty_sharded_by_rows(places, shape, dtype)

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ParamSpec, Self, TypeVar
+from typing import ParamSpec, TypeVar
 
 from . import _core
 from ._errors import Error, UsageError
@@ -93,7 +93,7 @@ class MemoryProfile:
         """
         return self._iterate(loader, self._open_scope())
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "MemoryProfile":
         dist = torch_distributed()
         place = (dist.get_rank(), dist.get_world_size()) if dist else None
         self._scope = _core.MemoryScope(self._folder, self._limit, place, _library_folders())

@@ -9,7 +9,7 @@ import dataclasses
 import os
 from collections import defaultdict
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,7 +22,7 @@ from ._ranks.groups import Call, listen, torch_distributed
 from ._state.saving import SavingEncoder, save_encoded
 from ._tensors.dcp_planners import finished_future, require_planned_right
 from ._tensors.table import PLAIN, Tensors
-from ._types import Path, Timeout
+from ._types import Path, Timeout, Unpack
 from ._values.kinds import add_marks
 from ._values.wire import PLAIN_DICT
 

@@ -1,10 +1,18 @@
 """What users put into a state or find in one, and the types of common arguments."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if sys.version_info >= (3, 11):
+    from typing import Unpack as Unpack
+elif TYPE_CHECKING:
+    from typing_extensions import Unpack as Unpack
+else:
+    pass  # Only annotations use it, and anything with [] will do.
 
 Path = str | os.PathLike[str]
 Policy = Path | Mapping[str, Any] | None

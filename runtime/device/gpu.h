@@ -19,12 +19,21 @@ struct Slab {
 /// A GPU of this process. Thread-safe.
 class Gpu final : public DeviceBackend {
  public:
-  /// These two load the CUDA module, and throw an Error that says why if there is no such GPU.
-  static int count();
+  /// These load the CUDA module, and throw an Error that says why if there is no such GPU.
+  static GpuList list();
+  static int count() { return static_cast<int>(list().names.size()); }
   static Gpu& open(int index);
   static Gpu& of(Device device) { return static_cast<Gpu&>(*device.backend()); }
 
+  /// Gives a function that frees device memory which the caller only caches, as PyTorch does. It is
+  /// called when memory is short, on any thread, and with no lock of ours held.
+  static void reclaim_memory_with(void (*reclaim)());
+  /// Calls that function, if there is one.
+  static void reclaim_memory();
+
   Driver& driver() { return *driver_; }
+  /// Without it the host does all strided copies and casts, and only runs of bytes cross the bus.
+  bool has_kernel() const { return driver_->why_no_kernel().empty(); }
   /// A slab of at least `size` bytes. Pinning is slow, so it returns to a pool when it is let go,
   /// by which time its stream must be idle.
   std::shared_ptr<Slab> lease(std::int64_t size);

@@ -38,6 +38,37 @@ std::int64_t larger_element(const Piece& piece) {
   return std::max(size_of(piece.conversion.stored()), size_of(piece.conversion.result()));
 }
 
+bool has_kernel(Device device) { return Gpu::of(device).has_kernel(); }
+
+// So that a relay's buffer has the elements in the order in which one end of the piece has them.
+Piece in_order_of(std::int64_t Axis::*stride, Piece piece) {
+  std::ranges::sort(piece.axes, std::greater(), stride);
+  return piece;
+}
+
+// Copies a piece that converts nothing, with simplified axes, as rows of bytes.
+void copy_as_rows(Stream& stream, const Piece& piece) {
+  std::span<const Axis> axes = piece.axes;
+  std::int64_t width = size_of(piece.conversion.stored());
+  if (axes.back().source_stride == width && axes.back().target_stride == width) {
+    width *= axes.back().extent;
+    axes = axes.first(axes.size() - 1);
+  }
+  if (axes.empty()) return stream.copy(address_of(piece), piece.target, width);
+  for_each_index(axes.first(axes.size() - 1), address_of(piece), piece.target,
+                 [&](const std::byte* source, std::byte* target) {
+                   stream.copy_rows(axes.back(), width, source, target);
+                 });
+}
+
+// For a GPU without the kernel: the stored elements cross the bus as they lie there.
+Relay relay_of_stored(const Piece& piece) {
+  Relay relay(in_order_of(&Axis::source_stride, piece));
+  relay.pack.conversion = Conversion(piece.conversion.stored());
+  relay.unpack.conversion = piece.conversion;
+  return relay;
+}
+
 }  // namespace
 
 Mover::~Mover() {
@@ -74,8 +105,11 @@ Mover::Room Mover::take_room(Device device, std::int64_t size) {
 void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& produce) try {
   if (piece.target_device.is_host()) return produce(piece);
   // The GPU's kernel cannot report a value that overflows, so the host makes such casts.
-  const bool casts_on_host = piece.conversion.needs_checking();
-  Relay relay = casts_on_host ? Relay::after_casts(piece) : smallest_relay(piece);
+  const bool scatters_on_gpu = has_kernel(piece.target_device);
+  const bool casts_on_host = !scatters_on_gpu || piece.conversion.needs_checking();
+  Relay relay = !scatters_on_gpu ? Relay::after_casts(in_order_of(&Axis::target_stride, piece))
+                : casts_on_host  ? Relay::after_casts(piece)
+                                 : smallest_relay(piece);
   if (casts_on_host && relay.size > slab_size_) {
     // The results outgrow a slab. From memory, copy() can take them a part at a time.
     relay = smallest_relay(piece);
@@ -89,8 +123,8 @@ void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& pr
   relay.place(room.pinned);
   simplify(relay.pack);
   produce(relay.pack);
-  if (is_plain_run(relay.unpack)) {
-    room.stream.copy(room.pinned, piece.target, relay.size);
+  if (!scatters_on_gpu || is_plain_run(relay.unpack)) {
+    copy_as_rows(room.stream, relay.unpack);
   } else {
     room.stream.copy(room.pinned, room.on_gpu, relay.size);
     room.stream.copy_elements(relay.unpack.axes, relay.unpack.conversion, room.on_gpu,
@@ -103,19 +137,22 @@ void Mover::fill(const Piece& piece, const std::function<void(const Piece&)>& pr
 // The GPU gathers, so what crosses the bus is already in the target's order. It also casts, unless
 // the values must be checked.
 void Mover::download(const Piece& piece, Caching caching) {
-  Relay relay = piece.conversion.needs_checking() ? Relay(piece) : Relay::after_casts(piece);
+  const bool gathers_on_gpu = has_kernel(piece.source.device);
+  Relay relay = !gathers_on_gpu                     ? relay_of_stored(piece)
+                : piece.conversion.needs_checking() ? Relay(piece)
+                                                    : Relay::after_casts(piece);
   Piece& gather = relay.pack;
   const std::int64_t size = relay.size;
   simplify(gather);
   const Room room = take_room(piece.source.device, size);
-  if (is_plain_run(gather)) {
-    room.stream.copy(address_of(piece), room.pinned, size);
+  relay.place(room.pinned);
+  if (!gathers_on_gpu || is_plain_run(gather)) {
+    copy_as_rows(room.stream, gather);
   } else {
     room.stream.copy_elements(gather.axes, gather.conversion, address_of(piece), room.on_gpu);
     room.stream.copy(room.on_gpu, room.pinned, size);
   }
   room.stream.wait();
-  relay.place(room.pinned);
   copy(std::move(relay.unpack), caching);
 }
 
@@ -126,8 +163,8 @@ void Mover::copy(Piece piece, Caching caching) {
   };
   const Device from = piece.source.device;
   if (from.is_host() && piece.target_device.is_host()) return fill(piece, copy_on_host);
-  const bool casts_on_host = piece.conversion.needs_checking();
-  if (from == piece.target_device && !casts_on_host) {
+  if (from == piece.target_device &&
+      (is_plain_run(piece) || (has_kernel(from) && !piece.conversion.needs_checking()))) {
     Stream& stream = take_room(from, 0).stream;
     if (!is_plain_run(piece))
       return stream.copy_elements(piece.axes, piece.conversion, address_of(piece), piece.target);
@@ -141,8 +178,7 @@ void Mover::copy(Piece piece, Caching caching) {
     });
     return;
   }
-  std::sort(piece.axes.begin(), piece.axes.end(),
-            [](const Axis& a, const Axis& b) { return a.target_stride > b.target_stride; });
+  if (has_kernel(from)) piece = in_order_of(&Axis::target_stride, std::move(piece));
   split_piece(piece, slab_size_ / larger_element(piece),
               [&](const Piece& cut) { download(cut, caching); });
 }

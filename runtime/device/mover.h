@@ -15,8 +15,8 @@ namespace shardwright {
 
 /// One thread's means of copying pieces, whether their ends are on the host or on GPUs. Elements
 /// cross the bus back to back, through two slabs in turn, so that one is filled while the other is
-/// on its way. The GPU scatters, and makes the casts that cannot overflow. Copies to a GPU have
-/// arrived only after finish().
+/// on its way. A GPU that has our kernel scatters, and makes the casts that cannot overflow.
+/// Copies to a GPU have arrived only after finish().
 class Mover {
  public:
   explicit Mover(std::int64_t slab_size) : slab_size_(slab_size) {}

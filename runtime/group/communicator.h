@@ -66,7 +66,8 @@ class Communicator final : public Collectives {
                 const std::function<std::unique_ptr<Pending>()>& start);
 
   /// Collective. NCCL, started on `device` unless the group has it already; or null, on every rank,
-  /// if that cannot be. It lasts until the next call, or a transfer() that fails.
+  /// if that cannot be. It lasts until the next call, or a transfer() that fails. A start that has
+  /// failed is not tried again.
   DeviceTransport* device_transport(Device device);
   /// Why device_transport() last gave null.
   const std::string& nccl_obstacle() const { return nccl_obstacle_; }
@@ -105,6 +106,7 @@ class Communicator final : public Collectives {
   std::unique_ptr<DeviceTransport> nccl_;
   bool is_adopted_ = false;
   bool has_aborted_nccl_ = false;
+  bool has_nccl_failed_to_start_ = false;
   std::string nccl_obstacle_;
   std::optional<Topology> topology_;
   std::chrono::milliseconds timeout_ = kDefaultTimeout;

@@ -1,4 +1,6 @@
 // The part of Communicator that starts NCCL, and keeps the ranks agreed on whether they have it.
+#include "runtime/group/device_link.h"
+
 #include <cstdlib>
 #include <map>
 
@@ -34,7 +36,7 @@ struct NcclOffer {
 NcclOffer offer_gpu(Device device, int rank) {
   if (device.is_host()) return {fmt::format("rank {} has no tensor on a GPU", rank)};
   try {
-    nccl_entry<OpenNccl>("shardwright_open_nccl");
+    find_nccl();
   } catch (const Error& error) {
     return {error.what()};
   }
@@ -49,23 +51,41 @@ NcclOffer judge_offers(const std::vector<NcclOffer>& offers) {
       return {fmt::format("ranks {} and {} share a GPU", user.first->second, rank)};
   }
   NcclOffer verdict;
-  nccl_entry<MakeNcclId>("shardwright_make_nccl_id")(verdict.id);
+  try {
+    nccl_entry<MakeNcclId>("shardwright_make_nccl_id")(verdict.id);
+  } catch (const Error& error) {
+    verdict.obstacle = error.what();
+  }
   return verdict;
 }
 
+// On a network that drops its packets, NCCL may go on connecting for ever.
 class Connecting final : public Pending {
  public:
-  explicit Connecting(DeviceTransport& transport) : transport_(transport) {}
-  bool done() override { return transport_.is_ready(); }
+  Connecting(DeviceTransport& transport, std::chrono::milliseconds timeout)
+      : transport_(transport), deadline_(clock_.now() + timeout) {}
+  bool done() override {
+    if (transport_.is_ready()) return true;
+    if (clock_.now() > deadline_) fail<Error>("NCCL did not connect within the timeout");
+    return false;
+  }
 
  private:
   DeviceTransport& transport_;
+  AwakeClock clock_;
+  std::chrono::steady_clock::time_point deadline_;
 };
 
 }  // namespace
 
+NcclLibrary find_nccl() {
+  NcclLibrary found;
+  nccl_entry<DescribeNccl>("shardwright_describe_nccl")(found.version, found.path);
+  return found;
+}
+
 DeviceTransport* Communicator::device_transport(Device device) {
-  if (size() == 1) return nullptr;
+  if (size() == 1 || has_nccl_failed_to_start_) return nullptr;
   if (nccl_) return nccl_.get();
 
   const NcclOffer verdict = gather(
@@ -73,10 +93,18 @@ DeviceTransport* Communicator::device_transport(Device device) {
   if (nccl_obstacle_ = verdict.obstacle; !nccl_obstacle_.empty()) return nullptr;
   try {
     together(kPhase, [&] {
+      // NCCL takes device memory as it starts and as it connects, and cannot try again.
+      Gpu::reclaim_memory();
       nccl_.reset(nccl_entry<OpenNccl>("shardwright_open_nccl")(verdict.id, rank(), size(),
                                                                 device.index()));
-      transfer(kPhase, *nccl_, [&] { return std::make_unique<Connecting>(*nccl_); });
+      transfer(kPhase, *nccl_, [&] { return std::make_unique<Connecting>(*nccl_, timeout_); });
     });
+  } catch (const Error& error) {
+    drop_nccl();
+    if (is_abandoned_ || outer_failure_) throw;
+    // Every rank has this error, and the host's path is still there.
+    nccl_obstacle_ = error.what();
+    has_nccl_failed_to_start_ = true;
   } catch (...) {
     drop_nccl();
     throw;
@@ -92,17 +120,15 @@ void Communicator::adopt_nccl(void* communicator, void* stream) {
   });
   nccl_ = std::move(adopted);
   is_adopted_ = true;
-  together(kPhase,
-           [&] { transfer(kPhase, *nccl_, [&] { return std::make_unique<Connecting>(*nccl_); }); });
 }
 
 void Communicator::abort_nccl() {
   if (!nccl_ || nccl_->abort()) return;
   // Its call could still go ahead, on memory that is about to be freed.
-  end_job(fmt::format(
-      "rank {}: the caller's NCCL communicator is a blocking one that still waits for a peer, "
-      "and cannot be aborted; ending the job\n",
-      rank()));
+  end_job(
+      fmt::format("rank {}: the NCCL communicator is a blocking one that still waits for a peer, "
+                  "and cannot be aborted; ending the job\n",
+                  rank()));
 }
 
 void Communicator::drop_nccl() {

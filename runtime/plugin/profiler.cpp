@@ -10,9 +10,7 @@ namespace shardwright {
 
 std::shared_ptr<profile::Scope> profile::open_scope(const std::string& folder,
                                                     const ScopeOptions& options) {
-  // Local, or libunwind's functions for exceptions could replace GCC's in libraries loaded later.
-  void* open =
-      plugin_symbol("libshardwright_profile.so", "shardwright_open_scope", PluginSymbols::local);
+  void* open = plugin_symbol("libshardwright_profile.so", "shardwright_open_scope");
   std::shared_ptr<Scope> scope;
   reinterpret_cast<decltype(&shardwright_open_scope)>(open)(folder, options, scope);
   return scope;

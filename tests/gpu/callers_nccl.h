@@ -29,6 +29,7 @@ struct CallersNccl {
       ncclCommGetAsyncError(communicator, &state);
     }
     if (state != ncclSuccess) throw Error(ncclGetErrorString(state));
+    ncclCommCount(communicator, &size);  // Older NCCLs complete the start only with such a call.
   }
   CallersNccl(const CallersNccl&) = delete;
   CallersNccl& operator=(const CallersNccl&) = delete;

@@ -2,6 +2,7 @@
 #include <shardwright/reshard.h>
 #include <shardwright/shardwright.h>
 
+#include "runtime/device/gpu.h"
 #include "runtime/group/communicator.h"
 #include "runtime/jobs/load/load.h"
 #include "tests/gpu/callers_nccl.h"
@@ -97,6 +98,27 @@ TEST(DeviceTensors, AnyStateMovesBetweenHostsAndGpusInEveryWay) {
     }
     EXPECT_EQ(one.target.faults(), "");
     EXPECT_EQ(one.source.faults(), "");
+  }
+}
+
+TEST(DeviceTensors, TheShardsOfOneRankMayLieOnDifferentDevices) {
+  const Tensor all = noise({3 * ranks(), 500}, DType::float32, 1);
+  std::vector<RankBox> boxes;
+  for (int row = 0; row < 3 * ranks(); ++row) boxes.push_back({row / 3, Box{{row, 0}, {1, 500}}});
+  const auto spread = [&](const Tensor& values, const std::array<Device, 3>& devices) {
+    std::vector<Tensor> rows;
+    for (int i = 0; i < 3; ++i)
+      rows.push_back(values.slice(boxes[3 * rank() + i].box).to(devices[i]).clone());
+    return ShardedTensor::from_local(all.shape(), all.dtype(), Sharding(boxes), rank(), rows);
+  };
+  const std::string path = shared_path();
+  save({{"w", spread(all, {Device(), test_device(), cuda_device(0)})}}, path, saving());
+  for (const ReadMode read : {ReadMode::direct, ReadMode::shared}) {
+    Dict target{
+        {"w", spread(Tensor::zeros(all.shape()), {Device(), cuda_device(0), test_device()})}};
+    load(target, path, {.group = Group::world(), .read = read});
+    for (const LocalShard& shard : target.at("w").as<ShardedTensor>().local_shards())
+      EXPECT_TRUE(same_bytes(shard.tensor, all.slice(shard.box)));
   }
 }
 
@@ -212,6 +234,29 @@ TEST(ThroughNccl, TakesTheCallersCommunicatorAndLeavesItUsable) {
   }
 }
 
+// As PyTorch does, with a blocking communicator on the thread that has called us.
+TEST(ThroughNccl, TheCallersOwnCollectiveWorksAfterOurs) {
+  const std::string path = saved_weight();
+  const CallersNccl nccl(test_device().index(), true);
+  const Group group = fresh_group();
+  EXPECT_THAT(expect_a_whole_load(path, group).transports, ElementsAre("nccl"));
+  const Tensor sum = filled_with(1, test_device());
+  EXPECT_EQ(ncclAllReduce(sum.data(), sum.data(), sum.numel(), ncclFloat32, ncclSum,
+                          nccl.communicator, nccl.stream),
+            ncclSuccess);
+  EXPECT_TRUE(same_bytes(sum, filled_with(static_cast<float>(ranks()), {})));
+}
+
+TEST(ThroughNccl, TakesEveryDefaultStream) {
+  const std::string path = saved_weight();
+  const CallersNccl nccl(test_device().index(), true);
+  for (CUstream_st* stream : {cudaStreamPerThread, cudaStreamLegacy, cudaStream_t{}}) {
+    const Group group = fresh_group();
+    use_nccl(group, nccl.communicator, stream);
+    EXPECT_THAT(expect_a_whole_load(path, group).transports, ElementsAre("nccl"));
+  }
+}
+
 TEST(ThroughNccl, AReadErrorInMidExchangeStopsEveryRankWithThatError) {
   const std::string path = saved_weight();
   for (int culprit = 0; culprit < ranks(); ++culprit) {
@@ -277,14 +322,47 @@ TEST_F(GpuFailure, TheErrorSaysThatTheCallersCommunicatorIsAbortedOnEveryRank) {
   expect_collectives_to_work(group, test_device());
 }
 
-TEST_F(GpuFailure, AFailedStartOfNcclReachesEveryRank) {
-  const Group group = fresh_group();
-  {
+TEST_F(GpuFailure, IfNcclCannotStartTheBytesGoThroughTheHost) {
+  const std::string path = saved_weight();
+  // NCCL reads this once, and the emulation every time.
+  for (const char* is_blocking : {"0", "1"}) {
+    setenv("NCCL_COMM_BLOCKING", is_blocking, 1);
+    const Group group = fresh_group();
     const InjectedFailure failure(1, Event::nccl_start);
-    EXPECT_THAT(error_of([&] { group.all_reduce(filled_with(1, test_device())); }),
-                HasSubstr("rank 1: NCCL failed"));
+    const LoadReport report = expect_a_whole_load(path, group);
+    EXPECT_THAT(report.transports, ElementsAre("mpi"));
+    EXPECT_THAT(report.warnings, Contains(HasSubstr("rank 1: NCCL failed")));
+    // A start that has failed may have taken long, and is not tried again.
+    const std::int64_t starts = count_of(Event::nccl_start);
+    expect_collectives_to_work(group, test_device());
+    EXPECT_EQ(count_of(Event::nccl_start), starts);
   }
-  expect_collectives_to_work(group, test_device());
+  unsetenv("NCCL_COMM_BLOCKING");
+}
+
+TEST_F(GpuFailure, IfNcclNeverConnectsTheBytesGoThroughTheHost) {
+  const std::string path = saved_weight();
+  const Group group = fresh_group();
+  group.set_timeout(std::chrono::seconds(3));
+  const InjectedFailure failure(1, Event::nccl_stall);
+  EXPECT_THAT(expect_a_whole_load(path, group).warnings, Contains(HasSubstr("did not connect")));
+}
+
+TEST_F(GpuFailure, WhenMemoryIsShortTheCallersCacheIsFreedOnce) {
+  static int calls = 0;
+  const Device gpu = test_device();
+  Gpu::reclaim_memory_with([] { ++calls; });
+  Tensor::empty({8}, DType::int8, gpu);
+  EXPECT_EQ(calls, 0);
+  {
+    const InjectedFailure failure(rank(), Event::allocation);
+    EXPECT_EQ(Tensor::empty({8}, DType::int8, gpu).numel(), 8);
+    EXPECT_EQ(calls, 1);
+  }
+  EXPECT_THAT(error_of([&] { Tensor::empty({std::int64_t{1} << 40}, DType::int8, gpu); }),
+              HasSubstr("out of memory"));
+  EXPECT_EQ(calls, 2);
+  Gpu::reclaim_memory_with(nullptr);
 }
 
 // Fails one event of a kind in `action` on the last rank, in turn at many places from both ends.

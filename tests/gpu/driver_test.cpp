@@ -7,7 +7,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/device/driver.h"
+#include "runtime/device/gpu.h"
 #include "runtime/device/host/copy.h"
 #include "runtime/plugin/plugin.h"
 #include "shard/dtype_traits.h"
@@ -18,10 +18,7 @@ namespace {
 
 using ::testing::HasSubstr;
 
-int count_gpus() {
-  return reinterpret_cast<CountGpus>(
-      plugin_symbol("libshardwright_cuda.so", "shardwright_count_gpus"))();
-}
+int count_gpus() { return Gpu::count(); }
 
 std::unique_ptr<Driver> open_gpu(int index) {
   return std::unique_ptr<Driver>(reinterpret_cast<OpenGpu>(
@@ -73,6 +70,8 @@ Tensor hard_values(DType dtype) {
 class OneGpu : public ::testing::Test {
  protected:
   static constexpr std::int64_t kRoom = 20 << 20;
+
+  void SetUp() override { ASSERT_EQ(driver->why_no_kernel(), ""); }
 
   /// Does one copy on the GPU and on the host, into `target_size` bytes of noise.
   ::testing::AssertionResult copies_like_the_host(const std::vector<Axis>& axes,
@@ -199,6 +198,18 @@ TEST_F(OneGpu, ReachesPastFourGiB) {
     stream->copy(spread.get() + i * kStride, pinned_target.get() + 2 * i, 2);
   stream->wait();
   EXPECT_EQ(std::string(reinterpret_cast<char*>(pinned_target.get()), 6), "abcdef");
+}
+
+TEST_F(OneGpu, CopiesRowsAtAnyDistance) {
+  for (const std::int64_t pitch : {std::int64_t{3}, std::int64_t{1001}, std::int64_t{1} << 31}) {
+    const auto spread = driver->allocate(2 * pitch + 2);
+    std::memcpy(pinned_source.get(), "abcdef", 6);
+    stream->copy_rows({3, 2, pitch}, 2, pinned_source.get(), spread.get());
+    stream->copy_rows({3, pitch, 1}, 1, spread.get() + 1, pinned_target.get());
+    stream->copy_rows({2, 0, 2}, 2, spread.get(), pinned_target.get() + 3);
+    stream->wait();
+    EXPECT_EQ(std::string(reinterpret_cast<char*>(pinned_target.get()), 7), "bdfabab");
+  }
 }
 
 TEST_F(OneGpu, ThreadsWorkOnTheirOwnStreamsAtOnce) {

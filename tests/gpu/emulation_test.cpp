@@ -1,4 +1,5 @@
 // That the emulation is as strict as it claims. One process plays two ranks.
+#include <cuda.h>
 #include <gtest/gtest.h>
 #include <nccl.h>
 
@@ -9,10 +10,6 @@
 
 #include "runtime/device/cuda/copy_job.h"
 #include "tests/gpu/emulation/control.h"
-
-// NOLINTNEXTLINE(readability-identifier-naming): by this call nvcc's code names a kernel.
-extern "C" void __cudaRegisterFunction(void**, const char*, char*, const char*, int, void*, void*,
-                                       void*, void*, int*);
 
 namespace shardwright::emulation {
 namespace {
@@ -43,13 +40,16 @@ struct EmulatedGpu {
 class EmulatedCuda : public ::testing::Test {
  protected:
   void launch(std::int64_t count, int offset) const {
-    static const char kKernel = 0;
-    __cudaRegisterFunction(nullptr, &kKernel, nullptr, "shardwright_copy", 0, {}, {}, {}, {}, {});
+    constexpr std::uint32_t kStartOfFatBinary = 0xba55ed50;
+    CUmodule module = nullptr;
+    CUfunction kernel = nullptr;
+    cuModuleLoadData(&module, &kStartOfFatBinary);
+    cuModuleGetFunction(&kernel, module, cuda::kCopyKernelName);
     auto* const memory = static_cast<std::byte*>(gpu.memory);
     cuda::CopyJob job{memory, memory + offset, count, 1, 4, 4};
     job.axes[0] = {count, 0, 4};
     void* arguments[] = {&job};
-    cudaLaunchKernel(&kKernel, dim3(1), dim3(32), arguments, 0, gpu.stream);
+    cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, gpu.stream, arguments, nullptr);
     cudaStreamSynchronize(gpu.stream);
   }
 
@@ -125,6 +125,45 @@ TEST_F(EmulatedCuda, FailsWhenAsked) {
   gpu.copy(gpu.pinned, gpu.memory);
   EXPECT_EQ(cudaStreamSynchronize(gpu.stream), cudaErrorECCUncorrectable);
   EXPECT_EQ(gpu.first_pinned(), 5);
+  // The error lasts, on that GPU alone.
+  EXPECT_EQ(cudaStreamSynchronize(gpu.stream), cudaErrorECCUncorrectable);
+  EXPECT_EQ(cudaMalloc(&memory, 1), cudaErrorECCUncorrectable);
+  EXPECT_EQ(cudaStreamSynchronize(other.stream), cudaSuccess);
+  shardwright_emulation_recover();
+  EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+}
+
+TEST_F(EmulatedCuda, EachThreadHasAPerThreadStreamOfItsOwn) {
+  gpu.first_pinned() = 0;
+  std::thread([&] {
+    cudaSetDevice(gpu.index);
+    cudaMemsetAsync(gpu.memory, 1, kSize, cudaStreamPerThread);
+    cudaMemcpyAsync(gpu.pinned, gpu.memory, kSize, cudaMemcpyDefault, cudaStreamPerThread);
+  }).join();
+  cudaStreamSynchronize(cudaStreamPerThread);
+  EXPECT_EQ(gpu.first_pinned(), 0);
+  cudaDeviceSynchronize();
+  EXPECT_EQ(gpu.first_pinned(), 1);
+}
+
+TEST_F(EmulatedCuda, AnOldNcclKeepsAJobInItsThreadUntilAnotherCall) {
+  setenv("SHARDWRIGHT_EMULATED_NCCL", "22501", 1);
+  const auto start = [] {
+    ncclUniqueId id;
+    ncclGetUniqueId(&id);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclComm_t made = nullptr;
+    ncclResult_t state = ncclCommInitRankConfig(&made, 1, id, 0, &config);
+    while (state == ncclInProgress) ncclCommGetAsyncError(made, &state);
+    return made;
+  };
+  ncclComm_t first = start();
+  int ranks = 0;
+  EXPECT_DEATH(start(), "before its job on another communicator is completed");
+  EXPECT_DEATH(std::thread([&] { ncclCommCount(first, &ranks); }).join(), "by another thread");
+  ncclCommCount(first, &ranks);
+  ncclCommCount(start(), &ranks);
 }
 
 class EmulatedNccl : public ::testing::Test {
@@ -141,6 +180,7 @@ class EmulatedNccl : public ::testing::Test {
     }
   }
   void SetUp() override {
+    setenv("SHARDWRIGHT_EMULATED_NCCL", "22602", 1);  // One thread could not play two ranks before.
     start(1);
     ASSERT_EQ(poll(), ncclSuccess);
   }

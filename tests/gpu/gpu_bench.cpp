@@ -1,6 +1,5 @@
 // Shardwright's part of the GPU benchmark, for benchmark.py. Its argument is a JSON object that
 // names the operation, and rank 0 prints what was measured as JSON.
-#include <cuda_runtime_api.h>
 #include <isa-l/crc.h>
 
 #include <chrono>
@@ -12,7 +11,7 @@
 
 #include <shardwright/shardwright.h>
 
-#include "runtime/device/cuda/calls.h"
+#include "runtime/device/gpu.h"
 
 namespace shardwright {
 namespace {
@@ -53,12 +52,8 @@ std::uint32_t crc_of(const std::vector<Tensor>& tensors) {
 }
 
 Json describe_gpus() {
-  cuda_device(0);  // Says why, if there is none.
-  int count = 0;
-  cudaGetDeviceCount(&count);
-  cudaDeviceProp properties{};
-  cuda::check(cudaGetDeviceProperties(&properties, 0), "read the GPU's name", 0);
-  return {{"count", count}, {"name", properties.name}};
+  const GpuList gpus = Gpu::list();
+  return {{"count", gpus.names.size()}, {"name", gpus.names[0]}};
 }
 
 Json write_checkpoints(const Json& request) {
@@ -97,24 +92,19 @@ Json time_loads(const Json& request, const Group& group) {
 
 /// The bus's limit: as many bytes, from memory that is pinned already, in large copies.
 Json time_pinned_copies(const Json& request) {
-  const std::size_t total = request.at("bytes");
-  const std::size_t size = std::min<std::size_t>(total, 256 << 20);
-  const cuda::CurrentGpu current(0);
-  const cuda::OwnedStream stream = cuda::make_stream(0);
-  void* pinned = nullptr;
-  void* target = nullptr;
-  cuda::check(cudaHostAlloc(&pinned, size, cudaHostAllocDefault), "pin memory", 0);
-  cuda::check(cudaMalloc(&target, size), "allocate", 0);
-  std::memset(pinned, 1, size);
+  const std::int64_t total = request.at("bytes");
+  const std::int64_t size = std::min<std::int64_t>(total, 256 << 20);
+  Driver& driver = Gpu::open(0).driver();
+  const auto pinned = driver.allocate_pinned(size);
+  const auto target = driver.allocate(size);
+  const auto stream = driver.make_stream();
+  std::memset(pinned.get(), 1, size);
   Json result;
   for (int run = 0; run < request.at("runs"); ++run) {
     result["seconds"].push_back(seconds_of([&] {
-      for (std::size_t done = 0; done < total; done += size) {
-        cuda::check(cudaMemcpyAsync(target, pinned, std::min(size, total - done), cudaMemcpyDefault,
-                                    stream.get()),
-                    "copy", 0);
-      }
-      cuda::check(cudaStreamSynchronize(stream.get()), "copy", 0);
+      for (std::int64_t done = 0; done < total; done += size)
+        stream->copy(pinned.get(), target.get(), std::min(size, total - done));
+      stream->wait();
     }));
   }
   return result;

@@ -70,6 +70,10 @@ InjectedFailure::InjectedFailure(int rank, Event event, int successes) : event_(
   if (Group::world().rank() == rank) fail_after(event, successes);
 }
 
-InjectedFailure::~InjectedFailure() { fail_after(event_, -1); }
+InjectedFailure::~InjectedFailure() {
+  fail_after(event_, -1);
+  emulation_function<decltype(emulation::shardwright_emulation_recover)>(
+      "shardwright_emulation_recover")();
+}
 
 }  // namespace shardwright::test

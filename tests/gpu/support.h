@@ -31,6 +31,7 @@ std::int64_t count_of(Event event);
 class InjectedFailure {
  public:
   /// After `successes` more events of the kind, if this is the rank, and while this object lives.
+  /// A GPU that has failed is replaced afterwards.
   InjectedFailure(int rank, Event event, int successes = 0);
   InjectedFailure(const InjectedFailure&) = delete;
   InjectedFailure& operator=(const InjectedFailure&) = delete;

@@ -71,7 +71,7 @@ class Programs(unittest.TestCase):
         hidden = {"SHARDWRIGHT_EMULATED_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}
         done = self.train("none", 1, "cuda", 2, env=hidden, status=2)
         self.assertIn("there is no GPU to use: no CUDA-capable device", done.stderr)
-        # The real runtime, on a machine that may have no driver.
+        # Without the emulation, on a machine that may have no driver.
         self.train("small", 1, "cpu", None)
         load = [program("shardwright"), "load", self.folder / "small", "--device", "cuda"]
         done = run(*load, env=hidden, status=2)
@@ -86,6 +86,27 @@ class Programs(unittest.TestCase):
         )
         with self.assertRaisesRegex(AssertionError, "wrong bytes"):
             self.machine.ask("load", path=path, crc=crc ^ 1, **request)
+
+    def run_suite(self, names, **options):
+        done = self.machine.run("gpu_tests", f"--gtest_filter={names}", ranks=2, **options)
+        self.assertRegex(done.stdout, r"\[  PASSED  \] [1-9]")
+
+    def test_the_host_does_the_work_of_a_kernel_that_cannot_be_loaded(self):
+        # NCCL's kernels would not load either, so the ranks share a GPU and do without them.
+        env = {"CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
+        env |= {"SHARDWRIGHT_EMULATED_GPUS": "1", "CUDA_VISIBLE_DEVICES": self.first_gpu()}
+        report = self.machine.run("shardwright", "doctor", env=env).stdout
+        self.assertIn("the driver cannot load it", report)
+        self.run_suite("DeviceTensors.*", env=env, force_nccl=False)
+
+    def test_nccl_that_is_told_to_block(self):
+        self.run_suite("ThroughNccl.*-*ReadError*", env={"NCCL_COMM_BLOCKING": "1"})
+
+    def test_a_new_nccl(self):
+        if not self.machine.emulated:
+            self.skipTest("needs the emulation")
+        names = "ThroughNccl.*:Nccl*-*LargeMessages*:*CannotBeAborted*"
+        self.run_suite(names, env={"SHARDWRIGHT_EMULATED_NCCL": "22809"})
 
     def end_of_job(self, test):
         only = ["--gtest_also_run_disabled_tests", f"--gtest_filter=EndsTheJob.DISABLED_{test}"]

@@ -122,6 +122,6 @@ if __name__ == "__main__":
     if how != "compiled":
         dist.init_process_group("gloo")
     save(folder) if how == "train" else resume(how, folder)
-    assert "libshardwright_mpi" not in Path("/proc/self/maps").read_text()
+    assert "libmpi" not in Path("/proc/self/maps").read_text()
     if how != "compiled":
         dist.destroy_process_group()

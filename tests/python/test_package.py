@@ -1,6 +1,7 @@
 """What the package's layout must not change: the names in pickles, and what an import costs."""
 
 import pickle
+import re
 import sys
 
 import pytest
@@ -47,3 +48,21 @@ def test_a_pickled_module_names_its_hooks_as_before():
 def test_plain_values_import_neither_pytorch_nor_numpy(tmp_path):
     printed = run(sys.executable, "-c", WITHOUT_LIBRARIES, tmp_path / "a").stdout
     assert printed == "{'step': 1, 'seen': {2, 3}} [] set()\n"
+
+
+def test_importing_the_package_loads_no_library_and_few_modules():
+    script = """
+import sys, shardwright
+print(open("/proc/self/maps").read(), *sorted(sys.modules))
+shardwright.load, shardwright.Checkpointer
+print("USED", open("/proc/self/maps").read())
+"""
+    imported, used = run(sys.executable, "-c", script).stdout.split("USED")
+    assert not re.search(r"libshardwright|shardwright\._(core|api)|torch\b", imported)
+    assert "libshardwright.so" in used
+    assert not re.search("libmpi|libcuda|libnccl|libtorch", used)
+
+
+def test_every_public_name_can_be_found():
+    assert set(sw.__all__) <= set(dir(sw))
+    assert all(hasattr(sw, name) for name in sw.__all__)

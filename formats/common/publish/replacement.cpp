@@ -1,6 +1,7 @@
 #include "formats/common/publish/replacement.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <ctime>

@@ -21,11 +21,13 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
+
 _PLAIN = (type(None), bool, int, float, str, bytes, re.Pattern, logging.Logger, torch.dtype)
 # These know nothing of a model but what they are handed.
 _LIBRARIES = {"builtins", "collections", "logging", "math", "numpy", "re", "torch", "warnings"}
 _REFLECTION = {"__import__", "eval", "exec", "globals", "locals", "vars"}
-_LOADERS = ("load_state_dict", "_load_from_state_dict")
+_LOADERS = ("load_state_dict", internals.OWN_LOADER)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
@@ -48,8 +50,9 @@ class CodeAnalysis:
 
     def hook_looks(self, hook: Any, bound: int = 0) -> bool:
         """The first `bound` arguments of a call to `hook` are modules, or may lead to one."""
-        if isinstance(hook, torch.nn.modules.module._WrappedHook):
-            return self.hook_looks(hook.hook, bound + hook.with_module)
+        if unwrapped := internals.unwrap_hook(hook):
+            inner, gets_module = unwrapped
+            return self.hook_looks(inner, bound + gets_module)
         if isinstance(hook, MethodType):
             return self.hook_looks(hook.__func__, bound + 1)
         if isinstance(hook, partial):

@@ -5,8 +5,6 @@ from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
-PRE_HOOKS, POST_HOOKS = "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
-
 # Takes a module's path, the module and its own hooks. Returns the hooks that PyTorch is to run.
 Arrange = Callable[[str, Any, list[Any]], list[Any]]
 

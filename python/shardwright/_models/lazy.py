@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _core
+from .. import _torch_internals as internals
 from .._tensors.pytorch import local_tensors
 
 _PROPERTIES = "shape dtype device ndim layout requires_grad is_meta is_cpu is_cuda is_sparse"
@@ -21,7 +21,7 @@ _METHODS = "size dim numel nelement element_size is_floating_point is_complex __
 _NEED_NO_ELEMENTS = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
-    torch._C._set_grad_enabled,
+    internals.grad_mode_setter(),
 }
 
 
@@ -52,7 +52,7 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
 
     @staticmethod
     def __new__(cls: Any, source: Source, shape: Any, dtype: Any) -> Any:
-        lazy = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        lazy = internals.make_tensor_without_memory(cls, shape, dtype)
         lazy.source = source
         return lazy
 
@@ -66,7 +66,7 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls a function of PyTorch's, and reads the lazy tensors whose elements it needs."""
     if args and isinstance(lazy := args[0], Lazy):
-        with torch._C.DisableTorchFunction():
+        with internals.without_overrides():
             # nn.Parameter() insists that these two keep the type.
             if func is torch.Tensor.detach:
                 like = lazy if lazy.source.tensor is None else lazy.source.tensor
@@ -75,19 +75,19 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 return func(*args, **kwargs)
             if func in _NEED_NO_ELEMENTS and lazy.source.tensor is None:
                 return func(*args, **kwargs)
-    args, kwargs = tree_map_only(Lazy, lambda lazy: lazy.source.read(), (args, kwargs))
+    args, kwargs = internals.map_arguments(Lazy, lambda lazy: lazy.source.read(), (args, kwargs))
     return func(*args, **kwargs)
 
 
 def _storages_of(tensor: Any) -> list[Any]:
     if isinstance(tensor, Lazy) or torch.nn.parameter.is_lazy(tensor):
         return []
-    return [t.untyped_storage() for t in local_tensors(tensor) if torch._C._has_storage(t)]
+    return [t.untyped_storage() for t in local_tensors(tensor) if internals.has_storage(t)]
 
 
 def memory_of(tensor: Any) -> list[int]:
     """Numbers that identify the storages of this rank's elements. Views share them."""
-    return [storage._cdata for storage in _storages_of(tensor)]
+    return [internals.identity_of_storage(storage) for storage in _storages_of(tensor)]
 
 
 class Watch(TorchFunctionMode):  # type: ignore[misc]
@@ -109,7 +109,7 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         """Notes that `target` is still to be filled, and that `fill` would do so at once."""
         for storage in _storages_of(target):
             self._storages.append(storage)
-            self._pending[storage._cdata].append(fill)
+            self._pending[internals.identity_of_storage(storage)].append(fill)
 
     def expect_nothing(self) -> None:
         self._pending.clear()
@@ -129,8 +129,12 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
             if id(args[0]) in awaited_by:
                 awaited_by.remove(id(args[0]))
                 return args[0]
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        with torch._C.DisableTorchFunction():
+        tensors = [
+            leaf
+            for leaf in internals.leaves_of_arguments((args, kwargs))
+            if isinstance(leaf, torch.Tensor)
+        ]
+        with internals.without_overrides():
             for tensor in tensors:
                 self.settle(tensor)
             name = getattr(func, "__name__", "")

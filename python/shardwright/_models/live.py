@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .wrappers import BareNames, without_likely_wrappers
 
 # The buffers of PyTorch's normalisation layers, which are known even without their module.
@@ -19,7 +20,7 @@ _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 def _live_modules() -> list[Any]:
     # Unlike isinstance(), this asks nothing of a proxy object.
     found = [one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module)]
-    return [module for module in found if "_modules" in vars(module)]
+    return [module for module in found if internals.CHILDREN in vars(module)]
 
 
 def parameter_namings(parameters: list[Any]) -> list[tuple[list[str], list[str]]]:
@@ -55,7 +56,9 @@ class LiveBuffers:
 
     def __init__(self) -> None:
         modules = _live_modules()
-        children = {id(child) for module in modules for child in module._modules.values()}
+        children = {
+            id(child) for module in modules for child in internals.children_of(module).values()
+        }
         # Whether a tensor is a buffer: by its address, and for copies by its last name and shape.
         # The latter has an answer, with the module's path, for each tensor that matches.
         self._by_address: dict[int, bool] = {}
@@ -64,7 +67,11 @@ class LiveBuffers:
             bare = BareNames([root])
             for path, module in root.named_modules(remove_duplicate=False):
                 parents = [part for part in bare.of_path(path).split(".") if part]
-                for members, is_buffer in ((module._buffers, True), (module._parameters, False)):
+                own = (
+                    (internals.own_buffers(module), True),
+                    (internals.own_parameters(module), False),
+                )
+                for members, is_buffer in own:
                     for key, tensor in list(members.items()):
                         self._add(parents, key, tensor, is_buffer)
 

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from .. import _core
+from .. import _torch_internals as internals
 from .._errors import MismatchError, UsageError
 from .._tensors.pytorch import dtype_named
 from .._tensors.table import BUFFER, PLAIN, Tensors
@@ -93,7 +94,7 @@ class ModuleLoader:
 
     def _load_stages(self) -> Outcome:
         saved = {key: self._decode(key, wire) for key, wire in self._load.state()[2]}
-        decoder = Decoder(self._builder, partial(self._read_stored, "_metadata"))
+        decoder = Decoder(self._builder, partial(self._read_stored, internals.METADATA))
         metadata = {path: decoder.decode(self._load.metadata(path)) for path in self._paths}
         claimed = {key for keys in self._keys for key in keys}
         whole = Outcome()
@@ -104,7 +105,7 @@ class ModuleLoader:
         for stage, keys in zip(self._stages, self._keys, strict=True):
             others = claimed.difference(keys)
             state: Any = OrderedDict(item for item in saved.items() if item[0] not in others)
-            state._metadata = metadata
+            internals.set_metadata(state, metadata)
             self._keep_extra_state(stage, state)
             whole.add(outcome := load_through_wrappers(stage, state, "", load_module, pacer), "")
             refused_by_all.intersection_update(outcome.unexpected_keys)
@@ -147,7 +148,7 @@ class ModuleLoader:
 
     def _catch_up(self) -> None:
         self._watch.expect_nothing()
-        with torch._C.DisableTorchFunction():
+        with internals.without_overrides():
             self._load.catch_up()
 
     def _lazy(self, key: str, stored: _core.Handle) -> Any:
@@ -160,7 +161,7 @@ class ModuleLoader:
         return self._read_stored(source.key, source.stored)
 
     def _read_stored(self, key: str, stored: Any) -> Any:
-        with torch._C.DisableTorchFunction():
+        with internals.without_overrides():
             tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
             # Described apart from the call's tensors, so that it is freed once the hook is done.
             memory = tensor.data_ptr(), stored.shape, tensor.stride()
@@ -206,7 +207,7 @@ class ModuleLoader:
             self._calls.append((start, Outcome(*lists)))
         # With assign=True, PyTorch would put the lazy tensors themselves into the module.
         metadata.pop("assign_to_params_buffers", None)
-        with torch._C.DisableTorchFunction():
+        with internals.without_overrides():
             _replace_lazy_members(module)
             for name, target, role in _saved_tensors(module):
                 key = prefix + name
@@ -282,21 +283,21 @@ def _copying_in_place() -> Iterator[None]:
 
 def _saved_tensors(module: Any) -> Iterator[tuple[str, Any, int | None]]:
     """The module's own parameters and persistent buffers, each with its name and its role."""
-    for name, tensor in module._parameters.items():
+    for name, tensor in internals.own_parameters(module).items():
         if tensor is not None:
             yield name, tensor, None
-    for name, tensor in module._buffers.items():
-        if tensor is not None and name not in module._non_persistent_buffers_set:
+    for name, tensor in internals.own_buffers(module).items():
+        if tensor is not None and name not in internals.unsaved_buffer_names(module):
             yield name, tensor, BUFFER
 
 
 def _replace_lazy_members(module: Any) -> None:
     """Reads any lazy tensor that a hook has made part of the module, and puts the result there."""
-    for members in (module._parameters, module._buffers, vars(module)):
+    for members in (internals.own_parameters(module), internals.own_buffers(module), vars(module)):
         for name, member in list(members.items()):
             if isinstance(member, Lazy):
                 tensor = member.source.read()
-                is_parameter = members is module._parameters
+                is_parameter = members is internals.own_parameters(module)
                 members[name] = (
                     torch.nn.Parameter(tensor, member.requires_grad) if is_parameter else tensor
                 )

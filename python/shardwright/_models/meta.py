@@ -6,20 +6,17 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .._errors import UsageError
-from .._tensors.pytorch import empty_like, is_dtensor, is_sharded_tensor, replace_data
+from .._tensors.pytorch import empty_like, replace_data
+from .._torch_internals import is_dtensor, is_sharded_tensor
 from .._values.trees import join
 from .lazy import memory_of
 
 
-def is_fsdp_hook(hook: Any) -> bool:
-    """FSDP's own post-hooks only point it at its parameters' present memory."""
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp._fully")
-
-
 def run_fsdp_hooks(model: Any) -> None:
     for module in model.modules():
-        for hook in filter(is_fsdp_hook, module._load_state_dict_post_hooks.values()):
+        for hook in filter(internals.is_fsdp_hook, vars(module)[internals.POST_HOOKS].values()):
             hook(module, None)
 
 
@@ -46,9 +43,12 @@ class Materialised:
                 f"{_some(offloaded)}; load the model first, and offload it afterwards"
             )
         found = [
-            (join(path, key), tensor, key in module._non_persistent_buffers_set)
+            (join(path, key), tensor, key in internals.unsaved_buffer_names(module))
             for path, module in modules
-            for key, tensor in (*module._parameters.items(), *module._buffers.items())
+            for key, tensor in (
+                *internals.own_parameters(module).items(),
+                *internals.own_buffers(module).items(),
+            )
             if tensor is not None and not is_sharded_tensor(tensor) and tensor.is_meta
         ]
         if unsaved := [name for name, _, is_unsaved in found if is_unsaved]:
@@ -102,7 +102,7 @@ class Materialised:
             join(path, key)
             for path, module in self._modules
             for key, value in vars(module).items()
-            if key not in ("_parameters", "_buffers")
+            if key not in (internals.PARAMETERS, internals.BUFFERS)
             and _holds_meta(value)
             and not _is_recomputed(module, key)
         ]
@@ -123,7 +123,7 @@ def _released(modules: list[tuple[str, Any]]) -> Iterator[None]:
     """
     recurrent = [module for _, module in modules if isinstance(module, torch.nn.RNNBase)]
     for module in recurrent:
-        module._flat_weight_refs = []
+        internals.forget_flat_weights(module)
     for _, module in modules:
         for key in [key for key in vars(module) if _is_recomputed(module, key)]:
             vars(module)[key] = vars(module)[key].detach()
@@ -131,15 +131,13 @@ def _released(modules: list[tuple[str, Any]]) -> Iterator[None]:
         yield
     finally:
         for module in recurrent:
-            module._init_flat_weights()
+            internals.renew_flat_weights(module)
 
 
 def _is_recomputed(module: Any, key: str) -> bool:
-    """Pruning and the older weight_norm() and spectral_norm() set a weight before each forward."""
-    return any(
-        key in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None))
-        for hook in module._forward_pre_hooks.values()
-    ) and isinstance(vars(module)[key], torch.Tensor)
+    return internals.sets_before_forward(module, key) and isinstance(
+        vars(module)[key], torch.Tensor
+    )
 
 
 def _holds_meta(value: Any) -> bool:

@@ -18,17 +18,11 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .code_analysis import CodeAnalysis
-from .hook_lists import POST_HOOKS, PRE_HOOKS, HookList
-from .meta import is_fsdp_hook
+from .hook_lists import HookList
 
-_BASE_LOADER = torch.nn.Module._load_from_state_dict
-_MODULE_GLOBALS = vars(torch.nn.modules.module)
-
-
-def _is_walking(frame: Any) -> bool:
-    """Whether it is a frame of the function that load_state_dict() calls for each submodule."""
-    return frame.f_globals is _MODULE_GLOBALS and bool(frame.f_code.co_name == "load")
+_BASE_LOADER = getattr(torch.nn.Module, internals.OWN_LOADER)
 
 
 class Pacer:
@@ -72,8 +66,8 @@ class Pacer:
         hook_lists = []
         try:
             for path, module in {id(m): (p, m) for p, m in reversed(in_order)}.values():
-                hook_lists.append(HookList(module, PRE_HOOKS, path, self._pre_hooks))
-                hook_lists.append(HookList(module, POST_HOOKS, path, self._post_hooks))
+                hook_lists.append(HookList(module, internals.PRE_HOOKS, path, self._pre_hooks))
+                hook_lists.append(HookList(module, internals.POST_HOOKS, path, self._post_hooks))
             yield
         finally:
             for hook_list in hook_lists:
@@ -90,10 +84,10 @@ class Pacer:
         for _, module in reversed(in_order):
             if is_due:
                 self._before_override.add(id(module))
-            if getattr(module._load_from_state_dict, "__func__", None) is _BASE_LOADER:
+            if getattr(getattr(module, internals.OWN_LOADER), "__func__", None) is _BASE_LOADER:
                 is_due = False
             else:  # It may never call super(), and then is not visited.
-                is_due = is_due or self._code.method_looks(module, "_load_from_state_dict")
+                is_due = is_due or self._code.method_looks(module, internals.OWN_LOADER)
         return is_due
 
     def _pre_hooks(self, path: str, module: Any, own: list[Any]) -> list[Any]:
@@ -106,7 +100,9 @@ class Pacer:
         if self._is_in_post_hook:
             return own
         # FSDP's touch every parameter, so they wait until the load is over.
-        paced = [partial(self.run_post_hook, hook) for hook in own if not is_fsdp_hook(hook)]
+        paced = [
+            partial(self.run_post_hook, hook) for hook in own if not internals.is_fsdp_hook(hook)
+        ]
         return [*paced, self._leave]
 
     def _run_visit(self, path: str, module: Any, *arguments: Any) -> None:
@@ -127,7 +123,7 @@ class Pacer:
 
         An override does so after its call to super(), before PyTorch comes to the next module.
         """
-        while (frame := frame.f_back) and not _is_walking(frame):
+        while (frame := frame.f_back) and not internals.is_walking_frame(frame):
             if frame.f_globals.get("__package__") == __package__:
                 break  # This is where the load began.
             if self._code.frame_looks(frame):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .._errors import UsageError
-from .hook_lists import POST_HOOKS, PRE_HOOKS
 from .pacing import Pacer
 from .wrappers import wrapped_child
 
@@ -36,7 +36,7 @@ def accepts(method: Any, keyword: str) -> bool:
 def state_dict_of(stages: list[Any], name: str) -> tuple[Any, list[list[str]]]:
     """The stages' state dicts as one, and the keys of each."""
     whole: Any = OrderedDict()
-    whole._metadata = OrderedDict()
+    internals.set_metadata(whole, metadata := OrderedDict[str, Any]())
     keys = []
     for stage in stages:
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in stage.modules()):
@@ -54,7 +54,7 @@ def state_dict_of(stages: list[Any], name: str) -> tuple[Any, list[list[str]]]:
                     f"two modules in the list {name!r} have a {key!r}. A list is one model, whose "
                     "stages need distinct names; separate models go in a dict"
                 )
-        whole._metadata.update(getattr(state, "_metadata", {}))
+        metadata.update(getattr(state, internals.METADATA, {}))
         keys.append(list(state))
     return whole, keys
 
@@ -72,19 +72,22 @@ def load_through_wrappers(
         return load(module, state, prefix)
     outcome = Outcome()
     lists = outcome.missing_keys, outcome.unexpected_keys, outcome.errors
-    for hook in list(vars(module)[PRE_HOOKS].values()):
-        pacer.run_pre_hook(hook, state, "", state._metadata.get("", {}), True, *lists)
+    for hook in list(vars(module)[internals.PRE_HOOKS].values()):
+        pacer.run_pre_hook(hook, state, "", internals.metadata_of(state).get("", {}), True, *lists)
 
     start = child + "."
     inner: Any = OrderedDict((k[len(start) :], v) for k, v in state.items() if k.startswith(start))
-    inner._metadata = {
+    inner_metadata = {
         path[len(start) :]: metadata
-        for path, metadata in state._metadata.items()
+        for path, metadata in internals.metadata_of(state).items()
         if f"{path}.".startswith(start)
     }
+    internals.set_metadata(inner, inner_metadata)
     outcome.unexpected_keys += [key for key in state if not key.startswith(start)]
-    loaded = load_through_wrappers(module._modules[child], inner, prefix + start, load, pacer)
+    loaded = load_through_wrappers(
+        internals.children_of(module)[child], inner, prefix + start, load, pacer
+    )
     outcome.add(loaded, start)
-    for hook in list(vars(module)[POST_HOOKS].values()):
-        pacer.run_post_hook(hook, module, torch.nn.modules.module._IncompatibleKeys(*lists[:2]))
+    for hook in list(vars(module)[internals.POST_HOOKS].values()):
+        pacer.run_post_hook(hook, module, internals.incompatible_keys(*lists[:2]))
     return outcome

@@ -4,13 +4,9 @@ from typing import Any
 
 import torch
 
-from .._optional import is_instance
+from .. import _torch_internals as internals
 
-# The children under which only wrappers keep a module.
-_WRAPPED = frozenset(
-    {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_dmp_wrapped_module"}
-)
-# These keep theirs under `module`, which a real child may be called too.
+# These keep their model under `module`, which a real child may be called too.
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
@@ -21,18 +17,19 @@ def wrapped_child(module: Any) -> str | None:
     """
     if isinstance(module, _PARALLEL):
         child = "module"
-    elif is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule"):
-        child = "_orig_mod"
+    elif internals.is_compiled(module):
+        child = internals.COMPILED_CHILD
     else:
         return None
     has_own_loader = type(module).load_state_dict is not torch.nn.Module.load_state_dict
-    has_own_state = list(module._modules) != [child] or module._parameters or module._buffers
+    has_tensors = internals.own_parameters(module) or internals.own_buffers(module)
+    has_own_state = has_tensors or list(internals.children_of(module)) != [child]
     return None if has_own_loader or has_own_state else child
 
 
 def without_likely_wrappers(path: list[str]) -> list[str]:
     """For a name whose model is not at hand. It also drops a real child called `module`."""
-    return [part for part in path if part not in ("module", "_orig_mod")]
+    return [part for part in path if part not in ("module", internals.COMPILED_CHILD)]
 
 
 class BareNames:
@@ -47,7 +44,7 @@ class BareNames:
                 if isinstance(module, _PARALLEL):
                     self._parallel.add((*_components(path), "module"))
                     self.has_wrappers = True
-                elif path.rpartition(".")[2] in _WRAPPED:
+                elif path.rpartition(".")[2] in internals.WRAPPED_CHILDREN:
                     self.has_wrappers = True
 
     def of_path(self, path: str) -> str:
@@ -69,4 +66,8 @@ class BareNames:
 
 
 def _components(path: str) -> tuple[str, ...]:
-    return tuple(part for part in path.split(".") if part not in _WRAPPED) if path else ()
+    return (
+        tuple(part for part in path.split(".") if part not in internals.WRAPPED_CHILDREN)
+        if path
+        else ()
+    )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import _core
+from .. import _torch_internals as internals
 from .._errors import MismatchError, UsageError
 from .._models.live import parameter_namings
 from .._reports import logger
@@ -33,7 +34,7 @@ class NamedOptimizer:
         self._optimizer = optimizer
         self._name = name
         self._parameters = parameters_of(optimizer)
-        is_flat = any(hasattr(p, "_fsdp_flattened") for p in self._parameters)
+        is_flat = any(map(internals.is_flattened_by_fsdp1, self._parameters))
         if is_flat or type(optimizer).__name__ == "ZeroRedundancyOptimizer":
             raise UsageError(
                 f"{name!r}: the optimizers of FSDP1 and ZeroRedundancyOptimizer are not supported; "
@@ -84,7 +85,7 @@ class NamedOptimizer:
     def _has_own_loader(self) -> bool:
         """PyTorch's loader reads only "state" and "param_groups"; other code may want more keys."""
         worker, standard = innermost(self._optimizer), torch.optim.Optimizer.load_state_dict
-        return bool(getattr(worker, "_optimizer_load_state_dict_pre_hooks", None)) or any(
+        return bool(internals.load_hooks_of(worker)) or any(
             type(one).load_state_dict is not standard for one in (self._optimizer, worker)
         )
 
@@ -110,7 +111,7 @@ class NamedOptimizer:
             )
         state = _with_keys(state, self._names, self._keys, self._name)
         worker = innermost(self._optimizer)
-        if not hasattr(worker, "_optimizer_load_state_dict_pre_hooks"):
+        if internals.load_hooks_of(worker) is None:
             self._optimizer.load_state_dict(state)
             return
         with worker.register_load_state_dict_pre_hook(self._bypass_cast):

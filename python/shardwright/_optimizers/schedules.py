@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from .. import _torch_internals as internals
 from .._errors import UsageError
 from .._optional import is_instance
 from .._values.trees import is_under
@@ -33,7 +34,7 @@ def _position(scheduler: Any) -> int:
     """How many steps a scheduler has taken."""
     if hasattr(scheduler, "last_epoch"):
         return int(scheduler.last_epoch)
-    return max(map(_position, getattr(scheduler, "_schedulers", ())), default=0)
+    return max(map(_position, getattr(scheduler, internals.INNER_SCHEDULERS, ())), default=0)
 
 
 def _scheduled_settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def _scheduled_settings(group: dict[str, Any]) -> dict[str, Any]:
 def _with_saved_items(own: Any, saved: Any, groups: list[int]) -> Any:
     """Changes a scheduler's state `own` to have the `saved` settings for some groups."""
     for key in own.keys() & saved.keys():
-        if key == "_schedulers":
+        if key == internals.INNER_SCHEDULERS:
             for pair in zip(own[key], saved[key], strict=False):
                 _with_saved_items(*pair, groups)
         elif key.endswith(("_lr", "_lrs", "_momentums")) and isinstance(own[key], list):
@@ -124,7 +125,7 @@ def find_new_rates(objects: list[tuple[str, Any]], kept: list[str]) -> list[NewR
     for key, named in by_optimizer.items():
         schedulers = [scheduler for _, scheduler in named]
         optimizer = innermost(schedulers[0].optimizer)
-        given = [rate for s in schedulers for rate in getattr(s, "_last_lr", ())]
+        given = [rate for s in schedulers for rate in internals.last_rates(s)]
         # A rate that the schedulers did not give was set by hand, and is kept as it is.
         groups = [
             i

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import _core
+from .. import _torch_internals as internals
 from .._errors import UsageError
 from .._types import Timeout
 from .deadline import arrival_deadline
@@ -74,11 +75,6 @@ def _find_group(group: Any, timeout: float) -> tuple[_core.Group, dict[int, int]
             "group= takes a process group that this rank is in, an mpi4py communicator or "
             f'"alone", not {group!r}'
         )
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UsageError(
-            "under torchrun, call torch.distributed.init_process_group() first, or pass "
-            'group="alone" for this process to act by itself'
-        )
     return _core.Group.world(timeout), {}
 
 
@@ -98,7 +94,7 @@ def _connect(dist: Any, group: Any, size: int, timeout: float) -> _core.Group:
         return everyone
 
     network = Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")
-    store = dist.distributed_c10d._get_process_group_store(group)
+    store = internals.store_of(group)
     rank = dist.get_rank(group)
     with arrival_deadline(store, rank, size, timeout):
         rendezvous, address = listen(is_local=len(set(gather(network))) == 1)
@@ -119,6 +115,7 @@ def _own_host() -> str:
     master = os.environ.get("MASTER_ADDR")
     if master is None:
         return socket.gethostname()
+    master = master.strip("[]")  # As an IPv6 address is written before a port.
     family, kind, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # Sends nothing; it only picks the interface that leads there.

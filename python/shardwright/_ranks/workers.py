@@ -12,12 +12,12 @@ import functools
 import multiprocessing
 import os
 import signal
-import sys
+from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from .. import _core
+from .. import _torch_internals as internals
 
 _SIGNALS = {signal.SIGUSR1, signal.SIGTERM}
 _plain_start = BaseProcess.start
@@ -58,7 +58,7 @@ def set_catching(is_catching: bool) -> None:
 def _start(process: Any) -> None:
     """Replaces Process.start(). A worker begins with the signals blocked, until it is guarded."""
     rank = _rank_of(os.getpid())
-    is_loader_worker = getattr(getattr(process, "_target", None), "__name__", "") == "_worker_loop"
+    is_loader_worker = internals.is_loader_loop(getattr(process, "_target", None))
     needs_guard = is_loader_worker or rank.is_catching or rank.has_blocked_fork_server
     if not needs_guard or "run" in vars(process):
         return _plain_start(process)
@@ -79,21 +79,19 @@ def _start(process: Any) -> None:
 
 def _run_guarded(process: Any, rank_process: int, flag: Any) -> None:
     """Stands in for run() in the new process: installs the guard, and then calls the real one."""
+    from .. import _core  # Not above, since importing the package imports this module.
 
     def guard() -> None:
         _core.leave_signals_to(rank_process, flag)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
+    def set_handlers_and_guard(set_handlers: Callable[[], None]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        set_handlers()
+        guard()
+
     # The first thing that a DataLoader's worker does is to set a SIGTERM handler of its own.
-    torch_signals: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if set_handlers := getattr(torch_signals, "_set_worker_signal_handlers", None):
-
-        def set_handlers_and_guard() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            set_handlers()
-            guard()
-
-        torch_signals._set_worker_signal_handlers = set_handlers_and_guard
+    internals.wrap_worker_signal_setup(set_handlers_and_guard)
     guard()
     del process.run
     process.run()

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from .. import _torch_internals as internals
 from .._models.lazy import memory_of
-from .._tensors.pytorch import is_dtensor, local_tensors
+from .._tensors.pytorch import local_tensors
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
-_CLEARING = {"zero_", "fill_", "zeros_", "ones_", "constant_", "_foreach_zero_"}
+_CLEARING = {"zero_", "fill_", "zeros_", "ones_", "constant_", internals.FOREACH_ZERO}
 
 
 class CopyOnWrite(TorchFunctionMode):  # type: ignore[misc]
@@ -33,7 +33,9 @@ class CopyOnWrite(TorchFunctionMode):  # type: ignore[misc]
     def lend(self, tensor: Any) -> Any:
         """A guarded view of the tensor, or the tensor itself where a view would not do."""
         # An optimizer knows a parameter by its identity, and a view would lose any attributes.
-        is_plain = is_dtensor(tensor) or (type(tensor) is torch.Tensor and not vars(tensor))
+        is_plain = internals.is_dtensor(tensor) or (
+            type(tensor) is torch.Tensor and not vars(tensor)
+        )
         if not is_plain or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             self._unguarded.update(memory_of(tensor))
             return tensor
@@ -78,7 +80,9 @@ class CopyOnWrite(TorchFunctionMode):  # type: ignore[misc]
 
 def _parts(tensors: Any) -> list[tuple[int, Any]]:
     """The memory that this rank holds of them, each with the plain tensor that lies in it."""
-    leaves = [tensors] if isinstance(tensors, torch.Tensor) else tree_leaves(tensors)
+    leaves = (
+        [tensors] if isinstance(tensors, torch.Tensor) else internals.leaves_of_arguments(tensors)
+    )
     parts = [p for leaf in leaves if isinstance(leaf, torch.Tensor) for p in local_tensors(leaf)]
     return [(memory, part) for part in parts for memory in memory_of(part)]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _core
+from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
 from .._optimizers.recognition import is_optimizer
 from .._optional import is_instance
@@ -110,8 +111,8 @@ class Encoder:
         return self._encode_object(value, name)
 
     def _encode_dict(self, value: Mapping[Any, Any], name: str) -> Any:
-        metadata = getattr(value, "_metadata", None) if type(value) is OrderedDict else None
-        attributes = self._pairs({"_metadata": metadata} if metadata else {}, name)
+        metadata = getattr(value, internals.METADATA, None) if type(value) is OrderedDict else None
+        attributes = self._pairs({internals.METADATA: metadata} if metadata else {}, name)
         kind = ORDERED_DICT if isinstance(value, OrderedDict) else PLAIN_DICT
         return "dict", kind, self._pairs(value, name), attributes
 
@@ -150,7 +151,8 @@ class Encoder:
         for parameter in {id(p) for stage in stages for p in stage.parameters()}:
             self._owners[parameter][name] = bare.of_key(self._owners[parameter][name])
         # A wrapper's metadata gives way to that of its child, which follows it.
-        state._metadata = OrderedDict((bare.of_path(p), one) for p, one in state._metadata.items())
+        by_path = internals.metadata_of(state).items()
+        internals.set_metadata(state, OrderedDict((bare.of_path(p), one) for p, one in by_path))
         tag, kind, pairs, attributes = self.encode(state, name)
         return tag, kind, [(bare.of_key(key), item) for key, item in pairs], attributes
 

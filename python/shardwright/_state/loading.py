@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import _core
+from .._errors import add_note
 from .._optimizers.schedules import NewRates, find_new_rates
 from .._ranks.groups import Call
 from .._reports import LoadReport, log_warnings
@@ -55,7 +56,7 @@ def load_into(
             for rates in new_rates:
                 rates.replay()
         except Exception as error:
-            error.add_note("The target is partly overwritten.")
+            add_note(error, "The target is partly overwritten.")
             raise
 
     encoder = TargetEncoder(tensors, loader_for)

@@ -7,6 +7,7 @@ tensors, with the helpers in pytorch.py and the arithmetic of shards in layouts.
 
 import sys
 
+from .. import _torch_internals as internals
 from .._ranks.groups import Call
 from .table import Tensors
 
@@ -15,6 +16,14 @@ def tensors_for(call: Call, is_target: bool) -> Tensors:
     """An empty table, which takes PyTorch's tensors too if the process has imported that."""
     if not sys.modules.get("torch"):
         return Tensors(call, is_target)
+    internals.require_supported_version()
     from .torch_table import TorchTensors
 
     return TorchTensors(call, is_target)
+
+
+def free_cached_device_memory() -> None:
+    """The engine calls this when it needs room on a GPU, all of which PyTorch's cache may hold."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized():
+        cuda.empty_cache()

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
+from .._torch_internals import is_dtensor, is_sharded_tensor
 from .layouts import dtensor_parts, is_strided, lists_parts, require_known_placements
-from .pytorch import is_dtensor, is_sharded_tensor, require_only_elements
+from .pytorch import require_only_elements
 from .table import has_own_layout
 
 
@@ -30,7 +32,7 @@ def _says_where_it_lies(tensor: Any) -> bool:
 
 def _require_one_box(tensor: Any) -> None:
     """DCP assumes that a DTensor's local tensor is one box, which the mesh cut left to right."""
-    spec, local = tensor._spec, tensor._local_tensor
+    spec, local = internals.spec_of(tensor), internals.local_tensor_of(tensor)
     if has_own_layout(type(local)):
         return
     require_known_placements(spec)

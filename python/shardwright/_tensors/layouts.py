@@ -1,6 +1,6 @@
 """Which boxes of a whole tensor a rank's local tensor holds.
 
-Two layouts are known: a DTensor's, given by its `_spec`, and that of DCP's CheckpointableTensor,
+Two layouts are known: a DTensor's, given by its spec, and that of DCP's CheckpointableTensor,
 which lists its shards in attributes. This is arithmetic only, and does not import PyTorch.
 """
 
@@ -8,9 +8,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .. import _torch_internals as internals
 from .._errors import Unsupported
 
-_PLACEMENTS = ("Shard", "Replicate", "_StridedShard")
+_PLACEMENTS = ("Shard", "Replicate", internals.STRIDED_SHARD)
 # The attributes of torch.distributed.checkpoint's CheckpointableTensor.
 _LISTS = ("global_offsets", "local_offsets", "local_sizes")
 _CHECKPOINTABLE = (*_LISTS, "global_shape")

@@ -5,25 +5,18 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
-from .._optional import is_instance
+from .._torch_internals import is_dtensor, is_sharded_tensor
 from .layouts import copy_layout, has_own_order, lists_parts
 from .table import BUFFER, refuse_attributes
-
-
-def is_dtensor(tensor: Any) -> bool:
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
-
-
-def is_sharded_tensor(tensor: Any) -> bool:
-    return is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
 def local_tensors(tensor: Any) -> list[Any]:
     """The plain tensors that hold this rank's elements."""
     if is_sharded_tensor(tensor):
         return [shard.tensor for shard in tensor.local_shards()]
-    return [tensor._local_tensor if is_dtensor(tensor) else tensor]
+    return [internals.local_tensor_of(tensor) if is_dtensor(tensor) else tensor]
 
 
 def dtype_named(name: str) -> Any:
@@ -35,8 +28,9 @@ def dtype_named(name: str) -> Any:
 
 def empty_like(tensor: Any, **how: Any) -> Any:
     """torch.empty_like(), which keeps the part of the whole tensor that this rank holds."""
-    if is_dtensor(tensor) and has_own_order(tensor._spec):
-        local, spec = torch.empty_like(tensor._local_tensor, **how), copy.copy(tensor._spec)
+    if is_dtensor(tensor) and has_own_order(internals.spec_of(tensor)):
+        local = torch.empty_like(internals.local_tensor_of(tensor), **how)
+        spec = copy.copy(internals.spec_of(tensor))
         spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
         return type(tensor)(local, spec, requires_grad=False)
     if lists_parts(tensor):  # No load fills its padding.
@@ -54,7 +48,7 @@ def require_only_elements(tensor: Any, role: int | None = None) -> None:
     # PyTorch's own state_dict() keeps only the elements of a parameter or a buffer.
     if type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter) or role == BUFFER:
         return
-    if not isinstance(tensor, torch.nn.Buffer):
+    if not internals.is_buffer_object(tensor):
         refuse_attributes(tensor)
 
 
@@ -67,7 +61,7 @@ def replace_data(tensor: Any, data: Any) -> Any:
     tensor.__class__ = kind
     vars(tensor).update(attributes)
     # The object still lists its gradient hooks, but the new contents know them only once assigned.
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for name in internals.GRADIENT_HOOKS:
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)
     return data

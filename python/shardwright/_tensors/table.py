@@ -102,9 +102,8 @@ class Tensors:
         """A handle to a tensor of which this rank holds some boxes, each an offset and a view."""
         places = [(tuple(offset), view.memory[1]) for offset, view in boxes]
         sharding = _core.Sharding.of_boxes(self._rank, places)
-        parts = [view.memory for _, view in boxes]
-        gpu = boxes[0][1].gpu if boxes else -1
-        return _core.sharded_tensor(tuple(shape), sharding, self._rank, parts, dtype, gpu, role)
+        parts = [(view.memory, view.gpu) for _, view in boxes]
+        return _core.sharded_tensor(tuple(shape), sharding, self._rank, parts, dtype, role)
 
     def view(self, tensor: Any) -> View:
         """Raises Unsupported for elements that the engine cannot address."""

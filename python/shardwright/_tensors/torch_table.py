@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from .. import _core
+from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
 from .._ranks.groups import Call
+from .._torch_internals import is_dtensor, is_sharded_tensor
 from . import layouts
 from .pytorch import (
     dtype_named,
     empty_like,
-    is_dtensor,
-    is_sharded_tensor,
     replace_data,
     require_only_elements,
 )
@@ -71,15 +71,17 @@ class TorchTensors(Tensors):
         if not isinstance(tensor, torch.Tensor):
             return super()._describe(tensor, role)
         attributes = vars(tensor)
-        if role is None and (type(tensor) is torch.nn.Parameter or "_is_param" in attributes):
+        if role is None and (
+            type(tensor) is torch.nn.Parameter or internals.PARAMETER_MARK in attributes
+        ):
             role = PARAMETER if tensor.requires_grad else FROZEN_PARAMETER
         role = role or PLAIN
         if type(tensor) in _ORDINARY and _MARKS_OF_A_PART.isdisjoint(attributes):
             return _core.whole_tensor(*self.view(tensor), role)
         if is_dtensor(tensor):
-            local = self.view(tensor._local_tensor)
+            local = self.view(internals.local_tensor_of(tensor))
             if (key := (id(tensor), local.memory[0])) not in self._sharded:
-                self._sharded[key] = self._describe_dtensor(tensor._spec, local, role)
+                self._sharded[key] = self._describe_dtensor(internals.spec_of(tensor), local, role)
         elif is_sharded_tensor(tensor):
             if (key := (id(tensor), 0)) not in self._sharded:
                 self._sharded[key] = self._describe_shards(tensor, role)
@@ -106,8 +108,8 @@ class TorchTensors(Tensors):
         if key not in self._shardings:
             self._shardings[key] = self._regular_sharding(spec)
         if sharding := self._shardings[key]:
-            parts = [local.memory]
-            return _core.sharded_tensor(spec.shape, sharding, self._rank, parts, *local[1:], role)
+            parts = [(local.memory, local.gpu)]
+            return _core.sharded_tensor(spec.shape, sharding, self._rank, parts, local.dtype, role)
         boxes = _boxes_of(layouts.dtensor_parts(spec, local.memory[1]), local)
         return self.describe_boxes(spec.shape, boxes, local.dtype, role)
 
@@ -140,7 +142,7 @@ class TorchTensors(Tensors):
             return empty_like(like, dtype=element)
         if not is_dtensor(like):
             return torch.empty(shape, dtype=element, device=like.device)
-        return torch.distributed.tensor.empty(
+        return internals.dtensor_module().empty(
             shape, dtype=element, device_mesh=like.device_mesh, placements=like.placements
         )
 
@@ -166,7 +168,7 @@ class TorchTensors(Tensors):
 
     def mark_changed(self) -> None:
         """Tells autograd, and caches that go by a tensor's version."""
-        torch.autograd.graph.increment_version(self._viewed)
+        internals.mark_changed(self._viewed)
 
 
 def _plain(tensor: Any) -> Any:

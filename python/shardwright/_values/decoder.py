@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _core
+from .. import _torch_internals as internals
 from .._errors import FormatError
 from .._types import Foreign, PerRank
 from .foreign import Builder
@@ -68,8 +69,8 @@ class Decoder:
         mapping: Any = self._items(wire[2], name)
         mapping = OrderedDict(mapping) if wire[1] == ORDERED_DICT else mapping
         for key, attribute in wire[3]:
-            if key == "_metadata" and wire[1] == ORDERED_DICT:
-                mapping._metadata = self.decode(attribute)
+            if key == internals.METADATA and wire[1] == ORDERED_DICT:
+                internals.set_metadata(mapping, self.decode(attribute))
         return mapping
 
     def _items(self, pairs: Any, name: str | None) -> dict[Any, Any]:

@@ -5,6 +5,7 @@ from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from .. import _torch_internals as internals
 from .._types import Sharded
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
@@ -21,7 +22,7 @@ def is_under(name: str, top: str) -> bool:
 
 def is_extra_state(key: str) -> bool:
     """Whether a key of a state dict is where PyTorch puts what get_extra_state() returns."""
-    return key.endswith("_extra_state")
+    return key.endswith(internals.EXTRA_STATE)
 
 
 def is_namedtuple(value: Any) -> bool:

@@ -37,7 +37,9 @@ struct CopyJob {
 CopyJob make_copy_job(std::span<const Axis> axes, const Conversion& conversion,
                       const std::byte* source, std::byte* target);
 
-/// The kernel, as cudaLaunchKernel() takes it. Any one-dimensional grid does the whole job.
-const void* copy_kernel();
+/// The compiled kernel, as cuModuleLoadData() takes it; null in a build without nvcc. Any
+/// one-dimensional grid does the whole job.
+const void* copy_kernel_image();
+constexpr const char* kCopyKernelName = "shardwright_copy";
 
 }  // namespace shardwright::cuda

@@ -19,11 +19,9 @@ static_assert(sizeof(CopyJob) <= 4096, "the limit on a kernel's arguments");
 }  // namespace
 
 // Without __grid_constant__, indexing the axes would copy the whole job to each thread's stack.
-__global__ void shardwright_copy(const __grid_constant__ CopyJob job) {
+extern "C" __global__ void shardwright_copy(const __grid_constant__ CopyJob job) {
   run_copy_thread(job, std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
                   std::int64_t{gridDim.x} * blockDim.x, GpuMemory{});
 }
-
-const void* copy_kernel() { return reinterpret_cast<const void*>(&shardwright_copy); }
 
 }  // namespace shardwright::cuda

@@ -67,6 +67,13 @@ void Engine::use(Device device) {
   gpus_.push_back(device);
 }
 
+void Engine::use_devices_of(const Value& tensor) {
+  use(device_of(tensor));  // A rank without a shard has a device all the same.
+  if (const auto* sharded = tensor.get_if<ShardedTensor>()) {
+    for (const LocalShard& shard : sharded->local_shards()) use(shard.tensor.device());
+  }
+}
+
 std::string_view Engine::name_of(const Entry& entry) const {
   const auto name = names_.find(&entry);
   return name == names_.end() ? std::string_view() : name->second;
@@ -88,7 +95,7 @@ void Engine::collect(const Entry& entry, const Box& box, const Tensor& target,
 }
 
 void Engine::collect(const Entry& entry, const Value& target, std::vector<Piece>& pieces) {
-  use(device_of(target));
+  use_devices_of(target);
   for_each_local_shard(
       target, [&](const Box& box, const Tensor& memory) { collect(entry, box, memory, pieces); });
 }

@@ -55,6 +55,8 @@ class Engine {
   /// Gets ready to move a device's memory: waits for the caller's work on it, and takes buffers.
   /// prepare() does this for its pieces.
   void use(Device device);
+  /// The same for every device on which a tensor of any kind has memory.
+  void use_devices_of(const Value& tensor);
   const std::vector<Device>& gpus() const { return gpus_; }
   /// Waits for the caller's work on every GPU in use.
   void synchronize();

@@ -1,5 +1,4 @@
-// The only code that links MPI. It is built as a module, which is loaded when a group needs it.
-#include <mpi.h>
+#include "runtime/group/mpi/mpi_channel.h"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +9,7 @@
 
 #include <shardwright/error.h>
 
-#include "runtime/group/transport/channel.h"
+#include "runtime/group/mpi/abi.h"
 
 namespace shardwright {
 namespace {
@@ -20,79 +19,96 @@ constexpr int kPayloadTag = 1;
 // MPI 3 counts in int.
 constexpr std::size_t kLargestCall = std::size_t{1} << 30;
 
-void check(int code) {
-  if (code == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(code, text.data(), &length);
-  throw Error(std::string("MPI failed: ") + text.data());
+// MPI gives a meaning to a few addresses at which there is nothing.
+template <class T>
+T* special_address(std::uintptr_t number) {
+  return reinterpret_cast<T*>(number);  // NOLINT(performance-no-int-to-ptr)
 }
 
-bool is_done(MPI_Request& request) {
-  int done = 0;
-  check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
-  return done != 0;
-}
+/// The process's MPI.
+template <class Abi>
+struct Mpi : mpi::Api<Abi> {
+  using mpi::Api<Abi>::Api;
 
-bool is_finalized() {
-  int finalized = 0;
-  MPI_Finalized(&finalized);
-  return finalized != 0;
-}
+  void check(int code) const {
+    if (code == mpi::kSuccess) return;
+    std::array<char, mpi::kLongestError + 1> text{};
+    int length = 0;
+    this->error_string(code, text.data(), &length);
+    throw Error(std::string("MPI failed: ") + text.data());
+  }
 
-// A rank that fails must not wait in MPI_Finalize for ranks that wait for it. Leaving without it
-// makes the launcher end the job.
-void finalize_on_success(int status, void*) {
-  if (status == 0 && !is_finalized()) MPI_Finalize();
-}
+  bool are_done(std::span<typename Abi::Handle> requests) const {
+    int done = 0;
+    check(this->testall(static_cast<int>(requests.size()), requests.data(), &done,
+                        special_address<typename Abi::Status>(Abi::kIgnoreStatus)));
+    return done != 0;
+  }
 
-void initialize_if_nobody_has() {
-  if (is_finalized()) throw UsageError("MPI has already been finalised");
-  int initialized = 0;
-  MPI_Initialized(&initialized);
-  if (initialized != 0) return;
-  int granted = 0;
-  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted));
-  on_exit(finalize_on_success, nullptr);
-}
+  bool is_finalized() const {
+    int flag = 0;
+    this->finalized(&flag);
+    return flag != 0;
+  }
 
+  void start_if_nobody_has() {
+    if (is_finalized()) throw UsageError("MPI has already been finalised");
+    int flag = 0;
+    this->initialized(&flag);
+    if (flag != 0) return;
+    int granted = 0;
+    check(this->init_thread(nullptr, nullptr, mpi::kThreadMultiple, &granted));
+    on_exit(finalize_on_success, this);
+  }
+
+  // A rank that fails must not wait in MPI_Finalize for ranks that wait for it. Leaving without it
+  // makes the launcher end the job.
+  static void finalize_on_success(int status, void* self) {
+    const Mpi& mpi = *static_cast<Mpi*>(self);
+    if (status == 0 && !mpi.is_finalized()) mpi.finalize();
+  }
+};
+
+template <class Abi>
 class Requests final : public Pending {
  public:
+  using Handle = typename Abi::Handle;
+
+  explicit Requests(const Mpi<Abi>& mpi) : mpi_(mpi) {}
+
   /// Calls `start(data, size, request)` for each stretch of `bytes` that one call can take.
   template <class Start>
   void start_in_parts(std::span<std::byte> bytes, const Start& start) {
     for (std::size_t at = 0; at < bytes.size(); at += kLargestCall) {
       const auto size = static_cast<int>(std::min(kLargestCall, bytes.size() - at));
-      check(start(bytes.data() + at, size, add()));
+      mpi_.check(start(bytes.data() + at, size, add()));
     }
   }
 
-  MPI_Request* add() { return &requests_.emplace_back(); }
-
-  bool done() override {
-    int done = 0;
-    check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
-                      MPI_STATUSES_IGNORE));
-    return done != 0;
-  }
+  Handle* add() { return &requests_.emplace_back(); }
+  bool done() override { return mpi_.are_done(requests_); }
 
  private:
-  std::vector<MPI_Request> requests_;
+  const Mpi<Abi>& mpi_;
+  std::vector<Handle> requests_;
 };
 
+template <class Abi>
 class MpiChannel final : public Channel {
  public:
-  explicit MpiChannel(MPI_Comm parent) {
-    if (parent == MPI_COMM_NULL) throw UsageError("the MPI communicator is null");
-    check(MPI_Comm_dup(parent, &communicator_));
-    check(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
-    check(MPI_Comm_rank(communicator_, &rank_));
-    check(MPI_Comm_size(communicator_, &size_));
+  using Handle = typename Abi::Handle;
+
+  MpiChannel(const Mpi<Abi>& mpi, Handle parent) : mpi_(mpi) {
+    if (parent == mpi_.comm_null) throw UsageError("the MPI communicator is null");
+    mpi_.check(mpi_.comm_dup(parent, &communicator_));
+    mpi_.check(mpi_.comm_set_errhandler(communicator_, mpi_.errors_return));
+    mpi_.check(mpi_.comm_rank(communicator_, &rank_));
+    mpi_.check(mpi_.comm_size(communicator_, &size_));
   }
   /// For duplicate(), which gives it a communicator.
-  MpiChannel(int rank, int size) : rank_(rank), size_(size) {}
+  MpiChannel(const Mpi<Abi>& mpi, int rank, int size) : mpi_(mpi), rank_(rank), size_(size) {}
   ~MpiChannel() override {
-    if (!is_finalized()) MPI_Comm_free(&communicator_);
+    if (!mpi_.is_finalized()) mpi_.comm_free(&communicator_);
   }
 
   std::string_view name() const override { return "mpi"; }
@@ -101,29 +117,31 @@ class MpiChannel final : public Channel {
 
   void send(int receiver, std::shared_ptr<const std::string> bytes) override {
     Outgoing& outgoing = outgoing_.emplace_back(Outgoing{std::move(bytes)});
-    check(MPI_Isend(outgoing.bytes->data(), static_cast<int>(outgoing.bytes->size()), MPI_BYTE,
-                    receiver, kMessageTag, communicator_, &outgoing.request));
+    mpi_.check(mpi_.isend(outgoing.bytes->data(), static_cast<int>(outgoing.bytes->size()),
+                          mpi_.byte, receiver, kMessageTag, communicator_, &outgoing.request));
   }
 
   bool all_sent() override {
-    while (!outgoing_.empty() && is_done(outgoing_.front().request)) outgoing_.pop_front();
+    while (!outgoing_.empty() && mpi_.are_done({&outgoing_.front().request, 1}))
+      outgoing_.pop_front();
     return outgoing_.empty();
   }
 
   std::optional<Message> receive() override {
     int found = 0;
-    MPI_Message matched = MPI_MESSAGE_NULL;
-    MPI_Status status;
-    check(MPI_Improbe(MPI_ANY_SOURCE, kMessageTag, communicator_, &found, &matched, &status));
+    Handle matched{};
+    typename Abi::Status status{};
+    mpi_.check(
+        mpi_.improbe(Abi::kAnySource, kMessageTag, communicator_, &found, &matched, &status));
     if (found != 0) {
       int count = 0;
-      check(MPI_Get_count(&status, MPI_BYTE, &count));
+      mpi_.check(mpi_.get_count(&status, mpi_.byte, &count));
       Incoming& incoming =
-          incoming_.emplace_back(Incoming{{status.MPI_SOURCE, std::string(count, '\0')}});
-      check(
-          MPI_Imrecv(incoming.message.bytes.data(), count, MPI_BYTE, &matched, &incoming.request));
+          incoming_.emplace_back(Incoming{Message{status.source, std::string(count, '\0')}});
+      mpi_.check(mpi_.imrecv(incoming.message.bytes.data(), count, mpi_.byte, &matched,
+                             &incoming.request));
     }
-    if (incoming_.empty() || !is_done(incoming_.front().request)) return std::nullopt;
+    if (incoming_.empty() || !mpi_.are_done({&incoming_.front().request, 1})) return std::nullopt;
     Message message = std::move(incoming_.front().message);
     incoming_.pop_front();
     return message;
@@ -131,55 +149,51 @@ class MpiChannel final : public Channel {
 
   std::unique_ptr<Pending> exchange(std::span<const Transfer> sends,
                                     std::span<const Transfer> receives) override {
-    auto requests = std::make_unique<Requests>();
-    for (const Transfer& transfer : receives) {
-      requests->start_in_parts(transfer.bytes, [&](std::byte* data, int size,
-                                                   MPI_Request* request) {
-        return MPI_Irecv(data, size, MPI_BYTE, transfer.peer, kPayloadTag, communicator_, request);
-      });
-    }
-    for (const Transfer& transfer : sends) {
-      requests->start_in_parts(transfer.bytes, [&](std::byte* data, int size,
-                                                   MPI_Request* request) {
-        return MPI_Isend(data, size, MPI_BYTE, transfer.peer, kPayloadTag, communicator_, request);
-      });
-    }
+    auto requests = std::make_unique<Requests<Abi>>(mpi_);
+    const auto start_all = [&](std::span<const Transfer> transfers, auto* call) {
+      for (const Transfer& transfer : transfers) {
+        requests->start_in_parts(transfer.bytes, [&](std::byte* data, int size, Handle* request) {
+          return call(data, size, mpi_.byte, transfer.peer, kPayloadTag, communicator_, request);
+        });
+      }
+    };
+    start_all(receives, mpi_.irecv);
+    start_all(sends, mpi_.isend);
     return requests;
   }
 
   std::unique_ptr<Pending> broadcast(std::span<std::byte> bytes, int root) override {
-    auto requests = std::make_unique<Requests>();
-    requests->start_in_parts(bytes, [&](std::byte* data, int size, MPI_Request* request) {
-      return MPI_Ibcast(data, size, MPI_BYTE, root, communicator_, request);
+    auto requests = std::make_unique<Requests<Abi>>(mpi_);
+    requests->start_in_parts(bytes, [&](std::byte* data, int size, Handle* request) {
+      return mpi_.ibcast(data, size, mpi_.byte, root, communicator_, request);
     });
     return requests;
   }
 
   std::unique_ptr<Pending> all_reduce(std::span<std::byte> bytes, DType dtype) override {
-    MPI_Datatype type = dtype == DType::float32   ? MPI_FLOAT
-                        : dtype == DType::float64 ? MPI_DOUBLE
-                        : dtype == DType::int32   ? MPI_INT32_T
-                                                  : MPI_INT64_T;
-    int element = 0;
-    check(MPI_Type_size(type, &element));
-    auto requests = std::make_unique<Requests>();
-    requests->start_in_parts(bytes, [&](std::byte* data, int size, MPI_Request* request) {
-      return MPI_Iallreduce(MPI_IN_PLACE, data, size / element, type, MPI_SUM, communicator_,
-                            request);
+    const Handle type = dtype == DType::float32   ? mpi_.float32
+                        : dtype == DType::float64 ? mpi_.float64
+                        : dtype == DType::int32   ? mpi_.int32
+                                                  : mpi_.int64;
+    const auto element = static_cast<int>(size_of(dtype));
+    auto requests = std::make_unique<Requests<Abi>>(mpi_);
+    requests->start_in_parts(bytes, [&](std::byte* data, int size, Handle* request) {
+      return mpi_.iallreduce(special_address<void>(Abi::kInPlace), data, size / element, type,
+                             mpi_.sum, communicator_, request);
     });
     return requests;
   }
 
   bool allows_threads() const override {
     int level = 0;
-    check(MPI_Query_thread(&level));
-    return level == MPI_THREAD_MULTIPLE;
+    mpi_.check(mpi_.query_thread(&level));
+    return level == mpi::kThreadMultiple;
   }
 
   std::unique_ptr<Pending> duplicate(std::unique_ptr<Channel>& copy) override {
-    auto requests = std::make_unique<Requests>();
-    auto made = std::make_unique<MpiChannel>(rank_, size_);
-    check(MPI_Comm_idup(communicator_, &made->communicator_, requests->add()));
+    auto requests = std::make_unique<Requests<Abi>>(mpi_);
+    auto made = std::make_unique<MpiChannel>(mpi_, rank_, size_);
+    mpi_.check(mpi_.comm_idup(communicator_, &made->communicator_, requests->add()));
     copy = std::move(made);
     return requests;
   }
@@ -188,40 +202,54 @@ class MpiChannel final : public Channel {
   void before_finalize(void (*hook)()) override {
     static std::atomic<void (*)()> registered = nullptr;
     if (registered.exchange(hook) == hook) return;
-    const auto call = [](MPI_Comm, int, void* function, void*) {
-      reinterpret_cast<void (*)()>(function)();
-      return MPI_SUCCESS;
+    const auto never_copy = [](Handle, int, void*, void*, void*, int* is_copied) {
+      *is_copied = 0;
+      return mpi::kSuccess;
     };
-    int key = MPI_KEYVAL_INVALID;
-    check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, call, &key, nullptr));
-    check(MPI_Comm_set_attr(MPI_COMM_SELF, key, reinterpret_cast<void*>(hook)));
+    const auto call = [](Handle, int, void* function, void*) {
+      reinterpret_cast<void (*)()>(function)();
+      return mpi::kSuccess;
+    };
+    int key = 0;
+    mpi_.check(mpi_.comm_create_keyval(never_copy, call, &key, nullptr));
+    mpi_.check(mpi_.comm_set_attr(mpi_.comm_self, key, reinterpret_cast<void*>(hook)));
   }
 
   bool abort() noexcept override { return false; }
-  void end_job(int status) override { MPI_Abort(communicator_, status); }
+  void end_job(int status) override { mpi_.abort(communicator_, status); }
 
  private:
   struct Outgoing {
     std::shared_ptr<const std::string> bytes;
-    MPI_Request request = MPI_REQUEST_NULL;
+    Handle request{};
   };
   struct Incoming {
     Message message;
-    MPI_Request request = MPI_REQUEST_NULL;
+    Handle request{};
   };
 
-  MPI_Comm communicator_ = MPI_COMM_NULL;
+  const Mpi<Abi>& mpi_;
+  Handle communicator_ = mpi_.comm_null;
   int rank_ = 0;
   int size_ = 0;
   std::deque<Outgoing> outgoing_;
   std::deque<Incoming> incoming_;
 };
 
+template <class Abi>
+std::unique_ptr<Channel> open_channel(const SharedLibrary& library, std::optional<int> handle) {
+  static Mpi<Abi> mpi(library);
+  mpi.start_if_nobody_has();
+  return std::make_unique<MpiChannel<Abi>>(
+      mpi, handle ? mpi.communicator_numbered(*handle) : mpi.comm_world);
+}
+
 }  // namespace
 
-extern "C" Channel* shardwright_open_mpi_channel(const int* communicator) {
-  initialize_if_nobody_has();
-  return new MpiChannel(communicator == nullptr ? MPI_COMM_WORLD : MPI_Comm_f2c(*communicator));
+std::unique_ptr<Channel> open_mpi_channel(const MpiLibrary& library, std::optional<int> handle) {
+  return library.family == MpiLibrary::Family::open_mpi
+             ? open_channel<mpi::OpenMpi>(library.symbols, handle)
+             : open_channel<mpi::Mpich>(library.symbols, handle);
 }
 
 }  // namespace shardwright

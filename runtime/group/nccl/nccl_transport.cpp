@@ -1,163 +1,127 @@
-// The only code that links NCCL. It is built as a module, which is loaded when a group needs it.
-#include <nccl.h>
-
+// The only code that calls NCCL. It is built as a module, which is loaded when a group needs it.
 #include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <cstdlib>
-#include <cstring>
-#include <functional>
-#include <future>
-#include <thread>
 #include <utility>
 #include <vector>
 
-#include "runtime/device/cuda/calls.h"
+#include "runtime/group/nccl/call_thread.h"
 #include "runtime/group/transport/transport.h"
 
-namespace shardwright::cuda {
+namespace shardwright::nccl {
 namespace {
 
 using namespace std::chrono_literals;
 
 // How long to wait for a call that waits for other ranks and cannot be interrupted.
 constexpr auto kPatience = 2s;
+// An abort frees all that NCCL has set up on the GPU and the network.
+constexpr auto kLongestAbort = 30s;
 
-using Calls = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
+using Calls = std::function<Result(ncclComm*, CUstream_st*)>;
 
-bool has_failed(ncclResult_t code) { return code != ncclSuccess && code != ncclInProgress; }
-
-std::string describe(ncclResult_t code) {
-  const std::string detail = ncclGetLastError(nullptr);
-  return "NCCL failed: " + std::string(ncclGetErrorString(code)) +
-         (detail.empty() ? "" : " (its last warning: " + detail + ")");
-}
-
-void check_nccl(ncclResult_t code) {
+void check(Result code) {
   if (has_failed(code)) throw Error(describe(code));
-}
-
-ncclResult_t state_of(ncclComm_t communicator) {
-  ncclResult_t state = ncclSuccess;
-  const ncclResult_t code = ncclCommGetAsyncError(communicator, &state);
-  return code == ncclSuccess ? state : code;
-}
-
-ncclResult_t call_as_group(const Calls& calls, ncclComm_t communicator, cudaStream_t stream) {
-  if (const ncclResult_t code = ncclGroupStart(); has_failed(code)) return code;
-  const ncclResult_t code = calls(communicator, stream);
-  const ncclResult_t end = ncclGroupEnd();
-  return has_failed(code) ? code : end;
-}
-
-/// Unlike std::async's, this future does not wait when it is destroyed.
-template <class Work>
-auto on_another_thread(Work work) {
-  std::packaged_task<std::invoke_result_t<Work>()> task(std::move(work));
-  auto result = task.get_future();
-  std::thread(std::move(task)).detach();
-  return result;
 }
 
 // A group that lives until exit is destroyed after the CUDA runtime inside NCCL has shut down.
 std::atomic<bool> is_exiting = false;
 
-void watch_for_exit() {
-  [[maybe_unused]] static const int registered = std::atexit([] { is_exiting = true; });
-}
-
 class NcclTransport final : public DeviceTransport {
  public:
-  NcclTransport(const ncclUniqueId& id, int rank, int size, int gpu)
-      : gpu_(gpu),
-        own_stream_(make_stream(gpu)),
-        stream_(own_stream_.get()),
-        end_(make_event(gpu)) {
-    const CurrentGpu current(gpu_);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    expect(ncclCommInitRankConfig(&communicator_, size, id, rank, &config));
-    watch_for_exit();
+  NcclTransport(const UniqueId& id, int rank, int size, int gpu)
+      : NcclTransport(nullptr, per_thread_stream(), gpu) {
+    is_own_ = true;
+    stage_ = Stage::starting;
+    call_ = start_call(link_, [link = link_, id, rank, size] {
+      Config config;
+      return api().ncclCommInitRankConfig(&link->communicator, size, id, rank, &config);
+    });
   }
 
-  NcclTransport(ncclComm_t communicator, cudaStream_t stream, int gpu)
-      : gpu_(gpu), stream_(stream), end_(make_event(gpu)), communicator_(communicator) {
-    watch_for_exit();
+  // The handle of the per-thread stream means another stream on each of our threads. Nothing is
+  // pending on the caller's when we are called, so one of our own does as well.
+  NcclTransport(ncclComm* communicator, CUstream_st* stream, int gpu)
+      : own_stream_(stream == per_thread_stream() ? cuda::make_stream(gpu) : nullptr),
+        stream_(own_stream_ ? own_stream_.get() : stream),
+        end_(cuda::make_event(gpu)) {
+    link_->communicator = communicator;
+    link_->gpu = gpu;
+    [[maybe_unused]] static const int registered = std::atexit([] { is_exiting = true; });
   }
 
   ~NcclTransport() override {
-    if (is_exiting || communicator_ == nullptr) return;
-    if (stage_ != Stage::idle || (own_stream_ && state_of(communicator_) != ncclSuccess)) {
+    if (is_exiting || link_->is_stopped) return;
+    if (stage_ != Stage::idle || (is_own_ && state_of(link_->communicator) != kSuccess)) {
       abort();
-    } else if (own_stream_) {
+    } else if (is_own_) {
       // Aborting could lose what is still on its way to a peer, and destroying waits for the peers.
-      on_another_thread([gpu = gpu_, communicator = communicator_] {
-        const CurrentGpu current(gpu);
-        ncclCommDestroy(communicator);
+      on_another_thread([link = link_] {
+        const cuda::CurrentGpu current(link->gpu);
+        api().ncclCommDestroy(link->communicator);
       }).wait_for(kPatience);
     }
   }
 
-  int gpu_index() const override { return gpu_; }
+  int gpu_index() const override { return link_->gpu; }
 
   bool is_ready() override {
     require_usable();
-    return expect(state_of(communicator_));
+    if (!has_call_returned()) return false;
+    if (stage_ == Stage::starting) stage_ = Stage::idle;
+    return true;
   }
 
   std::unique_ptr<Pending> exchange(std::span<const Transfer> sends,
                                     std::span<const Transfer> receives) override {
-    return start([sends = not_empty(sends), receives = not_empty(receives)](ncclComm_t communicator,
-                                                                            cudaStream_t stream) {
+    return start([sends = not_empty(sends), receives = not_empty(receives)](ncclComm* communicator,
+                                                                            CUstream_st* stream) {
       for (const auto& [peer, bytes] : sends) {
-        const auto code =
-            ncclSend(bytes.data(), bytes.size(), ncclUint8, peer, communicator, stream);
+        const Result code =
+            api().ncclSend(bytes.data(), bytes.size(), Type::uint8, peer, communicator, stream);
         if (has_failed(code)) return code;
       }
       for (const auto& [peer, bytes] : receives) {
-        const auto code =
-            ncclRecv(bytes.data(), bytes.size(), ncclUint8, peer, communicator, stream);
+        const Result code =
+            api().ncclRecv(bytes.data(), bytes.size(), Type::uint8, peer, communicator, stream);
         if (has_failed(code)) return code;
       }
-      return ncclSuccess;
+      return kSuccess;
     });
   }
 
   std::unique_ptr<Pending> broadcast(std::span<std::byte> bytes, int root) override {
-    return start([=](ncclComm_t communicator, cudaStream_t stream) {
-      if (bytes.empty()) return ncclSuccess;
-      return ncclBroadcast(bytes.data(), bytes.data(), bytes.size(), ncclUint8, root, communicator,
-                           stream);
+    return start([=](ncclComm* communicator, CUstream_st* stream) {
+      if (bytes.empty()) return kSuccess;
+      return api().ncclBroadcast(bytes.data(), bytes.data(), bytes.size(), Type::uint8, root,
+                                 communicator, stream);
     });
   }
 
   std::unique_ptr<Pending> all_reduce(std::span<std::byte> bytes, DType dtype) override {
-    return reduce(bytes, dtype, ncclSum);
+    return reduce(bytes, dtype, Reduction::sum);
   }
   std::unique_ptr<Pending> average(std::span<std::byte> bytes, DType dtype) override {
-    return reduce(bytes, dtype, ncclAvg);
+    return reduce(bytes, dtype, Reduction::average);
   }
 
   bool abort() noexcept override {
-    *is_stopped_ = true;
+    link_->is_stopped = true;
     if (call_.valid()) {
-      // A blocking communicator must not be freed under a call that is still using it.
-      if (call_.wait_for(kPatience) != std::future_status::ready) return false;
-      if (call_.get() == ncclInProgress) communicator_ = nullptr;
+      // A blocking communicator must not be freed under a call that is still using it. One that is
+      // only starting has none of the caller's memory, and can be left to its thread.
+      const bool is_over =
+          call_.wait_for(kPatience) == std::future_status::ready ||
+          (link_->is_aborting && call_.wait_for(kLongestAbort) == std::future_status::ready);
+      if (!is_over) return stage_ == Stage::starting;
+      call_ = {};
     }
-    if (communicator_ == nullptr) return true;
-    try {
-      const CurrentGpu current(gpu_);  // NCCL may make it the current one, and leave it so.
-      ncclCommAbort(std::exchange(communicator_, nullptr));
-    } catch (const Error&) {
-      ncclCommAbort(std::exchange(communicator_, nullptr));  // The GPU itself has failed.
-    }
+    link_->abort();
     return true;
   }
 
  private:
   enum class Stage {
     idle,
+    starting,
     queueing,  ///< NCCL is connecting to peers, and has not yet put the work on the stream.
     running,
   };
@@ -172,146 +136,144 @@ class NcclTransport final : public DeviceTransport {
     bool is_done_ = false;
   };
 
+  static CUstream_st* per_thread_stream() {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<CUstream_st*>(cuda::kPerThreadStream);
+  }
+
   static std::vector<Transfer> not_empty(std::span<const Transfer> transfers) {
     std::vector<Transfer> kept(transfers.begin(), transfers.end());
     std::erase_if(kept, [](const Transfer& transfer) { return transfer.bytes.empty(); });
     return kept;
   }
 
-  static std::pair<ncclDataType_t, std::size_t> summed_type(DType dtype) {
-    if (dtype == DType::float32) return {ncclFloat32, 4};
-    if (dtype == DType::float64) return {ncclFloat64, 8};
-    if (dtype == DType::int32) return {ncclInt32, 4};
-    if (dtype == DType::int64) return {ncclInt64, 8};
+  static std::pair<Type, std::size_t> summed_type(DType dtype) {
+    if (dtype == DType::float32) return {Type::float32, 4};
+    if (dtype == DType::float64) return {Type::float64, 8};
+    if (dtype == DType::int32) return {Type::int32, 4};
+    if (dtype == DType::int64) return {Type::int64, 8};
     throw UsageError("only float32, float64, int32 and int64 can be summed across ranks");
   }
 
-  std::unique_ptr<Pending> reduce(std::span<std::byte> bytes, DType dtype, ncclRedOp_t operation) {
-    const std::pair<ncclDataType_t, std::size_t> element = summed_type(dtype);
-    return start([=](ncclComm_t communicator, cudaStream_t stream) {
-      if (bytes.empty()) return ncclSuccess;
-      return ncclAllReduce(bytes.data(), bytes.data(), bytes.size() / element.second, element.first,
-                           operation, communicator, stream);
+  std::unique_ptr<Pending> reduce(std::span<std::byte> bytes, DType dtype, Reduction reduction) {
+    const std::pair<Type, std::size_t> element = summed_type(dtype);
+    return start([=](ncclComm* communicator, CUstream_st* stream) {
+      if (bytes.empty()) return kSuccess;
+      return api().ncclAllReduce(bytes.data(), bytes.data(), bytes.size() / element.second,
+                                 element.first, reduction, communicator, stream);
     });
   }
 
   std::unique_ptr<Pending> start(Calls calls) {
     require_usable();
     if (stage_ != Stage::idle) throw UsageError("an NCCL operation is still in flight");
-    const CurrentGpu current(gpu_);
     stage_ = Stage::queueing;
-    if (own_stream_) {
-      expect(call_as_group(calls, communicator_, stream_));
-    } else {
-      start_on_another_thread(std::move(calls));
-    }
+    call_ = start_call(link_, [calls = std::move(calls), link = link_, stream = stream_] {
+      if (const Result code = api().ncclGroupStart(); has_failed(code)) return code;
+      const Result code = calls(link->communicator, stream);
+      const Result end = api().ncclGroupEnd();
+      return has_failed(code) ? code : end;
+    });
     return std::make_unique<Operation>(*this);
   }
 
-  // The caller's communicator may be a blocking one, whose calls wait for peers to connect. If it
-  // is not, older NCCLs keep the call's state in its thread, which must so see the call through.
-  // The result is ncclInProgress if that thread has aborted the communicator.
-  void start_on_another_thread(Calls calls) {
-    call_ = on_another_thread([calls = std::move(calls), communicator = communicator_,
-                               stream = stream_, gpu = gpu_, is_stopped = is_stopped_] {
-      if (cudaSetDevice(gpu) != cudaSuccess) return ncclUnhandledCudaError;
-      ncclResult_t code = call_as_group(calls, communicator, stream);
-      for (; code == ncclInProgress && !*is_stopped; code = state_of(communicator)) {
-        std::this_thread::sleep_for(20us);
-      }
-      if (code == ncclInProgress) ncclCommAbort(communicator);
-      return code;
-    });
+  bool has_call_returned() try {
+    if (call_.valid() && call_.wait_for(0s) != std::future_status::ready) return false;
+    if (call_.valid()) call_.get();
+    return true;
+  } catch (const Error& error) {
+    give_up(error.what());
   }
 
   bool advance() {
     require_usable();
-    const CurrentGpu current(gpu_);
-    if (call_.valid()) {
-      if (call_.wait_for(0s) != std::future_status::ready) return false;
-      expect(call_.get());
-    }
+    if (!has_call_returned()) return false;
+    const cuda::CurrentGpu current(link_->gpu);
     if (stage_ == Stage::queueing) {
-      if (!expect(state_of(communicator_))) return false;
-      expect(cudaEventRecord(end_.get(), stream_));
+      expect(cuda::api().cuEventRecord(end_.get(), stream_));
       stage_ = Stage::running;
     }
     // In this order, because a kernel may also end for having failed.
-    const bool has_ended = expect(cudaEventQuery(end_.get()));
-    expect(state_of(communicator_));
+    const bool has_ended = expect(cuda::api().cuEventQuery(end_.get()));
+    if (const Result state = state_of(link_->communicator); has_failed(state))
+      give_up(describe(state));
     if (has_ended) stage_ = Stage::idle;
     return has_ended;
   }
 
   void require_usable() const {
-    if (*is_stopped_) throw Error("the NCCL communicator was aborted after an earlier failure");
+    if (link_->is_stopped)
+      throw Error("the NCCL communicator was aborted after an earlier failure");
   }
 
-  // These say whether the step is over. A failed operation may never end by itself, and until it
-  // does, even freeing memory would wait for it.
-  bool expect(ncclResult_t code) {
-    if (has_failed(code)) give_up(describe(code));
-    return code == ncclSuccess;
+  // Says whether the step is over.
+  bool expect(cuda::Result code) {
+    if (code != cuda::kSuccess && code != cuda::kNotReady)
+      give_up("CUDA failed during an NCCL operation: " + cuda::describe(code));
+    return code == cuda::kSuccess;
   }
-  bool expect(cudaError_t code) {
-    if (code != cudaSuccess && code != cudaErrorNotReady) {
-      give_up("CUDA failed during an NCCL operation: " + std::string(cudaGetErrorString(code)));
-    }
-    return code == cudaSuccess;
-  }
+  // A failed operation may never end by itself, and until it does, even freeing memory would wait
+  // for it.
   [[noreturn]] void give_up(const std::string& cause) {
     abort();
     throw Error(cause + "; the communicator was aborted");
   }
 
-  int gpu_;
-  /// Null if the communicator and stream are the caller's.
-  OwnedStream own_stream_;
-  cudaStream_t stream_;
-  OwnedEvent end_;
-  ncclComm_t communicator_ = nullptr;
+  std::shared_ptr<Link> link_ = std::make_shared<Link>();
+  bool is_own_ = false;
+  /// Null if the stream is the caller's.
+  cuda::OwnedStream own_stream_;
+  CUstream_st* stream_;
+  cuda::OwnedEvent end_;
   Stage stage_ = Stage::idle;
-  std::future<ncclResult_t> call_;
-  std::shared_ptr<std::atomic<bool>> is_stopped_ = std::make_shared<std::atomic<bool>>(false);
+  std::future<void> call_;
 };
 
 }  // namespace
 
+extern "C" void shardwright_describe_nccl(std::string& version, std::string& path) {
+  int number = 0;
+  check(api().ncclGetVersion(&number));
+  version = std::to_string(number / 10000) + "." + std::to_string(number / 100 % 100) + "." +
+            std::to_string(number % 100);
+  path = api().library.file_of("ncclGetVersion");
+}
+
 extern "C" void shardwright_make_nccl_id(std::string& id) {
-  ncclUniqueId made{};
-  check_nccl(ncclGetUniqueId(&made));
-  id.assign(made.internal, sizeof made.internal);
+  UniqueId made{};
+  check(api().ncclGetUniqueId(&made));
+  id.assign(made.bytes.data(), made.bytes.size());
 }
 
 extern "C" DeviceTransport* shardwright_open_nccl(const std::string& id, int rank, int size,
                                                   int gpu_index) {
-  ncclUniqueId given{};
-  if (id.size() != sizeof given.internal) throw UsageError("the NCCL id has the wrong size");
-  std::memcpy(given.internal, id.data(), id.size());
+  UniqueId given{};
+  if (id.size() != given.bytes.size()) throw UsageError("the NCCL id has the wrong size");
+  id.copy(given.bytes.data(), id.size());
   return new NcclTransport(given, rank, size, gpu_index);
 }
 
 extern "C" DeviceTransport* shardwright_adopt_nccl(void* communicator, void* stream, int rank,
                                                    int size) {
-  auto* const given = static_cast<ncclComm_t>(communicator);
+  auto* const given = static_cast<ncclComm*>(communicator);
   if (given == nullptr) throw UsageError("the NCCL communicator is null");
-  const ncclResult_t state = state_of(given);
-  check_nccl(state);
-  if (state == ncclInProgress) {
+  const Result state = state_of(given);
+  check(state);
+  if (state == kInProgress) {
     throw UsageError("the NCCL communicator is busy: wait until its state is ncclSuccess");
   }
   int its_rank = 0;
   int its_size = 0;
   int gpu = 0;
-  check_nccl(ncclCommUserRank(given, &its_rank));
-  check_nccl(ncclCommCount(given, &its_size));
-  check_nccl(ncclCommCuDevice(given, &gpu));
+  check(api().ncclCommUserRank(given, &its_rank));
+  check(api().ncclCommCount(given, &its_size));
+  check(api().ncclCommCuDevice(given, &gpu));
   if (its_rank != rank || its_size != size) {
     throw UsageError("this is rank " + std::to_string(rank) + " of " + std::to_string(size) +
                      " in the group, but rank " + std::to_string(its_rank) + " of " +
                      std::to_string(its_size) + " in the NCCL communicator");
   }
-  return new NcclTransport(given, static_cast<cudaStream_t>(stream), gpu);
+  return new NcclTransport(given, static_cast<CUstream_st*>(stream), gpu);
 }
 
-}  // namespace shardwright::cuda
+}  // namespace shardwright::nccl

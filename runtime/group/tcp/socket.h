@@ -10,7 +10,7 @@ namespace shardwright {
 /// A TCP socket on which no call blocks. Failures are Errors.
 class Socket {
  public:
-  /// On a free port: of loopback if `is_local`, and else of every interface.
+  /// On a free port: of loopback if `is_local`, and else of every interface, in IPv4 and IPv6.
   static Socket listen(bool is_local);
   static Socket connect(const std::string& host, int port);
   Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}

@@ -41,8 +41,4 @@ class Channel : public Transport {
   virtual void end_job(int status) = 0;
 };
 
-/// The MPI module's entry point. `communicator` is the Fortran handle of the caller's, or null for
-/// the world. The caller owns the result.
-using OpenMpiChannel = Channel* (*)(const int* communicator);
-
 }  // namespace shardwright

@@ -59,6 +59,8 @@ class DeviceTransport : public Transport {
 
 // The entry points of libshardwright_nccl.so. The caller owns the transports.
 
+/// "shardwright_describe_nccl": loads NCCL, or throws an Error that says why it cannot.
+using DescribeNccl = void (*)(std::string& version, std::string& path);
 /// "shardwright_make_nccl_id": on one rank, what all pass to OpenNccl.
 using MakeNcclId = void (*)(std::string& id);
 /// "shardwright_open_nccl": starts a non-blocking communicator and a stream of its own.

@@ -16,9 +16,10 @@ class Group {
  public:
   /// This process alone. Never starts MPI.
   Group();
-  /// Collective. All the ranks that mpirun or srun started, initialising MPI if nobody has (and
-  /// then finalising it at exit); or this process alone if no launcher started it. Throws
-  /// UsageError if the launcher started more tasks than MPI joins up.
+  /// Collective. All the ranks that mpirun, mpiexec or srun started, initialising MPI if nobody has
+  /// (and then finalising it at exit). It is this process alone if no launcher started it, if it
+  /// was typed into a task's interactive shell, or if SHARDWRIGHT_ALONE is 1. Throws UsageError if
+  /// no MPI suits the launcher, or if MPI joins up fewer ranks than the launcher started.
   static Group world();
 
   int rank() const;

@@ -1,6 +1,7 @@
 #include "runtime/jobs/convert/shape_like.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "runtime/jobs/load/agreement.h"
 #include "runtime/jobs/load/load.h"

@@ -1,6 +1,7 @@
 #include "runtime/names/advice/name_groups.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>

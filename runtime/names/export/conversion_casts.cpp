@@ -1,6 +1,7 @@
 #include "runtime/names/export/export.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

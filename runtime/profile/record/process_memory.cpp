@@ -1,7 +1,7 @@
 #include "runtime/profile/record/process_memory.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 

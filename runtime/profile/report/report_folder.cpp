@@ -24,6 +24,8 @@ void wait_until(const Condition& holds) {
 }
 
 JobRank rank_from_launcher() {
+  if (const char* alone = std::getenv("SHARDWRIGHT_ALONE"); alone != nullptr && *alone == '1')
+    return {};
   // The innermost launcher first.
   for (const auto& [rank_variable, size_variable] :
        {std::pair{"RANK", "WORLD_SIZE"},

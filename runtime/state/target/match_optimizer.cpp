@@ -1,6 +1,7 @@
 #include "runtime/state/target/match_optimizer.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>

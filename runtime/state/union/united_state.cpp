@@ -1,6 +1,7 @@
 #include "runtime/state/union/united_state.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>
@@ -205,7 +206,7 @@ UnitedState::UnitedState(Communicator& group, Engine& engine, const std::functio
     if (cache != nullptr && !is_reused) cache->remember(root);
     Attacher(tensors, make_entry).attach("", root, &own);
     large.restore(root, group.size());
-    for (const UnitedTensor& tensor : tensors) engine.use(device_of(tensor.own));
+    for (const UnitedTensor& tensor : tensors) engine.use_devices_of(tensor.own);
   });
 }
 

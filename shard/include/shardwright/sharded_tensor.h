@@ -27,8 +27,8 @@ class ShardedTensor {
   /// The same as empty(), filled with zeros.
   static ShardedTensor zeros(Shape shape, DType dtype, Sharding sharding, int rank,
                              Device device = {});
-  /// Uses existing tensors: one for each of `sharding.boxes(shape, rank)`, in that order, all on
-  /// one device.
+  /// Uses existing tensors: one for each of `sharding.boxes(shape, rank)`, in that order. They
+  /// may lie on different devices, and device() is then that of the first.
   static ShardedTensor from_local(Shape shape, DType dtype, Sharding sharding, int rank,
                                   std::vector<Tensor> tensors);
 

@@ -8,12 +8,13 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <set>
 #include <thread>
 
 namespace shardwright::emulation {
 namespace {
 
-// All that cudaMalloc() promises.
+// All that cuMemAlloc() promises.
 constexpr std::size_t kAlignment = 256;
 // No device address is used twice, so a stale pointer never finds a newer allocation.
 constexpr std::size_t kAddressSpace = std::size_t{1} << 40;
@@ -38,8 +39,9 @@ struct Machine {
   std::size_t used = 0;
   std::map<const void*, Held> memory;
   std::vector<std::shared_ptr<Queue>> queues;
-  std::map<cudaStream_t, std::shared_ptr<Queue>> streams;
+  std::map<CUstream, std::shared_ptr<Queue>> streams;
   std::map<int, std::shared_ptr<Queue>> default_streams;
+  std::set<int> failed_gpus;
   std::uintptr_t last_handle = 0x1000;
 };
 
@@ -82,6 +84,17 @@ void shardwright_emulation_fail(Event event, int successes) {
   Tally& tally = machine().tallies[event];
   tally.failing = successes < 0 ? -1 : tally.count + successes;
 }
+
+void shardwright_emulation_recover() {
+  const Lock lock = enter();
+  for (const auto& queue : machine().queues) {
+    if (has_failed(queue->gpu)) queue->advance(queue->end());
+  }
+  machine().failed_gpus.clear();
+}
+
+void fail_gpu(int gpu) { machine().failed_gpus.insert(gpu); }
+bool has_failed(int gpu) { return machine().failed_gpus.contains(gpu); }
 
 std::int64_t shardwright_emulation_count(Event event) {
   const Lock lock = enter();
@@ -155,25 +168,27 @@ Held find_memory(const void* address, int gpu, bool may_be_pinned) {
 
 bool Queue::advance(std::uint64_t position) {
   for (; finished < position; ++finished) {
-    if (!waiting.front().step()) return false;
+    if (!has_failed(gpu) && !waiting.front().step()) return false;
     waiting.pop_front();
   }
   return true;
 }
 
-cudaStream_t create_stream() {
-  auto* const stream = reinterpret_cast<cudaStream_t>(++machine().last_handle);
+CUstream create_stream() {
+  auto* const stream = reinterpret_cast<CUstream>(++machine().last_handle);
   machine().streams[stream] = make_queue();
   return stream;
 }
 
-void destroy_stream(cudaStream_t stream) {
+void destroy_stream(CUstream stream) {
   if (machine().streams.erase(stream) == 0) violation("destroying a stream that does not exist");
 }
 
-std::shared_ptr<Queue> queue_of(cudaStream_t stream) {
-  if (stream == nullptr) {
-    std::shared_ptr<Queue>& queue = machine().default_streams[current_gpu()];
+std::shared_ptr<Queue> queue_of(CUstream stream) {
+  if (stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
+    thread_local auto* const of_thread = new std::map<int, std::shared_ptr<Queue>>;
+    std::shared_ptr<Queue>& queue =
+        (stream == CU_STREAM_PER_THREAD ? *of_thread : machine().default_streams)[current_gpu()];
     return queue ? queue : queue = make_queue();
   }
   const auto found = machine().streams.find(stream);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
+#include <cuda.h>
 
 #include <deque>
 #include <functional>
@@ -29,6 +29,10 @@ int gpu_count();
 std::vector<int>& gpu_stack();
 /// A thread that has chosen none is in violation, since it would get number 0 by accident.
 int current_gpu();
+
+/// As on a real GPU, an error in queued work lasts, and ends all other work there.
+void fail_gpu(int gpu);
+bool has_failed(int gpu);
 
 constexpr int kPinned = -1;
 
@@ -65,14 +69,13 @@ struct Queue {
   const int gpu;
   std::deque<Work> waiting;
   std::uint64_t finished = 0;
-  cudaError_t error = cudaSuccess;
 };
 
-cudaStream_t create_stream();
+CUstream create_stream();
 /// Its work stays queued.
-void destroy_stream(cudaStream_t stream);
-/// Null is the default stream of the current GPU.
-std::shared_ptr<Queue> queue_of(cudaStream_t stream);
+void destroy_stream(CUstream stream);
+/// Also of the current GPU's default stream, and of its per-thread stream, which each thread has.
+std::shared_ptr<Queue> queue_of(CUstream stream);
 std::vector<std::shared_ptr<Queue>> queues_on(int gpu);
 
 }  // namespace shardwright::emulation

@@ -1,5 +1,6 @@
 // The emulation's libnccl: the calls that the NCCL module and the tests make. As with real NCCL on
-// one host, a rank is not told when a peer aborts or dies.
+// one host, a rank is not told when a peer aborts or dies. SHARDWRIGHT_EMULATED_NCCL gives the
+// version that it acts like, as ncclGetVersion() counts.
 #include <nccl.h>
 
 #include <cstdio>
@@ -8,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include <thread>
 #include "tests/gpu/emulation/traffic.h"
 
 // Never freed, so that a later use is caught.
@@ -23,6 +25,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   /// What is queued or running. The streams hold it weakly, so that an abort ends it.
   std::list<std::shared_ptr<shardwright::emulation::Traffic>> in_flight;
   bool is_gone = false;
+  /// The thread whose job on this communicator has yet to be completed, if any.
+  std::thread::id job_thread;
 };
 
 namespace shardwright::emulation {
@@ -43,6 +47,39 @@ std::string_view setting(const char* name) {
   return value != nullptr ? value : "";
 }
 
+int version() {
+  constexpr int kOfPyTorch24 = 22005;
+  const std::string_view given = setting("SHARDWRIGHT_EMULATED_NCCL");
+  return given.empty() ? kOfPyTorch24 : std::atoi(given.data());
+}
+
+// Before 2.26.2, a call on a non-blocking communicator leaves its job in the calling thread's own
+// variables. Polling does not complete the job; only another call on that communicator does, and
+// that resets the variables of whichever thread makes it.
+struct ThreadsJob {
+  ~ThreadsJob() {
+    if (communicator != nullptr) violation("a thread ends with an NCCL job that is not completed");
+  }
+  const ncclComm* communicator = nullptr;
+};
+thread_local ThreadsJob threads_job;
+
+void start_job(ncclComm& self) {
+  if (version() >= 22602) return;
+  if (threads_job.communicator != nullptr)
+    violation("a thread calls NCCL before its job on another communicator is completed");
+  if (self.is_blocking) return;
+  threads_job.communicator = &self;
+  self.job_thread = std::this_thread::get_id();
+}
+
+void complete_job(ncclComm& self) {
+  if (self.job_thread == std::thread::id()) return;
+  if (std::exchange(self.job_thread, {}) != std::this_thread::get_id())
+    violation("an NCCL job is completed by another thread than the one that started it");
+  threads_job.communicator = nullptr;
+}
+
 ncclComm& living(ncclComm_t communicator) {
   if (communicator->is_gone) violation("a communicator is used after it was aborted or destroyed");
   return *communicator;
@@ -52,6 +89,7 @@ ncclComm& idle(ncclComm_t communicator) {
   if (living(communicator).state == ncclInProgress) {
     violation("a communicator is used while its state is ncclInProgress");
   }
+  complete_job(*communicator);
   return *communicator;
 }
 
@@ -62,6 +100,7 @@ ncclResult_t poll(ncclComm& self) {
 }
 
 ncclResult_t begin(Lock& lock, ncclComm& self, std::function<ncclResult_t()> progress) {
+  start_job(self);
   self.state = ncclInProgress;
   // One poll is never enough, as it rarely is for the thread of a real non-blocking communicator.
   self.progress = [progress = std::move(progress), polls = 0]() mutable {
@@ -150,6 +189,11 @@ const char* ncclGetErrorString(ncclResult_t code) {
   return code == ncclInvalidUsage ? "invalid usage" : "unhandled system error";
 }
 
+ncclResult_t ncclGetVersion(int* number) {
+  *number = version();
+  return ncclSuccess;
+}
+
 const char* ncclGetLastError(ncclComm_t) {
   const Lock lock = enter();
   return last_warning;
@@ -165,9 +209,17 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
                                     ncclConfig_t* config) {
   Lock lock = enter();
   if (rank < 0 || rank >= size || size > Fabric::kMostRanks) violation("a rank or size is invalid");
-  ncclComm& self = *(*made = new ncclComm{Fabric::open(id.internal), rank, size, current_gpu(),
-                                          config == nullptr || config->blocking != 0});
+  if (config != nullptr && (config->magic != 0xcafebeef || config->version < 21400 ||
+                            config->size < offsetof(ncclConfig_t, blocking) + sizeof(int))) {
+    violation("a configuration that NCCL would refuse or ignore");
+  }
+  const std::string_view forced = setting("NCCL_COMM_BLOCKING");
+  const bool is_blocking =
+      forced.empty() ? config == nullptr || config->blocking != 0 : forced == "1";
+  ncclComm& self =
+      *(*made = new ncclComm{Fabric::open(id.internal), rank, size, current_gpu(), is_blocking});
   if (is_to_fail(Event::nccl_start)) return begin(lock, self, [] { return ncclSystemError; });
+  if (is_to_fail(Event::nccl_stall)) return begin(lock, self, [] { return ncclInProgress; });
   Fabric::Member& member = self.fabric->members[rank];
   if (member.has_joined) violation("two members of a communicator have the same rank");
   member.ranks = size;
@@ -185,7 +237,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state)
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
   const Lock lock = enter();
-  living(communicator) = {.is_gone = true};
+  complete_job(living(communicator));
+  *communicator = {.is_gone = true};
   return ncclSuccess;
 }
 

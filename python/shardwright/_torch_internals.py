@@ -1,0 +1,259 @@
+"""All that the package knows of PyTorch's private names, and of how its versions differ.
+
+No other module spells such a name, so this is the file to check against a new PyTorch. Importing it
+does not import PyTorch: its functions are given PyTorch's objects, or say that they need it.
+"""
+
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from ._errors import UsageError
+from ._optional import is_instance
+
+OLDEST_VERSION = (2, 4)
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+# Versions
+
+
+def _numbers_of(version: str) -> tuple[int, ...]:
+    """The major and minor number, also of a build such as "2.4.0a0+git1234"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+@functools.cache
+def refusal_of(version: str) -> str | None:
+    """Why this version of PyTorch cannot be used, or None if it can."""
+    if _numbers_of(version) >= OLDEST_VERSION:
+        return None
+    oldest = ".".join(map(str, OLDEST_VERSION))
+    return f"PyTorch {version} is too old: Shardwright needs {oldest} or later"
+
+
+def require_supported_version() -> None:
+    """For PyTorch that has been imported."""
+    if refusal := refusal_of(str(_torch().__version__)):
+        raise UsageError(refusal)
+
+
+def _is_before(*numbers: int) -> bool:
+    return _numbers_of(str(_torch().__version__)) < numbers
+
+
+# Tensors
+
+# The attribute that marks a tensor subclass, such as a DTensor, as a parameter.
+PARAMETER_MARK = "_is_param"
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+FOREACH_ZERO = "_foreach_zero_"
+
+
+def without_overrides() -> Any:
+    """A context in which no __torch_function__ runs, neither a subclass's nor a mode's."""
+    return _torch()._C.DisableTorchFunction()
+
+
+def grad_mode_setter() -> Any:
+    """The function that a mode sees when no_grad() is entered or left."""
+    return _torch()._C._set_grad_enabled
+
+
+def make_tensor_without_memory(kind: type, shape: Any, dtype: Any) -> Any:
+    return _torch().Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+
+
+def has_storage(tensor: Any) -> bool:
+    return bool(_torch()._C._has_storage(tensor))
+
+
+# A number that is equal for all Python objects of one storage.
+identity_of_storage: Callable[[Any], int] = attrgetter("_cdata")
+
+
+def is_buffer_object(tensor: Any) -> bool:
+    """nn.Buffer came with 2.5."""
+    return is_instance(tensor, "torch.nn", "Buffer")
+
+
+def mark_changed(tensors: Sequence[Any]) -> None:
+    increment_version = _torch().autograd.graph.increment_version
+    if not _is_before(2, 5):
+        increment_version(tensors)
+        return
+    # 2.4 takes one at a time, and refuses those of inference mode, which have no version.
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
+
+
+def leaves_of_arguments(arguments: Any) -> list[Any]:
+    leaves: list[Any] = _torch().utils._pytree.tree_leaves(arguments)
+    return leaves
+
+
+def map_arguments(kind: type, change: Callable[[Any], Any], arguments: Any) -> Any:
+    """The nested arguments of a call, with each of that kind changed."""
+    return _torch().utils._pytree.tree_map_only(kind, change, arguments)
+
+
+# Distributed tensors
+
+STRIDED_SHARD = "_StridedShard"
+_SHARDED_TENSORS = "torch.distributed._shard.sharded_tensor"
+# The module had the second name until 2.5, and keeps it as another name for the first.
+_DTENSORS = ("torch.distributed.tensor", "torch.distributed._tensor")
+
+local_tensor_of: Callable[[Any], Any] = attrgetter("_local_tensor")
+# A DTensor's mesh, placements and shape.
+spec_of: Callable[[Any], Any] = attrgetter("_spec")
+
+
+def is_dtensor(tensor: Any) -> bool:
+    new, old = _DTENSORS
+    return is_instance(tensor, new, "DTensor") or is_instance(tensor, old, "DTensor")
+
+
+def dtensor_module() -> Any:
+    return importlib.import_module(_DTENSORS[_is_before(2, 5)])
+
+
+def is_sharded_tensor(tensor: Any) -> bool:
+    return is_instance(tensor, _SHARDED_TENSORS, "ShardedTensor")
+
+
+def empty_sharded_by_rows(places: list[str], shape: Any, dtype: Any) -> Any:
+    """Collective."""
+    spec = importlib.import_module("torch.distributed._shard.sharding_spec").ChunkShardingSpec
+    return importlib.import_module(_SHARDED_TENSORS).empty(spec(0, places), *shape, dtype=dtype)
+
+
+def store_of(group: Any) -> Any:
+    return _torch().distributed.distributed_c10d._get_process_group_store(group)
+
+
+# Modules
+
+# A module's attributes that hold its own members and hooks, each a dict.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+PRE_HOOKS, POST_HOOKS = "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+# The method that loads one module's own tensors.
+OWN_LOADER = "_load_from_state_dict"
+# The attribute of a state dict that has each module's version, and the key of its extra state.
+METADATA, EXTRA_STATE = "_metadata", "_extra_state"
+# The children under which only wrappers keep a module. The first is torch.compile()'s.
+COMPILED_CHILD = "_orig_mod"
+WRAPPED_CHILDREN = frozenset(
+    {COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_dmp_wrapped_module"}
+)
+# FSDP2 lay in the second package until 2.6.
+_FSDP2 = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
+
+children_of: Callable[[Any], dict[str, Any]] = attrgetter(CHILDREN)
+own_parameters: Callable[[Any], dict[str, Any]] = attrgetter(PARAMETERS)
+own_buffers: Callable[[Any], dict[str, Any]] = attrgetter(BUFFERS)
+unsaved_buffer_names: Callable[[Any], set[str]] = attrgetter("_non_persistent_buffers_set")
+state_dict_hooks: Callable[[Any], dict[int, Any]] = attrgetter("_state_dict_hooks")
+metadata_of: Callable[[Any], Any] = attrgetter(METADATA)
+
+
+def set_metadata(state: Any, metadata: Any) -> None:
+    setattr(state, METADATA, metadata)
+
+
+def register_state_hooks(module: Any, after_saving: Any, before_loading: Any) -> tuple[Any, Any]:
+    """Both hooks get the module first. 2.5 made the two calls public."""
+    if _is_before(2, 5):
+        return (
+            module._register_state_dict_hook(after_saving),
+            module._register_load_state_dict_pre_hook(before_loading, with_module=True),
+        )
+    return (
+        module.register_state_dict_post_hook(after_saving),
+        module.register_load_state_dict_pre_hook(before_loading),
+    )
+
+
+def unwrap_hook(hook: Any) -> tuple[Any, bool] | None:
+    """If PyTorch has wrapped a pre-hook: the hook itself, and whether it gets the module."""
+    is_wrapped = isinstance(hook, _torch().nn.modules.module._WrappedHook)
+    return (hook.hook, hook.with_module) if is_wrapped else None
+
+
+def is_walking_frame(frame: Any) -> bool:
+    """Whether it is a frame of the function that load_state_dict() calls for each submodule."""
+    is_pytorchs = frame.f_globals is vars(_torch().nn.modules.module)
+    return is_pytorchs and bool(frame.f_code.co_name == "load")
+
+
+def incompatible_keys(missing: list[str], unexpected: list[str]) -> Any:
+    """What a post-hook is given."""
+    return _torch().nn.modules.module._IncompatibleKeys(missing, unexpected)
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """FSDP2's own post-hooks only point it at its parameters' present memory."""
+    return (getattr(hook, "__module__", None) or "").startswith(_FSDP2)
+
+
+def is_compiled(module: Any) -> bool:
+    return is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule")
+
+
+def sets_before_forward(module: Any, key: str) -> bool:
+    """Pruning and the older weight_norm() and spectral_norm() set a weight before each forward."""
+    return any(
+        key in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None))
+        for hook in module._forward_pre_hooks.values()
+    )
+
+
+def forget_flat_weights(recurrent: Any) -> None:
+    """Drops an RNN's weak references to its weights, until renew_flat_weights()."""
+    recurrent._flat_weight_refs = []
+
+
+def renew_flat_weights(recurrent: Any) -> None:
+    recurrent._init_flat_weights()
+
+
+# Optimizers and schedulers
+
+# The key and attribute under which a scheduler holds others.
+INNER_SCHEDULERS = "_schedulers"
+
+
+def load_hooks_of(optimizer: Any) -> dict[int, Any] | None:
+    """None if its class never ran Optimizer's constructor."""
+    return getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+
+
+def is_flattened_by_fsdp1(parameter: Any) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def last_rates(scheduler: Any) -> Sequence[Any]:
+    return getattr(scheduler, "_last_lr", ())
+
+
+# Data loaders
+
+
+def is_loader_loop(function: Any) -> bool:
+    """Whether a DataLoader's worker process runs this function."""
+    return bool(getattr(function, "__name__", "") == "_worker_loop")
+
+
+def wrap_worker_signal_setup(wrap: Callable[[Callable[[], None]], None]) -> None:
+    """Has a DataLoader's worker call `wrap(setup)` where it would set its own signal handlers."""
+    module: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if setup := getattr(module, "_set_worker_signal_handlers", None):
+        module._set_worker_signal_handlers = functools.partial(wrap, setup)
