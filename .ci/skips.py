@@ -22,6 +22,7 @@ EXPECTED = {
     "cannot make a mount namespace": "unshare --mount mount -t tmpfs none /mnt",
     "this file system has no access control lists": "false",
     "Debian's MPICH is not installed": "command -v dpkg-query",
+    "the GPU emulation needs CUDA and NCCL": 'test -d "$SHARDWRIGHT_BUILD/lib/emulation"',
     "this is no git checkout": "test -e .git",
     "no seccomp here": "grep -q ^Seccomp_filters /proc/self/status",
 }

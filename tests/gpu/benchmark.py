@@ -1,18 +1,17 @@
 """A warm load of the dense workload into device memory, beside its peers and the bus's limit."""
 
-import importlib.util
 import json
 import math
 import statistics
-import sys
 from pathlib import Path
 
 from machine import Machine
-from programs import run
+from python_suite import run_python
 from workloads import dense_shapes
 
 # The first run of each starts CUDA and NCCL, and is reported apart.
 RUNS = 4
+TARGETS = {"safetensors": 2, "dcp.load": 5}
 
 
 def benchmark(machine: Machine, scale: int, scratch: Path) -> None:
@@ -38,21 +37,15 @@ def benchmark(machine: Machine, scale: int, scratch: Path) -> None:
 
     report("Pinned-copy limit", machine.ask("pinned", bytes=size, runs=RUNS)["seconds"])
     load("native, checksums verified", native)
-    ours = {"safetensors": load("the safetensors file", safetensors)}
+    load("the safetensors file", safetensors)
 
-    if all(importlib.util.find_spec(name) for name in ("torch", "safetensors", "numpy")):
-        dcp = str(scratch / "dcp")
-        device = "cpu" if machine.emulated else "cuda"
-        request = {"safetensors": safetensors, "dcp": dcp, "device": device, **common}
-        done = run(
-            sys.executable, Path(__file__).with_name("peers.py"), json.dumps(request), timeout=240
-        )
-        ours["dcp.load"] = load("the DCP directory, checksums verified", dcp)
-        for peer, seconds in json.loads(done.stdout.splitlines()[-1]).items():
-            ratio = report(f'{peer}, device="{device}"', seconds) / ours[peer]
-            print(f"  Shardwright on the same files: {ratio:.2f} times as fast")
-    else:
-        print("No peers: this Python lacks torch, safetensors or numpy.")
+    dcp = str(scratch / "dcp")
+    device = "cpu" if machine.emulated else "cuda"
+    request = {"safetensors": safetensors, "dcp": dcp, "device": device, **common}
+    done = run_python(Path(__file__).with_name("peers.py"), json.dumps(request))
+    for peer, (theirs, ours) in json.loads(done.stdout.splitlines()[-1]).items():
+        ratio = report(f'{peer}, device="{device}"', theirs) / report("sw.load, the same files", ours)
+        print(f"  {ratio:.2f} times as fast; the target is {TARGETS[peer]}")
 
     ranks = min(max(machine.gpus, 2), 8)
     sharing = " sharing a GPU" if ranks > machine.gpus else ""

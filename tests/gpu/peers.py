@@ -1,6 +1,7 @@
-"""What safetensors and PyTorch do in the GPU benchmark.
+"""The Python package beside safetensors and PyTorch, in the GPU benchmark.
 
-Usage: peers.py REQUEST, a JSON object. Prints the seconds of each peer's runs as JSON.
+Usage: peers.py REQUEST, a JSON object. For each peer it prints, as JSON, the seconds of its runs and
+of ours on the same files.
 """
 
 import json
@@ -9,11 +10,14 @@ import time
 import warnings
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+
+import shardwright as sw
 
 State = dict[str, torch.Tensor]
 
@@ -36,7 +40,7 @@ def time_runs(request: dict[str, Any], load: Callable[[State], State]) -> list[f
         for name, _ in request["tensors"]:
             crc = zlib.crc32(state[name].view(torch.int16).cpu().numpy(), crc)
         if crc != request["crc"]:
-            raise SystemExit("a peer loaded wrong bytes")
+            raise SystemExit("a load gave wrong bytes")
         # PyTorch keeps the memory, so that later runs of load_file() do not pay for allocating.
         del state, target
     return seconds
@@ -54,8 +58,15 @@ def main(request: dict[str, Any]) -> None:
         dcp.load(target, checkpoint_id=request["dcp"])
         return target
 
-    peers = {"safetensors": by_safetensors, "dcp.load": by_dcp}
-    print(json.dumps({name: time_runs(request, load) for name, load in peers.items()}))
+    def by_us(files: str, target: State) -> State:
+        sw.load(target, request[files])
+        return target
+
+    loads = {
+        "safetensors": (by_safetensors, partial(by_us, "safetensors")),
+        "dcp.load": (by_dcp, partial(by_us, "dcp")),
+    }
+    print(json.dumps({peer: [time_runs(request, one) for one in two] for peer, two in loads.items()}))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmark import benchmark
 from machine import Machine
+from python_suite import run_python_tests
 
 # Ranks, whether to use NCCL even if they share GPUs, and GoogleTest's filter.
 RUNS = [
@@ -45,7 +46,7 @@ def run_tests(machine: Machine) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tests/gpu/run", description=__doc__)
     parser.add_argument("--emulated", action="store_true", help="rehearse on the emulation")
-    parser.add_argument("--only", choices=["tests", "benchmark"])
+    parser.add_argument("--only", choices=["c++", "python", "tests", "benchmark"])
     parser.add_argument(
         "--scale", type=int, help="divide each size of the workload; 1, or 16 if emulated"
     )
@@ -54,12 +55,16 @@ def main() -> int:
 
     machine = Machine(arguments.emulated)
     print(f"{machine.gpus} GPU(s): {machine.name}")
-    passed = arguments.only == "benchmark" or run_tests(machine)
-    if arguments.only != "tests":
+    start, passed = time.monotonic(), True
+    if arguments.only in (None, "tests", "c++"):
+        passed &= run_tests(machine)
+    if arguments.only in (None, "tests", "python"):
+        passed &= run_python_tests(machine)
+    if arguments.only in (None, "benchmark"):
         print("\n== Benchmark", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
             benchmark(machine, arguments.scale or (16 if machine.emulated else 1), Path(scratch))
-    print("\nPASSED" if passed else "\nFAILED")
+    print(f"\n{'PASSED' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
     return 0 if passed else 1
 
 

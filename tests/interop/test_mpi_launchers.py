@@ -63,7 +63,7 @@ def test_ranks_share_their_reads(launcher, load):
 
 @FAMILIES
 @pytest.mark.parametrize("first", ["mpi4py.MPI", "shardwright"])
-def test_mpi4pys_communicators(launcher, first, tmp_path):
+def test_mpi4pys_communicators(launcher, first, tmp_path, tmp_path_factory):
     script = f"""
 import {first}, shardwright as sw
 if "{first}" == "shardwright":
@@ -80,7 +80,11 @@ try:
 except sw.UsageError:
     sw.async_save({{"done": True}}, "at-exit")
 """
-    env = {"MPI4PY_LIBMPI": library_under(launcher)}
+    env = {}
+    if launcher == MPICH:  # mpi4py asks for MPICH's usual file name, which Debian's lacks.
+        library = tmp_path_factory.mktemp("mpich") / "libmpi.so.12"
+        library.symlink_to(library_under(MPICH))
+        env = {"MPI4PY_LIBMPI": str(library), "LD_LIBRARY_PATH": str(library.parent)}
     run(*launcher, sys.executable, "-c", script, cwd=tmp_path, env=env)
     assert (
         sorted({path.name for path in tmp_path.iterdir()} - {"first"}) == "0 1 at-exit both".split()
