@@ -15,4 +15,7 @@ set -euo pipefail
 trap : TERM
 
 srun --mpi=pmix shardwright-train --checkpoint "$1" --steps "$2" "${@:3}"
-[[ -e $1/step_$2 ]] || scontrol requeue "$SLURM_JOB_ID"
+# A job that has been cancelled, or that Slurm is requeueing already, is no longer running.
+if [[ ! -e $1/step_$2 && $(squeue --noheader --format=%T --job "$SLURM_JOB_ID") == RUNNING ]]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi

@@ -11,14 +11,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # All of .ci/full but s3fs, which needs FUSE and an S3 server.
-        part: [address, thread, kills, workers, huge, packaging, bench, docs, fuzz]
+        # All of .ci/full but s3fs, slurm and wheel, which need a privileged container.
+        part: [address, thread, kills, workers, huge, packaging, pytorch, toolchains, bench, docs, fuzz]
     container:
       image: debian:12
       # MPI's ranks talk through shared memory.
       options: --shm-size=2g
     timeout-minutes: 180
     steps:
-      - run: apt-get update -qq && apt-get install -y -qq --no-install-recommends git ca-certificates
+      - run: apt-get update -qq && apt-get install -y -qq --no-install-recommends git ca-certificates bzip2
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE" && bash .ci/full ${{ matrix.part }}

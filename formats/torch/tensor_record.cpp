@@ -163,6 +163,9 @@ class TensorParser {
     }
     if (type.module == "torch._tensor" || type.module == "torch.tensor") {
       if (!type.name.starts_with("_rebuild_from_type")) return std::nullopt;
+      // As PyTorch 2.4 saves a jagged tensor: by calling its class.
+      if (graph_.global(arg(0)).name == "NestedTensor")
+        return TensorRecord{.unreadable = "a nested tensor"};
       auto tensor = construct({arg(0), arg(2)}, depth + 1);
       if (!tensor) fail<Malformed>("corrupt: a tensor subclass holds no tensor");
       return tensor;

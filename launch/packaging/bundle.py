@@ -122,11 +122,15 @@ def add_licences(names: set[str], toolchain: Path, folder: Path) -> None:
             if not any((folder / record["name"]).iterdir()):
                 sys.exit(f"{record['name']} comes without the text of its licence")
             notice.append("{name} {version} ({build}): {license}".format(**record))
+        if record["name"].startswith("binutils_impl"):  # GCC's and elfutils' licences extend it.
+            shutil.copy(Path(record["extracted_package_dir"], "info/licenses/COPYING3"), folder)
     nanobind = importlib.metadata.distribution("nanobind")
     (folder / "nanobind").mkdir()
     for file in nanobind.files or ():
         if file.name == "LICENSE":
-            shutil.copy(file.locate(), folder / "nanobind" / f"{file.parent.name}.txt")
+            shutil.copy(file.locate(), folder / "nanobind")
+        if file.name == "robin_map.h":  # Its licence is the comment at its top.
+            (folder / "nanobind/robin-map").write_text(file.read_text().partition("*/")[0])
     notice.append(f"nanobind {nanobind.version}: BSD-3-Clause, with robin-map: MIT")
     (folder / "BUNDLED.txt").write_text("\n".join(notice) + "\n")
 

@@ -12,7 +12,7 @@ if sys.version_info >= (3, 11):
 elif TYPE_CHECKING:
     from typing_extensions import Unpack as Unpack
 else:
-    pass  # Only annotations use it, and anything with [] will do.
+    Unpack = list  # Only annotations use it, and anything that takes [] will do.
 
 Path = str | os.PathLike[str]
 Policy = Path | Mapping[str, Any] | None

@@ -77,7 +77,8 @@ def test_a_run_survives_pre_emption_and_its_time_limit(language, slurm, tmp_path
         assert steps("resumed") == steps("pre-empted")[:2]
     finally:
         slurm.run("scancel", job)
-        wait_for(lambda: not slurm.run("squeue", "-h").stdout)
+        wait_for(lambda: not slurm.run("squeue", "-h").stdout, 60)
+    assert slurm.field(job, "JobState") == "CANCELLED"
 
 
 @pytest.mark.parametrize(("kind", "library"), [("pmix", "Open MPI"), ("pmi2", "MPICH")])

@@ -1,6 +1,7 @@
 """What the Slurm guide's examples do not reach: a job that is signalled before it has finished.
 
 The scripts in slurm/ stand in for Slurm, so nothing here checks the #SBATCH lines.
+test_real_slurm.py does.
 """
 
 import os

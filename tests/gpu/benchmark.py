@@ -44,7 +44,9 @@ def benchmark(machine: Machine, scale: int, scratch: Path) -> None:
     request = {"safetensors": safetensors, "dcp": dcp, "device": device, **common}
     done = run_python(Path(__file__).with_name("peers.py"), json.dumps(request))
     for peer, (theirs, ours) in json.loads(done.stdout.splitlines()[-1]).items():
-        ratio = report(f'{peer}, device="{device}"', theirs) / report("sw.load, the same files", ours)
+        ratio = report(f'{peer}, device="{device}"', theirs) / report(
+            "sw.load, the same files", ours
+        )
         print(f"  {ratio:.2f} times as fast; the target is {TARGETS[peer]}")
 
     ranks = min(max(machine.gpus, 2), 8)

@@ -1,7 +1,7 @@
 """The Python package beside safetensors and PyTorch, in the GPU benchmark.
 
-Usage: peers.py REQUEST, a JSON object. For each peer it prints, as JSON, the seconds of its runs and
-of ours on the same files.
+Usage: peers.py REQUEST, a JSON object. For each peer it prints, as JSON, the seconds of its runs
+and of ours on the same files.
 """
 
 import json
@@ -66,7 +66,9 @@ def main(request: dict[str, Any]) -> None:
         "safetensors": (by_safetensors, partial(by_us, "safetensors")),
         "dcp.load": (by_dcp, partial(by_us, "dcp")),
     }
-    print(json.dumps({peer: [time_runs(request, one) for one in two] for peer, two in loads.items()}))
+    print(
+        json.dumps({peer: [time_runs(request, one) for one in two] for peer, two in loads.items()})
+    )
 
 
 if __name__ == "__main__":

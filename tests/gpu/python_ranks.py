@@ -40,7 +40,9 @@ def bits(tensor):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().clone()
+    return (
+        (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().clone()
+    )
 
 
 def side_stream():
@@ -99,7 +101,9 @@ class OnRanks(unittest.TestCase):
         sw.save({name: t.to(DEVICE) for name, t in saved.items()}, self.path)
         self.assert_same(sw.read(self.path), saved)
         # The views are compared through their bytes, since PyTorch cannot copy every dtype.
-        room = {name: bits(t).new_zeros(44, 33 * t.itemsize, device=DEVICE) for name, t in saved.items()}
+        room = {
+            name: bits(t).new_zeros(44, 33 * t.itemsize, device=DEVICE) for name, t in saved.items()
+        }
         views = {name: room[name].view(t.dtype)[2:42].t() for name, t in saved.items()}
         sw.load(views, self.path)
         for name, tensor in saved.items():

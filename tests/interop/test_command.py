@@ -3,10 +3,10 @@
 import json
 import os
 import random
-import tomllib
 
 import h5py
 import pytest
+import tomllib
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file

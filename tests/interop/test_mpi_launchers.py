@@ -86,9 +86,12 @@ except sw.UsageError:
         library.symlink_to(library_under(MPICH))
         env = {"MPI4PY_LIBMPI": str(library), "LD_LIBRARY_PATH": str(library.parent)}
     run(*launcher, sys.executable, "-c", script, cwd=tmp_path, env=env)
-    assert (
-        sorted({path.name for path in tmp_path.iterdir()} - {"first"}) == "0 1 at-exit both".split()
-    )
+    assert sorted({path.name for path in tmp_path.iterdir()} - {"first"}) == [
+        "0",
+        "1",
+        "at-exit",
+        "both",
+    ]
 
 
 @pytest.mark.parametrize(("launcher", "other"), [(OPEN_MPI, MPICH), (MPICH, OPEN_MPI)])

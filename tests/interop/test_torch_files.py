@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from harness import assert_same_tensors, assert_slices, load_error, load_slices, load_tensors
+from torch_names import known_dtypes, needs_pytorch
 from torch_tar import save_as_tar
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -48,7 +49,7 @@ def random_bits(dtype):
 def rezip(path, change=lambda name, content: content, **options):
     copy = path.with_name("copy.pt")
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(copy, "w", **options) as target:
-        target.mkdir("saved")
+        target.writestr("saved/", b"")
         for name in reversed(source.namelist()):
             target.writestr(name, change(name, source.read(name)))
     return copy
@@ -56,7 +57,7 @@ def rezip(path, change=lambda name, content: content, **options):
 
 @both_containers
 def test_every_dtype(save, zipped):
-    state = {name: random_bits(getattr(torch, name)) for name in DTYPE_NAMES.split()}
+    state = {name: random_bits(getattr(torch, name)) for name in known_dtypes(DTYPE_NAMES)}
     assert_same_tensors(load_tensors(save(state, zipped)), state)
 
 
@@ -85,7 +86,7 @@ def test_every_view_under_every_protocol(save, zipped, protocol):
         "negated": torch._neg_view(base),
         "parameter": nn.Parameter(torch.randn(3)),
         "frozen": nn.Parameter(torch.arange(3), requires_grad=False),
-        "buffer": nn.Buffer(torch.randn(3)),
+        "buffer": getattr(nn, "Buffer", torch.clone)(torch.randn(3)),
         "tagged": tagged,
         "tagged parameter": tagged_parameter,
         "größe": torch.randn(1),
@@ -163,6 +164,7 @@ def test_a_bare_tensor_and_bare_storages(save):
     assert_same_tensors(load_tensors(untyped), {"s": values.view(torch.uint8)})
 
 
+@needs_pytorch("2.7", "setting for checksums")
 def test_a_flipped_payload_bit_is_caught_unless_checksums_were_off(save):
     state = {"w": torch.full((64,), 7, dtype=torch.uint8)}
 
@@ -270,7 +272,7 @@ def test_dcp_keeps_strides_nesting_and_tensors_inside_values(tmp_path):
         "pair": (paired, 1),
         "groups": [{"lr": 0.5, "betas": (0.9, 0.99)}],
     }
-    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path)
     loaded = load_slices(tmp_path, by="read")[0]
     expected = {f"model.{name}": tensor for name, tensor in state["model"].items()}
     assert_same_tensors(loaded.tensors, expected | {"layers.1": listed, "pair.0": paired})

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from programs import BUILD, ROOT, run, run_on_gloo
+from torch_names import needs_pytorch
 
 DRIVER = BUILD / "lib/emulation/libcuda.so.1"
 SCRIPT = """
@@ -67,6 +68,7 @@ def test_on_the_emulation(case, tmp_path):
     run(sys.executable, "-c", SCRIPT + case + SAVED_AGAIN, DRIVER, cwd=tmp_path)
 
 
+@needs_pytorch("2.6", "FSDP2 that computes on the CPU")
 def test_the_gpu_suite_on_the_cpu(tmp_path):
     for ranks in (1, 2):
         done = run_on_gloo(ROOT / "tests/gpu/python_ranks.py", tmp_path, "cpu", ranks=ranks)

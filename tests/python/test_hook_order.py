@@ -12,6 +12,7 @@ from torch import nn
 
 import shardwright as sw
 from harness import assert_bit_equal, assert_same_tensors
+from torch_names import add_pre_hook
 
 
 def directly(module):
@@ -43,7 +44,7 @@ def post_hook(look):
 
 def pre_hook(look):
     module = nn.Linear(2, 2)
-    module.register_load_state_dict_pre_hook(lambda *_: look())
+    add_pre_hook(module, lambda *_: look())
     return module
 
 
@@ -130,7 +131,7 @@ def test_a_wrappers_hooks_see_earlier_models_and_loose_tensors(tmp_path):
 
     source, target, seen = build(), build(), []
     looks = [target["scale"].numpy().tolist, through_numpy(target["body"])]
-    target["head"].register_load_state_dict_pre_hook(lambda *_: seen.extend(f() for f in looks))
+    add_pre_hook(target["head"], lambda *_: seen.extend(f() for f in looks))
     own = through_numpy(target["head"].module)
     target["head"].register_load_state_dict_post_hook(lambda *_: seen.append(own()))
     sw.save(source, tmp_path / "a")
@@ -276,7 +277,7 @@ def test_code_that_only_handles_names_keeps_a_mismatch_harmless(tmp_path):
         for _ in range(2)
     )
     for module in target.modules():
-        module.register_load_state_dict_pre_hook(renames)
+        add_pre_hook(module, renames)
         module.register_load_state_dict_post_hook(excuses)
     state = {key.replace("weight", "kernel"): value for key, value in source.state_dict().items()}
     torch.save(state | {"3.other": torch.ones(1)}, tmp_path / "a.pt")

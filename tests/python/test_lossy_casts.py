@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 
 import shardwright as sw
 from harness import load_error, refusal, shardwright, shardwright_json
+from torch_names import add_pre_hook
 
 OVERFLOW = r'tensor "[a-z.]*running_var" has the value 100000, which float16 cannot hold'
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -53,7 +54,7 @@ def test_an_overflow_of_what_a_hook_made_is_refused(tmp_path):
 
     sw.save(torch.nn.BatchNorm1d(2), tmp_path / "saved")
     half = torch.nn.BatchNorm1d(2).half()
-    half.register_load_state_dict_pre_hook(scale)
+    add_pre_hook(half, scale)
     with pytest.raises(sw.MismatchError, match=OVERFLOW):
         sw.load(half, tmp_path / "saved")
 
@@ -215,7 +216,7 @@ def test_a_hook_may_apply_the_scales_itself(tmp_path):
     }
     torch.save(saved, tmp_path / "saved.pt")
     model = torch.nn.Linear(2, 2, bias=False)
-    model.register_load_state_dict_pre_hook(dequantise)
+    add_pre_hook(model, dequantise)
     sw.load(model, tmp_path / "saved.pt")
     assert model.weight.tolist() == [[112, 112], [112, 112]]
 

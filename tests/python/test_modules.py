@@ -11,6 +11,7 @@ from torch import nn
 
 import shardwright as sw
 from harness import assert_bit_equal, assert_same_tensors
+from torch_names import add_pre_hook
 
 
 def network():
@@ -83,7 +84,7 @@ def test_a_hook_that_renames_reads_nothing(saved):
             (module, state[prefix + "weight"].shape, state[prefix + "weight"].source.tensor)
         )
 
-    target.register_load_state_dict_pre_hook(rename)
+    add_pre_hook(target, rename)
     target._register_load_state_dict_pre_hook(lambda state, prefix, *_: seen.append(prefix))
     sw.load(nn.DataParallel(target), saved({"kernel": source.weight, "bias": source.bias}))
     assert_same_tensors(target.state_dict(), source.state_dict())
@@ -192,7 +193,7 @@ def test_an_override_may_adopt_and_keep_tensors(saved):
 
 def test_a_hooks_exception_comes_out_as_it_is(saved):
     target = network()
-    target[2].register_load_state_dict_pre_hook(lambda *_: {}["mine"])
+    add_pre_hook(target[2], lambda *_: {}["mine"])
     with pytest.raises(KeyError, match="mine"):
         sw.load(target, saved(network().state_dict()))
 

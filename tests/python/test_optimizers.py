@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 
 import shardwright as sw
 from harness import assert_same_tensors
+from torch_names import add_pre_hook
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore::FutureWarning")
 WIDTHS = {"q": 4, "k": 4, "wide": 6}
@@ -188,6 +189,6 @@ def test_a_hook_that_swaps_parameters_is_refused(tmp_path):
 
     sw.save(trained(build("q k")), tmp_path / "a")
     target = build("q k")
-    target["model"].register_load_state_dict_pre_hook(swap)
+    add_pre_hook(target["model"], swap)
     with pytest.raises(sw.MismatchError, match="cannot follow"):
         sw.load(target, tmp_path / "a")

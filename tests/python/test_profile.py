@@ -115,7 +115,9 @@ def test_a_decorated_function_is_named_as_it_is_and_its_exception_passes(tmp_pat
 
     name = "<b>é漢😀\x1b[31m"
     filled_code = filled.__code__
-    filled.__code__ = filled_code.replace(co_qualname=name)
+    filled.__code__ = filled_code.replace(
+        **{"co_qualname" if sys.version_info >= (3, 11) else "co_name": name}
+    )
     profile = sw.profile_memory(tmp_path)
     try:
         with pytest.raises(KeyError):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from programs import ROOT, run
+from programs import ROOT, run, run_on_gloo
 
 PRIVATE = re.compile(r"_[A-Za-z]\w*|torch\S*\._\S*")
 OF_OTHERS = {
@@ -61,6 +61,13 @@ def test_an_older_pytorch_is_refused_before_anything_changes(version, tmp_path, 
     assert state["w"].tolist() == [0, 0]
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
     assert sw.read(tmp_path / "a", library="numpy")["w"].tolist() == [1, 1]
+
+
+def test_every_spread_resumes_as_every_other_on_more_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/interop"), prepend=":")
+    for action, ranks in (("save", 2), ("resume", 3)):
+        done = run_on_gloo(ROOT / "tests/python/resuming_ranks.py", tmp_path, action, ranks=ranks)
+        assert done.stdout.count("passed") == ranks
 
 
 def test_the_storage_classes_refuse_an_older_pytorch():

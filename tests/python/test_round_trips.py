@@ -14,6 +14,7 @@ import torch
 
 import shardwright as sw
 from harness import shardwright
+from torch_names import needs_pytorch
 
 FORMATS = ["hdf5", "h5", "torch", "torch-legacy", "torch-sharded", "dcp", "safetensors", "hf"]
 
@@ -128,6 +129,7 @@ def test_a_random_state_comes_back_or_leaves_the_last_one(tmp_path, format):
 
 
 @pytest.mark.parametrize("format", ["torch", "torch-legacy"])
+@needs_pytorch("2.6", "bytes and sets in weights_only loads")
 def test_pytorch_reads_the_same_plain_values(tmp_path, format):
     text = "é" * 5000
     state = {

@@ -1,6 +1,5 @@
 """Saves that outlive their call, signals, deadlines and warnings, under real launchers."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -208,8 +207,10 @@ def test_under_torchrun_tcp_is_reported_and_a_rank_that_misses_the_first_call_is
     assert "rank 1 showed no progress for 1 s while joining the group" in result.stderr
 
 
+# An older torchrun gives its ranks 30 seconds, and cannot be told otherwise.
+PATIENCE = ["--shutdown-timeout=600"] if torch.__version__ >= "2.16" else []
 LAUNCHERS = {
-    "torchrun": ([*TORCHRUN, "--shutdown-timeout=600"], signal.SIGTERM),
+    "torchrun": ([*TORCHRUN, *PATIENCE], signal.SIGTERM),
     "mpirun": (["mpirun", "-n", "2", sys.executable], signal.SIGUSR1),
 }
 WORKERS = ["torchrun forkserver spawn", "mpirun fork fork"]
@@ -285,7 +286,8 @@ assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
 
 def test_a_run_folder_may_start_with_a_tilde_but_not_with_an_unknown_scheme(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    with contextlib.chdir(tmp_path):
+    with monkeypatch.context() as inside:
+        inside.chdir(tmp_path)
         sw.Checkpointer("~/run").save(1, {"step": 1})
         assert sw.Checkpointer(f"file://{tmp_path}/home/run").resume({"step": 0}) == 1
         relative = sw.Checkpointer("home/run")

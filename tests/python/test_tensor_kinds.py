@@ -10,6 +10,7 @@ from torch import nn
 
 import shardwright as sw
 from harness import assert_bit_equal, assert_same_tensors
+from torch_names import needs_pytorch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -79,7 +80,8 @@ def four(tmp_path):
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_is_more_than_its_elements_is_refused_by_name(four, tmp_path, cause):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         state = {"a": {"w": REFUSED[cause]()}}
     for call in (
         lambda: sw.save(state, tmp_path / "out"),
@@ -179,6 +181,7 @@ def test_targets_that_overlap_must_agree_in_the_file(tmp_path, kind):
         sw.load(views(target), tmp_path / "differing")
 
 
+@needs_pytorch("2.16", "CheckpointableTensor")
 def test_a_tensor_that_lists_its_shards_agrees_with_dcp(tmp_path):
     whole = torch.randn(5, 2)
 

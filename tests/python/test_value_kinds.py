@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import shardwright as sw
+from torch_names import needs_pytorch
 
 Step = namedtuple("Step", "seen reward")
 FORMATS = [("c", None), ("c.pt", None), ("c.safetensors", None), ("c.h5", None), ("c", "dcp")]
@@ -159,6 +160,7 @@ def test_generators_and_defaultdicts_come_back(tmp_path, caplog):
     assert torch.equal(model.extra["torch"].get_state(), extra["torch"].get_state())
 
 
+@needs_pytorch("2.6", "bytes and sets in weights_only loads")
 def test_no_warning_for_what_pytorch_accepts(tmp_path):
     state = {"c": Counter([1]), "s": {1}, "z": 1j, "d": torch.bfloat16, "n": torch.Size([1])}
     state |= {"b": bytearray(b"a"), "at": torch.device("cpu")}

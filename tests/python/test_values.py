@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import shardwright as sw
 from harness import assert_bit_equal, assert_same_tensors, dtype_name, refusal
 from programs import run
+from torch_names import known_dtypes
 
 DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
 complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
@@ -30,7 +31,7 @@ def random_bits(dtype):
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_every_dtype_crosses_both_ways(tmp_path):
-    state = {name: random_bits(getattr(torch, name)) for name in DTYPES.split()}
+    state = {name: random_bits(getattr(torch, name)) for name in known_dtypes(DTYPES)}
     sw.save(state, tmp_path / "ours.pt")
     assert_same_tensors(torch.load(tmp_path / "ours.pt"), state)
     torch.save(state, tmp_path / "theirs.pt")

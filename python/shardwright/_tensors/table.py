@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from .. import _core
@@ -38,9 +39,14 @@ def refuse_own_layout(kind: type) -> None:
 
 def refuse_attributes(tensor: Any) -> None:
     """Refuses an instance with anything in its __dict__ or its slots, which a save would lose."""
-    state: Any = object.__getstate__(tensor)
-    parts = state if type(state) is tuple else [state]
-    if names := {name for part in parts for name in part or ()}:
+    slots = (
+        name
+        for kind in type(tensor).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(tensor, name)
+    )
+    if names := {*getattr(tensor, "__dict__", ()), *slots}:
         raise Unsupported(
             f"is a {type(tensor).__name__}, which holds more than its elements "
             f"({', '.join(sorted(names))}); give the plain elements and the rest names of their own"
