@@ -12,7 +12,7 @@ dependencies:
   - cmake
   - ninja
   - pkg-config
-  - python >=3.10
+  - python >=3.10,<3.15  # PyTorch takes months to come to a new one.
   - pip
   - cli11
   - elfutils

@@ -109,7 +109,9 @@ Session::~Session() {
 
 Id Session::file_access() const {
   Id access = own(H5Pcreate(H5P_FILE_ACCESS));
+#if H5_VERSION_GE(1, 12, 1) || (H5_VERS_MINOR == 10 && H5_VERS_RELEASE >= 7)
   check(H5Pset_file_locking(access, false, true));
+#endif
   return access;
 }
 

@@ -25,7 +25,8 @@ class OnGpu(torch.Tensor):
     def get_device(self): return ADDRESSES[id(self)][1]
 
 def on_gpu(index, *shape):
-    tensor, context, address = torch.empty(shape).as_subclass(OnGpu), ctypes.c_void_p(), ctypes.c_uint64()
+    tensor = torch.empty(shape).as_subclass(OnGpu)
+    context, address = ctypes.c_void_p(), ctypes.c_uint64()
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), index)
     driver.cuCtxPushCurrent_v2(context)
     assert driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(tensor.nbytes)) == 0

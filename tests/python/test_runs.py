@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import shardwright as sw
 from programs import LOCAL_ONLY, TIMEOUT, run
