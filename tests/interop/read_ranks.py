@@ -8,9 +8,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from harness import assert_bit_equal, chunk, slice_of
-from torch_names import DTensor
 from write_dcp import VALUES, distribute, make_tensors
 
 

@@ -1,5 +1,7 @@
 """PyTorch's names that have moved, so that the tests also run on its oldest supported version."""
 
+import io
+
 import torch
 
 try:
@@ -13,9 +15,6 @@ except ImportError:
 
 __all__ = ["DTensor", "Partial", "Replicate", "Shard", "distribute_tensor", "fully_shard"]
 
-# For distribute_tensor(): each rank cuts its own copy, where PyTorch can be told so.
-LOCALLY = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
-
 
 def add_pre_hook(module, hook):
     """register_load_state_dict_pre_hook()"""
@@ -25,8 +24,16 @@ def add_pre_hook(module, hook):
 
 
 def known_dtypes(names):
-    """Of the names in a text, those that this PyTorch has. The newest must have them all."""
-    return [name for name in names.split() if hasattr(torch, name) or torch.__version__ >= "2.16"]
+    """Of the names in a text, those that this PyTorch can save. The newest must take them all."""
+
+    def can_save(name):
+        try:
+            torch.save(torch.empty(1, dtype=getattr(torch, name)), io.BytesIO())
+        except (AttributeError, KeyError):
+            return False
+        return True
+
+    return [name for name in names.split() if torch.__version__ >= "2.16" or can_save(name)]
 
 
 def needs_pytorch(version, for_what):

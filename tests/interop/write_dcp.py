@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-
-from torch_names import LOCALLY, DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 # The mesh's shape, and the tensor dimension that each of its dimensions cuts.
 SHARDINGS = {
@@ -56,7 +55,7 @@ def distribute(name, tensor, mesh, dims):
     if name.startswith("plain."):
         return tensor
     placements = [Replicate() if dim is None else Shard(min(dim, tensor.dim() - 1)) for dim in dims]
-    sharded = distribute_tensor(tensor, mesh, placements, **LOCALLY)
+    sharded = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
     if name != "transposed":
         return sharded
     column_major = sharded.to_local().t().contiguous().t()

@@ -83,6 +83,7 @@ def save(folder):
         sw.Checkpointer(folder / name).async_save(2, state).result()
     sw.save(state, folder / "dcp", "dcp")
     dcp.save(state["model"].state_dict(), storage_writer=sw.StorageWriter(folder / "written"))
+    dcp.save(state["model"].state_dict(), checkpoint_id=folder / "theirs")
     sw.save({"rows": torch.arange(12.0).view(6, 2)}, folder / "rows")
 
 
@@ -104,6 +105,10 @@ def resume(folder):
         target = {prefix + k: t for k, t in build(by_columns, 1)["model"].state_dict().items()}
         dcp.load(target, **how)
         assert all(torch.allclose(whole(target[prefix + k]), t) for k, t in weights.items())
+
+    model = build(by_columns, 1)["model"]
+    sw.load(model, folder / "theirs")
+    assert all(torch.allclose(whole(t), weights[k]) for k, t in model.state_dict().items())
 
     module = with_sharded_tensor(None)
     sw.load(module, folder / "rows")

@@ -144,8 +144,8 @@ std::vector<std::string> DirectoryWriter::staged_names(
        without_bookkeeping(files.list(publication_.hidden().path(kStagingSuffix))))
     all.insert(std::move(name));
   std::vector<std::string> names(all.begin(), all.end());
-  std::ranges::stable_partition(names,
-                                [index = index_name()](auto& name) { return name != index; });
+  std::stable_partition(names.begin(), names.end(),
+                        [index = index_name()](auto& name) { return name != index; });
   return names;
 }
 
