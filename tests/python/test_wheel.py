@@ -26,7 +26,7 @@ USER = 1000
 ENTER = f"""
 root=$1 && shift && hostname bare && ip link set lo up && ip link add name eth0 type bridge &&
 ip address add 10.77.2.1/24 dev eth0 && ip link set eth0 up &&
-mount -t proc none "$root/proc" && mount --rbind /dev "$root/dev" &&
+mount -t proc none "$root/proc" && mount -t sysfs none "$root/sys" && mount --rbind /dev "$root/dev" &&
 while [ "$1" != -- ]; do
   mkdir -p "$root$1" && mount --bind -o ro "$1" "$root$1" && shift || exit
 done &&
@@ -68,7 +68,7 @@ def bare(wheels, tmp_path_factory):
     run("chroot", root.path, "useradd", "--create-home", f"--uid={USER}", "user")
     (root.path / "root").chmod(0o755)  # Root's cache folder may be mounted under it.
     (root.path / "etc/hosts").write_text("127.0.0.1 localhost bare\n")
-    shutil.copytree(wheels, root.home / "dist")
+    shutil.copytree(wheels, root.home / "dist").chmod(0o755)
     for script in ("python/resuming_ranks.py", "interop/torch_names.py"):
         shutil.copy(ROOT / "tests" / script, root.home)
     root.run("sh", "-c", "! command -v cc c++ mpirun nvcc")
