@@ -117,6 +117,9 @@ Id Session::file_access() const {
 
 void Session::require_mere_absence() const {
   const auto note_other_layer = [](unsigned, const H5E_error2_t* error, void* found) -> herr_t {
+#if H5_VERSION_GE(1, 12, 0)
+    if (error->maj_num == H5E_VOL) return 0;  // That layer only passes every call on.
+#endif
     if (error->maj_num != H5E_DATASET) *static_cast<bool*>(found) = true;
     return 0;
   };
@@ -145,7 +148,11 @@ void Session::throw_last_error() const {
         "with `h5repack --low=0 --high=2`, or with h5py's libver=(\"earliest\", \"v110\")",
         printable(path_), H5_VERS_MAJOR, H5_VERS_MINOR, printable(cause));
   }
-  fail<FormatError>("{}: truncated or corrupt HDF5 file: {}", printable(path_), printable(cause));
+  // Without checksums, damage cannot be told from a newer type, such as HDF5 2's complex numbers.
+  fail<FormatError>("{}: truncated or corrupt HDF5 file: {}{}", printable(path_), printable(cause),
+                    H5_VERS_MAJOR < 2 && is_unknown_version(cause)
+                        ? "; or else it needs HDF5 2, which the wheels have"
+                        : "");
 }
 
 OpenFile::OpenFile(const File& source)

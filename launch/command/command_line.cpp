@@ -44,7 +44,10 @@ class Subcommand {
     option(name, word, value, help)->check(CLI::IsMember(choices).description(""));
   }
   void path(const char* name, std::string& value, const char* help, bool is_required = true) {
-    command_.add_option(name, value, help)->required(is_required);
+    CLI::Option* option = command_.add_option(name, value, help)->required(is_required);
+    // An unset variable in a script must not pass for a path that was left out.
+    if (!is_required)
+      option->check([](const std::string& given) { return given.empty() ? "it is empty" : ""; });
   }
 
   void source() { path("SRC", arguments_.source, "A checkpoint file or directory, in any format"); }

@@ -2,6 +2,7 @@
 // the process is killed, the next write there removes them.
 #include <algorithm>
 #include <chrono>
+#include <csignal>
 #include <random>
 
 #include "formats/common/publish/hidden_files.h"
@@ -104,7 +105,7 @@ class Trial {
     const double read_rate = static_cast<double>(size) / reading.seconds();
     const auto whole = [](double rate) { return static_cast<std::int64_t>(rate); };
     return {"Speed", Status::ok,
-            fmt::format("one thread writes {}/s, synced, and reads {}/s, past this host's cache "
+            fmt::format("one thread writes {}/s, synced, and reads {}/s, uncached "
                         "({} in all)",
                         format_bytes(whole(write_rate)), format_bytes(whole(read_rate)),
                         format_bytes(size)),
@@ -122,7 +123,7 @@ class Trial {
 
 Finding examine_shared_writes(const FileSystem& file_system, bool is_coherent) {
   using Status = Finding::Status;
-  if (file_system.is_local) return {"Shared files", Status::ok, "it is a disk of this host"};
+  if (file_system.is_local) return {"Shared files", Status::ok, "only this host writes there"};
   if (is_coherent) return {"Shared files", Status::ok, "several hosts may write one file"};
   return {"Shared files", Status::missing,
           "it is not known to keep what several hosts write to one file",
@@ -145,6 +146,7 @@ Finding examine_visibility(const std::string& path, Communicator& group) {
 std::vector<Finding> examine_directory(const std::string& path, const Group& group) {
   using Status = Finding::Status;
   Communicator& communicator = group.communicator();
+  std::signal(SIGXFSZ, SIG_IGN);  // So that a limit on the size of files is an error to report.
   const DeferredSignals until_tidy(DeferredSignals::Work::finishes);
   std::vector<Finding> findings;
   std::optional<Trial> trial;

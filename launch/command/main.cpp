@@ -51,6 +51,8 @@ std::chrono::milliseconds timeout_of(const Arguments& arguments) {
 // Were all to run it, each would do the whole job or be refused, but none would do a part.
 bool is_run_by_a_task(const Launch& launch) {
   using Parent = Launch::Parent;
+  // Such variables are often set for a whole container, and all that runs in it.
+  if (launch.protocol == Launch::Protocol::by_hand) return true;
   if (launch.protocol == Launch::Protocol::torchrun) return launch.parent != Parent::none;
   return launch.parent > Parent::wrapper;
 }
@@ -116,7 +118,12 @@ int join_and_run(int argc, char** argv, Group& group) {
     group = world_within(timeout_of(line.arguments));
   } catch (const UsageError& error) {
     if (!mistake && line.run != doctor) throw;
-    if (!mistake && !speaks) return 0;
+    // One report will do where all tasks fail alike. Else it may be this one alone that does.
+    const Launch launch = Launch::find();
+    const bool fail_alike = launch.is_for_pytorch() || launch.protocol == Launch::Protocol::slurm;
+    if (!mistake && !speaks && fail_alike) return 0;
+    // The first task to leave ends the others, which would then leave their files behind.
+    if (!fail_alike) line.arguments.destination.clear();
     line.arguments.join_error = error.what();
   }
   return run_command(line, mistake, group);

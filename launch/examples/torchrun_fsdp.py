@@ -2,6 +2,8 @@
 
 torchrun --nproc-per-node 4 torchrun_fsdp.py runs/a 20
 torchrun --nproc-per-node 3 torchrun_fsdp.py runs/a 40
+
+It needs PyTorch 2.6, in which FSDP2 became public.
 """
 
 import os

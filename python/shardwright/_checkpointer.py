@@ -8,9 +8,10 @@ from typing import Any
 
 from . import _core
 from ._api import policy_of
+from ._errors import UsageError
 from ._pending import PendingSave
 from ._ranks import workers
-from ._ranks.groups import Call
+from ._ranks.groups import Call, torch_distributed
 from ._reports import LoadReport, SaveReport
 from ._state.loading import load_into
 from ._state.saving import save_state
@@ -41,8 +42,18 @@ class Checkpointer:
     ) -> None:
         self._call = Call(group, timeout)
         self._run = _core.Run(os.fsdecode(folder), self._call.group, keep, keep_every)
+        self._is_alone_by_default = group is None and self._call.group.size == 1
         self.report: LoadReport | None = None
         """The report of the last `resume()`, or None if that loaded nothing."""
+
+    def _require_same_ranks(self) -> None:
+        """Each rank would save its part as the whole, and the last to do so would win."""
+        dist = torch_distributed()
+        if self._is_alone_by_default and dist and dist.get_world_size() > 1:
+            raise UsageError(
+                "this Checkpointer was made before init_process_group(), and knows no other rank; "
+                'make it afterwards, or pass group="alone" for it to act by itself'
+            )
 
     def resume(
         self,
@@ -78,6 +89,7 @@ class Checkpointer:
             MismatchError: The step does not fit the state. Older ones are not tried.
             FormatError: Every step is damaged.
         """
+        self._require_same_ranks()
         call = self._call
         options = call.together(
             "reading the policy",
@@ -103,6 +115,7 @@ class Checkpointer:
         Returns:
             What was written.
         """
+        self._require_same_ranks()
         return save_state(self._call, state, {}, partial(self._run.save, self._call.core, step))
 
     def async_save(self, step: int, state: Any) -> PendingSave:
@@ -115,6 +128,7 @@ class Checkpointer:
         Returns:
             The save that is under way. The next `save` or `resume` waits for it.
         """
+        self._require_same_ranks()
         start = partial(self._run.async_save, self._call.core, step)
         return PendingSave(save_state(self._call, state, {}, start), self._call)
 

@@ -19,12 +19,22 @@ def _name_nccl_of_pytorch() -> None:
 
 def _describe_environment() -> None:
     """For `shardwright doctor`, which knows nothing of Python."""
-    from importlib import metadata  # It is slow to import.
+    import subprocess  # It is slow to import.
 
-    torch = next((found.version for found in metadata.distributions(name="torch")), "")
+    version, refusal = "", None
+    if importlib.util.find_spec("torch"):
+        # In another process, since a broken one may crash.
+        script = f"import sys; sys.path = {sys.path!r}; import torch; print(torch.__version__)"
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, errors="replace")
+        if done.returncode == 0:
+            version = done.stdout.split()[-1]
+            refusal = refusal_of(version)
+        else:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            version, refusal = f"it cannot be imported: {cause}", "Install it again"
     os.environ["SHARDWRIGHT_PYTHON_VERSION"] = f"{sys.version.split()[0]} ({sys.executable})"
-    os.environ["SHARDWRIGHT_PYTORCH_VERSION"] = torch
-    os.environ["SHARDWRIGHT_PYTORCH_REFUSAL"] = (torch and refusal_of(torch)) or ""
+    os.environ["SHARDWRIGHT_PYTORCH_VERSION"] = version
+    os.environ["SHARDWRIGHT_PYTORCH_REFUSAL"] = refusal or ""
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 #include "runtime/group/world.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "runtime/group/communicator.h"
@@ -24,15 +25,24 @@ Group join(const MpiLibrary& library, std::optional<int> handle,
 
 bool has_started_mpi() {
   const auto library = MpiLibrary::in_process();
-  return library && library->is_started();
+  return library && library->is_started() && !library->is_finalized();
 }
 
 bool is_alone(const Launch& launch) {
+  // MPI may know of a launcher that we do not.
+  if (launch.protocol == Launch::Protocol::none) return !has_started_mpi();
   if (!launch.has_several_tasks()) return true;
   return launch.parent == Launch::Parent::terminal && !wish_to_be_alone() && !has_started_mpi();
 }
 
 Group join_tasks(const Launch& launch, std::chrono::milliseconds timeout) {
+  if (launch.protocol == Launch::Protocol::by_hand && !has_started_mpi()) {
+    constexpr std::string_view kUseMpi = "use mpirun or srun";
+    fail<UsageError>(
+        "WORLD_SIZE says that this is one of {} processes, but they have no group; {}",
+        launch.tasks,
+        for_caller({kUseMpi, "call torch.distributed.init_process_group() first", kUseMpi}));
+  }
   if (launch.protocol == Launch::Protocol::torchrun) {
     constexpr std::string_view kUseMpi = "use mpirun or srun";
     fail<UsageError>(
@@ -46,12 +56,13 @@ Group join_tasks(const Launch& launch, std::chrono::milliseconds timeout) {
         "SHARDWRIGHT_ALONE=0 if its parent is only a wrapper");
   }
   const MpiLibrary library = MpiLibrary::suiting(launch);
+  library.require_first_start(launch);
   Group group = join(library, std::nullopt, timeout);
-  if (group.size() < launch.tasks) {
+  if (const int tasks = std::max(launch.tasks, launch.rank + 1); group.size() < tasks) {
     fail<UsageError>(
         "the launcher started {} tasks, but MPI joined up only {}, so each would do the whole job; "
         "{} ({}) does not work with {}, so use its own mpirun, or another srun --mpi",
-        launch.tasks, group.size(), library.version, printable(library.path), launch.name());
+        tasks, group.size(), library.version, printable(library.path), launch.name());
   }
   return group;
 }
@@ -69,7 +80,8 @@ Group world_within(std::chrono::milliseconds timeout) {
   const Launch launch = Launch::find();
   if (is_alone(launch)) return *alone;
   try {
-    joined = new Group(join_tasks(launch, timeout));
+    const Group group = join_tasks(launch, timeout);
+    joined = group.size() > 1 ? new Group(group) : alone;
   } catch (const UsageError& error) {
     fail<UsageError>("{}. For this process to act by itself, {}", error.what(),
                      for_caller({"pass --alone", "pass group=\"alone\"", "use Group()"}));

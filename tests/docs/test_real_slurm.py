@@ -89,6 +89,16 @@ def test_each_way_of_joining(kind, library, slurm, tmp_path):
     assert report["MPI"]["found"].startswith(library)
 
 
+@pytest.mark.parametrize(
+    ("kind", "library"),
+    [("pmix", "libmpich.so.12"), ("pmi2", "libmpi.so.40"), ("none", "libmpi.so.40")],
+)
+def test_a_library_that_would_abort_is_refused(kind, library, slurm, checkpoint):
+    env = PATH | {"SHARDWRIGHT_MPI_LIBRARY": library}
+    command = "srun", f"--mpi={kind}", "-n2", "shardwright", "verify", checkpoint
+    assert "--mpi=pmi2 for MPICH" in slurm.run(*command, env=env, status=2).stderr
+
+
 def test_srun_without_mpi(slurm, checkpoint):
     def srun(*words, **how):
         return slurm.run("srun", "-n2", "shardwright", *words, env=PATH, **how)

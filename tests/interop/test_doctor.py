@@ -46,13 +46,26 @@ def test_tasks_that_cannot_be_joined_are_a_problem():
 def test_the_packages_command_reports_python_and_pytorch(tmp_path):
     report = json.loads(run(*PIP_COMMAND, "doctor", "--json").stdout)
     assert report["Python"]["found"].startswith(sys.version.split()[0])
-    assert torch.__version__.startswith(report["PyTorch"]["found"])
+    assert report["PyTorch"]["found"] == str(torch.__version__)
     if torch.version.cuda:
         assert report["NCCL"]["found"].startswith("{}.{}.".format(*torch.cuda.nccl.version()))
-    (tmp_path / "torch-2.3.1.dist-info").mkdir()
-    (tmp_path / "torch-2.3.1.dist-info/METADATA").write_text("Name: torch\nVersion: 2.3.1\n")
-    old = {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
-    assert "2.3.1 is too old" in run(*PIP_COMMAND, "doctor", env=old, status=1).stdout
+    other = {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
+    for text, words in (("__version__ = '2.3.1'", "2.3.1 is too old"), ("import no", "named 'no'")):
+        (tmp_path / "torch.py").write_text(text)
+        assert words in run(*PIP_COMMAND, "doctor", env=other, status=1).stdout
+
+
+def test_a_rank_that_alone_lacks_mpi_says_so():
+    command = program("shardwright"), "doctor"
+    lacking = "env", "SHARDWRIGHT_MPI_LIBRARY=/no/mpi", *command
+    assert "/no/mpi" in run("mpirun", "-n", 1, *command, ":", "-n", 1, *lacking, status=1).stdout
+
+
+def test_an_empty_path_and_a_limit_on_files(tmp_path):
+    assert "empty" in run(program("shardwright"), "doctor", "", status=2).stderr
+    limited = "sh", "-c", 'ulimit -f 100; exec "$@"', "sh", program("shardwright")
+    assert "File too large" in run(*limited, "doctor", tmp_path, status=1).stdout
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_directory_is_tried_and_left_as_it_was(tmp_path):

@@ -72,11 +72,14 @@ def test_long_headers_and_deep_trees_are_not_taken_for_damage(tmp_path, libver, 
     assert {int(name): int(n) for name, n in found["many"].items()} == {n: n for n in range(300)}
 
 
-def test_the_format_of_hdf5_2_is_called_newer_and_the_advice_works(tmp_path):
+def test_the_format_of_hdf5_2_is_read_or_called_newer_and_the_advice_works(tmp_path):
     for name, libver in (("new.h5", "latest"), ("old.h5", ("earliest", "v110"))):
         with h5py.File(tmp_path / name, "w", libver=libver) as file:
             file.create_dataset("w", data=DATA, chunks=(2, 3), compression="gzip")
-    with pytest.raises(sw.FormatError, match=r'newer format.*\("earliest", "v110"\)') as refusal:
-        sw.read(tmp_path / "new.h5")
-    assert "corrupt" not in str(refusal.value)
+    if "with HDF5 1." in run(Path(sw.__file__).with_name("bin") / "shardwright", "doctor").stdout:
+        with pytest.raises(sw.FormatError, match=r'newer format.*\("earliest", "v110"\)') as error:
+            sw.read(tmp_path / "new.h5")
+        assert "corrupt" not in str(error.value)
+    else:
+        assert (sw.read(tmp_path / "new.h5", library="numpy")["w"] == DATA).all()
     assert (sw.read(tmp_path / "old.h5", library="numpy")["w"] == DATA).all()

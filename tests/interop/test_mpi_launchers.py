@@ -200,3 +200,34 @@ def test_what_is_typed_into_a_tasks_shell_runs_alone(load, tmp_path):
     os.close(keyboard)
     os.close(terminal)
     assert ranks_in((tmp_path / "report").read_text()) == [1]
+
+
+def test_mpich_through_a_port(load):
+    assert ranks_in(run(MPICH[0], "-pmi-port", *MPICH[1:], *load).stdout) == [2]
+
+
+def test_a_started_mpi_counts_whatever_the_launcher(tmp_path):
+    script = """
+import os, shardwright as sw
+from mpi4py import MPI
+for name in list(os.environ):
+    if name.startswith(("OMPI_", "PMI")):
+        del os.environ[name]
+sw.save({"rank": sw.PerRank(MPI.COMM_WORLD.rank)}, "a")
+"""
+    run(*OPEN_MPI, sys.executable, "-c", script, cwd=tmp_path)
+
+
+def test_pytorchs_variables_without_a_process_group(load, tmp_path):
+    env = {"RANK": "1", "WORLD_SIZE": "2"}
+    save = sys.executable, "-c", "import shardwright as sw; sw.save({}, 'a')"
+    assert "init_process_group" in run(*save, env=env, cwd=tmp_path, status=1).stderr
+    assert not (tmp_path / "a").exists()
+    assert ranks_in(run(*load, env=env).stdout) == [1]
+    assert ranks_in(run(*OPEN_MPI, *load, env=env).stdout) == [2]
+
+
+@FAMILIES
+def test_a_second_command_in_one_launch_is_an_error(launcher, load):
+    twice = "sh", "-c", '"$@" && "$@"', "sh"
+    assert "a launch of its own" in run(*launcher, *twice, *load, status=2).stderr

@@ -121,3 +121,23 @@ def test_assert_resumes_passes_a_model_and_names_what_another_forgets():
     sw.testing.assert_resumes(build, save_ranks=2, load_ranks=1, train=train)
     with pytest.raises(AssertionError, match=r"1 places:\s+model\.bias: differs"):
         sw.testing.assert_resumes(build_forgetful, save_ranks=1, load_ranks=1)
+
+
+def save_with_an_early_checkpointer(rank, folder):
+    early, alone = (
+        sw.Checkpointer(folder / "run"),
+        sw.Checkpointer(folder / f"{rank}", group="alone"),
+    )
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    for call in (early.save, early.async_save, lambda _, state: early.resume(state)):
+        with pytest.raises(sw.UsageError, match="made before init_process_group"):
+            call(1, {f"stage {rank}": torch.ones(1)})
+    alone.save(1, {})
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_a_checkpointer_that_was_made_before_the_process_group_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(save_with_an_early_checkpointer, (tmp_path,), nprocs=2)
+    assert not (tmp_path / "run").exists()

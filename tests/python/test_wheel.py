@@ -26,7 +26,8 @@ USER = 1000
 ENTER = f"""
 root=$1 && shift && hostname bare && ip link set lo up && ip link add name eth0 type bridge &&
 ip address add 10.77.2.1/24 dev eth0 && ip link set eth0 up &&
-mount -t proc none "$root/proc" && mount -t sysfs none "$root/sys" && mount --rbind /dev "$root/dev" &&
+mount -t proc none "$root/proc" && mount -t sysfs none "$root/sys" &&
+mount --rbind /dev "$root/dev" &&
 while [ "$1" != -- ]; do
   mkdir -p "$root$1" && mount --bind -o ro "$1" "$root$1" && shift || exit
 done &&
@@ -150,6 +151,8 @@ def test_what_h5py_writes_with_hdf5_2(bare, libver):
     with h5py.File(bare.home / f"{libver}.h5", "w", libver=libver) as file:
         for name, how in layouts.items():
             file.create_dataset(name, data=values, **how)
+        file.create_dataset("in part", (4,), "f4", chunks=(2,), fillvalue=7)[:2] = 1
+        expected["in part"] = np.array([1, 1, 7, 7], "f4")
         kind, space = h5py.h5t.COMPLEX_IEEE_F32LE, h5py.h5s.create_simple((50, 35))
         made = h5py.h5d.create(file.id, b"complex", kind, space)
         made.write(h5py.h5s.ALL, h5py.h5s.ALL, expected["complex"], mtype=kind)

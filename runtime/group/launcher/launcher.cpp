@@ -26,12 +26,19 @@ struct Variables {
 constexpr Variables kSlurm{Protocol::slurm, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID",
                            "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"};
 // One launcher may set the variables of several rows. The first of them says the most.
-constexpr std::array<Variables, 5> kLaunchers{
+constexpr std::array<Variables, 7> kLaunchers{
     Variables{Protocol::torchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "MASTER_PORT"},
     Variables{Protocol::open_mpi, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
               "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"},
     Variables{Protocol::pmi, "PMI_SIZE", "PMI_RANK", "PMI_SIZE", "PMI_FD"},
-    Variables{Protocol::pmix, "PMIX_RANK", "PMIX_RANK", "PMIX_SIZE", "PMIX_NAMESPACE"}, kSlurm};
+    Variables{Protocol::pmi, "PMI_ID", "PMI_ID", "PMI_SIZE", "PMI_PORT"},
+    Variables{Protocol::pmix, "PMIX_RANK", "PMIX_RANK", "PMIX_SIZE", "PMIX_NAMESPACE"},
+
+    Variables{Protocol::pmi, "PMI_RANK", "PMI_RANK", "PMI_SIZE", "PMI_FD"},
+    kSlurm};
+// Jobs set these under any launcher, so they count only where there is no other.
+constexpr std::array<Variables, 1> kByHand{
+    Variables{Protocol::by_hand, "WORLD_SIZE", "RANK", "WORLD_SIZE", "MASTER_PORT"}};
 
 std::optional<std::string> own_variable(const char* name) {
   const char* value = std::getenv(name);
@@ -72,10 +79,14 @@ Launch::Parent kind_of_parent(const OtherProcess& process) {
 
 Launch Launch::find() {
   Launch launch;
-  if (std::ranges::none_of(kLaunchers, is_set)) return launch;
+  std::span<const Variables> launchers = kLaunchers;
+  if (std::ranges::none_of(launchers, is_set)) {
+    if (!own_variable("RANK") || number_in("WORLD_SIZE") < 2) return launch;
+    launchers = kByHand;
+  }
   const std::vector<OtherProcess> ancestors = OtherProcess::ancestors();
   std::size_t depth = ancestors.size() + 1;
-  for (const Variables& launcher : kLaunchers) {
+  for (const Variables& launcher : launchers) {
     if (!is_set(launcher)) continue;
     if (const std::size_t own = depth_in_task(launcher, ancestors); own < depth) {
       depth = own;
@@ -84,9 +95,8 @@ Launch Launch::find() {
       launch.tasks = number_in(launcher.tasks);
     }
   }
-  launch.is_slurm = launch.protocol != Protocol::torchrun &&
-                    launch.protocol != Protocol::open_mpi && is_set(kSlurm) &&
-                    depth_in_task(kSlurm, ancestors) == depth;
+  launch.is_slurm = !launch.is_for_pytorch() && launch.protocol != Protocol::open_mpi &&
+                    is_set(kSlurm) && depth_in_task(kSlurm, ancestors) == depth;
   if (launch.is_slurm) launch.tasks = number_in(kSlurm.tasks);
   if (depth < ancestors.size()) launch.program = ancestors[depth].program();
   for (const OtherProcess& ancestor : std::span(ancestors).first(depth))
@@ -98,6 +108,8 @@ std::string Launch::name() const {
   switch (protocol) {
     case Protocol::torchrun:
       return "torchrun";
+    case Protocol::by_hand:
+      return "the launcher that set WORLD_SIZE";
     case Protocol::slurm:
       return "srun";
     case Protocol::open_mpi:

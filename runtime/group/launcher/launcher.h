@@ -15,6 +15,7 @@ struct Launch {
   enum class Protocol {
     none,      ///< There is no launcher.
     torchrun,  ///< It cannot.
+    by_hand,   ///< It cannot: RANK and WORLD_SIZE are set for PyTorch, by whatever means.
     slurm,     ///< It cannot, since srun was given no --mpi.
     open_mpi,  ///< Through the mpirun of the same Open MPI.
     pmi,       ///< Through PMI 1 or 2, as under MPICH's mpiexec or srun --mpi=pmi2.
@@ -32,6 +33,9 @@ struct Launch {
   static Launch find();
 
   bool has_several_tasks() const { return protocol != Protocol::none && tasks != 1; }
+  bool is_for_pytorch() const {
+    return protocol == Protocol::torchrun || protocol == Protocol::by_hand;
+  }
   /// Such as "srun --mpi=pmix".
   std::string name() const;
 

@@ -10,6 +10,7 @@
 #include <sstream>
 #include <vector>
 
+#include "formats/store/stores.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -65,11 +66,32 @@ int version_of_mpirun() {
   return version != nullptr ? std::atoi(version) : 0;
 }
 
-// Whether starting the library can succeed. Some libraries are built with support for Slurm's PMI,
-// which cannot be seen from outside, so there a library that the user has named is believed.
-bool suits(const MpiLibrary& library, const Launch& launch, bool is_named) {
-  if (launch.protocol == Protocol::pmi)
-    return library.family == Family::mpich || (launch.is_slurm && is_named);
+bool is_open_mpi_4(const MpiLibrary& library) {
+  return library.version.starts_with(kOpenMpi) &&
+         std::atoi(library.version.c_str() + kOpenMpi.size()) <= 4;
+}
+
+// Open MPI before 5 can be built with Slurm's own PMI, as plugins or within the library.
+bool speaks_slurms_pmi(const MpiLibrary& library) {
+  if (library.symbols.has("PMI2_Init")) return true;
+  const std::string plugins = parent_directory(library.path) + "/openmpi/mca_pmix_";
+  return std::ranges::any_of(std::array{"s1.so", "s2.so", "cray.so"}, [&](const char* name) {
+    return Stores().at(plugins).kind(plugins + name) == PathKind::file;
+  });
+}
+
+// MPICH must have been built with PMIx's library. Cray's and Intel's load one themselves.
+bool speaks_pmix(const MpiLibrary& library) {
+  return library.family == Family::open_mpi || library.symbols.has("PMIx_Init") ||
+         library.version.find("CRAY") != std::string::npos ||
+         (library.version.starts_with("Intel") && std::getenv("I_MPI_PMI_LIBRARY") != nullptr);
+}
+
+// Whether starting the library can succeed, or at least will not abort.
+bool suits(const MpiLibrary& library, const Launch& launch) {
+  if (launch.protocol == Protocol::pmix) return speaks_pmix(library);
+  if (launch.protocol == Protocol::pmi || launch.protocol == Protocol::slurm)
+    return library.family == Family::mpich || (launch.is_slurm && speaks_slurms_pmi(library));
   if (launch.protocol != Protocol::open_mpi) return true;
   if (library.family != Family::open_mpi) return false;
   const int wanted = version_of_mpirun();
@@ -78,9 +100,15 @@ bool suits(const MpiLibrary& library, const Launch& launch, bool is_named) {
 }
 
 std::string needs_of(const Launch& launch) {
-  if (launch.protocol == Protocol::pmi) return "an MPI of the MPICH family";
+  if (launch.protocol == Protocol::pmi || launch.protocol == Protocol::slurm)
+    return "an MPI of the MPICH family";
+  if (launch.protocol == Protocol::pmix) return "Open MPI, or an MPICH that was built with PMIx";
   if (launch.protocol != Protocol::open_mpi) return "Open MPI or MPICH";
   return version_of_mpirun() > 0 ? fmt::format("Open MPI {}", version_of_mpirun()) : "Open MPI";
+}
+
+std::string_view advice_for_srun(const Launch& launch) {
+  return launch.is_slurm ? "; srun needs --mpi=pmix for Open MPI, and --mpi=pmi2 for MPICH" : "";
 }
 
 // Under PMI 1 a task inherits a socket to its launcher, which a wrapper may have closed, or an
@@ -152,16 +180,20 @@ MpiLibrary MpiLibrary::suiting(const Launch& launch) {
   const char* named = std::getenv(kNamedLibrary);
   const bool is_named = named != nullptr && *named != '\0';
   if (const auto own = in_process()) {
-    if (!suits(*own, launch, is_named || own->is_started())) {
-      fail<UsageError>("{} needs {}, but this process has loaded {} ({}); use that MPI's launcher",
-                       launch.name(), needs_of(launch), own->version, printable(own->path));
+    if (launch.protocol != Protocol::none && !own->is_started() && !suits(*own, launch)) {
+      fail<UsageError>(
+          "{} needs {}, but this process has loaded {} ({}); use that MPI's launcher{}",
+          launch.name(), needs_of(launch), own->version, printable(own->path),
+          advice_for_srun(launch));
     }
     if (!own->is_started()) require_open_connection(launch);
     return *own;
   }
   if (launch.protocol == Protocol::slurm && !is_named && launch.has_several_tasks()) {
-    fail<UsageError>("srun started {} tasks without telling MPI of them; use srun --mpi=pmix",
-                     launch.tasks);
+    fail<UsageError>(
+        "srun started {} tasks without telling MPI of them; use srun --mpi=pmix for Open MPI, or "
+        "--mpi=pmi2 for MPICH",
+        launch.tasks);
   }
   require_open_connection(launch);
   std::string found;
@@ -170,7 +202,7 @@ MpiLibrary MpiLibrary::suiting(const Launch& launch) {
     try {
       // Open MPI's own plugins need to see its symbols.
       MpiLibrary library = identify(SharedLibrary::load(name, RTLD_GLOBAL));
-      if (suits(library, launch, is_named)) return library;
+      if (suits(library, launch)) return library;
       found = fmt::format(", and {} is {}", printable(library.path), library.version);
       library.symbols.unload();
     } catch (const Error& error) {
@@ -182,9 +214,7 @@ MpiLibrary MpiLibrary::suiting(const Launch& launch) {
       "found no MPI library to use: {}it takes {}{}; load that MPI's module, or set {} to the path "
       "of its libmpi{}",
       launch.protocol == Protocol::none ? "" : fmt::format("under {} ", launch.name()),
-      needs_of(launch), found, kNamedLibrary,
-      launch.is_slurm && launch.protocol == Protocol::pmi ? "; Open MPI needs srun --mpi=pmix"
-                                                          : "");
+      needs_of(launch), found, kNamedLibrary, advice_for_srun(launch));
 }
 
 bool MpiLibrary::is_started() const {
@@ -192,6 +222,33 @@ bool MpiLibrary::is_started() const {
   int flag = 0;
   initialized(&flag);
   return flag != 0;
+}
+
+bool MpiLibrary::is_finalized() const {
+  int (*finalized)(int*) = symbols.symbol("MPI_Finalized");
+  int flag = 0;
+  finalized(&flag);
+  return flag != 0;
+}
+
+// Nothing tells of an earlier start, so each leaves a note in the folder that the launcher keeps
+// for the job, and removes after it.
+void MpiLibrary::require_first_start(const Launch& launch) const {
+  const char* folder = std::getenv("PMIX_SERVER_TMPDIR");
+  const char* job = std::getenv("PMIX_NAMESPACE");
+  if (is_started() || !is_open_mpi_4(*this) || folder == nullptr || job == nullptr) return;
+  const std::string note = fmt::format("{}/shardwright-{:x}-{}", folder,
+                                       std::hash<std::string_view>()(job), launch.rank);
+  try {
+    Store& files = Stores().at(note);
+    if (files.kind(note) == PathKind::missing) return files.create(note, 0)->finish(false);
+  } catch (const IoError&) {
+    return;  // It is only for a better message.
+  }
+  fail<UsageError>(
+      "an earlier program of this task has started {}, which cannot start twice; give each "
+      "program a launch of its own",
+      version);
 }
 
 }  // namespace shardwright

@@ -25,6 +25,10 @@ struct MpiLibrary {
   static MpiLibrary suiting(const Launch& launch);
 
   bool is_started() const;
+  bool is_finalized() const;
+  /// For a process that is about to start MPI. Throws UsageError if that would abort because an
+  /// earlier program of the same task has started it.
+  void require_first_start(const Launch& launch) const;
 
   SharedLibrary symbols;
   Family family;

@@ -236,6 +236,7 @@ extern "C" void shardwright_describe_nccl(std::string& version, std::string& pat
   check(api().ncclGetVersion(&number));
   version = std::to_string(number / 10000) + "." + std::to_string(number / 100 % 100) + "." +
             std::to_string(number % 100);
+  if (number < kOldestVersion) throw Error("NCCL " + version + " is older than 2.14");
   path = api().library.file_of("ncclGetVersion");
 }
 
