@@ -28,7 +28,8 @@ def main() -> None:
 
     # The same weights in other formats.
     save_file(weights, "weights.safetensors")
-    with warnings.catch_warnings(action="ignore"):  # DCP warns that it has only one process.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # DCP warns that it has only one process.
         dcp.save({"model": weights, "step": 100}, checkpoint_id="dcp_folder")
 
     # The same weights again, as an older version of the model named them.

@@ -8,7 +8,8 @@ import torch
 from .._optimizers.recognition import is_optimizer
 from .._state.encoder import stages_of
 from .._tensors.layouts import lists_parts
-from .._tensors.pytorch import is_dtensor, is_sharded_tensor, local_tensors
+from .._tensors.pytorch import local_tensors
+from .._torch_internals import is_dtensor, is_sharded_tensor
 from .._types import PerRank, Sharded
 from .._values.trees import join
 

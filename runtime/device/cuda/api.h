@@ -89,7 +89,7 @@ struct RowsCopy {
 
 struct Api {
   SharedLibrary library;
-  SHARDWRIGHT_CUDA_FUNCTIONS(SHARDWRIGHT_IMPORT)
+  SHARDWRIGHT_CUDA_FUNCTIONS(SHARDWRIGHT_IMPORT)  // NOLINT(readability-identifier-naming)
 };
 
 inline SharedLibrary load_driver() try {

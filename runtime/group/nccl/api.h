@@ -56,7 +56,7 @@ struct Config {
 
 struct Api {
   SharedLibrary library;
-  SHARDWRIGHT_NCCL_FUNCTIONS(SHARDWRIGHT_IMPORT)
+  SHARDWRIGHT_NCCL_FUNCTIONS(SHARDWRIGHT_IMPORT)  // NOLINT(readability-identifier-naming)
 };
 
 /// A process must have only one NCCL, so one that it has already, such as PyTorch's, comes first.
