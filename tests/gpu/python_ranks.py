@@ -6,6 +6,7 @@ It needs only PyTorch, so that it also runs from a bundle. With `cpu` it rehears
 a GPU has: there the tensors are on the host, and the process group is Gloo's.
 """
 
+import io
 import os
 import sys
 import unittest
@@ -224,7 +225,9 @@ if __name__ == "__main__":
     dist.init_process_group("nccl" if ON_GPU else "gloo")
     MESH = init_device_mesh(DEVICE, (RANKS,))
     # After a failure on one rank, the others would wait for it in the next test.
-    outcome = unittest.main(argv=sys.argv[:1], exit=False, failfast=True).result
+    runner = unittest.TextTestRunner(report := io.StringIO(), failfast=True)
+    outcome = unittest.main(argv=sys.argv[:1], exit=False, testRunner=runner).result
+    os.write(2, report.getvalue().encode())  # At once, or the ranks' reports would be mixed.
     if not outcome.wasSuccessful():
         sys.exit(1)
     dist.destroy_process_group()
