@@ -11,7 +11,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # All of .ci/full but s3fs, slurm and wheel, which need a privileged container.
+        # All of .ci/full but s3fs, slurm and wheel, which need a privileged container, and
+        # gpu-bundle, which needs a CUDA toolkit.
         part: [address, thread, kills, workers, huge, packaging, pytorch, toolchains, bench, docs, fuzz]
     container:
       image: debian:12

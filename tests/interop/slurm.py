@@ -20,6 +20,7 @@ CredType=cred/none
 AuthInfo=cred_expire=5
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
+TmpFS={folder}/tmp
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 SlurmctldLogFile={folder}/slurmctld.log
@@ -75,7 +76,7 @@ class Slurm:
 def start_slurm(folder):
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
     (folder / "hosts").write_text("127.0.0.1 localhost node\n")
-    for name in ("state", "spool"):
+    for name in ("state", "spool", "tmp"):
         (folder / name).mkdir()
     spaces = "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"
     command = "env", f"SLURM_CONF={folder}/slurm.conf", "unshare", *spaces, "bash", "-c", START
