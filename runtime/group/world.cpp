@@ -23,9 +23,12 @@ Group join(const MpiLibrary& library, std::optional<int> handle,
   return Group(std::make_shared<Communicator>(open_mpi_channel(library, handle)));
 }
 
-bool has_started_mpi() {
+bool has_started_mpi() try {
   const auto library = MpiLibrary::in_process();
   return library && library->is_started() && !library->is_finalized();
+} catch (const Error&) {
+  return false;  // Some solvers bring a stand-in for MPI, which is no reason to refuse a lone
+                 // process.
 }
 
 bool is_alone(const Launch& launch) {

@@ -99,6 +99,15 @@ def test_a_library_that_would_abort_is_refused(kind, library, slurm, checkpoint)
     assert "--mpi=pmi2 for MPICH" in slurm.run(*command, env=env, status=2).stderr
 
 
+def test_a_library_that_does_not_suit_is_passed_over(slurm, tmp_path):
+    mpich = run("/sbin/ldconfig", "-p").stdout.partition("libmpich.so.12 ")[2].split()[2]
+    (tmp_path / "libmpi.so.12").symlink_to(mpich)
+    env = PATH | {"LD_LIBRARY_PATH": str(tmp_path)}
+    said = slurm.run("srun", "--mpi=pmix", "-n2", "shardwright", "doctor", "--json", env=env)
+    report = json.loads(said.stdout)
+    assert (report["Launcher"]["ranks"], report["MPI"]["found"][:8]) == (2, "Open MPI")
+
+
 def test_srun_without_mpi(slurm, checkpoint):
     def srun(*words, **how):
         return slurm.run("srun", "-n2", "shardwright", *words, env=PATH, **how)

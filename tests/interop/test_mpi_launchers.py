@@ -231,3 +231,9 @@ def test_pytorchs_variables_without_a_process_group(load, tmp_path):
 def test_a_second_command_in_one_launch_is_an_error(launcher, load):
     twice = "sh", "-c", '"$@" && "$@"', "sh"
     assert "a launch of its own" in run(*launcher, *twice, *load, status=2).stderr
+
+
+def test_a_stand_in_for_mpi_does_not_hinder_a_lone_process(load, tmp_path):
+    (tmp_path / "stub.c").write_text("int MPI_Init_thread(void) { return 0; }")
+    run("cc", "-shared", "-o", tmp_path / "libmpiseq.so", tmp_path / "stub.c")
+    assert ranks_in(run(*load, env={"LD_PRELOAD": str(tmp_path / "libmpiseq.so")}).stdout) == [1]

@@ -200,9 +200,12 @@ MpiLibrary MpiLibrary::suiting(const Launch& launch) {
   for (const std::string& name :
        is_named ? std::vector<std::string>{named} : candidates_for(launch)) {
     try {
-      // Open MPI's own plugins need to see its symbols.
-      MpiLibrary library = identify(SharedLibrary::load(name, RTLD_GLOBAL));
-      if (suits(library, launch)) return library;
+      MpiLibrary library = identify(SharedLibrary::load(name));
+      if (suits(library, launch)) {
+        // Open MPI's plugins need to see its symbols. Those of a wrong library must stay hidden.
+        SharedLibrary::load(name, RTLD_GLOBAL);
+        return library;
+      }
       found = fmt::format(", and {} is {}", printable(library.path), library.version);
       library.symbols.unload();
     } catch (const Error& error) {
