@@ -9,6 +9,7 @@
 namespace shardwright::command {
 namespace {
 
+// main.cpp looks for that flag itself, since it must also hold for a line that cannot be parsed.
 constexpr const char* kAloneHelp = "Act as one process, whatever launcher the environment names";
 
 // Declares one subcommand and its options.
@@ -20,7 +21,7 @@ class Subcommand {
     command_.footer(std::string("Examples:\n") + examples);
     command_.callback([&line, run] { line.run = run; });
     flag("--json", arguments_.json, "Print JSON");
-    flag("--alone", arguments_.alone, kAloneHelp);
+    command_.add_flag("--alone", kAloneHelp);
     option("--timeout", "SECONDS", arguments_.timeout,
            "End the job if a rank shows no progress for this long (default 600)")
         ->check(CLI::Range(0.001, 3e7).description(""));
@@ -217,7 +218,7 @@ CommandLine parse_command_line(int argc, char** argv) {
   CommandLine line;
   CLI::App app("Loads any checkpoint into any sharding.", "shardwright");
   app.set_version_flag("--version", "shardwright " SHARDWRIGHT_VERSION, "Print the version");
-  app.add_flag("--alone", line.arguments.alone, kAloneHelp);
+  app.add_flag("--alone", kAloneHelp);
   app.require_subcommand(1);
   app.footer(
       "Every subcommand runs alone or under mpirun, mpiexec or srun, and has its own --help.\n"

@@ -42,7 +42,6 @@ struct Arguments {
   std::int64_t memory = kDefaultMemory;
   double timeout = 0;
   std::int64_t profile_limit = 0;
-  bool alone = false;
   bool json = false;
   bool reverse = false;
   bool suggest = false;

@@ -58,8 +58,7 @@ bool is_run_by_a_task(const Launch& launch) {
 }
 
 // Tells the library, too. Returns whether this process is the one that speaks.
-bool settle_whether_alone(std::span<char*> words) {
-  const Launch launch = Launch::find();
+bool settle_whether_alone(const Launch& launch, std::span<char*> words) {
   // Not from the parsed line, so that help and mistakes heed it as well.
   const bool is_told = std::ranges::count(words, std::string_view("--alone")) > 0;
   if (!is_told && !wish_to_be_alone().value_or(is_run_by_a_task(launch))) return launch.rank == 0;
@@ -109,7 +108,8 @@ int join_and_run(int argc, char** argv, Group& group) {
   } catch (const UsageError&) {
     mistake = std::current_exception();
   }
-  const bool speaks = settle_whether_alone({argv, argv + argc});
+  const Launch launch = Launch::find();
+  const bool speaks = settle_whether_alone(launch, {argv, argv + argc});
   if (!mistake && line.run == nullptr) {
     if (speaks) print(line.help);
     return 0;
@@ -119,7 +119,6 @@ int join_and_run(int argc, char** argv, Group& group) {
   } catch (const UsageError& error) {
     if (!mistake && line.run != doctor) throw;
     // One report will do where all tasks fail alike. Else it may be this one alone that does.
-    const Launch launch = Launch::find();
     const bool fail_alike = launch.is_for_pytorch() || launch.protocol == Launch::Protocol::slurm;
     if (!mistake && !speaks && fail_alike) return 0;
     // The first task to leave ends the others, which would then leave their files behind.

@@ -39,15 +39,14 @@ bool is_alone(const Launch& launch) {
 }
 
 Group join_tasks(const Launch& launch, std::chrono::milliseconds timeout) {
+  constexpr std::string_view kUseMpi = "use mpirun or srun";
   if (launch.protocol == Launch::Protocol::by_hand && !has_started_mpi()) {
-    constexpr std::string_view kUseMpi = "use mpirun or srun";
     fail<UsageError>(
         "WORLD_SIZE says that this is one of {} processes, but they have no group; {}",
         launch.tasks,
         for_caller({kUseMpi, "call torch.distributed.init_process_group() first", kUseMpi}));
   }
   if (launch.protocol == Launch::Protocol::torchrun) {
-    constexpr std::string_view kUseMpi = "use mpirun or srun";
     fail<UsageError>(
         "torchrun started {} processes, which MPI cannot join up; {}", launch.tasks,
         for_caller({kUseMpi, "under torchrun, call torch.distributed.init_process_group() first",

@@ -8,7 +8,7 @@ from pathlib import Path
 from subprocess import CompletedProcess
 
 from machine import ON_THIS_HOST, Machine
-from programs import BUILD, run
+from programs import BUILD, ON_LOOPBACK, run
 
 
 def run_python(*arguments: object, status: int | None = 0) -> CompletedProcess[str]:
@@ -20,14 +20,13 @@ def run_python(*arguments: object, status: int | None = 0) -> CompletedProcess[s
 
 def run_python_tests(machine: Machine) -> bool:
     device = "cpu" if machine.emulated else "cuda"
-    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     script = Path(__file__).with_name("python_ranks.py")
     passed = True
     with tempfile.TemporaryDirectory() as folder:
         for ranks in (1, 2):
             print(f"\n== PyTorch's tensors on {device}, on {ranks} rank(s)", flush=True)
             start = time.monotonic()
-            launcher = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback
+            launcher = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *ON_LOOPBACK
             done = run_python(*launcher, script, folder, device, status=None)
             if done.returncode == 0:
                 lines = done.stderr.splitlines()

@@ -10,6 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDWRIGHT_BUILD", ROOT / "build")).resolve()
 TIMEOUT = 120.0
+# These keep torchrun on this machine, and on a free port.
+ON_LOOPBACK = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 
 _SETTINGS = (ROOT / "launch/local-mpi.env").read_text().splitlines()
 LOCAL_ONLY = dict(line.split("=", 1) for line in _SETTINGS if line and not line.startswith("#"))
@@ -81,6 +83,12 @@ def run_on_gloo(
         preload = "import torch._dynamo, torch.distributed.checkpoint, torch.distributed.run as r"
         main = f"{preload}; import sys; sys.path[0] = {str(script.parent)!r}; r.main()"
         launcher = ["-c", main, "--start-method=fork", "--run-path"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = sys.executable, *launcher, f"--nproc-per-node={ranks}", *loopback, script, *arguments
+    command = (
+        sys.executable,
+        *launcher,
+        f"--nproc-per-node={ranks}",
+        *ON_LOOPBACK,
+        script,
+        *arguments,
+    )
     return run(*command, env={"OMP_NUM_THREADS": "1"}, timeout=1800)

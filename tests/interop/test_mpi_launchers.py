@@ -10,13 +10,13 @@ import sys
 
 import pytest
 
-from programs import LOCAL_ONLY, TIMEOUT, program, run
+from programs import LOCAL_ONLY, ON_LOOPBACK, TIMEOUT, program, run
 
 OPEN_MPI = ("mpirun.openmpi", "-n", 2)
 MPICH = ("mpiexec.mpich", "-n", 2)
 TORCHRUN = (
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"),
-    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+    *ON_LOOPBACK,
 )
 SRUN_WITHOUT_MPI = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0", "SLURM_STEP_ID": "0"}
 FAMILIES = pytest.mark.parametrize("launcher", [OPEN_MPI, MPICH], ids=["open-mpi", "mpich"])

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 import shardwright as sw
-from programs import LOCAL_ONLY, TIMEOUT, run
+from programs import LOCAL_ONLY, ON_LOOPBACK, TIMEOUT, run
 
 HERE = Path(__file__).parent
 TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+    *ON_LOOPBACK,
 ]
 PRELUDE = """
 import os, signal, sys, time, numpy as np, shardwright as sw

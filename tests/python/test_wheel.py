@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import shardwright as sw
-from programs import ROOT, run
+from programs import ON_LOOPBACK, ROOT, run
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("SHARDWRIGHT_WHEEL") != "1", reason="on demand: .ci/full wheel"
@@ -106,9 +106,14 @@ def test_the_doctor_finds_a_bare_machine_in_order(bare):
 def test_a_model_and_its_optimizer_resume_on_another_world_size(bare, requirements):
     environment = from_setup("environment_for", ROOT / "tests" / requirements)
     packages = environment / "lib/python3.11/site-packages"
-    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     for action, ranks in (("save", 2), ("resume", 3)):
-        torchrun = "python", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback
+        torchrun = (
+            "python",
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={ranks}",
+            *ON_LOOPBACK,
+        )
         script = "resuming_ranks.py", Path(requirements).stem, action
         how = {"mounted": [packages], "env": {"PYTHONPATH": packages}, "timeout": 600}
         assert bare.run(*torchrun, *script, **how).stdout.count("passed") == ranks

@@ -33,7 +33,6 @@ constexpr std::array<Variables, 7> kLaunchers{
     Variables{Protocol::pmi, "PMI_SIZE", "PMI_RANK", "PMI_SIZE", "PMI_FD"},
     Variables{Protocol::pmi, "PMI_ID", "PMI_ID", "PMI_SIZE", "PMI_PORT"},
     Variables{Protocol::pmix, "PMIX_RANK", "PMIX_RANK", "PMIX_SIZE", "PMIX_NAMESPACE"},
-
     Variables{Protocol::pmi, "PMI_RANK", "PMI_RANK", "PMI_SIZE", "PMI_FD"},
     kSlurm};
 // Jobs set these under any launcher, so they count only where there is no other.

@@ -66,9 +66,18 @@ int version_of_mpirun() {
   return version != nullptr ? std::atoi(version) : 0;
 }
 
-bool is_open_mpi_4(const MpiLibrary& library) {
-  return library.version.starts_with(kOpenMpi) &&
-         std::atoi(library.version.c_str() + kOpenMpi.size()) <= 4;
+// Counted as version_of_mpirun() does. It is 0 for any other library, a vendor's Open MPI included.
+int version_of_open_mpi(const MpiLibrary& library) {
+  if (!library.version.starts_with(kOpenMpi)) return 0;
+  return std::max(std::atoi(library.version.c_str() + kOpenMpi.size()), 4);
+}
+
+// Calls one of MPI's functions that answer yes or no, and may be called at any time.
+bool ask(const SharedLibrary& library, const char* question) {
+  int (*call)(int*) = library.symbol(question);
+  int flag = 0;
+  call(&flag);
+  return flag != 0;
 }
 
 // Open MPI before 5 can be built with Slurm's own PMI, as plugins or within the library.
@@ -95,8 +104,8 @@ bool suits(const MpiLibrary& library, const Launch& launch) {
   if (launch.protocol != Protocol::open_mpi) return true;
   if (library.family != Family::open_mpi) return false;
   const int wanted = version_of_mpirun();
-  if (wanted == 0 || !library.version.starts_with(kOpenMpi)) return true;
-  return std::max(std::atoi(library.version.c_str() + kOpenMpi.size()), 4) == wanted;
+  const int found = version_of_open_mpi(library);
+  return wanted == 0 || found == 0 || found == wanted;
 }
 
 std::string needs_of(const Launch& launch) {
@@ -180,13 +189,14 @@ MpiLibrary MpiLibrary::suiting(const Launch& launch) {
   const char* named = std::getenv(kNamedLibrary);
   const bool is_named = named != nullptr && *named != '\0';
   if (const auto own = in_process()) {
-    if (launch.protocol != Protocol::none && !own->is_started() && !suits(*own, launch)) {
+    if (own->is_started()) return *own;
+    if (!suits(*own, launch)) {
       fail<UsageError>(
           "{} needs {}, but this process has loaded {} ({}); use that MPI's launcher{}",
           launch.name(), needs_of(launch), own->version, printable(own->path),
           advice_for_srun(launch));
     }
-    if (!own->is_started()) require_open_connection(launch);
+    require_open_connection(launch);
     return *own;
   }
   if (launch.protocol == Protocol::slurm && !is_named && launch.has_several_tasks()) {
@@ -220,26 +230,16 @@ MpiLibrary MpiLibrary::suiting(const Launch& launch) {
       needs_of(launch), found, kNamedLibrary, advice_for_srun(launch));
 }
 
-bool MpiLibrary::is_started() const {
-  int (*initialized)(int*) = symbols.symbol("MPI_Initialized");
-  int flag = 0;
-  initialized(&flag);
-  return flag != 0;
-}
-
-bool MpiLibrary::is_finalized() const {
-  int (*finalized)(int*) = symbols.symbol("MPI_Finalized");
-  int flag = 0;
-  finalized(&flag);
-  return flag != 0;
-}
+bool MpiLibrary::is_started() const { return ask(symbols, "MPI_Initialized"); }
+bool MpiLibrary::is_finalized() const { return ask(symbols, "MPI_Finalized"); }
 
 // Nothing tells of an earlier start, so each leaves a note in the folder that the launcher keeps
 // for the job, and removes after it.
 void MpiLibrary::require_first_start(const Launch& launch) const {
   const char* folder = std::getenv("PMIX_SERVER_TMPDIR");
   const char* job = std::getenv("PMIX_NAMESPACE");
-  if (is_started() || !is_open_mpi_4(*this) || folder == nullptr || job == nullptr) return;
+  if (is_started() || version_of_open_mpi(*this) != 4 || folder == nullptr || job == nullptr)
+    return;
   const std::string note = fmt::format("{}/shardwright-{:x}-{}", folder,
                                        std::hash<std::string_view>()(job), launch.rank);
   try {
