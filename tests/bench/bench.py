@@ -8,22 +8,30 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import async_saves
 import busy_cores
 import chart
 import conversions
 import loads
 import profiling
+import python_loads
 import read_modes
+import resumes
 import saves
 import scale
 import slow_storage
 import variations
 from programs import program, run
 from runs import print_table, spread
+from summary import Result, summary_cells
 from workloads import Workload
 
+# The rows of the summary. Each module has ROWS by name, and a measure() that gives a Result.
+SUMMARISED: list[Any] = [resumes, python_loads, async_saves]
 NAMES = [
+    *(name for kind in SUMMARISED for name in kind.ROWS),
     *(row.name for row in loads.ROWS),
     *variations.ROWS,
     *slow_storage.ROWS,
@@ -47,6 +55,16 @@ def inspect_cells(workload: Workload, format: str, rounds: int) -> dict[str, str
     return {"`inspect` of": f"{workload.name}-{format}", "Whole process, s": spread(seconds)}
 
 
+def print_summary(by_kind: list[list[Result]], picture: Path | None) -> None:
+    """The summary first, and then a table of details for each kind of row."""
+    comparisons = [one for results in by_kind for result in results for one in result.comparisons]
+    print_table(list(map(summary_cells, comparisons)))
+    for results in by_kind:
+        print_table([cells for result in results for cells in result.details])
+    if picture:
+        picture.write_text(chart.draw(comparisons))
+
+
 def describe_machine() -> str:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else os.uname().machine}"
@@ -62,11 +80,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         help=f"names or shell patterns (default: all but tenfold's): {', '.join(NAMES)}",
     )
     parser.add_argument("--rounds", type=int, default=5, help="runs of each contender (default 5)")
-    parser.add_argument("--no-peers", action="store_true", help="leave out all that runs in Python")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
     parser.add_argument(
         "--scale", type=int, default=1, choices=[1, 2, 4, 8, 16, 32, 64], help="shrink workloads"
     )
-    parser.add_argument("--chart", type=Path, help="where to draw the loads, as SVG")
+    parser.add_argument("--chart", type=Path, help="where to draw the summary, as SVG")
     options = parser.parse_args(arguments)
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -85,13 +103,21 @@ def main(arguments: Sequence[str]) -> None:
         return Workload(name, options.scale, options.scratch.resolve())
 
     print(f"{describe_machine()}; scale 1/{options.scale}; medians of {rounds} rounds.")
+    by_kind = [
+        [
+            kind.measure(name, workload(row.workload), rounds, peers)
+            for name, row in kind.ROWS.items()
+            if name in chosen
+        ]
+        for kind in SUMMARISED
+    ]
+    print_summary(by_kind, options.chart)
+
     rows = [row for row in loads.ROWS if row.name in chosen]
     results = {row: loads.measure(row, workload(row.workload), rounds, peers) for row in rows}
     print_table([loads.time_cells(*item) for item in results.items()])
     print_table([loads.cost_cells(*item) for item in results.items() if not item[0].is_cold])
     print_table([loads.python_cells(*item) for item in results.items() if "sw.load" in item[1]])
-    if options.chart:
-        options.chart.write_text(chart.draw({r.name: loads.summarise(results[r]) for r in rows}))
     checkpoints = dict.fromkeys((workload(row.workload), row.format) for row in rows)
     print_table([inspect_cells(*checkpoint, rounds) for checkpoint in checkpoints])
 

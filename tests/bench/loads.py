@@ -1,25 +1,26 @@
 """Loads on 2 ranks, beside the peers and beside the best bare loop that does the same work."""
 
-import json
 import os
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
-from programs import run_on_gloo
 from runs import (
     Run,
     checked,
     each_round,
     files_of,
-    parse_run,
     run_native,
     slowest,
     spread,
+    take_turns,
     time_load,
+    warm_up,
 )
-from workloads import LOAD_RANKS, TORCH_RANK, Workload
+from workloads import LOAD_RANKS, Workload
 
+LOAD_RANK = Path(__file__).with_name("load_rank.py")
 # By our format, the peers and the formats that they read.
 PEERS = {
     "native": {"dcp.load": "dcp"},
@@ -64,42 +65,32 @@ def evict(row: Row, workload: Workload) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def time_bare_read(row: Row, workload: Workload, mapped: bool) -> Run:
-    """By rows a rank reads its share of each file. Columns cross every page, so it reads all."""
+def time_bare_read(row: Row, workload: Workload, mapped: bool, is_fresh: bool = False) -> Run:
+    """By rows a rank reads its share of each file. In any other case it needs every page."""
     sizes = files_of(workload.checkpoint(row.format))
     shares = LOAD_RANKS if row.by == "rows" else 1
     ranges = [
         [(file, rank % shares * (size // shares), size // shares) for file, size in sizes.items()]
         for rank in range(LOAD_RANKS)
     ]
-    how = {"mapped": mapped, "checksum": row.format != "safetensors", "parts": LOAD_RANKS // shares}
-    target = sum(sizes.values()) // LOAD_RANKS
+    cuts = 1 if row.by == "replicated" else LOAD_RANKS
+    how = {"mapped": mapped, "checksum": row.format != "safetensors", "parts": cuts // shares}
+    how["fresh"] = is_fresh
+    target = sum(sizes.values()) // cuts
     return run_native(LOAD_RANKS, operation="bare_read", ranges=ranges, target=target, **how)
 
 
 def time_peers(row: Row, workload: Workload) -> dict[str, Run]:
     """All in one launch, since PyTorch is slow to start."""
-    paths = json.dumps(
-        {peer: str(workload.checkpoint(format)) for peer, format in row.peers.items()}
-    )
-    said = run_on_gloo(
-        TORCH_RANK, "load", workload.manifest, row.by, paths, ranks=LOAD_RANKS
-    ).stdout
-    lines = [line.partition(" ") for line in said.splitlines()]
-    texts = {peer: "\n".join(rest for who, _, rest in lines if who == peer) for peer in row.peers}
-    return {
-        p: checked(parse_run(text, LOAD_RANKS), p, workload, row.by) for p, text in texts.items()
-    }
+    paths = {peer: workload.checkpoint(format) for peer, format in row.peers.items()}
+    request = {"manifest": workload.manifest, "by": row.by, "into": "touched", "paths": paths}
+    runs = take_turns(LOAD_RANK, {}, rounds=1, **request)
+    return {peer: checked(runs[peer][0], peer, workload, row.by) for peer in row.peers}
 
 
 def measure(row: Row, workload: Workload, rounds: int, peers: bool) -> Results:
     """Lets the contenders take turns, so that a change in the machine's speed hits them alike."""
-    for format in (row.format, *(row.peers.values() if peers else ())):
-        for file in files_of(workload.checkpoint(format)):
-            with file.open("rb", buffering=0) as opened:  # Warms the page cache.
-                while opened.read(1 << 22):
-                    pass
-    os.sync()  # Writing a new checkpoint back to the disk would take from the timed runs.
+    warm_up(map(workload.checkpoint, (row.format, *(row.peers.values() if peers else ()))))
     runs: Results = defaultdict(list)
     for _ in each_round(row.name, rounds):
         evict(row, workload)

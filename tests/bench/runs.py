@@ -1,14 +1,16 @@
 """One timed run of a contender, and how results are printed."""
 
 import json
+import os
 import statistics
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from programs import program, run
+from programs import program, run, run_on_gloo
 from targets import VARIANTS
-from workloads import Workload
+from workloads import LOAD_RANKS, Workload
 
 # What each rank measured in one run.
 Run = list[dict[str, float]]
@@ -24,6 +26,21 @@ def parse_run(output: str, ranks: int) -> Run:
 def run_native(ranks: int, **request: object) -> Run:
     argument = json.dumps(request, default=str)
     return parse_run(run(program("bench_rank"), argument, ranks=ranks, timeout=1800).stdout, ranks)
+
+
+def take_turns(script: Path, env: dict[str, str], **request: object) -> dict[str, list[Run]]:
+    """Runs a script on gloo ranks, and returns each contender's rounds."""
+    said = run_on_gloo(script, json.dumps(request, default=str), ranks=LOAD_RANKS, env=env).stdout
+    told: dict[str, Run] = defaultdict(list)
+    for line in said.splitlines():
+        if line.startswith("{"):
+            figures = json.loads(line)
+            told[figures.pop("who")].append(figures)
+    by_rank = {
+        who: [[one for one in lines if one["rank"] == rank] for rank in range(LOAD_RANKS)]
+        for who, lines in told.items()
+    }
+    return {who: list(map(list, zip(*ranks, strict=True))) for who, ranks in by_rank.items()}
 
 
 def checked(result: Run, who: str, workload: Workload, by: str) -> Run:
@@ -46,6 +63,15 @@ def time_load(
 def files_of(path: Path) -> dict[Path, int]:
     """With their sizes."""
     return {file: file.stat().st_size for file in ([path] if path.is_file() else path.iterdir())}
+
+
+def warm_up(checkpoints: Iterable[Path]) -> None:
+    """Puts them in the page cache."""
+    for file in (file for checkpoint in checkpoints for file in files_of(checkpoint)):
+        with file.open("rb", buffering=0) as opened:
+            while opened.read(1 << 22):
+                pass
+    os.sync()  # Writing a new checkpoint back to the disk would take from the timed runs.
 
 
 def slowest(runs: list[Run]) -> list[float]:

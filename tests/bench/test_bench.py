@@ -8,7 +8,9 @@ import pytest
 
 import bench
 import loads
+import python_loads
 import read_modes
+import resumes
 import workloads
 
 SMALL = ["--scale", "64", "--rounds", "1"]
@@ -34,12 +36,11 @@ def test_the_full_workloads_have_the_documented_sizes():
 
 def test_the_rows_load_the_right_bytes(scratch, capsys):
     rows = ["dense-*s", "many-dcp-rows", "*e-dcp-r*-4"]
-    bench.main([str(scratch), *SMALL, "--no-peers", "--rows", *rows, "--chart", str(scratch / "c")])
+    bench.main([str(scratch), *SMALL, "--no-peers", "--rows", *rows])
     output = capsys.readouterr().out
     for row in loads.ROWS[:8]:
         _, costs = cells_of(output, row.name)
         assert float(costs[0]) >= 1
-        assert row.name in "".join(ElementTree.parse(scratch / "c").getroot().itertext())
     [modes] = cells_of(output, read_modes.ROWS[0].name)
     assert float(modes[-3]) > 3 > 1.05 > float(modes[-2])
 
@@ -50,6 +51,37 @@ def test_the_peers_load_the_same_bytes(scratch, capsys):
     assert "`dcp.load`" in cells_of(output, "dense-dcp-columns")[0][3]
     assert cells_of(output, "dense-safetensors-columns")[0][3].count("`") == 2 * 4
     assert cells_of(output, "dense-dcp-rows") == []
+
+
+def test_the_summary_has_loads_into_new_memory_and_its_chart_has_the_same_jobs(scratch, capsys):
+    rows = ["user-dense-meta", "user-dense-read", "user-many-dcp"]
+    bench.main([str(scratch), *SMALL, "--rows", *rows, "--chart", str(scratch / "c")])
+    output = capsys.readouterr().out
+    drawn = list(ElementTree.parse(scratch / "c").getroot().itertext())
+    for job in [*(python_loads.ROWS[row].job for row in rows), "*many* DCP, from C++"]:
+        [cells] = cells_of(output, f"{job} |")
+        assert all(cells)
+        assert job.replace("*", "").replace("`", "") in drawn
+    contenders = [cells[0] for cells in cells_of(output, "user-dense-meta")]
+    assert contenders == ["`sw.load, touched`", "`sw.load`", "`get_slice`", "`torch.load`"]
+
+
+def test_both_sides_resume_what_was_saved_and_anything_else_stops_the_benchmark(scratch, capsys):
+    arguments = [str(scratch), *SMALL, "--rows", "user-resume-experts"]
+    bench.main(arguments)
+    [cells] = cells_of(capsys.readouterr().out, resumes.ROWS["user-resume-experts"].job)
+    assert all(cells)
+    (scratch / "many-64" / "training.json").write_text("[1, 2]")
+    with pytest.raises(RuntimeError, match="resumed with the wrong bytes"):
+        bench.main(arguments)
+
+
+def test_a_training_runs_beside_each_kind_of_asynchronous_save(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "user-dense-training"])
+    bench.main([str(scratch), *SMALL, "--rows", "user-many-stall", "--no-peers"])
+    output = capsys.readouterr().out
+    assert [float(cells[3]) > 0 for cells in cells_of(output, "user-dense-training")] == [True] * 3
+    assert len(cells_of(output, "*many*, stall of")) == 2
 
 
 def test_the_conversions_give_the_same_tensors(scratch, capsys):

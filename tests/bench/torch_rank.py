@@ -1,17 +1,13 @@
-"""One gloo rank of what PyTorch does in the benchmark.
+"""The loads of the peers, and one gloo rank of what else PyTorch does in the benchmark.
 
 Usage: torch_rank.py save MANIFEST BY SAFETENSORS DESTINATION
-       torch_rank.py load MANIFEST BY PATHS_BY_PEER   prints what it measured, as lines of JSON
-       torch_rank.py SAVER MANIFEST BY SAFETENSORS DESTINATION      the same, for a save
+       torch_rank.py SAVER MANIFEST BY SAFETENSORS DESTINATION      prints a line of JSON
        torch_rank.py dcp_to_torch SOURCE DESTINATION  the same, in one process without gloo
 """
 
-import gc
 import json
-import re
 import sys
 import time
-import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
@@ -22,9 +18,10 @@ import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardwright as sw
+from rank_meter import memory_status, tell
 from targets import cut_dimension, part_of
 
 # A rank's slice of a tensor, and where that lies in the whole.
@@ -32,8 +29,10 @@ Slices = dict[str, tuple[torch.Tensor, tuple[slice, ...]]]
 State = dict[str, DTensor]
 
 
-def allocate(manifest: Path, by: str) -> tuple[State, Slices]:
-    """DTensors over memory that has been written to, and the same memory as plain tensors."""
+def allocate(
+    manifest: Path, by: str, make: Callable[..., torch.Tensor] = torch.ones
+) -> tuple[State, Slices]:
+    """DTensors over what `make(shape, dtype=...)` gives, and the same memory as plain tensors."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     mesh = init_device_mesh("cpu", (ranks,))
     state: State = {}
@@ -42,12 +41,13 @@ def allocate(manifest: Path, by: str) -> tuple[State, Slices]:
     for name, shape in target["tensors"]:
         dim = cut_dimension(by, len(shape))
         whole = torch.empty(shape, device="meta")
-        rows = part_of(shape[dim], ranks, rank)
+        rows = slice(None) if by == "replicated" else part_of(shape[dim], ranks, rank)
         where = (slice(None),) * dim + (rows,)
-        local = torch.ones(whole[where].shape, dtype=getattr(torch, target["dtype"]))
+        local = make(whole[where].shape, dtype=getattr(torch, target["dtype"]))
         slices[name] = local, where
+        placement = Replicate() if by == "replicated" else Shard(dim)
         state[name] = DTensor.from_local(
-            local, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride()
+            local, mesh, [placement], shape=whole.shape, stride=whole.stride()
         )
     return state, slices
 
@@ -114,33 +114,6 @@ PEERS: dict[str, Callable[[str, State, Slices], None]] = {
 }
 
 
-def memory_status(field: str) -> int:
-    [kibibytes] = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
-
-
-def time_peer(peer: str, path: str, state: State, slices: Slices) -> dict[str, float]:
-    # The last tensor is a small one. Loading it first keeps lazy imports out of the peer's time.
-    last = next(reversed(state))
-    PEERS[peer](path, {last: state[last]}, {last: slices[last]})
-    for local, _ in slices.values():
-        local.fill_(1)
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = memory_status("VmRSS")
-    dist.barrier()
-    start = time.perf_counter()
-    PEERS[peer](path, state, slices)
-    seconds = time.perf_counter() - start
-    peak = memory_status("VmHWM")
-    dist.barrier()
-
-    crc = 0
-    for local, _ in slices.values():
-        crc = zlib.crc32(local.view(torch.int16).numpy(), crc)
-    return {"rank": dist.get_rank(), "seconds": seconds, "before": before, "peak": peak, "crc": crc}
-
-
 def time_save(saver: str, state: State, destination: str) -> dict[str, float]:
     """The time for which the second of two saves keeps its caller."""
     last = next(reversed(state))
@@ -155,7 +128,7 @@ def time_save(saver: str, state: State, destination: str) -> dict[str, float]:
             seconds = time.perf_counter() - start
             assert isinstance(pending, Future)
             pending.result()
-    return {"rank": dist.get_rank(), "seconds": seconds}
+    return {"seconds": seconds}
 
 
 def time_conversion(source: str, destination: str) -> None:
@@ -165,19 +138,14 @@ def time_conversion(source: str, destination: str) -> None:
     print(json.dumps({"rank": 0, "seconds": seconds, "peak": memory_status("VmHWM")}))
 
 
-def main(operation: str, manifest: str, by: str, source: str, *destination: str) -> None:
+def main(operation: str, manifest: str, by: str, source: str, destination: str) -> None:
     dist.init_process_group("gloo")
     state, slices = allocate(Path(manifest), by)
+    load_safetensors(source, state, slices)
     if operation == "save":
-        load_safetensors(source, state, slices)
-        dcp.save(state, checkpoint_id=destination[0])
-    elif destination:
-        load_safetensors(source, state, slices)
-        sys.stdout.write(json.dumps(time_save(operation, state, destination[0])) + "\n")
+        dcp.save(state, checkpoint_id=destination)
     else:
-        for peer, path in json.loads(source).items():
-            # One write, so that the ranks' lines cannot mix.
-            sys.stdout.write(f"{peer} {json.dumps(time_peer(peer, path, state, slices))}\n")
+        tell(operation, time_save(operation, state, destination))
     dist.destroy_process_group()
 
 

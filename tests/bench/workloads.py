@@ -55,6 +55,8 @@ def tenfold_shapes(scale: int) -> Shapes:
 
 SHAPES: dict[str, Callable[[int], Shapes]] = {
     "dense": dense_shapes,
+    # With its moments in float32, this is 3.7 GB.
+    "llama": lambda scale: dense_shapes(2 * scale),
     "many": many_shapes,
     "tenfold": tenfold_shapes,
 }

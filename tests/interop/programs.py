@@ -71,7 +71,11 @@ def run(
 
 
 def run_on_gloo(
-    script: Path, *arguments: object, ranks: int, forked: bool = False
+    script: Path,
+    *arguments: object,
+    ranks: int,
+    forked: bool = False,
+    env: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Runs a Python script on several ranks; it calls init_process_group("gloo") itself.
 
@@ -91,4 +95,4 @@ def run_on_gloo(
         script,
         *arguments,
     )
-    return run(*command, env={"OMP_NUM_THREADS": "1"}, timeout=1800)
+    return run(*command, env={"OMP_NUM_THREADS": "1", **(env or {})}, timeout=1800)
