@@ -1,7 +1,5 @@
 #include "runtime/jobs/save/save.h"
 
-#include "formats/registry/registry.h"
-#include "formats/store/paths.h"
 #include "runtime/jobs/save/background_save.h"
 #include "runtime/jobs/save/save_plan.h"
 
@@ -24,7 +22,7 @@ SaveTask task_for(std::function<Dict()> state, const std::string& path,
 SaveReport save_now(const SaveTask& task) {
   const Stopwatch stopwatch;
   Job job = start_saving(task);
-  SavePlan plan = plan_save(task, job.engine());
+  SavePlan plan = plan_save(task, job.engine(), SaveMemory::of(task.options.group).union_cache);
   SaveReport report = WriteJob(job, plan.request, task.options, Holders::rank_of_shard,
                                task.make_writer, std::move(plan.report))
                           .run();
@@ -36,13 +34,8 @@ PendingSave save_behind(const SaveTask& task) {
   const Stopwatch stopwatch;
   Communicator& group = task.options.group.communicator();
   Job job = start_saving(task);
-  SavePlan plan = plan_save(task, job.engine());
   SaveMemory& memory = SaveMemory::of(task.options.group);
-  group.together("copying the state", [&] {
-    expand_path(task.path);  // A URL is refused by this call, and not behind it.
-    const bool whole_replicas = format_to_write(task.options.format, task.path).holds_replicas;
-    stage(plan.request, group.rank(), whole_replicas, job.engine(), memory.staging);
-  });
+  SavePlan plan = memory.snapshot.take(task, job.engine(), memory.union_cache);
   if (!memory.background) memory.background = group.duplicate_for_thread();
   return PendingSave(BackgroundSave::start(task, std::move(plan), *memory.background, stopwatch));
 }

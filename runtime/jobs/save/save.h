@@ -2,7 +2,8 @@
 
 // runtime/jobs/save/ writes the state that the ranks hold. It may use all below jobs/, and
 // jobs/write/. Start with save_now(): it plans who stores what, and hands that to a WriteJob.
-// save_behind() first copies this rank's share, and leaves the writing to a BackgroundSave.
+// save_behind() first takes a Snapshot of this rank's share, and leaves the writing to a
+// BackgroundSave.
 
 #include <functional>
 

@@ -80,17 +80,17 @@ SaveMemory& SaveMemory::of(const Group& group) {
   return memory.has_value() ? std::any_cast<SaveMemory&>(memory) : memory.emplace<SaveMemory>();
 }
 
-SavePlan plan_save(const SaveTask& task, Engine& engine) {
+SavePlan plan_save(const SaveTask& task, Engine& engine, UnionCache& cache) {
   Communicator& group = task.options.group.communicator();
   SavePlan plan{WriteRequest{task.path, Catalog{}, group.size()}};
   const auto make_entry = [&](std::size_t, const UnitedTensor& tensor) {
     // A rank is never asked for the elements of a tensor that it does not have.
     EntryPtr entry = tensor.own.is<None>() ? tensor.note : entry_of(tensor.own);
     plan.request.shardings.emplace(entry.get(), tensor.note->sharding);
+    if (tensor.note->has_replicas) plan.with_replicas.insert(entry.get());
     return entry;
   };
-  UnitedState united(group, engine, task.state, make_entry,
-                     &SaveMemory::of(task.options.group).union_cache);
+  UnitedState united(group, engine, task.state, make_entry, &cache);
   const ReplicaFaults faults = united.compare_replicas(group, engine);
   faults.require_only_buffers("save");
   plan.request.replicated = find_replicated(group, united, faults);

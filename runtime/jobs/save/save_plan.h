@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/jobs/save/save.h"
+#include "runtime/jobs/save/snapshot.h"
 #include "runtime/state/union/union_cache.h"
 
 namespace shardwright {
@@ -12,7 +12,7 @@ struct SaveMemory {
   static SaveMemory& of(const Group& group);
 
   UnionCache union_cache;
-  Tensor staging;
+  Snapshot snapshot;
   /// For saves that go on behind the caller. Null if no second thread can reach the ranks.
   std::optional<std::shared_ptr<Communicator>> background;
 };
@@ -22,13 +22,11 @@ struct SavePlan {
   WriteRequest request;
   /// What is known before writing.
   SaveReport report;
+  /// The tensors of which several ranks hold some element.
+  std::unordered_set<const Entry*> with_replicas;
 };
 
 /// Collective. Unites the ranks' states and compares their replicas.
-SavePlan plan_save(const SaveTask& task, Engine& engine);
-
-/// Copies what `rank` is to write into `staging`, which grows if it must, and points the request
-/// there. With `whole_replicas`, that includes every replicated tensor.
-void stage(WriteRequest& request, int rank, bool whole_replicas, Engine& engine, Tensor& staging);
+SavePlan plan_save(const SaveTask& task, Engine& engine, UnionCache& cache);
 
 }  // namespace shardwright

@@ -1,4 +1,5 @@
-#include "runtime/jobs/save/save_plan.h"
+#include "runtime/jobs/save/staging.h"
+
 #include "shard/any_tensor.h"
 #include "shard/balancer.h"
 #include "shard/tree.h"
@@ -9,10 +10,6 @@ namespace {
 // A cache line, which is also a multiple of every element's size.
 constexpr std::int64_t kAlignment = 64;
 
-std::int64_t room_for(const Box& box, DType dtype) {
-  return (numel(box.shape) * size_of(dtype) + kAlignment - 1) / kAlignment * kAlignment;
-}
-
 struct Share {
   EntryPtr entry;
   Sharding sharding;
@@ -20,6 +17,16 @@ struct Share {
 };
 
 }  // namespace
+
+std::int64_t room_for(const Shape& shape, DType dtype) {
+  return (numel(shape) * size_of(dtype) + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+void grow_staging(Tensor& staging, std::int64_t size) {
+  if (size <= staging.nbytes()) return;
+  staging = Tensor();  // The old and the new never take memory at once.
+  staging = Tensor::empty({size}, DType::uint8);
+}
 
 void stage(WriteRequest& request, int rank, bool whole_replicas, Engine& engine, Tensor& staging) {
   std::vector<Share> shares;
@@ -31,12 +38,9 @@ void stage(WriteRequest& request, int rank, bool whole_replicas, Engine& engine,
                                   ? Balancer::only(rank)
                                   : request.shardings.at(entry.get());
     shares.push_back({entry, sharding, sharding.boxes(entry->shape, rank)});
-    for (const Box& box : shares.back().boxes) size += room_for(box, entry->dtype);
+    for (const Box& box : shares.back().boxes) size += room_for(box.shape, entry->dtype);
   }
-  if (size > staging.nbytes()) {
-    staging = Tensor();  // The old and the new never take memory at once.
-    staging = Tensor::empty({size}, DType::uint8);
-  }
+  grow_staging(staging, size);
 
   const auto owner = std::make_shared<Tensor>(staging);
   std::byte* next = staging.data();
@@ -46,7 +50,7 @@ void stage(WriteRequest& request, int rank, bool whole_replicas, Engine& engine,
     std::vector<Tensor> tensors;
     for (const Box& box : boxes) {
       tensors.push_back(Tensor::from_blob(next, box.shape, entry->dtype, {}, owner));
-      next += room_for(box, entry->dtype);
+      next += room_for(box.shape, entry->dtype);
       if (!box.empty()) engine.collect(*entry, box, tensors.back(), pieces);
     }
     const auto copy = ShardedTensor::from_local(entry->shape, entry->dtype, std::move(sharding),

@@ -13,8 +13,15 @@
 namespace shardwright {
 namespace {
 
-void flatten(const std::string& name, Value& node, int rank, int world_size, bool packs,
-             int depth) {
+// The way to a node. Only a message needs its name, which takes longer to make than all else here.
+struct Trail {
+  const Trail* parent = nullptr;
+  const Value* key = nullptr;
+
+  std::string name() const { return parent != nullptr ? child_name(parent->name(), *key) : ""; }
+};
+
+void flatten(const Trail& trail, Value& node, int rank, int world_size, bool packs, int depth) {
   if (depth > limits::kNesting) {
     fail<UsageError>("the state is nested over {} levels deep", limits::kNesting);
   }
@@ -27,7 +34,7 @@ void flatten(const std::string& name, Value& node, int rank, int world_size, boo
     return;
   }
   if (const auto* object = node.get_if<std::shared_ptr<Stateful>>()) {
-    if (!*object) fail<UsageError>("{} is a null pointer", quote(name));
+    if (!*object) fail<UsageError>("{} is a null pointer", quote(trail.name()));
     node = (*object)->state_dict();
   } else if (auto* own = node.get_if<PerRank>()) {
     Dict by_rank;
@@ -36,19 +43,20 @@ void flatten(const std::string& name, Value& node, int rank, int world_size, boo
     by_rank[rank] = std::move(own->value());
     node = std::move(by_rank);
   } else if (node.is<StoredTensor>()) {
-    fail<UsageError>("{} has not been read, so it cannot be saved", quote(name));
+    fail<UsageError>("{} has not been read, so it cannot be saved", quote(trail.name()));
   } else if (const auto* sharded = node.get_if<ShardedTensor>();
              sharded != nullptr && sharded->rank() != rank) {
-    fail<UsageError>("{} was made for rank {}, but this is rank {} of the group", quote(name),
-                     sharded->rank(), rank);
+    fail<UsageError>("{} was made for rank {}, but this is rank {} of the group",
+                     quote(trail.name()), sharded->rank(), rank);
   }
+  if (is_tensor(node)) return;
   for_each_child(node, [&](const Value& key, Value& child) {
     if (!key.is<std::string>() && contains_tensor(key))
-      fail<UsageError>("a key of {} holds a tensor, which would have no name", quote(name));
+      fail<UsageError>("a key of {} holds a tensor, which would have no name", quote(trail.name()));
     // The union merges the groups of pipeline stages' optimizers, and so must see into them.
     const auto* text = key.get_if<std::string>();
     const bool is_groups = text != nullptr && *text == "param_groups";
-    flatten(child_name(name, key), child, rank, world_size, packs && !is_groups, depth + 1);
+    flatten({&trail, &key}, child, rank, world_size, packs && !is_groups, depth + 1);
   });
 }
 
@@ -69,7 +77,7 @@ const TensorNote& note_of(const Value& tensor) {
 }
 
 Value flatten_state(Value state, int rank, int world_size, bool packs) {
-  flatten("", state, rank, world_size, packs, 0);
+  flatten({}, state, rank, world_size, packs, 0);
   return state;
 }
 
