@@ -103,9 +103,9 @@ nb::object save_to(const Caller& caller, const nb::dict& options, nb::handle wir
   take(options, "threads", how.threads);
   take(options, "max_shard_size", how.max_shard_size);
   take(options, "whole_snapshot", how.whole_snapshot);
-  const Value state = from_wire(wire);
+  Value state = from_wire(wire);
   return to_python(without_python(caller, [&] {
-    return Save({{}, [&] { return state.as<Dict>(); }, path, how});
+    return Save({{}, [&] { return std::move(state.as<Dict>()); }, path, how});
   }));
 }
 

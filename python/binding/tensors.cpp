@@ -18,15 +18,15 @@ DType dtype_named(std::string_view name) {
   return *dtype;
 }
 
-Tensor view_of(const Memory& memory, DType dtype, int gpu) {
-  const auto& [address, shape, strides] = memory;
+Tensor view_of(Memory memory, DType dtype, int gpu) {
+  auto& [address, shape, strides] = memory;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return Tensor::from_blob(reinterpret_cast<void*>(address), shape, dtype, strides, nullptr,
-                           gpu < 0 ? Device() : cuda_device(gpu));
+  return Tensor::from_blob(reinterpret_cast<void*>(address), std::move(shape), dtype,
+                           std::move(strides), nullptr, gpu < 0 ? Device() : cuda_device(gpu));
 }
 
-Handle whole_tensor(const Memory& memory, std::string_view dtype, int gpu, int role) {
-  const Tensor tensor = view_of(memory, dtype_named(dtype), gpu);
+Handle whole_tensor(Memory memory, std::string_view dtype, int gpu, int role) {
+  const Tensor tensor = view_of(std::move(memory), dtype_named(dtype), gpu);
   tensor.set_role(static_cast<Role>(role));
   return {tensor};
 }
@@ -46,6 +46,30 @@ Handle sharded_tensor(const Shape& shape, const Sharding& sharding, int rank,
   const auto tensor = ShardedTensor::from_local(shape, dtype, sharding, rank, std::move(tensors));
   tensor.set_role(static_cast<Role>(role));
   return {tensor};
+}
+
+// What sharded_tensor() gives for one box, with less to convert and to check.
+Handle one_shard(Shape shape, const Sharding& sharding, int rank, Memory memory,
+                 std::string_view dtype_name, int gpu, int role) {
+  if (numel(std::get<1>(memory)) == 0)
+    return sharded_tensor(shape, sharding, rank, {{memory, gpu}}, dtype_name, role);
+  const DType dtype = dtype_named(dtype_name);
+  const auto tensor = ShardedTensor::from_local(std::move(shape), dtype, sharding, rank,
+                                                {view_of(std::move(memory), dtype, gpu)});
+  tensor.set_role(static_cast<Role>(role));
+  return {tensor};
+}
+
+// For a tensor with no role that is otherwise as `like` is, if that has a regular sharding.
+std::optional<Handle> at_address(const Handle& like, std::uintptr_t address) {
+  const auto& model = like.value.as<ShardedTensor>();
+  if (!model.sharding().is_regular()) return std::nullopt;
+  const Tensor& local = model.local();
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  Tensor moved = Tensor::from_blob(reinterpret_cast<void*>(address), local.shape(), local.dtype(),
+                                   local.strides(), nullptr, local.device());
+  return Handle{ShardedTensor::from_local(model.shape(), model.dtype(), model.sharding(),
+                                          model.rank(), {std::move(moved)})};
 }
 
 Sharding mesh_sharding(Shape shape, std::vector<int> ranks,
@@ -91,6 +115,7 @@ void mark_as_buffer(const Handle& handle) {
 void bind_tensors(nb::module_& module) {
   nb::class_<Handle>(module, "Handle")
       .def("mark_as_buffer", mark_as_buffer)
+      .def("at_address", at_address)
       .def_prop_ro("identity", identity_of)
       .def_prop_ro("shape", [](const Handle& self) { return to_tuple(shape_of(self.value)); })
       .def_prop_ro("dtype", [](const Handle& self) { return to_string(dtype_of(self.value)); })
@@ -103,6 +128,7 @@ void bind_tensors(nb::module_& module) {
   module.def("pack", pack);
   module.def("whole_tensor", whole_tensor);
   module.def("sharded_tensor", sharded_tensor);
+  module.def("one_shard", one_shard);
 }
 
 }  // namespace shardwright::python

@@ -26,6 +26,13 @@ Value integer_from(nb::handle number) {
 // Text is stored as UTF-8. Surrogates that stand for other bytes are stored as those bytes, but
 // only if they would be read back as they were.
 Value text_from(nb::handle text) {
+  // This way is quicker, but may leave a copy of the text in its object.
+  constexpr Py_ssize_t kLongestName = 256;
+  if (Py_ssize_t size = PyUnicode_GetLength(text.ptr()); size <= kLongestName) {
+    if (const char* utf8 = PyUnicode_AsUTF8AndSize(text.ptr(), &size))
+      return std::string(utf8, size);
+    PyErr_Clear();
+  }
   if (const nb::object utf8 = nb::steal(PyUnicode_AsUTF8String(text.ptr())); utf8.is_valid())
     return bytes_in(utf8);
   PyErr_Clear();
@@ -42,7 +49,7 @@ Dict items_from(nb::handle pairs) {
   Dict dict;
   for (const nb::handle pair : pairs) {
     Value key = from_wire(pair[0]);
-    unpack_all(key);
+    if (!key.is<std::string>()) unpack_all(key);
     const std::size_t size = dict.size();
     dict[key] = from_wire(pair[1]);
     if (dict.size() == size)

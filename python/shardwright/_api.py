@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal, TypedDict, cast
 
 from . import _core
+from ._collector import collector_paused
 from ._errors import FormatError, PolicyError, UsageError
 from ._pending import PendingSave
 from ._ranks.groups import Call
@@ -212,7 +213,8 @@ def async_save(
         The save that is under way. Its `result()` waits for the commit.
     """
     call, how = Call(group, timeout), save_options(path, format, options)
-    pending = save_state(call, state, how, partial(_core.async_save, call.core, how))
+    with collector_paused():
+        pending = save_state(call, state, how, partial(_core.async_save, call.core, how))
     return PendingSave(pending, call)
 
 

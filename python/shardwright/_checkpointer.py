@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _core
 from ._api import policy_of
+from ._collector import collector_paused
 from ._errors import UsageError
 from ._pending import PendingSave
 from ._ranks import workers
@@ -130,7 +131,8 @@ class Checkpointer:
         """
         self._require_same_ranks()
         start = partial(self._run.async_save, self._call.core, step)
-        return PendingSave(save_state(self._call, state, {}, start), self._call)
+        with collector_paused():
+            return PendingSave(save_state(self._call, state, {}, start), self._call)
 
     def wait(self) -> None:
         """Waits for the pending save, if any, and raises its error. Any thread may call it."""

@@ -31,6 +31,7 @@ class Handle:
     dtype: str
     role: int
     def mark_as_buffer(self) -> None: ...
+    def at_address(self, address: int, /) -> Handle | None: ...
 
 class Sharding:
     @staticmethod
@@ -45,6 +46,16 @@ def sharded_tensor(
     rank: int,
     parts_with_gpus: list[tuple[_Memory, int]],
     dtype: str,
+    role: int,
+    /,
+) -> Handle: ...
+def one_shard(
+    shape: _Shape,
+    sharding: Sharding,
+    rank: int,
+    memory: _Memory,
+    dtype: str,
+    gpu: int,
     role: int,
     /,
 ) -> Handle: ...

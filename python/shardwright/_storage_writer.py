@@ -136,7 +136,8 @@ def _encode_tensor(name: str, items: list[Any], planner: Any, tensors: Tensors) 
         return tensors.describe(data[0], name, PLAIN)
     offsets = [item.tensor_data.chunk.offsets for item in items]
     boxes = list(zip(offsets, map(tensors.view, data), strict=True))
-    handle = tensors.describe_boxes(shape, boxes, boxes[0][1].dtype)
+    _, (_, dtype, _) = boxes[0]
+    handle = tensors.describe_boxes(shape, boxes, dtype)
     tensors.held[handle.identity] = handle, data[0], name  # So that it can be found to be a buffer.
     return handle
 

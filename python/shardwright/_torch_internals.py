@@ -117,9 +117,19 @@ local_tensor_of: Callable[[Any], Any] = attrgetter("_local_tensor")
 spec_of: Callable[[Any], Any] = attrgetter("_spec")
 
 
+@functools.lru_cache(maxsize=256)
+def _is_subclass(kind: type, name: str, *modules: str) -> bool:
+    """No later import changes the answer, since a class is younger than its bases."""
+    return any(issubclass(kind, getattr(sys.modules.get(one), name, ())) for one in modules)
+
+
 def is_dtensor(tensor: Any) -> bool:
-    new, old = _DTENSORS
-    return is_instance(tensor, new, "DTensor") or is_instance(tensor, old, "DTensor")
+    return _is_subclass(type(tensor), "DTensor", *_DTENSORS)  # type: ignore[arg-type]
+
+
+def make_dtensor(kind: Any, local: Any, spec: Any) -> Any:
+    """Its __init__() only tells the compiler of it, and takes longer than all the rest."""
+    return kind.__new__(kind, local, spec, requires_grad=False)
 
 
 def dtensor_module() -> Any:
@@ -127,7 +137,7 @@ def dtensor_module() -> Any:
 
 
 def is_sharded_tensor(tensor: Any) -> bool:
-    return is_instance(tensor, _SHARDED_TENSORS, "ShardedTensor")
+    return _is_subclass(type(tensor), "ShardedTensor", _SHARDED_TENSORS)  # type: ignore[arg-type]
 
 
 def empty_sharded_by_rows(places: list[str], shape: Any, dtype: Any) -> Any:
@@ -200,7 +210,7 @@ def incompatible_keys(missing: list[str], unexpected: list[str]) -> Any:
 
 
 def is_fsdp_hook(hook: Any) -> bool:
-    """FSDP2's own post-hooks only point it at its parameters' present memory."""
+    """FSDP2's own hooks only reshard, as state_dict() does, and find its parameters' memory."""
     return (getattr(hook, "__module__", None) or "").startswith(_FSDP2)
 
 
@@ -208,12 +218,14 @@ def is_compiled(module: Any) -> bool:
     return is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule")
 
 
-def sets_before_forward(module: Any, key: str) -> bool:
+def set_before_forward(module: Any) -> list[str]:
     """Pruning and the older weight_norm() and spectral_norm() set a weight before each forward."""
-    return any(
-        key in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None))
+    return [
+        key
         for hook in module._forward_pre_hooks.values()
-    )
+        for key in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None))
+        if isinstance(key, str)
+    ]
 
 
 def forget_flat_weights(recurrent: Any) -> None:

@@ -105,11 +105,13 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         # the old one must not be used again during the load.
         self._storages: list[Any] = []
 
-    def expect(self, target: Any, fill: Callable[[], None]) -> None:
-        """Notes that `target` is still to be filled, and that `fill` would do so at once."""
+    def expect(self, target: Any, fill: Callable[[], None] | None) -> None:
+        """Notes that `target` is still to be filled. `fill` would do so at once, if code asks."""
         for storage in _storages_of(target):
             self._storages.append(storage)
-            self._pending[internals.identity_of_storage(storage)].append(fill)
+            self.written.add(memory := internals.identity_of_storage(storage))
+            if fill:
+                self._pending[memory].append(fill)
 
     def expect_nothing(self) -> None:
         self._pending.clear()

@@ -7,6 +7,8 @@
    be filled from whatever those hooks have left under their keys. PyTorch's own copy does nothing.
 4. It reports the missing and unexpected keys. The engine checks those against the policy, and only
    then fills all requested tensors in one plan, unless pacing.py had to ask for some earlier.
+
+Where plain.py finds that step 2 would only pair equal keys, the tensors are requested without it.
 """
 
 import gc
@@ -21,6 +23,7 @@ import torch
 
 from .. import _core
 from .. import _torch_internals as internals
+from .._collector import collector_resumed
 from .._errors import MismatchError, UsageError
 from .._tensors.pytorch import dtype_named
 from .._tensors.table import BUFFER, PLAIN, Tensors
@@ -30,6 +33,7 @@ from .._values.trees import is_extra_state, join
 from .lazy import Lazy, Source, Watch, memory_of
 from .meta import Materialised, run_fsdp_hooks
 from .pacing import Pacer
+from .plain import are_plain
 from .state_dicts import Outcome, accepts, load_through_wrappers
 
 # By the id of a tensor, each model of the target that has it, and its key there.
@@ -57,6 +61,7 @@ class ModuleLoader:
         # For each of PyTorch's load_state_dict() calls: its module's prefix, and its lists.
         self._calls: list[tuple[str, Outcome]] = []
         self._requested: set[str] = set()
+        self._was_plain = False
         modules = [pair for s in stages for pair in s.named_modules(remove_duplicate=False)]
         self._paths = list(dict.fromkeys(path for path, _ in modules))
         for path, module in modules:
@@ -75,7 +80,9 @@ class ModuleLoader:
         # Starts afresh, since resume() calls again if a step turns out to be damaged.
         self._load, self._watch, self._absent, self._requested = load, Watch(), {}, set()
         try:
-            outcome = self._load_stages()
+            saved = dict(load.state()[2])
+            self._was_plain = self._request_plainly(saved)
+            outcome = Outcome() if self._was_plain else self._load_stages(saved)
             self._read_what_hooks_kept()
             self._report(outcome)
         finally:
@@ -83,17 +90,43 @@ class ModuleLoader:
 
     def finish(self) -> None:
         """Called once the bytes have arrived, even if the policy kept the loader from running."""
+        # Nothing has run that could move a tensor, so what was checked and told before holds.
+        if self._was_plain and self.materialised.has_told_fsdp(self._stages):
+            return
         self.require_data(self._watch.written)
         for stage in self._stages:
-            run_fsdp_hooks(stage)
+            run_fsdp_hooks(stage.modules())
 
     def require_data(self, written: set[int]) -> None:
         """Raises if a tensor from the meta device lies outside the memory that is `written`."""
         if complaint := self.materialised.complaint(written, self._stages):
             raise MismatchError(complaint)
 
-    def _load_stages(self) -> Outcome:
-        saved = {key: self._decode(key, wire) for key, wire in self._load.state()[2]}
+    def _request_plainly(self, saved: dict[str, Any]) -> bool:
+        """Requests every tensor, if the model is plain and `saved` fits it exactly. Else none."""
+        modules = [pair for s in self._stages for pair in s.named_modules(remove_duplicate=False)]
+        if not are_plain([module for _, module in modules]):
+            return False
+        own = [
+            (join(path, name), tensor, role)
+            for path, module in modules
+            for name, tensor, role in _saved_tensors(module)
+        ]
+        if len(own) != len(saved) or saved.keys() != {key for key, _, _ in own}:
+            return False
+        if not all(_fits(key, saved[key], tensor) for key, tensor, _ in own):
+            return False
+        for key, target, role in own:
+            handle = self._tensors.describe(target, self._full(key), role)
+            is_kept = self._keeps(key) or self._keeps_a_tie(target)
+            self._load.request(key, handle, key, None if is_kept else saved[key])
+            if not is_kept:
+                self._watch.expect(target, None)
+        return True
+
+    @collector_resumed()
+    def _load_stages(self, wires: dict[str, Any]) -> Outcome:
+        saved = {key: self._decode(key, wire) for key, wire in wires.items()}
         decoder = Decoder(self._builder, partial(self._read_stored, internals.METADATA))
         metadata = {path: decoder.decode(self._load.metadata(path)) for path in self._paths}
         claimed = {key for keys in self._keys for key in keys}
@@ -234,7 +267,6 @@ class ModuleLoader:
             if self._keeps(key) or self._keeps_a_tie(target):
                 self._load.request(key, handle, source.key, None)
             elif source.tensor is None:
-                self._watch.written.update(memory_of(target))
                 request = self._load.request(key, handle, source.key, source.stored)
                 self._watch.expect(target, request.load_now)
             else:
@@ -279,6 +311,12 @@ def _copying_in_place() -> Iterator[None]:
         yield
     finally:
         torch.__future__.set_swap_module_params_on_conversion(swaps)
+
+
+def _fits(key: str, wire: Any, target: Any) -> bool:
+    """Whether PyTorch's loader would copy what the checkpoint has into `target` as it is."""
+    is_tensor = isinstance(wire, _core.Handle) and not is_extra_state(key)
+    return is_tensor and not torch.nn.parameter.is_lazy(target) and wire.shape == target.shape
 
 
 def _saved_tensors(module: Any) -> Iterator[tuple[str, Any, int | None]]:

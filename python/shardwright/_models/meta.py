@@ -1,6 +1,6 @@
 """Gives memory to a model that was built on the meta device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,9 +13,12 @@ from .._torch_internals import is_dtensor, is_sharded_tensor
 from .._values.trees import join
 from .lazy import memory_of
 
+# What every module has among its attributes, such as its dicts of parameters and hooks.
+_STANDARD = frozenset(vars(torch.nn.Module()))
 
-def run_fsdp_hooks(model: Any) -> None:
-    for module in model.modules():
+
+def run_fsdp_hooks(modules: Iterable[Any]) -> None:
+    for module in modules:
         for hook in filter(internals.is_fsdp_hook, vars(module)[internals.POST_HOOKS].values()):
             hook(module, None)
 
@@ -31,6 +34,8 @@ class Materialised:
         self._old: list[tuple[Any, Any]] = []
         # The submodules, with their names, of the models that had tensors on the meta device.
         self._modules: list[tuple[str, Any]] = []
+        # The ids of those models.
+        self._models: set[int] = set()
         # The name, the object and the new memory of each tensor that the load must fill.
         self._needing_data: list[tuple[str, Any, list[int]]] = []
 
@@ -59,24 +64,28 @@ class Materialised:
         if not found:
             return
         self._modules += modules
-        with _released(modules):
+        with _released(modules), torch.no_grad():
             for name, tensor, _ in found:
                 if tensor.is_meta:  # Unless it was tied to an earlier one.
                     self._materialise(name, tensor, device)
-        run_fsdp_hooks(model)
+        run_fsdp_hooks(module for _, module in modules)
+        self._models.add(id(model))
         # FSDP has just moved some to padded memory.
         self._needing_data = [(n, tensor, memory_of(tensor)) for n, tensor, _ in self._needing_data]
+
+    def has_told_fsdp(self, models: list[Any]) -> bool:
+        """Whether add() has run FSDP's hooks for each of them."""
+        return self._models.issuperset(map(id, models))
 
     def _materialise(self, name: str, tensor: Any, device: Any) -> None:
         if device is None:
             device = tensor.device_mesh.device_type if is_dtensor(tensor) else "cpu"
-        with torch.no_grad():
-            data = empty_like(tensor, device=device)
-            # PyTorch starts this at zero for a file that is too old to have it.
-            if name.endswith("num_batches_tracked"):
-                data.zero_()
-            elif tensor.numel() > 0:
-                self._needing_data.append((name, tensor, []))
+        data = empty_like(tensor, device=device)
+        # PyTorch starts this at zero for a file that is too old to have it.
+        if name.endswith("num_batches_tracked"):
+            data.zero_()
+        elif tensor.numel() > 0:
+            self._needing_data.append((name, tensor, []))
         try:
             self._old.append((tensor, replace_data(tensor, data)))
         except RuntimeError as error:
@@ -92,19 +101,15 @@ class Materialised:
         """
         if not self._needing_data:
             return None
-        in_use = {id(t) for model in models for t in (*model.parameters(), *model.buffers())}
-        names = [
-            name
-            for name, tensor, memory in self._needing_data
-            if id(tensor) in in_use and memory == memory_of(tensor) and set(memory) - written
-        ]
+        names = []
+        if unwritten := [one for one in self._needing_data if not written.issuperset(one[2])]:
+            in_use = {id(t) for model in models for t in (*model.parameters(), *model.buffers())}
+            names = [n for n, t, memory in unwritten if id(t) in in_use and memory == memory_of(t)]
         names += [
             join(path, key)
             for path, module in self._modules
             for key, value in vars(module).items()
-            if key not in (internals.PARAMETERS, internals.BUFFERS)
-            and _holds_meta(value)
-            and not _is_recomputed(module, key)
+            if key not in _STANDARD and _holds_meta(value) and key not in _recomputed(module)
         ]
         return f"on the meta device, and left without data: {_some(names)}" if names else None
 
@@ -125,7 +130,7 @@ def _released(modules: list[tuple[str, Any]]) -> Iterator[None]:
     for module in recurrent:
         internals.forget_flat_weights(module)
     for _, module in modules:
-        for key in [key for key in vars(module) if _is_recomputed(module, key)]:
+        for key in _recomputed(module):
             vars(module)[key] = vars(module)[key].detach()
     try:
         yield
@@ -134,23 +139,25 @@ def _released(modules: list[tuple[str, Any]]) -> Iterator[None]:
             internals.renew_flat_weights(module)
 
 
-def _is_recomputed(module: Any, key: str) -> bool:
-    return internals.sets_before_forward(module, key) and isinstance(
-        vars(module)[key], torch.Tensor
-    )
+def _recomputed(module: Any) -> list[str]:
+    keys = internals.set_before_forward(module)
+    return [key for key in keys if isinstance(vars(module).get(key), torch.Tensor)] if keys else []
 
 
 def _holds_meta(value: Any) -> bool:
-    items = value.values() if type(value) is dict else value
-    return any(
-        type(item) is torch.Tensor and item.is_meta and item.numel() > 0
-        for item in (items if type(value) in (dict, list, tuple) else [value])
-    )
+    if type(value) in (dict, list, tuple):
+        return any(map(_is_meta, value.values() if type(value) is dict else value))
+    return _is_meta(value)
+
+
+def _is_meta(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.is_meta and value.numel() > 0
 
 
 def _is_offloaded(module: Any) -> bool:
     hook = vars(module).get("_hf_hook")
-    return any(getattr(one, "offload", None) is True for one in getattr(hook, "hooks", [hook]))
+    hooks = [] if hook is None else getattr(hook, "hooks", [hook])
+    return any(getattr(one, "offload", None) is True for one in hooks)
 
 
 def _some(names: list[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from .. import _core
 from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
-from .._optimizers.recognition import is_optimizer
+from .._optimizers.recognition import is_optimizer, parameters_of
 from .._optional import is_instance
 from .._tensors.table import BUFFER, Tensors
 from .._types import Foreign, PerRank
@@ -44,7 +44,8 @@ class Encoder:
         self._depth = 0
         # The ids of the models' buffers.
         self._buffers: set[int] = set()
-        # By the id of a tensor, its name in each model that has it, and under "" in the state.
+        # By the id of a tensor, its first name in the state, and its key in each model that has it.
+        self._names: dict[int, str] = {}
         self._owners: dict[int, dict[str, str]] = {}
         # Optimizers that have been met, each with its name and its still empty wire.
         self._waiting: list[tuple[Any, str, Any]] = []
@@ -86,9 +87,11 @@ class Encoder:
         self.marked[id(wire)] = wire, kind
 
     def _encode_tensor(self, value: Any, name: str) -> _core.Handle:
-        self._owners.setdefault(id(value), {}).setdefault("", name)
-        handle = self._tensors.describe(value, name, BUFFER if id(value) in self._buffers else None)
-        if not self._tensors.is_target and is_instance(value, "numpy", "ndarray"):
+        tensors, identity = self._tensors, id(value)
+        self._names.setdefault(identity, name)
+        handle = tensors.describe(value, name, BUFFER if identity in self._buffers else None)
+        may_be_array = not tensors.is_target and type(value) not in tensors.torch_classes
+        if may_be_array and is_instance(value, "numpy", "ndarray"):
             self._note_kind(ARRAY, value, name, handle)
         return handle
 
@@ -117,7 +120,14 @@ class Encoder:
         return "dict", kind, self._pairs(value, name), attributes
 
     def _pairs(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[Any, Any]]:
-        return [(self.encode(k, name), self.encode(v, join(name, k))) for k, v in mapping.items()]
+        # Most items are a tensor under a text, and a state may have a hundred thousand of them.
+        known, start = self._tensors.torch_classes, f"{name}." if name else ""
+        return [
+            (key, self._encode_tensor(value, start + key))
+            if type(key) is str and type(value) in known
+            else (self.encode(key, name), self.encode(value, join(name, key)))
+            for key, value in mapping.items()
+        ]
 
     def _encode_object(self, value: Any, name: str) -> Any:
         try:
@@ -157,6 +167,11 @@ class Encoder:
         return tag, kind, [(bare.of_key(key), item) for key, item in pairs], attributes
 
     def _encode_optimizer(self, optimizer: Any, name: str, wire: Any) -> None:
+        wire[2].extend(self._pairs(self._name_parameters(optimizer, name).state, name))
+
+    def _name_parameters(self, optimizer: Any, name: str) -> Any:
         from .._optimizers.named import NamedOptimizer
 
-        wire[2].extend(self._pairs(NamedOptimizer(optimizer, name, self._owners).state, name))
+        for identity in self._names.keys() & map(id, parameters_of(optimizer)):
+            self._owners.setdefault(identity, {}).setdefault("", self._names[identity])
+        return NamedOptimizer(optimizer, name, self._owners)

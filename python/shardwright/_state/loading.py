@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import _core
+from .._collector import collector_paused
 from .._errors import add_note
 from .._optimizers.schedules import NewRates, find_new_rates
 from .._ranks.groups import Call
@@ -16,6 +17,7 @@ from .merger import Merger
 from .target import TargetEncoder
 
 
+@collector_paused()
 def load_into(
     call: Call, target: Any, device: Any, allow: Iterable[Any], load: Callable[..., Any]
 ) -> tuple[LoadReport | None, int | None]:

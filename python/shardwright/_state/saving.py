@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import _core
+from .._collector import collector_paused
 from .._errors import MismatchError
 from .._optional import is_instance
 from .._ranks.groups import Call
@@ -82,7 +83,8 @@ def save_encoded(
     ranks get that refusal, and so all come to the second try.
     """
     tensors = tensors_for(call, is_target=False)
-    wire = call.together("reading the state", lambda: encode(tensors))
+    with collector_paused():
+        wire = call.together("reading the state", lambda: encode(tensors))
     try:
         return _logged(save(wire), call)
     except MismatchError as error:

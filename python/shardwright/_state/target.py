@@ -90,7 +90,7 @@ class TargetEncoder(Encoder):
         # A new scheduler may hold one scalar under several names, whose saved values differ.
         if (
             self._holder is not None
-            and id(value) in self._owners
+            and (id(value) in self._names or id(value) in self._owners)
             and getattr(value, "ndim", 1) == 0
         ):
             value = copy.deepcopy(value)
@@ -147,9 +147,7 @@ class TargetEncoder(Encoder):
         return self._loader_for(name, stages, keys_by_stage)
 
     def _encode_optimizer(self, optimizer: Any, name: str, wire: Any) -> None:
-        from .._optimizers.named import NamedOptimizer
-
-        named = NamedOptimizer(optimizer, name, self._owners)
+        named = self._name_parameters(optimizer, name)
         wire[3].extend(named.prepare_for_load(self._tensors.describe))
         wire[2].extend(self._pairs(named.state, name))
         self.stateful[id(optimizer)] = optimizer, named.state, named.install

@@ -97,7 +97,8 @@ def dtensor_parts(spec: Any, local_shape: Sequence[int]) -> list[Part]:
 
 def lists_parts(tensor: Any) -> bool:
     """Whether it is a CheckpointableTensor: a local tensor that says which shards it holds."""
-    return all(hasattr(tensor, name) for name in _CHECKPOINTABLE)
+    # The first test is quick, and settles it for nearly every tensor.
+    return hasattr(tensor, "global_shape") and all(hasattr(tensor, name) for name in _LISTS)
 
 
 def listed_parts(tensor: Any) -> list[Part]:

@@ -8,8 +8,10 @@ import torch
 from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
 from .._torch_internals import is_dtensor, is_sharded_tensor
-from .layouts import copy_layout, has_own_order, lists_parts
+from .layouts import copy_layout, lists_parts
 from .table import BUFFER, refuse_attributes
+
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def local_tensors(tensor: Any) -> list[Any]:
@@ -28,13 +30,22 @@ def dtype_named(name: str) -> Any:
 
 def empty_like(tensor: Any, **how: Any) -> Any:
     """torch.empty_like(), which keeps the part of the whole tensor that this rank holds."""
-    if is_dtensor(tensor) and has_own_order(internals.spec_of(tensor)):
-        local = torch.empty_like(internals.local_tensor_of(tensor), **how)
-        spec = copy.copy(internals.spec_of(tensor))
-        spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
-        return type(tensor)(local, spec, requires_grad=False)
+    if is_dtensor(tensor):  # PyTorch's own way takes ten times as long, and loses a shard_order.
+        local, spec = (
+            empty_like(internals.local_tensor_of(tensor), **how),
+            internals.spec_of(tensor),
+        )
+        if local.dtype != tensor.dtype:
+            spec = copy.copy(spec)
+            spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+        return internals.make_dtensor(type(tensor), local, spec)
     if lists_parts(tensor):  # No load fills its padding.
         return copy_layout(tensor, torch.zeros_like(tensor, **how))
+    is_ordinary = type(tensor) in ORDINARY and tensor.layout is torch.strided
+    if is_ordinary and tensor.is_meta and tensor.is_contiguous():
+        # For the meta device, empty_like() is written in Python, and imports much on first use.
+        how = {"dtype": tensor.dtype, "device": tensor.device} | how
+        return torch.empty_strided(tensor.shape, tensor.stride(), **how)
     return torch.empty_like(tensor, **how)
 
 
@@ -53,8 +64,10 @@ def require_only_elements(tensor: Any, role: int | None = None) -> None:
 
 
 def replace_data(tensor: Any, data: Any) -> Any:
-    """Gives an object other contents, on any device. Returns an object with the old ones."""
-    if isinstance(tensor, torch.nn.Parameter):
+    """Gives an object the contents of a new one, on any device. Returns one with the old."""
+    if is_dtensor(tensor):  # What makes it a parameter is among its attributes.
+        data.requires_grad = tensor.requires_grad and isinstance(tensor, torch.nn.Parameter)
+    elif isinstance(tensor, torch.nn.Parameter):
         data = torch.nn.Parameter(data, tensor.requires_grad)
     kind, attributes = type(tensor), vars(tensor)
     torch.utils.swap_tensors(tensor, data)

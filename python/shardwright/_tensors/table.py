@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from types import MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _core
 from .._errors import FormatError, Unsupported, UsageError
@@ -15,12 +15,10 @@ from .._types import Sharded
 PLAIN, PARAMETER, FROZEN_PARAMETER, BUFFER = range(4)
 
 
-class View(NamedTuple):
-    """Where the elements of an unsharded tensor lie."""
-
-    memory: tuple[int, Sequence[int], Sequence[int]]  # Address, shape, and strides in elements.
-    dtype: str
-    gpu: int  # -1 for the host.
+# An address, a shape, and strides in elements.
+Memory = tuple[int, Sequence[int], Sequence[int]]
+# Where the elements of an unsharded tensor lie: its memory, its dtype, and its GPU or -1.
+View = tuple[Memory, str, int]
 
 
 def has_own_layout(kind: type) -> bool:
@@ -77,6 +75,9 @@ class Tensors:
         self.sharded_count = 0
         # By the identity of a handle: the handle, its tensor, and the tensor's name.
         self.held: dict[int, tuple[_core.Handle, Any, str]] = {}
+        # The classes whose objects is_tensor() has found to be PyTorch's tensors. Looking a class
+        # up here is quicker than asking again.
+        self.torch_classes: set[type] = set()
 
     def is_tensor(self, value: Any) -> bool:
         if is_instance(value, "numpy", "ndarray"):
@@ -99,16 +100,16 @@ class Tensors:
         if not isinstance(tensor, Sharded):
             return _core.whole_tensor(*self.view(tensor), role or PLAIN)
         self.sharded_count += 1
-        local = self.view(tensor.local)
-        return self.describe_boxes(tensor.global_shape, [(tensor.offset, local)], local.dtype)
+        _, dtype, _ = local = self.view(tensor.local)
+        return self.describe_boxes(tensor.global_shape, [(tensor.offset, local)], dtype)
 
     def describe_boxes(
         self, shape: Sequence[int], boxes: list[tuple[Any, View]], dtype: str, role: int = PLAIN
     ) -> _core.Handle:
         """A handle to a tensor of which this rank holds some boxes, each an offset and a view."""
-        places = [(tuple(offset), view.memory[1]) for offset, view in boxes]
+        places = [(tuple(offset), memory[1]) for offset, (memory, _, _) in boxes]
         sharding = _core.Sharding.of_boxes(self._rank, places)
-        parts = [(view.memory, view.gpu) for _, view in boxes]
+        parts = [(memory, gpu) for _, (memory, _, gpu) in boxes]
         return _core.sharded_tensor(tuple(shape), sharding, self._rank, parts, dtype, role)
 
     def view(self, tensor: Any) -> View:
@@ -126,7 +127,7 @@ class Tensors:
             tensor = tensor.astype(tensor.dtype.newbyteorder("="), order="C")
             self.describe(tensor, "a copy")  # Keeps it alive.
         strides = [stride // size for stride in tensor.strides]
-        return View((tensor.ctypes.data, tensor.shape, strides), tensor.dtype.name, -1)
+        return (tensor.ctypes.data, tensor.shape, strides), tensor.dtype.name, -1
 
     def object_of(self, handle: _core.Handle) -> Any:
         """The tensor behind a handle that this table has made."""

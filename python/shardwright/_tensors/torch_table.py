@@ -11,6 +11,7 @@ from .._ranks.groups import Call
 from .._torch_internals import is_dtensor, is_sharded_tensor
 from . import layouts
 from .pytorch import (
+    ORDINARY,
     dtype_named,
     empty_like,
     replace_data,
@@ -23,7 +24,7 @@ _DTYPE_NAMES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_PARAMETER = torch.nn.Parameter
 # Attributes with which an ordinary tensor says that it is only a part, to DCP or to DeepSpeed.
 _MARKS_OF_A_PART = frozenset({"global_shape", "ds_numel"})
 
@@ -37,6 +38,8 @@ class TorchTensors(Tensors):
         self._viewed: list[Any] = []
         # By a DTensor's mesh and placements, which most of a model's tensors share.
         self._shardings: dict[Any, _core.Sharding | None] = {}
+        # The last key and its sharding. Comparing placements is quicker than hashing them.
+        self._last: tuple[Any, _core.Sharding | None] = None, None
         # By a tensor's id and address. The engine knows sharded tensors as tied only if they are
         # one handle.
         self._sharded: dict[tuple[int, int], _core.Handle] = {}
@@ -44,14 +47,17 @@ class TorchTensors(Tensors):
         self._new: set[int] = set()
 
     def is_tensor(self, value: Any) -> bool:
+        if issubclass(type(value), torch.Tensor):
+            self.torch_classes.add(type(value))
+            return True
         return isinstance(value, torch.Tensor) or super().is_tensor(value)
 
     def view(self, tensor: Any) -> View:
-        if type(tensor) not in _ORDINARY:
+        if type(tensor) not in ORDINARY:
             if not isinstance(tensor, torch.Tensor):
                 return super().view(tensor)
             tensor = _plain(tensor)
-        if not (tensor.is_cpu or tensor.is_cuda):
+        if not ((is_on_host := tensor.is_cpu) or tensor.is_cuda):
             advice = "; pass its module to have it materialised" if tensor.is_meta else ""
             raise Unsupported(f"is on the {tensor.device.type} device{advice * self.is_target}")
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -65,31 +71,33 @@ class TorchTensors(Tensors):
             raise Unsupported("has had its storage freed")
         self._viewed.append(tensor)
         memory = address, tensor.shape, tensor.stride()
-        return View(memory, _DTYPE_NAMES[tensor.dtype], tensor.get_device())
+        return memory, _DTYPE_NAMES[tensor.dtype], -1 if is_on_host else tensor.get_device()
 
     def _describe(self, tensor: Any, role: int | None) -> _core.Handle:
-        if not isinstance(tensor, torch.Tensor):
+        kind = type(tensor)
+        if kind not in self.torch_classes and not isinstance(tensor, torch.Tensor):
             return super()._describe(tensor, role)
-        attributes = vars(tensor)
-        if role is None and (
-            type(tensor) is torch.nn.Parameter or internals.PARAMETER_MARK in attributes
-        ):
+        attributes = tensor.__dict__
+        if role is None and (kind is _PARAMETER or internals.PARAMETER_MARK in attributes):
             role = PARAMETER if tensor.requires_grad else FROZEN_PARAMETER
         role = role or PLAIN
-        if type(tensor) in _ORDINARY and _MARKS_OF_A_PART.isdisjoint(attributes):
+        if kind in ORDINARY and _MARKS_OF_A_PART.isdisjoint(attributes):
             return _core.whole_tensor(*self.view(tensor), role)
         if is_dtensor(tensor):
             local = self.view(internals.local_tensor_of(tensor))
-            if (key := (id(tensor), local.memory[0])) not in self._sharded:
-                self._sharded[key] = self._describe_dtensor(internals.spec_of(tensor), local, role)
-        elif is_sharded_tensor(tensor):
+            if (handle := self._sharded.get(key := (id(tensor), local[0][0]))) is None:
+                handle = self._describe_dtensor(internals.spec_of(tensor), local, role)
+                self._sharded[key] = handle
+            self.sharded_count += 1
+            return handle
+        if is_sharded_tensor(tensor):
             if (key := (id(tensor), 0)) not in self._sharded:
                 self._sharded[key] = self._describe_shards(tensor, role)
         elif layouts.lists_parts(tensor):
-            local = self.view(tensor)
-            if (key := (id(tensor), local.memory[0])) not in self._sharded:
+            (address, _, _), dtype, _ = local = self.view(tensor)
+            if (key := (id(tensor), address)) not in self._sharded:
                 shape, boxes = tensor.global_shape, _boxes_of(layouts.listed_parts(tensor), local)
-                self._sharded[key] = self.describe_boxes(shape, boxes, local.dtype, role)
+                self._sharded[key] = self.describe_boxes(shape, boxes, dtype, role)
         else:
             view = self.view(tensor)
             if not hasattr(tensor, "trigger_wait"):
@@ -104,14 +112,16 @@ class TorchTensors(Tensors):
         return self.describe_boxes(tensor.metadata().size, boxes, dtype, role)
 
     def _describe_dtensor(self, spec: Any, local: View, role: int) -> _core.Handle:
+        memory, dtype, gpu = local
         key = id(spec.mesh), spec.placements, getattr(spec, "shard_order", None)
-        if key not in self._shardings:
-            self._shardings[key] = self._regular_sharding(spec)
-        if sharding := self._shardings[key]:
-            parts = [(local.memory, local.gpu)]
-            return _core.sharded_tensor(spec.shape, sharding, self._rank, parts, local.dtype, role)
-        boxes = _boxes_of(layouts.dtensor_parts(spec, local.memory[1]), local)
-        return self.describe_boxes(spec.shape, boxes, local.dtype, role)
+        if key != self._last[0]:
+            if key not in self._shardings:
+                self._shardings[key] = self._regular_sharding(spec)
+            self._last = key, self._shardings[key]
+        if (sharding := self._last[1]) is not None:
+            return _core.one_shard(spec.shape, sharding, self._rank, memory, dtype, gpu, role)
+        boxes = _boxes_of(layouts.dtensor_parts(spec, memory[1]), local)
+        return self.describe_boxes(spec.shape, boxes, dtype, role)
 
     def _regular_sharding(self, spec: Any) -> _core.Sharding | None:
         """A DTensor's sharding as a mesh with placements, or None if it takes a list of boxes."""
@@ -124,9 +134,26 @@ class TorchTensors(Tensors):
         return _core.Sharding.of_mesh(spec.mesh.shape, ranks, dims)
 
     def allocate(self, shape: tuple[int, ...], dtype: str, like: Any) -> _core.Handle:
+        if like is not None and (twin := self._allocate_twin(shape, dtype, like)):
+            return twin
         handle = super().allocate(shape, dtype, like)
         if like is None:
             self._new.add(handle.identity)
+        return handle
+
+    def _allocate_twin(self, shape: Any, dtype: str, like: _core.Handle) -> _core.Handle | None:
+        """The quick way for a DTensor that differs from `like` only in its address."""
+        model = self.object_of(like)
+        if not is_dtensor(model) or (shape, dtype) != (like.shape, like.dtype):
+            return None
+        own = internals.local_tensor_of(model)
+        if type(own) is not torch.Tensor or not own.is_contiguous():
+            return None
+        local = torch.empty_like(own)
+        if (handle := like.at_address(local.data_ptr())) is None:
+            return None
+        tensor = internals.make_dtensor(type(model), local, internals.spec_of(model))
+        self.held[handle.identity] = handle, tensor, "a new tensor"
         return handle
 
     def _empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
@@ -186,11 +213,11 @@ def _plain(tensor: Any) -> Any:
 
 def _boxes_of(parts: list[layouts.Part], local: View) -> list[tuple[list[int], View]]:
     """For each part, its offset in the whole tensor and a view of it within `local`."""
-    address, _, strides = local.memory
-    size = dtype_named(local.dtype).itemsize
-    boxes = []
+    (address, _, strides), dtype, gpu = local
+    size = dtype_named(dtype).itemsize
+    boxes: list[tuple[list[int], View]] = []
     for part in parts:
         skipped = sum(at * stride for at, stride in zip(part.local_offset, strides, strict=True))
         memory = address + skipped * size, part.shape, strides
-        boxes.append((part.offset, local._replace(memory=memory)))
+        boxes.append((part.offset, (memory, dtype, gpu)))
     return boxes
