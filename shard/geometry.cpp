@@ -95,21 +95,25 @@ std::int64_t numel(const Shape& shape) {
 
 bool Box::empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
 
-std::optional<Box> intersect(const Box& a, const Box& b) {
+bool do_meet(const Box& a, const Box& b) {
   if (a.shape.size() != b.shape.size()) {
     fail<UsageError>("boxes {} and {} differ in dimensions", to_string(a), to_string(b));
   }
-  const auto begin = [&](std::size_t d) { return std::max(a.offset[d], b.offset[d]); };
-  const auto end = [&](std::size_t d) {
-    return std::min(a.offset[d] + a.shape[d], b.offset[d] + b.shape[d]);
-  };
   for (std::size_t d = 0; d < a.shape.size(); ++d) {
-    if (end(d) <= begin(d)) return std::nullopt;
+    if (std::min(a.offset[d] + a.shape[d], b.offset[d] + b.shape[d]) <=
+        std::max(a.offset[d], b.offset[d]))
+      return false;
   }
+  return true;
+}
+
+std::optional<Box> intersect(const Box& a, const Box& b) {
+  if (!do_meet(a, b)) return std::nullopt;
   Box common = a;
   for (std::size_t d = 0; d < a.shape.size(); ++d) {
-    common.offset[d] = begin(d);
-    common.shape[d] = end(d) - begin(d);
+    common.offset[d] = std::max(a.offset[d], b.offset[d]);
+    common.shape[d] =
+        std::min(a.offset[d] + a.shape[d], b.offset[d] + b.shape[d]) - common.offset[d];
   }
   return common;
 }

@@ -25,6 +25,8 @@ Box relative_to(const Box& box, const Box& outer);
 
 /// Whether `box` has the dimensions of `shape` and lies inside it.
 bool fits(const Box& box, const Shape& shape);
+/// Whether two boxes share an element.
+bool do_meet(const Box& a, const Box& b);
 
 /// Elements `begin` to `end` of `box`, counted in row-major order, as a few boxes in that order.
 std::vector<Box> boxes_of_range(const Box& box, std::int64_t begin, std::int64_t end);

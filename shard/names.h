@@ -23,10 +23,10 @@ inline std::vector<std::string_view> components_of(std::string_view name) {
 
 /// "a" and "b" give "a.b"; an empty prefix gives "b".
 inline std::string join_name(std::string_view prefix, std::string_view rest) {
-  std::string name;
-  name.reserve(prefix.size() + 1 + rest.size());
-  if (!prefix.empty()) name.append(prefix) += '.';
-  name += rest;
+  if (prefix.empty()) return std::string(rest);
+  std::string name(prefix.size() + 1 + rest.size(), '.');
+  prefix.copy(name.data(), prefix.size());
+  rest.copy(name.data() + prefix.size() + 1, rest.size());
   return name;
 }
 

@@ -110,6 +110,8 @@ class ByteSource {
   virtual ~ByteSource() = default;
   /// Fills `out` from `offset`, or throws.
   virtual void read(std::int64_t offset, std::span<std::byte> out) const = 0;
+  /// Whether a read is only a copy, so that asking again costs next to nothing.
+  virtual bool is_in_memory() const { return false; }
 
   using Request = std::pair<std::int64_t, std::span<std::byte>>;
   /// read() for each, at the same time where that is faster.
@@ -131,7 +133,10 @@ class Frame {
   /// For the rank that is to read it; decode_frame() is the reverse.
   virtual void encode(BinaryWriter& out) const = 0;
   /// A small frame is fetched whole, header and payload in one request.
-  bool is_small() const { return !is_encoded && size <= std::int64_t{128} << 10; }
+  static bool is_small(std::int64_t size, bool is_encoded) {
+    return !is_encoded && size <= std::int64_t{128} << 10;
+  }
+  bool is_small() const { return is_small(size, is_encoded); }
 
   const std::int64_t offset;
   const std::int64_t size;
@@ -164,6 +169,7 @@ class Conversion {
   /// Whether some value could lose more than a cast allows, so that each must be looked at.
   bool needs_checking() const;
   bool is_identity() const { return count_ == 1 && ops == ElementOps{}; }
+  friend bool operator==(const Conversion&, const Conversion&) = default;
 
   ElementOps ops;
 

@@ -38,7 +38,7 @@ class Cutter {
       // Rows that become columns are best cut between the target's cache lines.
       if (piece.axes.size() > 1 && outer.target_stride < kLine && step > kLine)
         step -= step % kLine;
-      emit_rows(piece, 0, outer.extent, step);
+      step >= outer.extent ? emit(std::move(piece)) : emit_rows(piece, 0, outer.extent, step);
     }
   }
 
@@ -64,8 +64,9 @@ class Cutter {
     const std::int64_t element = stored_size(piece);
     const std::int64_t block = checksum.block_size;
     const std::int64_t start = piece.offset - checksum.begin;
-    if (checksum.kind != Checksum::Kind::blocks || piece.axes.size() != 1 ||
-        piece.axes[0].source_stride != element || block % element != 0 || start % element != 0) {
+    if (!limits_.avoids_staging || checksum.kind != Checksum::Kind::blocks ||
+        piece.axes.size() != 1 || piece.axes[0].source_stride != element || block % element != 0 ||
+        start % element != 0) {
       return false;
     }
     const std::int64_t count = piece.axes[0].extent;
@@ -129,31 +130,77 @@ bool stands_alone(const ReadPart& part) {
   return part.end - part.begin >= kStandaloneSize && part.is_verbatim();
 }
 
-void merge_into_reads(std::vector<ReadPart>& parts, const PlanLimits& limits, Plan& plan) {
-  // Files in the order of first use, so that a plan does not depend on addresses.
-  std::unordered_map<const SourceFile*, std::size_t> file_order;
-  std::vector<std::tuple<std::size_t, std::int64_t, std::size_t>> order;
-  order.reserve(parts.size());
-  for (const ReadPart& part : parts) {
-    const auto file = file_order.try_emplace(part.piece.source.file.get(), file_order.size());
-    order.emplace_back(file.first->second, part.begin, order.size());
-  }
-  std::sort(order.begin(), order.end());
+// Bytes `begin` to `end` of a file hold a piece. Parts of pieces whose stretches do not overlap
+// come in the order of those stretches, however they are cut and widened.
+struct Stretch {
+  std::uint32_t file;
+  std::uint32_t piece;
+  std::int64_t begin;
+  std::int64_t end;
+};
 
-  for (const auto& place : order) {
-    ReadPart& part = parts[std::get<2>(place)];
-    const Read* last = plan.reads.empty() ? nullptr : &plan.reads.back();
-    const bool joins = last != nullptr && &last->file() == part.piece.source.file.get() &&
-                       part.begin - last->end <= limits.merge_gap &&
-                       part.end - last->begin <= limits.read_size &&
-                       (part.begin < last->end || !limits.avoids_staging ||
-                        (!stands_alone(part) && !stands_alone(last->parts.front())));
-    if (!joins) plan.reads.push_back({part.begin, part.end, {}});
-    Read& read = plan.reads.back();
-    read.end = std::max(read.end, part.end);
-    read.parts.push_back(std::move(part));
-  }
+std::pair<std::int64_t, std::int64_t> bytes_around(const Piece& piece) {
+  if (const Frame* frame = piece.source.frame.get())
+    return {frame->offset, frame->offset + frame->size};
+  const Checksum& checksum = piece.source.checksum;
+  if (checksum.kind == Checksum::Kind::whole) return {checksum.begin, checksum.end};
+  return {piece.offset, piece.offset + source_span(piece.axes, stored_size(piece))};
 }
+
+// Of the pieces that come from files. Those are in the order of first use, so that a plan does not
+// depend on addresses.
+std::vector<Stretch> stretches_in_order(const std::vector<Piece>& pieces) {
+  std::unordered_map<const SourceFile*, std::uint32_t> files;
+  std::vector<Stretch> stretches;
+  stretches.reserve(pieces.size());
+  for (std::uint32_t i = 0; i < pieces.size(); ++i) {
+    if (!pieces[i].source.file) continue;
+    const auto file = files.try_emplace(pieces[i].source.file.get(), files.size()).first;
+    const auto [begin, end] = bytes_around(pieces[i]);
+    stretches.push_back({file->second, i, begin, end});
+  }
+  const auto place = [](const Stretch& one) { return std::tie(one.file, one.begin, one.piece); };
+  if (!std::ranges::is_sorted(stretches, {}, place)) std::ranges::sort(stretches, {}, place);
+  return stretches;
+}
+
+// Takes parts in file order, and merges those that are near into reads.
+class Merger {
+ public:
+  Merger(const PlanLimits& limits, std::vector<Read>& reads) : limits_(limits), reads_(reads) {}
+
+  void add(ReadPart&& part) {
+    if (!joins(part)) {
+      finish();
+      open_.begin = open_.end = part.begin;
+    }
+    open_.end = std::max(open_.end, part.end);
+    open_.parts.push_back(std::move(part));
+  }
+
+  // A plan may have a million parts, so no read keeps room for more than it has.
+  void finish() {
+    if (open_.parts.empty()) return;
+    reads_.push_back(
+        {open_.begin,
+         open_.end,
+         {std::move_iterator(open_.parts.begin()), std::move_iterator(open_.parts.end())}});
+    open_.parts.clear();
+  }
+
+ private:
+  bool joins(const ReadPart& part) const {
+    return !open_.parts.empty() && &open_.file() == part.piece.source.file.get() &&
+           part.begin >= open_.parts.back().begin && part.begin - open_.end <= limits_.merge_gap &&
+           part.end - open_.begin <= limits_.read_size &&
+           (part.begin < open_.end || !limits_.avoids_staging ||
+            (!stands_alone(part) && !stands_alone(open_.parts.front())));
+  }
+
+  const PlanLimits& limits_;
+  std::vector<Read>& reads_;
+  Read open_;
+};
 
 }  // namespace
 
@@ -187,24 +234,37 @@ void collect_pieces(const Entry& entry, std::string_view name, const Box& box,
 
 Plan make_plan(std::vector<Piece> pieces, const PlanLimits& limits) {
   Plan plan;
-  std::vector<ReadPart> from_files;
-  std::vector<ReadPart> from_memory;
-  from_files.reserve(pieces.size());
+  std::vector<ReadPart> parts;
+  Cutter cutter(limits, parts);
   for (Piece& piece : pieces) {
-    if (!piece.source.file) {
-      Cutter(limits, from_memory).cut(std::move(piece));
-      continue;
-    }
-    plan.bytes_needed += element_count(piece.axes) * stored_size(piece);
-    if (const Frame* frame = piece.source.frame.get()) {
-      from_files.push_back({std::move(piece), frame->offset, frame->offset + frame->size});
-    } else {
-      Cutter(limits, from_files).cut(std::move(piece));
-    }
+    if (piece.source.file) continue;
+    cutter.cut(std::move(piece));
+    for (ReadPart& part : parts) plan.copies.push_back(std::move(part.piece));
+    parts.clear();
   }
-  pieces = {};
-  merge_into_reads(from_files, limits, plan);
-  for (ReadPart& part : from_memory) plan.copies.push_back(std::move(part.piece));
+
+  Merger merger(limits, plan.reads);
+  const std::vector<Stretch> stretches = stretches_in_order(pieces);
+  for (auto next = stretches.begin(); next != stretches.end();) {
+    // Only the parts of pieces that overlap, as columns do, need sorting among themselves.
+    const Stretch first = *next;
+    for (std::int64_t end = first.begin + 1;
+         next != stretches.end() && next->file == first.file && next->begin < end; ++next) {
+      end = std::max(end, next->end);
+      Piece& piece = pieces[next->piece];
+      plan.bytes_needed += element_count(piece.axes) * stored_size(piece);
+      if (piece.source.frame) {
+        parts.push_back({std::move(piece), next->begin, next->end});
+      } else {
+        cutter.cut(std::move(piece));
+      }
+    }
+    if (!std::ranges::is_sorted(parts, {}, &ReadPart::begin))
+      std::ranges::stable_sort(parts, {}, &ReadPart::begin);
+    for (ReadPart& part : parts) merger.add(std::move(part));
+    parts.clear();
+  }
+  merger.finish();
   return plan;
 }
 

@@ -42,8 +42,8 @@ void take_chunk(Box& box, std::size_t dim, std::int64_t parts, std::int64_t part
 }
 
 // Descends the mesh from `mesh_dim`, entering only the parts of `held` that `wanted` reaches.
-void collect_overlaps(const Sharding& sharding, const Box& wanted, const Box& held,
-                      std::size_t mesh_dim, std::int64_t position, std::vector<RankBox>& found) {
+void collect_overlaps(const Sharding& sharding, const Box& wanted, Box& held, std::size_t mesh_dim,
+                      std::int64_t position, std::vector<RankBox>& found) {
   const Mesh& mesh = sharding.mesh();
   if (mesh_dim == mesh.shape().size()) {
     found.push_back({mesh.ranks()[position], held});
@@ -62,9 +62,10 @@ void collect_overlaps(const Sharding& sharding, const Box& wanted, const Box& he
   const std::int64_t begin = wanted.offset[dim] - held.offset[dim];
   const std::int64_t end = std::min(begin + wanted.shape[dim], held.shape[dim]);
   for (std::int64_t part = std::max<std::int64_t>(begin, 0) / chunk; part * chunk < end; ++part) {
-    Box inner = held;
-    take_chunk(inner, dim, parts, part);
-    collect_overlaps(sharding, wanted, inner, mesh_dim + 1, position * parts + part, found);
+    const std::pair outer(held.offset[dim], held.shape[dim]);
+    take_chunk(held, dim, parts, part);
+    collect_overlaps(sharding, wanted, held, mesh_dim + 1, position * parts + part, found);
+    std::tie(held.offset[dim], held.shape[dim]) = outer;
   }
 }
 
@@ -172,8 +173,8 @@ std::vector<RankBox> Sharding::overlapping(const Shape& shape, const Box& box) c
   std::vector<RankBox> found;
   if (!is_regular()) {
     std::copy_if(shards().begin(), shards().end(), std::back_inserter(found),
-                 [&](const RankBox& shard) { return intersect(shard.box, box).has_value(); });
-  } else if (const Box whole = Box::whole(shape); intersect(whole, box)) {
+                 [&](const RankBox& shard) { return do_meet(shard.box, box); });
+  } else if (Box whole = Box::whole(shape); do_meet(whole, box)) {
     collect_overlaps(*this, box, whole, 0, 0, found);
   }
   return found;

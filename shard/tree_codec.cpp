@@ -113,9 +113,10 @@ struct Decoder {
   Dict items(int depth) const {
     Dict dict;
     for (std::size_t left = in.count(); left > 0; --left) {
-      const Value key = value(depth + 1);
+      Value key = value(depth + 1);
       if (dict.contains(key)) in.corrupt("a dict has the key " + repr(key) + " twice");
-      dict[key] = value(depth + 1);
+      Value& place = dict[std::move(key)];
+      place = value(depth + 1);
     }
     return dict;
   }

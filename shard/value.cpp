@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <unordered_map>
 #include <utility>
 
 #include "shard/fail.h"
@@ -11,20 +10,6 @@
 
 namespace shardwright {
 namespace {
-
-// Below this many keys a scan beats a hash table.
-constexpr std::size_t kIndexedSize = 8;
-
-struct KeyHash {
-  std::size_t operator()(const Value* key) const {
-    if (const auto* text = key->get_if<std::string>()) return std::hash<std::string>()(*text);
-    return std::hash<std::string>()(repr(*key));
-  }
-};
-
-struct KeyEqual {
-  bool operator()(const Value* a, const Value* b) const { return *a == *b; }
-};
 
 template <class T>
 bool same(const T& a, const T& b) {
@@ -50,94 +35,6 @@ bool same(const StoredTensor& a, const StoredTensor& b) { return a.entry() == b.
 bool same(const PerRank& a, const PerRank& b) { return a.value() == b.value(); }
 
 }  // namespace
-
-struct Dict::Index : std::unordered_map<const Value*, const_iterator, KeyHash, KeyEqual> {};
-
-Dict::Dict() = default;
-Dict::Dict(Dict&& other) noexcept = default;
-Dict::~Dict() = default;
-
-Dict::Dict(std::initializer_list<DictItem> items) {
-  for (const DictItem& item : items) (*this)[item.key] = item.value;
-}
-
-Dict::Dict(const Dict& other) : kind_(other.kind_) {
-  for (const DictItem& item : other) (*this)[item.key] = item.value;
-  if (other.attributes_) attributes_ = std::make_unique<Dict>(*other.attributes_);
-}
-
-Dict& Dict::operator=(Dict other) noexcept {
-  items_.swap(other.items_);
-  index_.swap(other.index_);
-  attributes_.swap(other.attributes_);
-  kind_ = other.kind_;
-  return *this;
-}
-
-Dict::const_iterator Dict::locate(const Value& key) const {
-  if (!index_) {
-    return std::find_if(begin(), end(), [&](const DictItem& item) { return item.key == key; });
-  }
-  const auto found = index_->find(&key);
-  return found == index_->end() ? end() : found->second;
-}
-
-Value& Dict::operator[](const Value& key) {
-  if (Value* found = find(key)) return *found;
-  items_.emplace_back().key = key;
-  if (index_) {
-    index_->emplace(&items_.back().key, std::prev(end()));
-  } else if (size() > kIndexedSize) {
-    index_ = std::make_unique<Index>();
-    for (auto item = begin(); item != end(); ++item) index_->emplace(&item->key, item);
-  }
-  return items_.back().value;
-}
-
-const Value* Dict::find(const Value& key) const {
-  const auto found = locate(key);
-  return found == end() ? nullptr : &found->value;
-}
-
-const Value& Dict::at(const Value& key) const {
-  const Value* found = find(key);
-  if (found == nullptr) fail<UsageError>("the dict has no key {}", repr(key));
-  return *found;
-}
-
-Value* Dict::find(const Value& key) { return const_cast<Value*>(std::as_const(*this).find(key)); }
-Value& Dict::at(const Value& key) { return const_cast<Value&>(std::as_const(*this).at(key)); }
-
-bool Dict::erase(const Value& key) {
-  const auto found = locate(key);
-  if (found == end()) return false;
-  if (index_) index_->erase(&found->key);
-  items_.erase(found);
-  return true;
-}
-
-Value Dict::pop(const Value& key) {
-  Value value = std::move(at(key));
-  erase(key);
-  return value;
-}
-
-std::size_t Dict::size() const { return items_.size(); }
-bool Dict::empty() const { return items_.empty(); }
-Dict::iterator Dict::begin() { return items_.begin(); }
-Dict::iterator Dict::end() { return items_.end(); }
-Dict::const_iterator Dict::begin() const { return items_.begin(); }
-Dict::const_iterator Dict::end() const { return items_.end(); }
-
-Dict& Dict::attributes() {
-  if (!attributes_) attributes_ = std::make_unique<Dict>();
-  return *attributes_;
-}
-
-const Dict& Dict::attributes() const {
-  static const Dict none;
-  return attributes_ ? *attributes_ : none;
-}
 
 PerRank::PerRank(Value value) { value_.push_back(std::move(value)); }
 Value& PerRank::value() { return value_.at(0); }

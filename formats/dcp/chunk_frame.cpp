@@ -1,8 +1,11 @@
 #include "formats/dcp/chunk_frame.h"
 
+#include <deque>
+
 #include "formats/common/codec/decoder.h"
 #include "formats/common/malformed.h"
 #include "formats/dcp/dcp.h"
+#include "formats/dcp/wrapping.h"
 #include "shard/geometry.h"
 
 namespace shardwright::dcp {
@@ -10,6 +13,7 @@ namespace {
 
 // Room for the zip around a tensor.
 constexpr std::int64_t kLargestWrapping = 1 << 20;
+constexpr std::size_t kMostWrappings = 16;
 
 }  // namespace
 
@@ -26,7 +30,23 @@ StoredView ChunkFrame::locate(const torch_save::Container& container) const {
   return torch_save::locate(*tensor, storage);
 }
 
+// There may be a million of these, in a few kinds.
+StoredView ChunkFrame::resolve_small(const ByteSource& bytes) const {
+  thread_local std::deque<Wrapping> known;
+  for (const Wrapping& wrapping : known) {
+    if (auto view = wrapping.resolve(*this, dtype_, bytes)) return *std::move(view);
+  }
+  const torch_save::ZipContainer container(bytes, offset, size);
+  StoredView view = locate(container);
+  if (auto wrapping = Wrapping::of(*this, dtype_, bytes, container, view)) {
+    if (known.size() == kMostWrappings) known.pop_back();
+    known.push_front(*std::move(wrapping));
+  }
+  return view;
+}
+
 StoredView ChunkFrame::resolve(const ByteSource& bytes, const SourceFile& file) const try {
+  if (is_small() && bytes.is_in_memory()) return resolve_small(bytes);
   if (!is_encoded) return locate(torch_save::ZipContainer(bytes, offset, size));
   // PyTorch copies a view out of a larger storage before it saves it.
   const std::int64_t payload = std::min(numel(shape) * size_of(dtype_), std::int64_t{1} << 62);

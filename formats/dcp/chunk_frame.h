@@ -19,6 +19,7 @@ class ChunkFrame final : public Frame {
 
  private:
   StoredView locate(const torch_save::Container& container) const;
+  StoredView resolve_small(const ByteSource& bytes) const;
 
   DType dtype_;
 };

@@ -2,17 +2,19 @@
 
 #include <algorithm>
 #include <limits>
-#include <tuple>
-#include <unordered_map>
+#include <map>
+#include <utility>
 
 #include "formats/common/annex/annex.h"
 #include "formats/common/malformed.h"
 #include "formats/common/pickle/tree_builder.h"
 #include "formats/common/ranks/rank_part.h"
-#include "formats/dcp/chunk_frame.h"
+#include "formats/dcp/chunked_tensor.h"
 #include "formats/store/store.h"
 #include "formats/torch/tensor_record.h"
 #include "shard/geometry.h"
+#include "shard/hash_index.h"
+#include "shard/huge_pages.h"
 #include "shard/limits.h"
 #include "shard/views.h"
 
@@ -32,7 +34,9 @@ struct Stored {
   std::span<const Ref> corner;  // The chunk's offset in its tensor.
   ItemRange range;
   Ref transform = pickle::kAbsent;  // One that cannot be undone.
+  std::size_t previous = 0;         // The entry before it for the same item, or kNoEntry.
 };
+constexpr std::size_t kNoEntry = SIZE_MAX;
 
 class MetadataParser {
  public:
@@ -54,15 +58,16 @@ class MetadataParser {
     result_.annex = pickle::bytes_at(graph_, field(graph_.root(), kAnnexName));
     read_storage(dict_field("storage_data"));
     require_disjoint_ranges();
-    std::sort(stored_.begin(), stored_.end(), [&](const Stored& a, const Stored& b) {
-      return a.item != b.item ? a.item < b.item : precedes(a.corner, b.corner);
-    });
-    auto first = stored_.begin();
+    files_ = std::make_shared<const DataFiles>(result_.files);
+    std::vector<Stored> own;
     for (std::size_t i = 0; i < result_.items.size(); ++i) {
-      const auto last =
-          std::find_if(first, stored_.end(), [&](const Stored& other) { return other.item != i; });
-      describe(result_.items[i], described[2 * i + 1], {first, last});
-      first = last;
+      own.clear();
+      for (std::size_t at = last_stored_[i]; at != kNoEntry; at = stored_[at].previous)
+        own.push_back(stored_[at]);
+      std::ranges::reverse(own);
+      std::ranges::sort(
+          own, [&](const Stored& a, const Stored& b) { return precedes(a.corner, b.corner); });
+      describe(result_.items[i], described[2 * i + 1], own);
     }
     restore_flattened_shapes();
     if (result_.annex.empty()) restore_order();
@@ -101,10 +106,10 @@ class MetadataParser {
 
   void list_items(std::span<const Ref> described) {
     result_.items.reserve(described.size() / 2);
-    item_numbers_.reserve(described.size() / 2);
+    item_numbers_ = NameIndex(described.size() / 2);
     for (std::size_t i = 0; i < described.size(); i += 2) {
       const std::string_view key = name(described[i]);
-      if (!item_numbers_.emplace(key, i / 2).second) {
+      if (!item_numbers_.add(key).second) {
         fail<Malformed>("corrupt: lists {} twice", quote(key));
       }
       result_.items.push_back({key, {key}});
@@ -118,9 +123,10 @@ class MetadataParser {
     if (graph_.kind(paths) != Kind::dict) return;
     const std::span<const Ref> items = graph_.items(paths);
     for (std::size_t i = 0; i < items.size(); i += 2) {
-      const auto found = item_numbers_.find(graph_.text(items[i]).substr(0, kLongestKey + 1));
-      if (found == item_numbers_.end()) continue;
-      Item& item = result_.items[found->second];
+      const auto found =
+          item_numbers_.find(graph_.text(items[i]).substr(0, kLongestKey + 1), i / 2);
+      if (!found) continue;
+      Item& item = result_.items[*found];
       item.place = i;
       std::vector<PathStep> path = parse_path(graph_.items(items[i + 1]), item.key);
       if (!path.empty()) item.path = std::move(path);
@@ -156,20 +162,23 @@ class MetadataParser {
   }
 
   std::size_t file_number(std::string_view relative_path) {
-    const auto [found, is_new] = file_numbers_.try_emplace(relative_path, result_.files.size());
+    if (!result_.files.empty() && file_numbers_.names()[last_file_] == relative_path)
+      return last_file_;
+    const auto [found, is_new] = file_numbers_.add(relative_path);
     if (is_new) {
       result_.files.push_back(
           std::make_shared<SourceFile>(SourceFile{path_inside(directory_, relative_path, path_)}));
     }
-    return found->second;
+    return last_file_ = found;
   }
 
   void read_storage(std::span<const Ref> entries) {
-    stored_.reserve(entries.size() / 2);
+    reserve_large(stored_, entries.size() / 2);
+    last_stored_.assign(result_.items.size(), kNoEntry);
     for (std::size_t i = 0; i < entries.size(); i += 2) {
       const std::string_view key = name(field(entries[i], "fqn"));
-      const auto item = item_numbers_.find(key);
-      if (item == item_numbers_.end()) continue;  // Tools drop a key by deleting its description.
+      const auto item = item_numbers_.find(key, stored_.empty() ? 0 : stored_.back().item + 1);
+      if (!item) continue;  // Tools drop a key by deleting its description.
       const Ref info = entries[i + 1];
       const std::int64_t offset = graph_.integer(field(info, "offset")).value_or(-1);
       const std::int64_t size = graph_.integer(field(info, "length")).value_or(-1);
@@ -177,7 +186,8 @@ class MetadataParser {
         fail<Malformed>("corrupt: {} has no valid place in a data file", quote(key));
       }
       Stored& stored = stored_.emplace_back();
-      stored.item = item->second;
+      stored.item = *item;
+      stored.previous = std::exchange(last_stored_[*item], stored_.size() - 1);
       stored.range = {file_number(name(field(info, "relative_path"))), offset, size};
       const Ref transforms = field(info, "transform_descriptors");
       stored.range.is_zstd = graph_.text(graph_.item(transforms, 0)) == "stream.zstd/1";
@@ -191,20 +201,21 @@ class MetadataParser {
 
   // The metadata has no checksum. A damaged offset or file name that points at another chunk of
   // the same shape would pass every later check, but not this one.
-  void require_disjoint_ranges() {
-    const auto earlier = [](const Stored& a, const Stored& b) {
-      return std::tie(a.range.file, a.range.offset) < std::tie(b.range.file, b.range.offset);
+  void require_disjoint_ranges() const {
+    std::vector<const Stored*> in_order;
+    in_order.reserve(stored_.size());
+    for (const Stored& stored : stored_) in_order.push_back(&stored);
+    const auto place = [](const Stored* one) {
+      return std::pair(one->range.file, one->range.offset);
     };
-    if (!std::is_sorted(stored_.begin(), stored_.end(), earlier)) {
-      std::sort(stored_.begin(), stored_.end(), earlier);
-    }
-    for (std::size_t i = 1; i < stored_.size(); ++i) {
-      const ItemRange& before = stored_[i - 1].range;
-      const ItemRange& range = stored_[i].range;
+    if (!std::ranges::is_sorted(in_order, {}, place)) std::ranges::sort(in_order, {}, place);
+    for (std::size_t i = 1; i < in_order.size(); ++i) {
+      const ItemRange& before = in_order[i - 1]->range;
+      const ItemRange& range = in_order[i]->range;
       if (before.file == range.file && before.offset + before.size > range.offset) {
         fail<Malformed>("corrupt: {} and {} both claim byte {} of {}",
-                        quote(result_.items[stored_[i - 1].item].key),
-                        quote(result_.items[stored_[i].item].key), range.offset,
+                        quote(result_.items[in_order[i - 1]->item].key),
+                        quote(result_.items[in_order[i]->item].key), range.offset,
                         printable(result_.files[range.file]->path));
       }
     }
@@ -216,11 +227,11 @@ class MetadataParser {
     for (std::size_t i = 0; i + 1 < notes.size(); i += 2) {
       const Ref original = graph_.find(notes[i + 1], "nd_reformulated_orig_global_shape");
       const auto item = item_numbers_.find(graph_.text(notes[i]).substr(0, kLongestKey + 1));
-      if (original == pickle::kAbsent || item == item_numbers_.end()) continue;
-      EntryPtr& tensor = result_.items[item->second].tensor;
+      if (original == pickle::kAbsent || !item) continue;
+      EntryPtr& tensor = result_.items[*item].tensor;
       const Shape shape = torch_save::parse_indices(graph_, original, "a tensor's shape");
       if (!tensor || tensor->shape.size() != shape.size() + 1)
-        fail<Malformed>("corrupt: mcore_data does not fit {}", quote(item->first));
+        fail<Malformed>("corrupt: mcore_data does not fit {}", quote(result_.items[*item].key));
       Shape by_shard(tensor->shape.begin(), tensor->shape.end() - 1);
       std::vector<std::size_t> order;
       for (std::size_t d = 0; d < shape.size(); ++d) {
@@ -230,7 +241,7 @@ class MetadataParser {
       try {
         tensor = views::reshape(views::permute(views::reshape(tensor, by_shard), order), shape);
       } catch (const UsageError& error) {
-        fail<Malformed>("corrupt: mcore_data does not fit {}: {}", quote(item->first),
+        fail<Malformed>("corrupt: mcore_data does not fit {}: {}", quote(result_.items[*item].key),
                         error.what());
       }
     }
@@ -282,35 +293,68 @@ class MetadataParser {
     const std::span<const Ref> listed = graph_.items(field(description, "chunks"));
     if (listed.size() > chunks_left_) fail<Malformed>("corrupt: tensors share their chunks");
     chunks_left_ -= listed.size();
-    std::vector<Chunk> chunks;
-    chunks.reserve(std::min(listed.size(), stored.size()));
+    const std::shared_ptr<const Chunking>& chunking = chunking_of(dtype, shape, listed);
+    ranges_.clear();
+    for (const Chunk& chunk : chunking->chunks) {
+      const auto order_of = [&](const Stored& one) {
+        return std::lexicographical_compare_three_way(
+            one.corner.begin(), one.corner.end(), chunk.box.offset.begin(), chunk.box.offset.end(),
+            [&](Ref index, std::int64_t wanted) {
+              return graph_.integer(index).value_or(-1) <=> wanted;
+            });
+      };
+      const auto found = std::ranges::partition_point(
+          stored, [&](const Stored& one) { return std::is_lt(order_of(one)); });
+      if (found == stored.end() || std::is_neq(order_of(*found)))
+        return refuse("a tensor whose chunk " + to_string(chunk.box) + " is in no data file");
+      if (found->transform != pickle::kAbsent) return refuse(describe_transform(*found));
+      ranges_.push_back(found->range);
+    }
+    if (is_of_rank_) {
+      return std::make_shared<RankPart>(dtype, std::move(shape), Role::plain,
+                                        located_chunks(*chunking, *files_, ranges_), path_);
+    }
+    if (chunking->fault) {
+      return make_defective_entry(dtype, std::move(shape),
+                                  fmt::format("{}: {}", printable(path_), *chunking->fault));
+    }
+    return make_chunked_tensor(chunking, files_, ranges_);
+  }
+
+  const std::shared_ptr<const Chunking>& chunking_of(DType dtype, const Shape& shape,
+                                                     std::span<const Ref> listed) {
+    // All the numbers in a row. What is no index fails in parse_chunking(), and is never kept.
+    numbers_.assign({static_cast<std::int64_t>(dtype), std::ssize(shape)});
+    numbers_.insert(numbers_.end(), shape.begin(), shape.end());
     for (const Ref listing : listed) {
-      const Ref offsets = field(listing, "offsets");
-      Box box{torch_save::parse_indices(graph_, offsets, "a chunk's offset"),
+      for (const std::string_view part : {"offsets", "sizes"}) {
+        const std::span<const Ref> indices = torch_save::index_items(graph_, field(listing, part));
+        numbers_.push_back(std::ssize(indices));
+        for (const Ref index : indices) numbers_.push_back(graph_.integer(index).value_or(-1));
+      }
+    }
+    std::shared_ptr<const Chunking>& known = chunkings_[numbers_];
+    if (!known) known = std::make_shared<Chunking>(parse_chunking(dtype, shape, listed));
+    return known;
+  }
+
+  Chunking parse_chunking(DType dtype, const Shape& shape, std::span<const Ref> listed) const {
+    Chunking chunking{dtype, shape};
+    std::vector<Box> boxes;
+    for (const Ref listing : listed) {
+      Box box{torch_save::parse_indices(graph_, field(listing, "offsets"), "a chunk's offset"),
               torch_save::parse_indices(graph_, field(listing, "sizes"), "a chunk's shape")};
       if (box.empty()) continue;
       if (!fits(box, shape)) {
         fail<Malformed>("corrupt: a chunk of shape {} at {} lies outside the shape {}",
                         to_string(box.shape), to_string(box.offset), to_string(shape));
       }
-      const std::span<const Ref> corner = torch_save::index_items(graph_, offsets);
-      const auto found =
-          std::partition_point(stored.begin(), stored.end(),
-                               [&](const Stored& other) { return precedes(other.corner, corner); });
-      if (found == stored.end() || precedes(corner, found->corner)) {
-        return refuse("a tensor whose chunk " + to_string(box) + " is in no data file");
-      }
-      if (found->transform != pickle::kAbsent) return refuse(describe_transform(*found));
-      StoredView view{.source = Source{}, .strides = row_major_strides(box.shape, size_of(dtype))};
-      view.source.file = result_.files[found->range.file];
-      view.source.frame = std::make_shared<ChunkFrame>(found->range.offset, found->range.size,
-                                                       dtype, box.shape, found->range.is_zstd);
-      chunks.push_back({std::move(box), std::move(view)});
+      chunking.chunks.push_back(
+          {box, {.source = Source{}, .strides = row_major_strides(box.shape, size_of(dtype))}});
+      boxes.push_back(std::move(box));
     }
-    if (is_of_rank_)
-      return std::make_shared<RankPart>(dtype, std::move(shape), Role::plain, std::move(chunks),
-                                        path_);
-    return make_chunked_entry(dtype, std::move(shape), std::move(chunks), path_);
+    if (!is_of_rank_) chunking.fault = find_coverage_fault(shape, boxes);
+    return chunking;
   }
 
   const Graph& graph_;
@@ -319,9 +363,17 @@ class MetadataParser {
   bool is_of_rank_;
   std::size_t chunks_left_;
   Metadata result_;
-  std::unordered_map<std::string_view, std::size_t> item_numbers_;
-  std::unordered_map<std::string_view, std::size_t> file_numbers_;
+  NameIndex item_numbers_;
+  NameIndex file_numbers_;
+  std::size_t last_file_ = 0;
+  std::shared_ptr<const DataFiles> files_;
   std::vector<Stored> stored_;
+  // For each item, its last entry in `stored_`.
+  std::vector<std::size_t> last_stored_;
+  std::map<std::vector<std::int64_t>, std::shared_ptr<const Chunking>> chunkings_;
+  // Of the present tensor. They are members so that their memory is reused.
+  std::vector<std::int64_t> numbers_;
+  std::vector<ItemRange> ranges_;
 };
 
 }  // namespace

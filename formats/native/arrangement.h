@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include <shardwright/sharding.h>
@@ -23,10 +25,24 @@ struct ShardBox {
   Box box;
 };
 
+/// Where a shard has a box of a tensor.
+struct Place {
+  std::uint32_t tensor = 0;
+  std::uint32_t ordinal = 0;
+  std::int64_t offset = 0;  ///< In bytes, inside the shard's dataset of the tensor's dtype.
+};
+
+struct ShardPlaces {
+  /// Ordered by tensor and ordinal.
+  std::vector<Place> places;
+  /// The bytes of each dataset.
+  std::map<DType, std::int64_t> sizes;
+};
+
 struct PlacedBox {
   std::size_t tensor = 0;
   ShardBox part;
-  std::int64_t offset = 0;  ///< In bytes, inside the shard's dataset of the tensor's dtype.
+  std::int64_t offset = 0;  ///< As in Place.
 };
 
 /// Works out where every box lies from the shapes and shardings alone. Writer and reader share it,
@@ -43,7 +59,9 @@ class Arrangement {
   const std::vector<Sharding>& shardings() const { return shardings_; }
   /// The parts of a tensor that share an element with `box`.
   std::vector<ShardBox> overlapping(std::size_t tensor, const Box& box) const;
-  /// All that a shard holds, ordered by tensor and ordinal.
+  /// Where a shard has all that it holds.
+  ShardPlaces places(std::size_t shard) const;
+  /// The same, with the boxes.
   std::vector<PlacedBox> contents(std::size_t shard) const;
 
  private:
@@ -52,10 +70,18 @@ class Arrangement {
     std::size_t ordinal;  // The position in an explicit list.
   };
 
+  std::vector<Use> uses_of(std::size_t shard) const;
+  Box box_of(const Place& place, std::size_t shard) const;
+
   std::vector<TensorRow> tensors_;
+  // For each tensor, the first that has its shape and sharding, and so its boxes.
+  std::vector<std::uint32_t> first_alike_;
   std::vector<Sharding> shardings_;
   std::vector<std::vector<std::size_t>> filled_tensors_by_sharding_;
-  std::vector<std::vector<Use>> uses_by_shard_;
+  std::size_t shards_;
+  // Nothing is kept for each shard of a wide mesh, so memory does not grow with the ranks.
+  std::vector<std::size_t> wide_shardings_;
+  std::unordered_map<std::size_t, std::vector<Use>> other_uses_;
   std::optional<int> stray_shard_;
 };
 

@@ -6,6 +6,7 @@
 #include "formats/native/tables.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
+#include "shard/huge_pages.h"
 #include "shard/tree_codec.h"
 
 namespace shardwright {
@@ -31,7 +32,7 @@ class OpenedTables {
     const Located& located = locate_shard(part.shard);
     const auto place =
         std::partition_point(located.places.begin(), located.places.end(), [&](const Place& other) {
-          return std::tie(other.tensor, other.ordinal) < std::tie(tensor, part.ordinal);
+          return other.tensor != tensor ? other.tensor < tensor : other.ordinal < part.ordinal;
         });
     const DType dtype = arrangement_.tensors()[tensor].dtype;
     const DatasetRange& dataset = files_[part.shard].at(dtype);
@@ -42,11 +43,6 @@ class OpenedTables {
   }
 
  private:
-  struct Place {
-    std::size_t tensor;
-    std::size_t ordinal;
-    std::int64_t offset;
-  };
   struct Located {
     std::shared_ptr<const SourceFile> file;
     std::vector<Place> places;
@@ -62,12 +58,8 @@ class OpenedTables {
     const std::string path =
         path_inside(parent_directory(index_path_), data_file_name(id_, shard), index_path_);
     Located located{std::make_shared<const SourceFile>(SourceFile{path})};
-    std::map<DType, std::int64_t> sizes;
-    for (const PlacedBox& item : arrangement_.contents(shard)) {
-      located.places.push_back({item.tensor, item.part.ordinal, item.offset});
-      const DType dtype = arrangement_.tensors()[item.tensor].dtype;
-      sizes[dtype] += numel(item.part.box.shape) * size_of(dtype);
-    }
+    auto [places, sizes] = arrangement_.places(shard);
+    located.places = std::move(places);
     for (const auto& [dtype, size] : sizes) {
       const auto dataset = files_[shard].find(dtype);
       const std::int64_t held = dataset == files_[shard].end() ? 0 : dataset->second.size;
@@ -117,7 +109,7 @@ class NativeEntry final : public Entry {
 Catalog make_catalog(Tables tables, const std::string& path) {
   const auto opened = std::make_shared<const OpenedTables>(tables, path);
   std::vector<Value> tensors;
-  tensors.reserve(opened->arrangement().tensors().size());
+  reserve_large(tensors, opened->arrangement().tensors().size());
   for (const TensorRow& row : opened->arrangement().tensors()) {
     tensors.emplace_back(StoredTensor(std::make_shared<NativeEntry>(opened, tensors.size(), row)));
   }

@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <memory_resource>
-#include <unordered_set>
 
 #include "formats/safetensors/tree_entry.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
+#include "shard/hash_index.h"
 
 namespace shardwright::safetensors {
 namespace {
@@ -68,11 +67,10 @@ class HeaderReader {
     const std::string json = file_.read_string(kLengthSize, header.data_offset - kLengthSize);
     if (const auto error = parser.parse(json).get(root)) corrupt(simdjson::error_message(error));
 
-    std::pmr::monotonic_buffer_resource arena;
-    std::pmr::unordered_set<std::string_view> names(root.size(), &arena);
+    NameIndex names(root.size());
     header.tensors.reserve(root.size());
     for (const dom::key_value_pair item : root) {
-      if (!names.insert(item.key).second) corrupt(fmt::format("it has {} twice", quote(item.key)));
+      if (!names.add(item.key).second) corrupt(fmt::format("it has {} twice", quote(item.key)));
       if (item.key == kMetadataKey) {
         header.metadata = read_metadata(item.value);
       } else {
@@ -161,9 +159,8 @@ class HeaderReader {
     std::vector<const TensorRecord*> in_order;
     in_order.reserve(header.tensors.size());
     for (const TensorRecord& record : header.tensors) in_order.push_back(&record);
-    std::sort(in_order.begin(), in_order.end(), [](const TensorRecord* a, const TensorRecord* b) {
-      return std::tie(a->begin, a->end) < std::tie(b->begin, b->end);
-    });
+    const auto range_of = [](const TensorRecord* one) { return std::pair(one->begin, one->end); };
+    if (!std::ranges::is_sorted(in_order, {}, range_of)) std::ranges::sort(in_order, {}, range_of);
     std::int64_t end = 0;
     for (const TensorRecord* record : in_order) {
       if (record->begin != end) {

@@ -25,7 +25,7 @@ void unlock_after_fork() { handler_mutex.unlock(); }
 
 }  // namespace
 
-MappedReadGuard::MappedReadGuard(std::span<const std::byte> window) {
+MappedReadGuard::MappedReadGuard(std::span<const std::byte> window) : outer_(current_guard) {
   const auto lead = reinterpret_cast<std::uintptr_t>(window.data()) % sysconf(_SC_PAGESIZE);
   pages_ = {window.data() - lead, window.size() + lead};
   current_guard = this;
@@ -40,7 +40,7 @@ MappedReadGuard::MappedReadGuard(std::span<const std::byte> window) {
 
 MappedReadGuard::~MappedReadGuard() {
   const std::lock_guard lock(handler_mutex);
-  current_guard = nullptr;
+  current_guard = outer_;
   if (--live_guards == 0) sigaction(SIGBUS, &previous_action, nullptr);
 }
 
@@ -52,8 +52,10 @@ bool MappedReadGuard::failed() const {
 void MappedReadGuard::on_bus_error(int signal, siginfo_t* info, void* context) {
   const auto* address = static_cast<const std::byte*>(info->si_addr);
   MappedReadGuard* guard = current_guard;
-  if (guard != nullptr && address >= guard->pages_.data() &&
-      address < guard->pages_.data() + guard->pages_.size() &&
+  while (guard != nullptr &&
+         (address < guard->pages_.data() || address >= guard->pages_.data() + guard->pages_.size()))
+    guard = guard->outer_;
+  if (guard != nullptr &&
       mmap(const_cast<std::byte*>(guard->pages_.data()), guard->pages_.size(), PROT_READ,
            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED) {
     guard->failed_ = 1;

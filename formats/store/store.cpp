@@ -7,6 +7,7 @@
 #include "formats/store/paths.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
+#include "shard/huge_pages.h"
 
 namespace shardwright {
 
@@ -34,7 +35,9 @@ void File::read_all(std::span<const Request> requests) const {
 
 std::string File::read_string(std::int64_t offset, std::int64_t count) const {
   require_range(offset, count);
-  std::string bytes(count, '\0');
+  std::string bytes;
+  reserve_large(bytes, count);
+  bytes.resize(count);
   read(offset, writable_bytes_of(bytes));
   return bytes;
 }

@@ -56,6 +56,7 @@ class ZipContainer final : public Container {
                std::int64_t most_structure = pickle::kMaxSize);
   /// Verifies the version, and the small records that loading has no use for.
   void verify_other_records() const;
+  std::span<const ZipRecord> records() const { return zip_.records(); }
 
  private:
   const ZipRecord& find_pickle() const;

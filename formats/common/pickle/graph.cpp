@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "shard/huge_pages.h"
+
 namespace shardwright::pickle {
 
 double Graph::real(Ref ref) const {
@@ -22,8 +24,8 @@ GraphBuilder::GraphBuilder(std::string_view bytes) {
   graph_.bytes_ = bytes;
   // Enough for PyTorch's pickles, so the tables are not copied. Untouched pages cost nothing.
   const std::size_t likely = std::min<std::size_t>(bytes.size(), 16 << 20);
-  graph_.nodes_.reserve(likely / 6 + 16);
-  graph_.items_.reserve(likely / 3 + 16);
+  reserve_large(graph_.nodes_, likely / 6 + 16);
+  reserve_large(graph_.items_, likely / 3 + 16);
   // The constants, from kAbsent to kEmptyTuple.
   for (const Kind kind : {Kind::absent, Kind::none, Kind::boolean, Kind::boolean, Kind::tuple}) {
     add(kind);

@@ -6,6 +6,7 @@
 
 #include "formats/common/pickle/literals.h"
 #include "formats/common/pickle/opcodes.h"
+#include "shard/huge_pages.h"
 
 namespace shardwright::pickle {
 namespace {
@@ -18,15 +19,16 @@ class Machine {
       : bytes_(bytes), persistent_load_(persistent_load), builder_(bytes) {
     stack_.reserve(32);
     floors_.reserve(8);
-    memo_.reserve(std::min<std::size_t>(bytes.size() / 6 + 8, 4 << 20));
+    reserve_large(memo_, std::min<std::size_t>(bytes.size() / 6 + 8, 4 << 20));
   }
 
-  Graph run();
+  // A call for each small step would double the time of a large pickle.
+  [[gnu::flatten]] Graph run();
 
  private:
   const Graph& graph() const { return builder_.graph(); }
 
-  [[noreturn]] void corrupt(std::string_view cause) const {
+  [[noreturn, gnu::noinline]] void corrupt(std::string_view cause) const {
     fail<Malformed>("corrupt pickle: {}, near its byte {}", cause, at_);
   }
   template <class T>
@@ -34,7 +36,7 @@ class Machine {
     if (!literal) corrupt("a number or string cannot be parsed");
     return *std::move(literal);
   }
-  [[noreturn]] void ended(std::uint64_t wanted) const {
+  [[noreturn, gnu::noinline]] void ended(std::uint64_t wanted) const {
     throw Incomplete(at_ + std::min<std::uint64_t>(wanted, std::uint64_t{1} << 62));
   }
 
@@ -87,7 +89,7 @@ class Machine {
   }
 
   Ref integer(std::string_view bytes, bool in_pickle);
-  Ref decimal(std::string_view digits);
+  [[gnu::noinline]] Ref decimal(std::string_view digits);
   std::uint64_t memo_index() {
     return static_cast<std::uint64_t>(valid(graph().integer(decimal(line()))));
   }

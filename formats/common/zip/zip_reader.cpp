@@ -135,7 +135,7 @@ void ZipReader::read_directory() {
   std::string_view directory =
       fetch(directory_offset_, directory_end - directory_offset_, directory_);
   records_.reserve(count);
-  while (records_.size() < count) add_record(directory);
+  while (records_.size() < count) add_record(directory, directory_end);
   if (!directory.empty()) corrupt("its directory has more records than it counts");
   const auto earlier = [](const ZipRecord& a, const ZipRecord& b) {
     return a.header_offset < b.header_offset;
@@ -145,7 +145,7 @@ void ZipReader::read_directory() {
   }
 }
 
-void ZipReader::add_record(std::string_view& directory) {
+void ZipReader::add_record(std::string_view& directory, std::int64_t directory_end) {
   if (directory.size() < kCentralHeaderSize || !directory.starts_with(kCentralHeader)) {
     corrupt("its directory is damaged");
   }
@@ -159,6 +159,7 @@ void ZipReader::add_record(std::string_view& directory) {
   record.flags = field<std::uint16_t>(directory, 8);
   record.method = field<std::uint16_t>(directory, 10);
   record.crc = field<std::uint32_t>(directory, 16);
+  record.crc_offset = directory_end - std::ssize(directory) + 16;
   record.stored_size = field<std::uint32_t>(directory, 20);
   record.size = field<std::uint32_t>(directory, 24);
   record.header_offset = field<std::uint32_t>(directory, 42);

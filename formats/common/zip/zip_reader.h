@@ -33,6 +33,8 @@ struct ZipRecord {
   std::int64_t stored_size = 0;
   std::int64_t header_offset = 0;
   std::int64_t data_offset = 0;
+  /// Where the directory has `crc`.
+  std::int64_t crc_offset = 0;
 };
 
 /// The structure of a zip or zip64 archive that fills a range of a file. Faults are Malformed.
@@ -71,7 +73,7 @@ class ZipReader {
   std::string_view fetch(std::int64_t offset, std::int64_t size, Window& spare) const;
   std::int64_t find_end_record();
   void read_directory();
-  void add_record(std::string_view& directory);
+  void add_record(std::string_view& directory, std::int64_t directory_end);
   std::string_view fetch_boundary(std::size_t index);
   void locate_records();
 

@@ -1,8 +1,5 @@
 #include "runtime/names/match/saved_index.h"
 
-#include <memory_resource>
-#include <unordered_map>
-
 #include "runtime/names/match/wrappers.h"
 #include "shard/tree.h"
 
@@ -10,6 +7,14 @@ namespace shardwright {
 
 SavedIndex::SavedIndex(const Value& root) {
   add(std::string(is_tensor(root) ? kBareTensorName : ""), root, 0);
+  names_ = NameIndex(nodes_.size());
+  for (std::size_t i = nodes_.front().is_leaf ? 0 : 1; i < nodes_.size(); ++i) {
+    if (const auto [number, is_new] = names_.add(nodes_[i].name); is_new) {
+      named_.push_back(i);
+    } else {
+      nodes_[named_[number]].is_ambiguous = true;
+    }
+  }
 }
 
 void SavedIndex::add(std::string name, const Value& value, std::size_t parent) {
@@ -31,33 +36,24 @@ void SavedIndex::add(std::string name, const Value& value, std::size_t parent) {
 
 std::vector<SavedIndex::Node*> SavedIndex::match(std::span<const std::string> wanted,
                                                  bool through_wrappers) {
-  std::pmr::monotonic_buffer_resource arena;
-  std::pmr::unordered_map<std::string_view, Node*> by_name(nodes_.size(), &arena);
-  std::vector<Node*> distinct;
-  for (Node& node : nodes().subspan(nodes_.front().is_leaf ? 0 : 1)) {
-    const auto known = by_name.emplace(node.name, &node);
-    if (known.second) {
-      distinct.push_back(&node);
-    } else {
-      known.first->second->is_ambiguous = true;
-    }
-  }
   std::vector<Node*> found;
+  found.reserve(wanted.size());
   bool all_exact = true;
+  std::size_t next = 0;
   for (const std::string& name : wanted) {
-    const auto exact = by_name.find(name);
-    found.push_back(exact == by_name.end() ? nullptr : exact->second);
-    all_exact = all_exact && found.back() != nullptr;
+    const auto exact = names_.find(name, next);
+    found.push_back(exact ? &nodes_[named_[*exact]] : nullptr);
+    all_exact = all_exact && exact;
+    if (exact) next = *exact + 1;
   }
   if (all_exact || !through_wrappers) return found;
 
   // All names are paired anew, since a name that is there as it stands may still mean another
   // tensor once a wrapper has shifted its neighbours.
-  std::vector<std::string_view> names;
-  for (const Node* node : distinct) names.push_back(node->name);
   found.clear();
-  for (const auto& position : match_through_wrappers({wanted.begin(), wanted.end()}, names)) {
-    found.push_back(position ? distinct[*position] : nullptr);
+  for (const auto& position :
+       match_through_wrappers({wanted.begin(), wanted.end()}, names_.names())) {
+    found.push_back(position ? &nodes_[named_[*position]] : nullptr);
   }
   return found;
 }

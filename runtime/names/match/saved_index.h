@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "shard/hash_index.h"
+
 namespace shardwright {
 
 /// The nodes of a catalog's tree, parents first, with their names. Matching looks a target's names
@@ -55,6 +57,9 @@ class SavedIndex {
   void add(std::string name, const Value& value, std::size_t parent);
 
   std::vector<Node> nodes_;
+  // The distinct names, and for each the position of the first node that has it.
+  NameIndex names_;
+  std::vector<std::size_t> named_;
 };
 
 }  // namespace shardwright

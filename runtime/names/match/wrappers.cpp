@@ -4,6 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "shard/hash_index.h"
 #include "shard/names.h"
 
 namespace shardwright {
@@ -120,8 +121,6 @@ void pair_last(Family& family, Positions& matches) {
 
 // Tries the surest kind of evidence first, and leaves unpaired whatever stays in doubt.
 void match_family(Family& family, Positions& matches) {
-  if (family.wanted.size() == 1 && family.saved.size() == 1)
-    return pair_up(family.wanted[0], family.saved[0], matches);
   for (Side* side : {&family.wanted, &family.saved}) {
     for (Candidate& candidate : *side) candidate.depths = module_depths(candidate.name);
   }
@@ -153,6 +152,14 @@ std::string without_wrappers(std::string_view name) {
   }
   bare += name;
   return bare;
+}
+
+std::string_view BareNames::operator()(std::string_view name) {
+  for (std::size_t at = 0, dot = 0; (dot = name.find('.', at)) != name.npos; at = dot + 1) {
+    if (may_be_wrapper(name.substr(at, dot - at)))
+      return kept_.emplace_back(without_wrappers(name));
+  }
+  return name;
 }
 
 std::string bare_path(const std::string& path) {
@@ -199,18 +206,43 @@ Positions match_through_wrappers(const std::vector<std::string_view>& wanted,
     std::iota(matches.begin(), matches.end(), std::size_t{0});
     return matches;
   }
-  std::unordered_map<std::string, Family> families;
-  families.reserve(wanted.size());
+  // Nearly all families have one name on each side, so they are only counted at first.
+  struct Count {
+    std::uint32_t wanted = 0;
+    std::uint32_t saved = 0;
+    std::size_t last_saved = 0;
+  };
+  BareNames bare;
+  NameIndex families(wanted.size());
+  std::vector<std::size_t> family_of_wanted;
+  for (const std::string_view name : wanted)
+    family_of_wanted.push_back(families.add(bare(name)).first);
+  std::vector<Count> counts(families.size());
+  for (const std::size_t family : family_of_wanted) ++counts[family].wanted;
+  std::vector<std::pair<std::size_t, std::size_t>> saved_and_family;
+  for (std::size_t i = 0, next = 0; i < saved.size(); ++i) {
+    const auto family = families.find(bare(saved[i]), next);
+    if (!family) continue;
+    ++counts[*family].saved;
+    counts[*family].last_saved = i;
+    saved_and_family.emplace_back(i, *family);
+    next = *family + 1;
+  }
+
+  std::unordered_map<std::size_t, Family> larger;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
-    families[without_wrappers(wanted[i])].wanted.push_back({i, wanted[i]});
+    const Count& count = counts[family_of_wanted[i]];
+    if (count.wanted == 1 && count.saved == 1) {
+      matches[i] = count.last_saved;
+    } else if (count.saved > 0) {
+      larger[family_of_wanted[i]].wanted.push_back({i, wanted[i]});
+    }
   }
-  for (std::size_t i = 0; i < saved.size(); ++i) {
-    const auto family = families.find(without_wrappers(saved[i]));
-    if (family != families.end()) family->second.saved.push_back({i, saved[i]});
+  for (const auto& [i, family] : saved_and_family) {
+    if (const auto found = larger.find(family); found != larger.end())
+      found->second.saved.push_back({i, saved[i]});
   }
-  for (auto& family : families) {
-    if (!family.second.saved.empty()) match_family(family.second, matches);
-  }
+  for (auto& family : larger) match_family(family.second, matches);
   return matches;
 }
 

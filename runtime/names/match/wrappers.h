@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -33,6 +34,15 @@ bool may_be_wrapper(std::string_view component);
 /// `name` without the components that wrappers add: `module`, `_orig_mod` and FSDP's. The last
 /// component is never one.
 std::string without_wrappers(std::string_view name);
+/// The same for many names, most of which have no wrapper and so need no copy. A result lasts as
+/// long as both its argument and this object.
+class BareNames {
+ public:
+  std::string_view operator()(std::string_view name);
+
+ private:
+  std::deque<std::string> kept_;
+};
 /// The same for a module's or a subtree's path, whose last component may be one.
 std::string bare_path(const std::string& path);
 

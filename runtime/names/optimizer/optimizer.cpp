@@ -3,10 +3,10 @@
 #include <re2/re2.h>
 
 #include <algorithm>
-#include <memory_resource>
+#include <deque>
 #include <unordered_map>
-#include <unordered_set>
 
+#include "shard/hash_index.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -58,19 +58,22 @@ std::optional<Parameters> parameters_of(const Value& groups) {
   const auto* list = groups.get_if<List>();
   if (list == nullptr || list->empty()) return std::nullopt;
   Parameters parameters;
-  std::pmr::monotonic_buffer_resource arena;
-  std::pmr::unordered_set<std::pmr::string> keys(&arena);
-  std::pmr::unordered_set<std::string_view> names(&arena);
+  // A key is a name, or else a number, which counts as the name that spells it.
+  NameIndex keys;
+  NameIndex names;
+  std::deque<std::string> spelled;
   for (std::size_t group = 0; group < list->size(); ++group) {
     const List* own = list_in((*list)[group], "params");
     const List* labels = list_in((*list)[group], "param_names");
     if (own == nullptr || (labels != nullptr && labels->size() != own->size())) return std::nullopt;
+    if (group == 0) parameters.reserve(own->size());
     for (std::size_t i = 0; i < own->size(); ++i) {
       const Value& key = (*own)[i];
       const Value& label = labels != nullptr && !is_name(key) ? (*labels)[i] : key;
       const auto name = is_name(label) ? label.as<std::string>() : std::string_view();
-      if (!(is_name(key) || key.is<std::int64_t>()) || !keys.emplace(key_name(key)).second ||
-          (!name.empty() && !names.insert(name).second)) {
+      if (!is_name(key) && !key.is<std::int64_t>()) return std::nullopt;
+      if (!keys.add(is_name(key) ? name : spelled.emplace_back(key_name(key))).second ||
+          (!name.empty() && !names.add(name).second)) {
         return std::nullopt;
       }
       parameters.push_back({key, std::string(name), group});

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <functional>
 #include <map>
-#include <unordered_map>
 
 #include "runtime/names/match/wrappers.h"
+#include "shard/hash_index.h"
 #include "shard/names.h"
 
 namespace shardwright {
@@ -21,28 +21,40 @@ bool has_usual_name(const OwningModel& model) {
 
 std::vector<OwningModel> find_owners(const Parameters& parameters,
                                      std::span<const std::string_view> tensor_names) {
-  std::unordered_map<std::string, std::size_t> by_name;
-  for (std::size_t i = 0; i < parameters.size(); ++i) by_name.emplace(parameters[i].name, i);
-  for (std::size_t i = 0; i < parameters.size(); ++i)
-    by_name.emplace(without_wrappers(parameters[i].name), i);
+  BareNames bare;
+  NameIndex names(parameters.size());
+  std::vector<std::size_t> parameter_named;
+  for (const bool is_bare : {false, true}) {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const std::string_view name =
+          is_bare ? bare(parameters[i].name) : std::string_view(parameters[i].name);
+      if (names.add(name).second) parameter_named.push_back(i);
+    }
+  }
 
   // A tensor whose name ends in a parameter's name counts for the prefix before that ending. For
-  // each prefix, this has the position of the tensor by that of the parameter.
-  std::map<std::string_view, std::map<std::size_t, std::size_t>> found;
-  std::size_t most = 0;
+  // each prefix, this has the positions of such parameters and tensors.
+  std::map<std::string_view, std::vector<std::pair<std::size_t, std::size_t>>> found;
+  std::vector<std::size_t> taken;
   for (std::size_t tensor = 0; tensor < tensor_names.size(); ++tensor) {
     const std::string_view name = tensor_names[tensor];
     // The longest ending comes first, so that a wrapper belongs to the parameter's name where it
     // can.
-    std::vector<std::size_t> taken;
+    taken.clear();
     for (std::size_t at = 0, dot = 0; dot != name.npos; dot = name.find('.', at), at = dot + 1) {
-      const auto parameter = by_name.find(std::string(name.substr(at)));
-      if (parameter == by_name.end() || std::ranges::count(taken, parameter->second) > 0) continue;
-      taken.push_back(parameter->second);
-      auto& of_prefix = found[name.substr(0, dot)];
-      of_prefix.emplace(parameter->second, tensor);
-      most = std::max(most, of_prefix.size());
+      const auto number = names.find(name.substr(at));
+      if (!number || std::ranges::count(taken, parameter_named[*number]) > 0) continue;
+      taken.push_back(parameter_named[*number]);
+      found[name.substr(0, dot)].emplace_back(taken.back(), tensor);
     }
+  }
+  std::size_t most = 0;
+  for (auto& [prefix, pairs] : found) {
+    // Of several tensors for one parameter, the first counts.
+    std::ranges::sort(pairs);
+    const auto later = std::ranges::unique(pairs, {}, &std::pair<std::size_t, std::size_t>::first);
+    pairs.erase(later.begin(), later.end());
+    most = std::max(most, pairs.size());
   }
 
   std::vector<OwningModel> models;

@@ -43,6 +43,8 @@ Dict unflatten_groups(const std::string& prefix, OptimizerInFile& optimizer) {
 // parameter is the longest prefix that `parameters` has, or else all but the last component.
 void unflatten_state(const std::string& prefix, const OptimizerInFile::Nodes& leaves,
                      const Dict& parameters, OptimizerInFile& optimizer) {
+  const auto state = std::make_shared<Dict>();
+  optimizer.state = state;
   for (SavedIndex::Node* leaf : leaves) {
     const std::string_view path = relative_name(leaf->name, prefix);
     std::string parameter(parent_name(path));
@@ -50,7 +52,7 @@ void unflatten_state(const std::string& prefix, const OptimizerInFile::Nodes& le
       parameter.resize(parent_name(parameter).size());
     if (parameter.empty()) parameter = parent_name(path);
     optimizer.state_nodes[parameter].push_back(leaf);
-    Value* place = &optimizer.state[parameter];
+    Value* place = &(*state)[parameter];
     for (const std::string_view key : components_of(relative_name(path, parameter))) {
       if (!place->is<Dict>()) *place = Dict();
       place = &place->as<Dict>()[std::string(key)];
@@ -104,15 +106,16 @@ std::optional<OptimizerInFile> find_optimizer(const std::string& name, const Val
 
   if (state != nullptr && state->is_leaf) state->is_taken = true;
   if (state != nullptr && !optimizer.is_flat) {
-    optimizer.state = state->value->as<Dict>();
+    optimizer.state = {std::shared_ptr<void>(), &state->value->as<Dict>()};
+    optimizer.state_nodes.reserve(optimizer.state->size());
     for (const SavedIndex::Child& child : saved.children(*state))
       optimizer.state_nodes[key_name(child.key)].push_back(child.node);
   } else {
     unflatten_state(names[1], leaves_below(names[1], saved), flat_parameters, optimizer);
   }
   if (!optimizer.has_settings) {
-    if (optimizer.state.empty()) return std::nullopt;
-    optimizer.groups = groups_for(optimizer.state, own_groups);
+    if (optimizer.state->empty()) return std::nullopt;
+    optimizer.groups = groups_for(*optimizer.state, own_groups);
   }
   if (!parameters) parameters = parameters_of(optimizer.groups);
   if (!parameters) return std::nullopt;

@@ -70,9 +70,10 @@ OwningModel owner_among(const std::string& optimizer, const Parameters& paramete
                         const std::vector<ModelTensor>& tensors) {
   std::vector<OwningModel> models;
   if (all_have_names(parameters)) {
-    std::vector<std::string> bare;
-    for (const ModelTensor& tensor : tensors) bare.push_back(without_wrappers(tensor.name));
-    models = find_owners(parameters, std::vector<std::string_view>(bare.begin(), bare.end()));
+    BareNames bare;
+    std::vector<std::string_view> names = names_of(tensors);
+    for (std::string_view& name : names) name = bare(name);
+    models = find_owners(parameters, names);
   }
   if (models.empty()) return {"", Positions(parameters.size())};
   const auto nearness = [&](const OwningModel& model) {
@@ -181,10 +182,10 @@ class ParameterPairer {
     return position ? &models_.tensors[*position] : nullptr;
   }
 
-  Positions by_name(const Parameters& wanted) const {
-    Positions positions = match_through_wrappers(names_of(wanted), names_of(saved_));
+  Positions by_name(const std::vector<std::string_view>& wanted) const {
+    Positions positions = match_through_wrappers(wanted, names_of(saved_));
     for (std::size_t i = 0; i < positions.size() && !models_.policy.matches_wrappers(); ++i) {
-      if (positions[i] && saved_[*positions[i]].name != wanted[i].name) positions[i].reset();
+      if (positions[i] && saved_[*positions[i]].name != wanted[i]) positions[i].reset();
     }
     return positions;
   }
@@ -194,7 +195,7 @@ class ParameterPairer {
     if (in_file_.is_flat) refuse_rules_that_miss_the_state();
     // If no name matched and a prefix is the reason, that is an error even under a policy that
     // allows missing names, which would otherwise leave the whole optimizer empty.
-    if (wanted_.empty() || in_file_.state.empty() ||
+    if (wanted_.empty() || in_file_.state->empty() ||
         std::ranges::any_of(pairs_.positions, [](const auto& one) { return one.has_value(); })) {
       return;
     }
@@ -210,8 +211,8 @@ class ParameterPairer {
 
   // The target's parameters, under the names that they are loaded from. A module's hook may load
   // one from another name, and its saved state then lies under that name too.
-  Parameters as_saved_model_names_them() const {
-    Parameters wanted = wanted_;
+  std::vector<std::string_view> as_saved_model_names_them() const {
+    std::vector<std::string_view> wanted = names_of(wanted_);
     const std::string prefix = bare_path(owner_.prefix);
     std::unordered_map<std::string, const std::string*> saved_names;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
@@ -224,7 +225,7 @@ class ParameterPairer {
           saved_names.emplace(without_wrappers(saved.name), &saved.name);
       }
       const auto found = saved_names.find(std::string(relative_name(source, prefix)));
-      if (found != saved_names.end()) wanted[i].name = *found->second;
+      if (found != saved_names.end()) wanted[i] = *found->second;
     }
     return wanted;
   }
@@ -259,7 +260,7 @@ class ParameterPairer {
   // explains the refusal better than a fault from here could.
   bool is_state_unreadable() const {
     bool found = false;
-    for (const DictItem& item : in_file_.state) {
+    for (const DictItem& item : *in_file_.state) {
       for_each_child(item.value, [&](const Value&, const Value& part) {
         found = found || (is_tensor(part) && !entry_of(part)->defect().empty());
       });
@@ -288,7 +289,7 @@ class ParameterPairer {
     bool is_in_saved_order = false;
     for (const Value& naming : namings_) {
       const Parameters named = with_names(wanted_, naming.as<List>().at(0));
-      Positions positions = by_name(named);
+      Positions positions = by_name(names_of(named));
       if (std::ranges::count(positions, std::optional<std::size_t>()) == 0)
         complete.insert(std::move(positions));
       is_in_saved_order |=

@@ -1,10 +1,13 @@
 #include "runtime/names/pairing/pairing.h"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <unordered_set>
+#include <utility>
 
 #include "shard/fail.h"
+#include "shard/hash_index.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -100,7 +103,9 @@ bool is_own_entry(const std::string& key, const Value& entry, const Parameters& 
 
 // The target's own entries that were not saved are cleared, as PyTorch's loader clears them.
 void add_unsaved_entries(const Dict& state, StatePairs& result) {
-  if (state.empty()) return;
+  // Keys are distinct, so if as many are paired as there are, all are.
+  const auto is_held = [&](const StatePair& pair) { return state.contains(pair.key); };
+  if (std::cmp_equal(std::ranges::count_if(result.of_parameters, is_held), state.size())) return;
   std::unordered_set<std::string> paired;
   for (const StatePair& pair : result.of_parameters) paired.insert(key_name(pair.key));
   for (const StatePair& pair : result.own_entries) paired.insert(key_name(pair.key));
@@ -119,15 +124,27 @@ StatePairs pair_state(const TargetOptimizer& optimizer, const Positions& positio
   StatePairs result{.groups = optimizer.dict->at("param_groups")};
 
   // Some formats turn a number that is a key into text.
-  std::map<std::string, const Value*> unlisted;
-  for (const DictItem& item : in_file.state) unlisted.emplace(key_name(item.key), &item.value);
+  std::deque<std::string> spelled;
+  const auto name_of = [&](const Value& key) -> std::string_view {
+    return key.is<std::string>() ? key.as<std::string>() : spelled.emplace_back(key_name(key));
+  };
+  NameIndex keys(in_file.state->size());
+  std::vector<const Value*> unclaimed;
+  for (const DictItem& item : *in_file.state) {
+    if (keys.add(name_of(item.key)).second) unclaimed.push_back(&item.value);
+  }
   std::vector<const Value*> states;
   std::vector<const Value*> fullest(in_file.groups.as<List>().size());
   for (const GroupedParameter& parameter : saved) {
-    auto item = unlisted.extract(key_name(parameter.key));
-    states.push_back(item && size_of_state(item.mapped()) > 0 ? item.mapped() : nullptr);
+    const auto number = keys.find(name_of(parameter.key), states.size());
+    const Value* state = number ? std::exchange(unclaimed[*number], nullptr) : nullptr;
+    states.push_back(size_of_state(state) > 0 ? state : nullptr);
     if (size_of_state(states.back()) > size_of_state(fullest[parameter.group]))
       fullest[parameter.group] = states.back();
+  }
+  std::map<std::string, const Value*> unlisted;
+  for (std::size_t i = 0; i < unclaimed.size(); ++i) {
+    if (unclaimed[i] != nullptr) unlisted.emplace(keys.names()[i], unclaimed[i]);
   }
   for (const auto& [key, entry] : unlisted) {
     if (!is_own_entry(key, *entry, optimizer.parameters, saved, states)) {
@@ -137,6 +154,7 @@ StatePairs pair_state(const TargetOptimizer& optimizer, const Positions& positio
     result.own_entries.push_back({key, key, entry});
   }
 
+  result.of_parameters.reserve(positions.size());
   for (std::size_t i = 0; i < positions.size(); ++i) {
     StatePair& pair = result.of_parameters.emplace_back(StatePair{optimizer.parameters[i].key});
     if (!positions[i]) continue;

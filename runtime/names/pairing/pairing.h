@@ -30,7 +30,8 @@ struct OptimizerInFile {
   Value groups;
   /// Those that the groups list.
   Parameters parameters;
-  Dict state;
+  /// The catalog's own, if that has the usual form.
+  std::shared_ptr<const Dict> state;
   /// False if the checkpoint has no groups. `groups` is then made up, and only lists the keys.
   bool has_settings = true;
   /// Whether it was saved as keys such as "state.fc.weight.exp_avg". State in that form does not

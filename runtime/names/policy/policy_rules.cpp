@@ -146,7 +146,7 @@ PolicyRules PolicyRules::reversed() const {
 }
 
 bool PolicyRules::keeps(std::string_view name) const {
-  if (keep_.patterns().empty()) return false;
+  if (!keeps_anything()) return false;
   const auto covers = [&](std::string_view path) {
     for (std::size_t dot = path.find('.'); dot != path.npos; dot = path.find('.', dot + 1)) {
       if (keep_.matches(path.substr(0, dot))) return true;

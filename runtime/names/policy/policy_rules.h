@@ -73,6 +73,7 @@ class PolicyRules {
   bool may_resize(std::string_view name) const { return resize_.matches(name); }
   /// Whether `keep` matches the name, or one that it lies under, with or without its wrappers.
   bool keeps(std::string_view name) const;
+  bool keeps_anything() const { return !keep_.patterns().empty(); }
   /// Whether PerRank values stay as they are where another number of ranks saved them.
   bool keeps_per_rank() const { return keeps_per_rank_; }
   Severity if_missing(std::string_view name) const { return missing_.of(name); }

@@ -1,13 +1,12 @@
 #include <algorithm>
-#include <memory_resource>
 #include <span>
-#include <unordered_map>
 
 #include "runtime/state/target/matching.h"
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
+#include "shard/hash_index.h"
 #include "shard/labels.h"
 
 namespace shardwright {
@@ -41,6 +40,18 @@ std::string target_key(const Value& target) {
     key.text(tie_key(memory));
   });
   return key.bytes().empty() ? tie_key(target) : key.take();
+}
+
+// Equal for targets whose keys are, and far cheaper.
+std::size_t hash_of_target(const Value& target) {
+  const Tensor* first = target.get_if<Tensor>();
+  if (const auto* sharded = target.get_if<ShardedTensor>()) {
+    const auto& shards = sharded->local_shards();
+    const auto filled = std::ranges::find_if_not(shards, &Box::empty, &LocalShard::box);
+    if (filled != shards.end()) first = &filled->tensor;
+  }
+  if (first == nullptr || first->numel() == 0) return std::hash<const void*>()(&shape_of(target));
+  return std::hash<const void*>()(first->data()) + 31 * hash_of(first->shape());
 }
 
 // A stride and a size.
@@ -113,7 +124,8 @@ bool fit(Binding& binding, Matching& matching, const MatchContext& context) {
 
   if (resizes) {
     matching.report.resized.push_back({binding.name, shape, binding.entry->shape});
-    binding.resized = with_shape(binding.target, binding.entry, *context.allocator);
+    binding.resized =
+        std::make_shared<Value>(with_shape(binding.target, binding.entry, *context.allocator));
   }
   if (found != wanted) {
     matching.report.cast.push_back({binding.name, found, wanted, !cast_is_exact(found, wanted)});
@@ -151,15 +163,21 @@ void check_bindings(Matching& matching, const MatchContext& context) {
   // ones with another entry stay only so that the load can check that the two hold equal values.
   struct Tie {
     Binding* loader = nullptr;
-    EntryPtr stored;
+    const Entry* stored = nullptr;
     bool is_saved = false;
     bool is_kept = false;
   };
-  std::pmr::monotonic_buffer_resource arena;
-  std::pmr::unordered_map<std::string, Tie> ties(matching.bindings.size(), &arena);
+  std::vector<Tie> ties;
+  ties.reserve(matching.bindings.size());
   std::vector<Tie*> in_order;
+  HashIndex<std::pair<const Binding*, Tie*>> firsts(matching.bindings.size());
   for (const Binding& binding : matching.bindings) {
-    Tie& tie = *in_order.emplace_back(&ties[target_key(binding.target)]);
+    const auto is_tied = [&](const auto& first) {
+      return target_key(first.first->target) == target_key(binding.target);
+    };
+    const auto* first = firsts.find_or_add(hash_of_target(binding.target), is_tied,
+                                           {&binding, ties.data() + ties.size()});
+    Tie& tie = *in_order.emplace_back(first != nullptr ? first->second : &ties.emplace_back());
     tie.is_saved = tie.is_saved || binding.entry != nullptr;
     tie.is_kept = tie.is_kept || context.policy.keeps(binding.name);
   }
@@ -184,9 +202,9 @@ void check_bindings(Matching& matching, const MatchContext& context) {
     // As in PyTorch, a later name of a tied tensor overwrites what a hook has made of an earlier.
     if (tie.loader != nullptr && !binding.is_loaded) tie.loader->is_loaded = false;
     // Another handle of the same memory must still be pointed at the resized tensor.
-    if (tie.stored == binding.entry && binding.resized.is<None>()) return false;
-    if (tie.loader == nullptr) tie.stored = binding.entry;
-    binding.entry = make_cast_entry(binding.entry, dtype_of(binding.target));
+    if (tie.stored == binding.entry.get() && !binding.resized) return false;
+    if (tie.loader == nullptr) tie.stored = binding.entry.get();
+    binding.entry = make_cast_entry(std::move(binding.entry), dtype_of(binding.target));
     binding.tied_to = tie.loader;
     if (tie.loader == nullptr) tie.loader = &binding;
     return true;

@@ -34,7 +34,7 @@ class OptimizerMatcher {
       match_state(pairs.of_parameters[i], parameters.tensors[i], required);
     match_groups(pairs);
 
-    if (parameters.is_unchecked && !in_file_.state.empty()) {
+    if (parameters.is_unchecked && !in_file_.state->empty()) {
       matching_.report.warnings.push_back(
           fmt::format("{} is matched by position, so the target optimizer's parameters must be in "
                       "the saved order",
@@ -94,16 +94,20 @@ class OptimizerMatcher {
                   const List& required) {
     const Value& saved = *pair.saved_state;
     const std::string saved_name = join_name(join_name(in_file_.name, "state"), *pair.saved_key);
-    const Value* own = state_.find(pair.key);
+    Value* own = state_.find(pair.key);
     const bool are_dicts = own != nullptr && own->is<Dict>() && saved.is<Dict>();
-    const Dict held = are_dicts ? own->as<Dict>() : Dict();
-    Value only_saved = saved;
+    const Dict none;
+    const Dict& held = are_dicts ? own->as<Dict>() : none;
     Dict only_held;
     for (const DictItem& item : held) {
-      if (!only_saved.as<Dict>().erase(item.key)) only_held[item.key] = item.value;
+      if (!saved.as<Dict>().contains(item.key)) only_held[item.key] = item.value;
     }
     note_lacking_parts(name, pair, required, only_held);
+    if (are_dicts && only_held.empty() && held.size() == saved.as<Dict>().size())
+      return results_.replacer.replace(name, *own, saved_name, saved);
 
+    Value only_saved = saved;
+    for (const DictItem& item : held) only_saved.as<Dict>().erase(item.key);
     const auto fresh =
         std::make_shared<Value>(own != nullptr && !are_dicts
                                     ? *own

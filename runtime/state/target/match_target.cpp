@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <memory_resource>
 #include <unordered_set>
 #include <utility>
 
@@ -13,6 +12,7 @@
 #include "runtime/state/target/pickled_arrays.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
+#include "shard/hash_index.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -204,11 +204,9 @@ class TargetMatcher {
   }
 
   void match_names() {
-    std::pmr::monotonic_buffer_resource arena;
-    std::pmr::unordered_set<std::string_view> seen(names_.size(), &arena);
+    NameIndex seen(names_.size());
     for (const std::string& name : names_) {
-      if (!seen.insert(name).second)
-        fail<UsageError>("the target has the name {} twice", quote(name));
+      if (!seen.add(name).second) fail<UsageError>("the target has the name {} twice", quote(name));
     }
     const std::vector<Node*> nodes = saved_.match(names_, context_.policy.matches_wrappers());
     for (std::size_t i = 0; i < nodes.size(); ++i) {

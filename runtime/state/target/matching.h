@@ -35,14 +35,14 @@ struct Binding {
   Value target;
   /// Null if the checkpoint has nothing.
   EntryPtr entry;
-  /// A tensor of the saved shape that is to take the target's place, or None.
-  Value resized;
+  /// A tensor of the saved shape that is to take the target's place, or null.
+  std::shared_ptr<const Value> resized;
   /// For a later name of a tied tensor, the binding that loads it. This one is only compared.
   const Binding* tied_to = nullptr;
   /// Whether a hook has had it filled already.
   bool is_loaded = false;
 
-  const Value& destination() const { return resized.is<None>() ? target : resized; }
+  const Value& destination() const { return resized ? *resized : target; }
 };
 
 /// A leaf of the checkpoint that this rank does not want.

@@ -1,9 +1,11 @@
 #include "runtime/state/target/replacer.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "formats/common/annex/kind_marks.h"
+#include "runtime/names/optimizer/optimizer.h"
 #include "runtime/state/target/pickled_arrays.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -42,6 +44,7 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
     }
     return replace(name, borrow_state(**object), saved_name, saved);
   }
+  if (replace_items(name, target, saved_name, saved)) return;
   // The two values are compared by their paths below `name`. The second walk crosses off the
   // target's tensors that it meets.
   std::unordered_map<std::string, const Value*> old_nodes;
@@ -103,6 +106,44 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
     matching_.report.warnings.push_back(std::move(change));
   }
   matching_.finishers.emplace_back([&target, fresh] { target = std::move(*fresh); });
+}
+
+// The short way for what an optimizer has for each of its parameters: two dicts with the same keys
+// in the same order, that hold only tensors and numbers. The target's dict can then stay. Returns
+// false, having done nothing, for any other values.
+bool Replacer::replace_items(const std::string& name, Value& target, const std::string& saved_name,
+                             const Value& saved) {
+  auto* own = target.get_if<Dict>();
+  const auto* stored = saved.get_if<Dict>();
+  if (own == nullptr || stored == nullptr || own->kind() != stored->kind() ||
+      !std::as_const(*own).attributes().empty() || !stored->attributes().empty() ||
+      !kinds_.empty() || context_.policy.keeps(name) || is_setting_by_group(last_component(name)) ||
+      is_hyperparameter(name) || is_groups_key(last_component(parent_name(name)))) {
+    return false;
+  }
+  const auto is_scalar = [](const Value& value) {
+    return value.is<std::int64_t>() || value.is<double>();
+  };
+  const auto are_alike = [&](const DictItem& a, const DictItem& b) {
+    const auto* key = a.key.get_if<std::string>();
+    return key != nullptr && !key->empty() && !is_number(*key) && key->find('.') == key->npos &&
+           a.key == b.key &&
+           (is_tensor(a.value) ? is_tensor(b.value) : is_scalar(a.value) && is_scalar(b.value)) &&
+           !(context_.policy.keeps_anything() && context_.policy.keeps(join_name(name, *key)));
+  };
+  if (!std::ranges::equal(*own, *stored, are_alike)) return false;
+
+  auto source = stored->begin();
+  for (DictItem& item : *own) {
+    const Value& value = (source++)->value;
+    if (is_tensor(value)) {
+      matching_.bindings.push_back({child_name(name, item.key), child_name(saved_name, item.key),
+                                    item.value, entry_of(value)});
+    } else if (value != item.value) {
+      matching_.finishers.emplace_back([&place = item.value, value] { place = value; });
+    }
+  }
+  return true;
 }
 
 void Replacer::note_record(const std::string& name, const Value* own, const Value& saved) {

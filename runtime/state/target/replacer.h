@@ -36,6 +36,8 @@ class Replacer {
   void finish();
 
  private:
+  bool replace_items(const std::string& name, Value& target, const std::string& saved_name,
+                     const Value& saved);
   void find_kinds(const std::string& name, const Value& saved);
   void restore_kept_keys(const std::string& name, const Value& old, Value& saved) const;
   const Value& allocate(const EntryPtr& entry);

@@ -73,6 +73,8 @@ class Dict {
 
   /// The value under `key`. A new key is inserted with the value None.
   Value& operator[](const Value& key);
+  /// Likewise, and moves a new key into the dict.
+  Value& operator[](Value&& key);
   /// The value under `key`. Throws UsageError for an unknown key.
   Value& at(const Value& key);
   /// The value under `key`. Throws UsageError for an unknown key.
@@ -102,9 +104,9 @@ class Dict {
   const_iterator end() const;
 
   /// Which type of mapping this stands for.
-  Kind kind() const { return kind_; }
+  Kind kind() const;
   /// Changes the kind, and keeps the items.
-  void set_kind(Kind kind) { kind_ = kind; }
+  void set_kind(Kind kind);
   /// Attributes of the mapping itself, such as a state dict's "_metadata". They have no names in
   /// the state tree.
   Dict& attributes();
@@ -112,13 +114,12 @@ class Dict {
   const Dict& attributes() const;
 
  private:
-  struct Index;
-  const_iterator locate(const Value& key) const;
+  struct Body;
+  Body& body();
+  const Body& body() const;
 
-  std::list<DictItem> items_;
-  std::unique_ptr<Index> index_;
-  std::unique_ptr<Dict> attributes_;
-  Kind kind_ = Kind::plain;
+  // One pointer, null until something is put in, since a Value is as large as its largest type.
+  std::unique_ptr<Body> body_;
 };
 
 /// An inert record of a Python object: how a pickle would have built it. Nothing is ever run.
