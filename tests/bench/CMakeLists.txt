@@ -8,4 +8,4 @@ target_compile_options(bench_rank PRIVATE -O0)
 add_library(bench_stream_copy OBJECT stream_copy.cpp)
 target_include_directories(bench_stream_copy PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(bench_rank PRIVATE shardwright::shardwright bench_stream_copy fmt::fmt
-  nlohmann_json::nlohmann_json PkgConfig::isal)
+  nlohmann_json::nlohmann_json)

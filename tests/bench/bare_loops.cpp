@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "shard/huge_pages.h"
 #include "tests/bench/measure.h"
 #include "tests/bench/stream_copy.h"
 
@@ -13,7 +14,7 @@ namespace {
 
 // Small enough that the checksum finds the bytes in the processor's cache.
 constexpr std::int64_t kReadSize = 256 << 10;
-constexpr std::int64_t kMappedStep = 16 << 10;
+constexpr std::int64_t kMappedStep = 4 << 10;
 constexpr std::int64_t kWindow = 32 << 20;
 constexpr std::int64_t kPage = 4096;
 constexpr std::int64_t kWriteSize = 4 << 20;
@@ -79,12 +80,17 @@ class BareWriter {
 
 }  // namespace
 
-/// Reads this rank's ranges, each [path, offset, size], into a buffer of `target` bytes.
+/// Reads this rank's ranges, each [path, offset, size], into a buffer of `target` bytes. With
+/// `fresh`, that is new memory, advised to use huge pages.
 Json time_bare_read(const Json& request, const Group& group) {
   BareReader reader{
       Tensor::empty({std::max(request.at("target").get<std::int64_t>(), kReadSize)}, DType::uint8),
       request.at("checksum"), request.at("parts")};
-  touch(reader.buffer);
+  if (request.value("fresh", false)) {
+    advise_huge_pages(reader.buffer.data(), reader.buffer.nbytes());
+  } else {
+    touch(reader.buffer);
+  }
   const auto read = request.at("mapped") ? &BareReader::by_mapping : &BareReader::by_pread;
   Json result = measure(group, [&] {
     for (const Json& range : request.at("ranges").at(group.rank())) {

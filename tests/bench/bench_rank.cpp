@@ -25,7 +25,8 @@ Dict allocate(const Json& request, const Group& group, std::vector<Tensor>& slic
         ShardedTensor::empty(shape, parse_dtype(manifest.at("dtype").get<std::string>()).value(),
                              {Mesh::line(group.size()), {placement}}, group.rank());
     state[tensor.at(0).get<std::string>()] = target;
-    touch(slices.emplace_back(target.local()));
+    slices.push_back(target.local());
+    if (!request.value("fresh", false)) touch(slices.back());
   }
   return state;
 }

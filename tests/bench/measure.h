@@ -1,7 +1,5 @@
 #pragma once
 
-#include <isa-l/crc.h>
-
 #include <chrono>
 #include <cstring>
 #include <fstream>
@@ -9,6 +7,8 @@
 #include <nlohmann/json.hpp>
 
 #include <shardwright/shardwright.h>
+
+#include "shard/crc.h"
 
 namespace shardwright::bench {
 
@@ -23,7 +23,7 @@ inline std::int64_t memory_status(const std::string& field) {
 }
 
 inline std::uint32_t crc(std::uint32_t before, const std::byte* data, std::int64_t size) {
-  return crc32_gzip_refl(before, reinterpret_cast<const unsigned char*>(data), size);
+  return crc32_of({data, static_cast<std::size_t>(size)}, before);
 }
 
 /// Makes the kernel hand over the pages now, outside the timed part.

@@ -135,26 +135,66 @@ void copy_tiles(const Axis& down, const Axis& across, const Conversion& conversi
   }
 }
 
-}  // namespace
-
-void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
-                   const std::byte* source, std::byte* target, Caching caching,
-                   std::int64_t next_step) {
-  const Manner manner{caching == Caching::streaming && has_avx2(), next_step};
+void copy_all(std::span<const Axis> axes, const Axis* transposed, const Conversion& conversion,
+              const std::byte* source, std::byte* target, Manner manner) {
   const std::span<const Axis> outer = axes.first(axes.size() - 1);
-  if (const Axis* down = find_transposed_axis(axes, conversion)) {
+  if (transposed != nullptr) {
     std::vector<Axis> others(outer.begin(), outer.end());
-    others.erase(others.begin() + (down - outer.data()));
+    others.erase(others.begin() + (transposed - outer.data()));
     for_each_index(others, source, target, [&](const std::byte* from, std::byte* to) {
-      copy_tiles(*down, axes.back(), conversion, from, to, manner);
+      copy_tiles(*transposed, axes.back(), conversion, from, to, manner);
     });
   } else {
     for_each_index(outer, source, target, [&](const std::byte* from, std::byte* to) {
       copy_or_convert(axes.back(), conversion, from, to, manner);
     });
   }
+}
+
+// How many indices of the outermost axis make a step.
+std::int64_t rows_in_a_step(std::span<const Axis> axes, const Axis* transposed,
+                            std::int64_t element) {
+  if (transposed == axes.data()) return kTileColumnBytes / element;
+  return std::max<std::int64_t>(kCacheStep / (element_count(axes.subspan(1)) * element), 1);
+}
+
+}  // namespace
+
+void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
+                   const std::byte* source, std::byte* target, Caching caching) {
+  copy_in_steps(axes, conversion, source, target, caching, nullptr);
+}
+
+void copy_in_steps(std::span<const Axis> axes, const Conversion& conversion,
+                   const std::byte* source, std::byte* target, Caching caching,
+                   const std::function<void(std::int64_t, std::int64_t)>& look,
+                   std::int64_t distance_to_next) {
+  const Axis outer = axes[0];
+  const Axis* transposed = find_transposed_axis(axes, conversion);
+  const std::int64_t rows = rows_in_a_step(axes, transposed, size_of(conversion.stored()));
+  const bool has_long_runs = axes.back().extent * axes.back().source_stride > 2 * kCacheStep;
+  const std::int64_t ahead = has_long_runs && !look ? kCacheStep : rows * outer.source_stride;
+  const Manner manner{caching == Caching::streaming && has_avx2(),
+                      distance_to_next > 0 ? distance_to_next : ahead};
+  if (!look) {
+    copy_all(axes, transposed, conversion, source, target, manner);
+  } else {
+    std::vector<Axis> step(axes.begin(), axes.end());
+    if (transposed != nullptr) transposed = &step[transposed - axes.data()];
+    // A line of the target that two steps share would be written through the cache, twice.
+    const auto lead =
+        static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(target) % kCacheLine);
+    const std::int64_t early =
+        axes.size() == 1 && outer.target_stride > 0 ? lead / outer.target_stride : 0;
+    for (std::int64_t row = 0; row < outer.extent; row += step[0].extent) {
+      step[0].extent = std::min(row == 0 ? rows - early : rows, outer.extent - row);
+      copy_all(step, transposed, conversion, source + row * outer.source_stride,
+               target + row * outer.target_stride, manner);
+      look(row, step[0].extent);
+    }
+  }
 #if defined(__x86_64__)
-  if (manner.is_streaming) _mm_sfence();  // Streamed caching are not ordered with later ones.
+  if (manner.is_streaming) _mm_sfence();  // Streaming stores are not ordered with later ones.
 #endif
 }
 

@@ -4,6 +4,7 @@
 // use shard/. Start with copy_elements(), below: it chooses between a plain copy, a cast (cast.h)
 // and a transposition (transpose.h).
 
+#include <functional>
 #include <span>
 
 #include "runtime/device/host/cpu.h"
@@ -19,10 +20,16 @@ enum class Caching {
 };
 
 /// Copies and converts the elements that `axes`, of which there is at least one, describe.
-/// `next_step` is how far ahead in the source the caller will go on. Throws a CastRefusal for a
-/// value that a cast may not change.
+/// Throws a CastRefusal for a value that a cast may not change.
 void copy_elements(std::span<const Axis> axes, const Conversion& conversion,
+                   const std::byte* source, std::byte* target, Caching caching);
+
+/// The same, a few indices of the outermost axis at a time. After each such step it calls
+/// `look(first index, count)`, if that is not empty, which finds those bytes in the cache. If the
+/// source is small, `distance_to_next` may say how far after it the caller's next one starts.
+void copy_in_steps(std::span<const Axis> axes, const Conversion& conversion,
                    const std::byte* source, std::byte* target, Caching caching,
-                   std::int64_t next_step = kCacheStep);
+                   const std::function<void(std::int64_t, std::int64_t)>& look,
+                   std::int64_t distance_to_next = 0);
 
 }  // namespace shardwright

@@ -13,8 +13,10 @@
 
 namespace shardwright {
 
-/// Bytes are summed and then copied in steps of this size, while they are still in the cache.
-inline constexpr std::int64_t kCacheStep = std::int64_t{16} << 10;
+/// Bytes are summed and then copied in steps of this size, while they are still in the cache. A
+/// step is so short that the memory is kept busy with the next one while the checksum is worked
+/// out.
+inline constexpr std::int64_t kCacheStep = std::int64_t{2} << 10;
 
 /// For a loop over cached bytes to call for each line. The same line of the next step then comes
 /// from memory meanwhile, rather than while the checksum waits. It need not exist.

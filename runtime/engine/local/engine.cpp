@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "shard/any_tensor.h"
+#include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/relay.h"
@@ -38,7 +39,7 @@ class CountingSource final : public ByteSource {
 }  // namespace
 
 Engine::Engine(Stores stores, EngineOptions options)
-    : options_(std::move(options)), files_(stores, options_.memory) {
+    : options_(std::move(options)), files_(stores, options_.memory), shared_(options_.verify) {
   if (options_.memory < kLeastMemory) {
     fail<UsageError>("the memory budget is {} bytes, but must be at least 1 MiB", options_.memory);
   }
@@ -52,9 +53,7 @@ Engine::Engine(Stores stores, EngineOptions options)
 }
 
 void Engine::add_workers(std::size_t total) {
-  while (workers_.size() < total)
-    workers_.push_back(
-        {ReadRunner(options_.verify, ledger_, tally_, block_sums_, slab_size()), {}});
+  while (workers_.size() < total) workers_.push_back({ReadRunner(shared_, slab_size()), {}});
 }
 
 std::int64_t Engine::slab_size() const { return std::max(read_size_, kLeastSlab); }
@@ -79,10 +78,10 @@ std::string_view Engine::name_of(const Entry& entry) const {
   return name == names_.end() ? std::string_view() : name->second;
 }
 
-void Engine::collect(const Entry& entry, const Box& box, const Destination& destination,
-                     std::vector<Piece>& pieces) {
+void Engine::collect(const Entry& entry, std::string_view name, const Box& box,
+                     const Destination& destination, std::vector<Piece>& pieces) {
   const std::size_t first = pieces.size();
-  collect_pieces(entry, name_of(entry), box, destination, pieces);
+  collect_pieces(entry, name, box, destination, pieces);
   for (const Piece& piece : std::span(pieces).subspan(first)) {
     if (piece.source.memory) continue;
     tally_.bytes_needed += element_count(piece.axes) * size_of(piece.conversion.stored());
@@ -91,19 +90,23 @@ void Engine::collect(const Entry& entry, const Box& box, const Destination& dest
 
 void Engine::collect(const Entry& entry, const Box& box, const Tensor& target,
                      std::vector<Piece>& pieces) {
-  collect(entry, box, destination_in(target), pieces);
+  shared_.fresh_pages.add(target);
+  collect(entry, name_of(entry), box, destination_in(target), pieces);
 }
 
-void Engine::collect(const Entry& entry, const Value& target, std::vector<Piece>& pieces) {
+void Engine::collect(const Entry& entry, std::string_view name, const Value& target,
+                     std::vector<Piece>& pieces) {
   use_devices_of(target);
-  for_each_local_shard(
-      target, [&](const Box& box, const Tensor& memory) { collect(entry, box, memory, pieces); });
+  for_each_local_shard(target, [&](const Box& box, const Tensor& memory) {
+    shared_.fresh_pages.add(memory);
+    collect(entry, name, box, destination_in(memory), pieces);
+  });
 }
 
 void Engine::collect(const Batch& batch, std::byte* buffer, std::vector<Piece>& pieces) {
   for (const Slot& slot : batch.slots) {
     const Strides strides = row_major_strides(slot.box.shape, size_of(slot.entry->dtype));
-    collect(*slot.entry, slot.box, Destination{buffer, strides}, pieces);
+    collect(*slot.entry, name_of(*slot.entry), slot.box, Destination{buffer, strides}, pieces);
     buffer += slot.nbytes();
     tally_.bytes_streamed += slot.nbytes();
   }
@@ -169,7 +172,9 @@ Plan Engine::prepare(std::vector<Piece> pieces) {
   };
   for_each(firsts.size(), std::max<std::size_t>(files_.limits().in_flight, threads_), read_header,
            options_.pulse);
-  Plan plan = plan_reads(std::move(pieces), {read_size_});
+  // A local file is mapped, so nothing is gained by reading straight into the target.
+  Plan plan = plan_reads(std::move(pieces), {.read_size = read_size_,
+                                             .avoids_staging = files_.limits().in_flight > 1});
   require_ranges(plan);
   return plan;
 }
@@ -187,7 +192,9 @@ void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Cachin
     const Read& read = plan.reads[step];
     worker.runner.run(read, *files_.get(read.file()), caching);
   } else {
-    worker.runner.mover().copy(plan.copies[step - plan.reads.size()], caching);
+    const Piece& piece = plan.copies[step - plan.reads.size()];
+    shared_.fresh_pages.fault_in(piece);
+    worker.runner.mover().copy(piece, caching);
   }
 }
 
@@ -213,6 +220,33 @@ std::vector<std::uint32_t> Engine::digests(const std::vector<Slot>& slots) {
   std::vector<std::uint32_t> sums;
   if (!slots.empty()) stream(sum_slots(slots, sums));
   return sums;
+}
+
+std::vector<ColumnSums::Item> Engine::take_column_sums() {
+  if (!shared_.column_sums) return {};
+  std::vector<ColumnSums::Item> items = shared_.column_sums->take();
+  shared_.column_sums.reset();
+  return items;
+}
+
+// The sum must be of the very bytes that were copied, so those are not read again.
+std::uint32_t Engine::sum_whole_rows(const ColumnSums::Item& item) {
+  const auto& [path, begin, end, pitch] = item.rows;
+  const std::int64_t own_end = item.columns.first + item.columns.width;
+  ColumnCrc left(item.columns.first, pitch);
+  ColumnCrc right(pitch - own_end, pitch);
+  const std::int64_t most = std::max<std::int64_t>(kLeastMemory / pitch, 1) * pitch;
+  for (std::int64_t at = begin; at < end; at += most) {
+    const std::span<std::byte> rows = workers_[0].buffer.take(std::min(most, end - at));
+    files_.get(*item.file)->read(at, rows);
+    for (std::size_t row = 0; row < rows.size(); row += pitch) {
+      left.add_row(rows.data() + row);
+      right.add_row(rows.data() + row + own_end);
+    }
+    options_.pulse();
+  }
+  return crc32_of_zeros(end - begin) ^ left.term(pitch - item.columns.first) ^ item.columns.term ^
+         right.term(0);
 }
 
 RankCost Engine::finish() {

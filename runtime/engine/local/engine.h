@@ -48,7 +48,12 @@ class Engine {
   void collect(const Entry& entry, const Box& box, const Tensor& target,
                std::vector<Piece>& pieces);
   /// The same for all that this rank holds of a tensor of any kind, whose device it starts to use.
-  void collect(const Entry& entry, const Value& target, std::vector<Piece>& pieces);
+  void collect(const Entry& entry, const Value& target, std::vector<Piece>& pieces) {
+    collect(entry, name_of(entry), target, pieces);
+  }
+  /// The same with a name for messages, which must last as long as the engine reads.
+  void collect(const Entry& entry, std::string_view name, const Value& target,
+               std::vector<Piece>& pieces);
   /// The same for a batch, whose bytes are to start at `buffer`.
   void collect(const Batch& batch, std::byte* buffer, std::vector<Piece>& pieces);
 
@@ -87,6 +92,16 @@ class Engine {
   std::int64_t bytes_streamed() const { return tally_.bytes_streamed; }
   /// The CRC-32 of each slot's row-major bytes. Whoever compares copies of a tensor compares these.
   std::vector<std::uint32_t> digests(const std::vector<Slot>& slots);
+  /// Whether a box of two entries can be seen to be equal without copying it: by checksums that
+  /// their files store, or side by side in local files. If not, only digests() can tell.
+  bool are_surely_equal(const Entry& first, const Entry& second, const Box& box);
+
+  /// Until take_column_sums(), a slice of columns is not verified, and only its own bytes are
+  /// summed. The caller must then put the sums of whole rows into the ledger.
+  void sum_only_own_columns() { shared_.column_sums.emplace(); }
+  std::vector<ColumnSums::Item> take_column_sums();
+  /// The CRC-32 of an item's rows, for which this reads their other columns.
+  std::uint32_t sum_whole_rows(const ColumnSums::Item& item);
 
   /// The most that one read fetches, given the memory and the threads. A power of two.
   std::int64_t read_size() const { return read_size_; }
@@ -112,8 +127,8 @@ class Engine {
   void for_each(std::size_t count, std::size_t threads,
                 const std::function<void(std::size_t, std::size_t)>& step,
                 const std::function<void()>& pulse);
-  void collect(const Entry& entry, const Box& box, const Destination& destination,
-               std::vector<Piece>& pieces);
+  void collect(const Entry& entry, std::string_view name, const Box& box,
+               const Destination& destination, std::vector<Piece>& pieces);
   Plan plan_reads(std::vector<Piece> pieces, PlanLimits limits);
   void require_ranges(const Plan& plan);
   void run_step(const Plan& plan, std::size_t step, Worker& worker, Caching caching);
@@ -123,9 +138,9 @@ class Engine {
   EngineOptions options_;
   std::int64_t read_size_ = PlanLimits().read_size;
   OpenFiles files_;
-  Ledger ledger_;
-  Tally tally_;
-  BlockSumCache block_sums_;
+  ReadRunner::Shared shared_;
+  Ledger& ledger_ = shared_.ledger;
+  Tally& tally_ = shared_.tally;
   std::vector<Worker> workers_;
   // How many of the workers keep the cores busy: with a GPU, and now. The others are for slow
   // storage.

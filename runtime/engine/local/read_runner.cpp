@@ -5,8 +5,7 @@
 #include <utility>
 
 #include "formats/store/mapped_read_guard.h"
-#include "runtime/device/host/cpu.h"
-#include "runtime/device/host/transpose.h"
+#include "runtime/device/host/cast.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/strided_loop.h"
@@ -16,6 +15,7 @@ namespace {
 
 // Below this, setting up a mapping costs more than the copy that it saves.
 constexpr std::int64_t kLeastMapped = std::int64_t{256} << 10;
+constexpr std::int64_t kSmallPart = 16 << 10;
 constexpr std::int64_t kSumSize = sizeof(std::uint32_t);
 constexpr std::int64_t kReadsOfSums = 256;
 constexpr std::int64_t kMostSumsAhead = 32 << 10;
@@ -56,6 +56,7 @@ class ReadRunner::Window final : public ByteSource {
   void read(std::int64_t offset, std::span<std::byte> out) const override {
     std::memcpy(out.data(), range(offset, offset + std::ssize(out)).data(), out.size());
   }
+  bool is_in_memory() const override { return true; }
 
   const File& file;
   const std::int64_t begin;
@@ -70,12 +71,13 @@ class ReadRunner::Window final : public ByteSource {
 void ReadRunner::run(const Read& read, const File& file, Caching caching,
                      const std::byte* fetched) {
   const std::int64_t size = read.end - read.begin;
-  tally_.bytes_read += size;
-  ++tally_.reads;
+  shared_.tally.bytes_read += size;
+  ++shared_.tally.reads;
   sums_table_ = -1;
   const std::optional<Encoding>& encoding = read.file().encoding;
   unchecked_end_ = encoding && encoding->is_checked() ? read.end : 0;
   open_.reset();
+  is_mapped_ = false;
   joints_.clear();
   for (const ReadPart& part : read.parts) {
     if (part.piece.source.checksum.kind == Checksum::Kind::whole)
@@ -86,6 +88,7 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching,
   if (fetched != nullptr) {
     serve_parts(read, Window(file, read, fetched), caching);
   } else if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
+    is_mapped_ = true;
     // Only touching a mapped page shows that it can be read.
     if (caching == Caching::discarded) caching = Caching::cached;
     const MappedReadGuard guard({mapped.get(), static_cast<std::size_t>(size)});
@@ -102,6 +105,7 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching,
     }
     require_sound();
   } else if (const ReadPart& first = read.parts[0]; read.parts.size() == 1 && first.is_verbatim()) {
+    shared_.fresh_pages.fault_in(first.piece);
     mover_.fill(first.piece, [&](const Piece& piece) {
       file.read(read.begin, {piece.target, static_cast<std::size_t>(size)});
       check_and_copy(first, piece, Window(file, read, piece.target), caching, true);
@@ -120,8 +124,8 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Caching cac
   for (const ReadPart& part : read.parts) {
     // The copy prefetches what comes next. After a small part that is the next part, and not the
     // gap between them.
-    const bool is_small = part.end - part.begin <= kCacheStep && &part != &read.parts.back();
-    next_step_ = is_small ? (&part + 1)->begin - part.begin : kCacheStep;
+    const bool is_small = part.end - part.begin <= kSmallPart && &part != &read.parts.back();
+    distance_to_next_ = is_small ? (&part + 1)->begin - part.begin : 0;
     if (!part.piece.source.frame) {
       serve(part, window, caching);
       continue;
@@ -136,7 +140,7 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Caching cac
     const std::int64_t element = size_of(piece.conversion.stored());
     simplify_axes(piece.axes, element, size_of(piece.conversion.result()));
     Checksum& checksum = piece.source.checksum;
-    if (!verify_) checksum = {};
+    if (!shared_.verify) checksum = {};
     const bool summed = checksum.kind != Checksum::Kind::none;
     inner.begin = summed ? checksum.begin : piece.offset;
     inner.end = summed ? checksum.end : piece.offset + source_span(piece.axes, element);
@@ -147,6 +151,7 @@ void ReadRunner::serve_parts(const Read& read, const Window& window, Caching cac
 }
 
 void ReadRunner::serve(const ReadPart& part, const Window& window, Caching caching) {
+  shared_.fresh_pages.fault_in(part.piece);
   mover_.fill(part.piece, [&](const Piece& piece) {
     check_and_copy(part, piece, window, caching, caching == Caching::discarded);
   });
@@ -154,7 +159,7 @@ void ReadRunner::serve(const ReadPart& part, const Window& window, Caching cachi
 
 void ReadRunner::close_segment(const File& file) {
   if (!open_ || open_->segment.begin == open_->segment.end) return;
-  ledger_.add(file.path(), open_->name, open_->checksum, open_->segment);
+  shared_.ledger.add(file.path(), open_->name, open_->checksum, open_->segment);
   open_->segment = {open_->segment.end, open_->segment.end};
 }
 
@@ -175,12 +180,18 @@ void ReadRunner::check_and_copy(const ReadPart& part, const Piece& piece, const 
   const Checksum& checksum = piece.source.checksum;
   const std::byte* source = window.at(piece.offset);
   if (checksum.kind == Checksum::Kind::none) {
-    tally_.bytes_unchecked +=
+    shared_.tally.bytes_unchecked +=
         std::max<std::int64_t>(part.end - std::max(part.begin, unchecked_end_), 0);
     unchecked_end_ = std::max(unchecked_end_, part.end);
     if (!in_place)
-      copy_elements(piece.axes, piece.conversion, source, piece.target, caching, next_step_);
+      copy_in_steps(piece.axes, piece.conversion, source, piece.target, caching, nullptr,
+                    distance_to_next_);
     return;
+  }
+  // Skipping the other columns saves nothing once they have been fetched into a buffer.
+  if (shared_.column_sums && is_mapped_) {
+    if (const auto columns = ColumnSums::columns_of(part))
+      return sum_columns_and_copy(part, piece, *columns, window, caching);
   }
 
   if (checksum.kind == Checksum::Kind::whole && (!open_ || open_->checksum != checksum)) {
@@ -193,28 +204,46 @@ void ReadRunner::check_and_copy(const ReadPart& part, const Piece& piece, const 
     if (end > summed) verify_blocks(piece, window, std::exchange(summed, end), end);
   };
   if (!in_place) {
-    const Axis outer = piece.axes[0];
-    const std::int64_t element = size_of(piece.conversion.stored());
-    const bool is_tiled = find_transposed_axis(piece.axes, piece.conversion) == piece.axes.data();
-    const std::int64_t step =
-        std::max<std::int64_t>(kCacheStep / std::max(outer.source_stride, element),
-                               is_tiled ? kTileColumnBytes / element : 1);
-    std::vector<Axis> axes = piece.axes;
-    for (std::int64_t row = 0; row < outer.extent; row += step) {
-      axes[0].extent = std::min(step, outer.extent - row);
-      sum_up_to(piece.offset + row * outer.source_stride + source_span(axes, element));
-      copy_elements(axes, piece.conversion, source + row * outer.source_stride,
-                    piece.target + row * outer.target_stride, caching, next_step_);
+    const std::int64_t pitch = piece.axes[0].source_stride;
+    const std::int64_t row =
+        source_span(std::span(piece.axes).subspan(1), size_of(piece.conversion.stored()));
+    const auto look = [&](std::int64_t first, std::int64_t count) {
+      sum_up_to(piece.offset + (first + count - 1) * pitch + row);
+    };
+    try {
+      copy_in_steps(piece.axes, piece.conversion, source, piece.target, caching, std::ref(look),
+                    distance_to_next_);
+    } catch (const CastRefusal&) {
+      sum_up_to(part.end);  // If the value is damaged, that is the fault to report.
+      throw;
     }
   }
   sum_up_to(part.end);
+}
+
+void ReadRunner::sum_columns_and_copy(const ReadPart& part, const Piece& piece,
+                                      SummedColumns columns, const Window& window,
+                                      Caching caching) {
+  const std::int64_t pitch = part.piece.axes[0].source_stride;
+  const std::byte* source = window.at(piece.offset);
+  ColumnCrc crc(columns.width, pitch);
+  const auto look = [&](std::int64_t first, std::int64_t count) {
+    for (std::int64_t row = first; row < first + count; ++row) crc.add_row(source + row * pitch);
+  };
+  copy_in_steps(piece.axes, piece.conversion, source, piece.target, caching, std::ref(look));
+  columns.term = crc.term(pitch - columns.first - columns.width);
+  shared_.column_sums->add({{window.file.path(), part.begin, part.end, pitch},
+                            columns,
+                            piece.source.file,
+                            piece.source.checksum,
+                            piece.name});
 }
 
 void ReadRunner::fetch_sums(const Checksum& checksum, const Window& window, std::int64_t begin) {
   const std::int64_t first = place_of_sum(checksum, begin);
   std::int64_t end = place_of_sum(checksum, std::min(window.end, checksum.end) - 1) + kSumSize;
   const BlockSumCache::Table table(window.file.path(), checksum.table_offset);
-  sums_ = tables_.find(table, first, end);
+  sums_ = shared_.block_sums.find(table, first, end);
   if (sums_) return;
   // Across a network, a request costs more than the sums for many further reads do.
   if (!window.file.is_local()) {
@@ -223,30 +252,33 @@ void ReadRunner::fetch_sums(const Checksum& checksum, const Window& window, std:
   }
   BlockSums stretch{first, std::vector<std::uint32_t>((end - first) / kSumSize)};
   window.file.read(first, std::as_writable_bytes(std::span(stretch.sums)));
-  tables_.keep(table, sums_ = std::make_shared<const BlockSums>(std::move(stretch)));
-  tally_.bytes_read += end - first;
-  ++tally_.reads;
+  shared_.block_sums.keep(table, sums_ = std::make_shared<const BlockSums>(std::move(stretch)));
+  shared_.tally.bytes_read += end - first;
+  ++shared_.tally.reads;
 }
 
 void ReadRunner::verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,
                                std::int64_t end) {
   const Checksum& checksum = piece.source.checksum;
   const std::int64_t block = checksum.block_size;
-  begin -= (begin - checksum.begin) % block;
   if (sums_table_ != checksum.table_offset) {
     sums_table_ = checksum.table_offset;
-    verified_end_ = begin;
+    summed_end_ = begin;
     fetch_sums(checksum, window, begin);
   }
-  // Parts come in file order, so the blocks before verified_end_ that matter have passed.
-  for (begin = std::max(begin, verified_end_); begin < end; begin = verified_end_) {
-    verified_end_ = std::min(begin + block, checksum.end);
+  // Parts come in file order, and begin and end with whole blocks. So the blocks before summed_end_
+  // that matter have passed.
+  for (begin = std::max(begin, summed_end_); begin < end; begin = summed_end_) {
+    const std::int64_t first = begin - (begin - checksum.begin) % block;
+    const std::int64_t last = std::min(first + block, checksum.end);
+    if (begin == first) block_sum_ = block_crc(checksum.salt, first, {});
+    summed_end_ = std::min(last, end);
+    block_sum_ = crc32_of(window.range(begin, summed_end_), block_sum_);
+    if (summed_end_ < last) return;
     const std::uint32_t expected =
-        sums_->sums[(place_of_sum(checksum, begin) - sums_->offset) / kSumSize];
-    const std::uint32_t found = block_crc(checksum.salt, begin, window.range(begin, verified_end_));
-    if (found != expected) {
-      ledger_.report(window.file.path(), piece.name, {begin, verified_end_, found}, expected);
-    }
+        sums_->sums[(place_of_sum(checksum, first) - sums_->offset) / kSumSize];
+    if (block_sum_ != expected)
+      shared_.ledger.report(window.file.path(), piece.name, {first, last, block_sum_}, expected);
   }
 }
 

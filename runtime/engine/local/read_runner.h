@@ -8,6 +8,8 @@
 #include "formats/store/store.h"
 #include "runtime/device/mover.h"
 #include "runtime/engine/local/block_sums.h"
+#include "runtime/engine/local/column_sums.h"
+#include "runtime/engine/local/fresh_pages.h"
 #include "runtime/engine/local/ledger.h"
 #include "shard/plan.h"
 
@@ -37,9 +39,20 @@ struct Tally {
 /// One thread's means of running reads: it fetches the bytes, verifies them and copies them out.
 class ReadRunner {
  public:
-  ReadRunner(bool verify, Ledger& ledger, Tally& tally, BlockSumCache& tables,
-             std::int64_t slab_size)
-      : verify_(verify), ledger_(ledger), tally_(tally), tables_(tables), mover_(slab_size) {}
+  /// What the runners of an engine share.
+  struct Shared {
+    explicit Shared(bool verify) : verify(verify) {}
+
+    const bool verify;
+    Ledger ledger;
+    Tally tally;
+    BlockSumCache block_sums;
+    FreshPages fresh_pages;
+    /// Set while a rank sums only its own columns.
+    std::optional<ColumnSums> column_sums;
+  };
+
+  ReadRunner(Shared& shared, std::int64_t slab_size) : shared_(shared), mover_(slab_size) {}
 
   /// `fetched` is null, or the bytes of the read if the caller has them already.
   void run(const Read& read, const File& file, Caching caching, const std::byte* fetched = nullptr);
@@ -54,6 +67,8 @@ class ReadRunner {
   /// `piece` is the part's, or its stand-in on the host.
   void check_and_copy(const ReadPart& part, const Piece& piece, const Window& window,
                       Caching caching, bool in_place);
+  void sum_columns_and_copy(const ReadPart& part, const Piece& piece, SummedColumns columns,
+                            const Window& window, Caching caching);
   void extend_segment(const Window& window, std::int64_t end);
   void close_segment(const File& file);
   /// Makes `sums_` cover the blocks from `begin` to the window's end.
@@ -61,10 +76,7 @@ class ReadRunner {
   void verify_blocks(const Piece& piece, const Window& window, std::int64_t begin,
                      std::int64_t end);
 
-  bool verify_;
-  Ledger& ledger_;
-  Tally& tally_;
-  BlockSumCache& tables_;
+  Shared& shared_;
   Buffer staging_;
   Mover mover_;
 
@@ -79,11 +91,13 @@ class ReadRunner {
   // Segments end wherever a part begins or ends, since those of other reads meet them there.
   std::vector<std::int64_t> joints_;
   std::int64_t unchecked_end_ = 0;
-  std::int64_t next_step_ = kCacheStep;
-  // The table that is in use, and the blocks that have passed.
+  std::int64_t distance_to_next_ = 0;
+  bool is_mapped_ = false;
+  // The table that is in use, how far its blocks have been summed, and the sum of the open one.
   std::int64_t sums_table_ = -1;
   std::shared_ptr<const BlockSums> sums_;
-  std::int64_t verified_end_ = 0;
+  std::int64_t summed_end_ = 0;
+  std::uint32_t block_sum_ = 0;
 };
 
 }  // namespace shardwright

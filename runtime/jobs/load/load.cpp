@@ -4,6 +4,7 @@
 
 #include "runtime/engine/differing_slots.h"
 #include "runtime/engine/job.h"
+#include "runtime/engine/join_column_sums.h"
 #include "runtime/engine/probe_frames.h"
 #include "runtime/group/warnings.h"
 #include "runtime/jobs/load/agreement.h"
@@ -31,10 +32,12 @@ void require_equal_ties(Job& job, const std::list<Binding>& bindings, const std:
   std::vector<const Binding*> owners;
   job.group().together(kPhase, [&] {
     for (const Binding& binding : bindings) {
-      job.engine().set_name(*binding.entry, binding.saved_name);
       if (binding.tied_to == nullptr) continue;
+      for (const Binding* one : {binding.tied_to, &binding})
+        job.engine().set_name(*one->entry, one->saved_name);
       if (binding.tied_to->entry->shape != binding.entry->shape) refuse(binding);
       for_each_local_shard(binding.tied_to->destination(), [&](const Box& box, const Tensor&) {
+        if (job.engine().are_surely_equal(*binding.tied_to->entry, *binding.entry, box)) return;
         pairs.push_back({binding.tied_to->entry, binding.entry, box});
         owners.push_back(&binding);
       });
@@ -58,7 +61,9 @@ std::vector<RankCost> fill_target(Job& job, const ExchangePlan& plan,
                                   const std::list<Binding>& bindings, const std::string& path,
                                   const Stopwatch& stopwatch) try {
   double seconds = 0;
+  if (job.group().size() > 1) job.engine().sum_only_own_columns();
   job.run(plan, [&] { seconds = stopwatch.seconds(); });
+  join_column_sums(job);
 
   // Checksums come first, so that damage is not taken for a mismatch.
   std::vector<RankCost> costs = job.join_costs(seconds);
@@ -102,6 +107,7 @@ LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
         early.serve_others();
       });
       agree_on_matching(group, matching, context, path, target.warns_of_unused);
+      matching.taken = std::vector<std::string>();  // The plan can use that memory.
       require_equal_ties(job, matching.bindings, path);
       return job.prepare([&] {
         std::vector<Piece> pieces = collect_bindings(engine, matching.bindings);

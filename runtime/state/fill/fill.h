@@ -30,7 +30,7 @@ class EarlyFiller {
   Job& job_;
   Allocator& allocator_;
   bool spans_hosts_;
-  // These stay, since the engine knows their entries by address.
+  // These stay, since pieces refer to their names.
   std::list<std::list<Binding>> filled_;
 };
 

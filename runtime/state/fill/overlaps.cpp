@@ -91,6 +91,7 @@ void require_overlaps_agree(Job& job, const std::list<Binding>& bindings, const 
   std::vector<const Binding*> owners;
   job.group().together(kComparing, [&] {
     for (const Binding* binding : overlapping) {
+      job.engine().set_name(*binding->entry, binding->saved_name);
       const EntryPtr loaded = entry_of(binding->destination());
       for_each_local_shard(binding->destination(), [&](const Box& box, const Tensor&) {
         pairs.push_back({loaded, binding->entry, box});
