@@ -20,6 +20,14 @@ std::vector<int> first_ranks(const Shape& shape) {
   return ranks;
 }
 
+// The distance between neighbours, if the ranks are valid and ascend evenly. Else zero.
+int even_step_of(const std::vector<int>& ranks) {
+  if (ranks[0] < 0 || (ranks.size() > 1 && ranks[1] <= ranks[0])) return 0;
+  const int step = ranks.size() > 1 ? ranks[1] - ranks[0] : 1;
+  const auto is_uneven = [&](int rank, int next) { return rank + step != next; };
+  return std::ranges::adjacent_find(ranks, is_uneven) == ranks.end() ? step : 0;
+}
+
 std::size_t tensor_dim(Shard shard, const Shape& shape) {
   const auto dims = static_cast<int>(shape.size());
   if (shard.dim < -dims || shard.dim >= dims) {
@@ -74,7 +82,19 @@ void collect_overlaps(const Sharding& sharding, const Box& wanted, Box& held, st
 struct Mesh::Grid {
   Shape shape;
   std::vector<int> ranks;
-  std::unordered_map<int, std::int64_t> position;
+  // Of evenly spaced ranks, which are the usual kind, and need no table of positions. Else zero.
+  int step = 0;
+  std::unordered_map<int, std::int64_t> positions;
+
+  std::optional<std::int64_t> position_of(int rank) const {
+    if (step == 0) {
+      const auto found = positions.find(rank);
+      return found == positions.end() ? std::nullopt : std::optional(found->second);
+    }
+    const std::int64_t position = (std::int64_t{rank} - ranks[0]) / step;
+    const bool is_member = position >= 0 && position < std::ssize(ranks) && ranks[position] == rank;
+    return is_member ? std::optional(position) : std::nullopt;
+  }
 };
 
 Mesh::Mesh(Shape shape) { *this = Mesh(shape, first_ranks(shape)); }
@@ -88,9 +108,11 @@ Mesh::Mesh(Shape shape, std::vector<int> ranks) {
     fail<UsageError>("a mesh has at most {} dimensions, and ranks below {}", limits::kDimensions,
                      limits::kRanks);
   }
-  Grid grid{std::move(shape), std::move(ranks), {}};
-  for (const int rank : grid.ranks) {
-    if (rank < 0 || !grid.position.emplace(rank, std::ssize(grid.position)).second) {
+  const int step = even_step_of(ranks);
+  Grid grid{std::move(shape), std::move(ranks), step, {}};
+  for (std::size_t i = 0; step == 0 && i < grid.ranks.size(); ++i) {
+    const int rank = grid.ranks[i];
+    if (rank < 0 || !grid.positions.emplace(rank, i).second) {
       fail<UsageError>("rank {} is negative or stands twice in a mesh", rank);
     }
   }
@@ -101,10 +123,10 @@ const Shape& Mesh::shape() const { return grid_->shape; }
 const std::vector<int>& Mesh::ranks() const { return grid_->ranks; }
 
 std::optional<Shape> Mesh::coordinate(int rank) const {
-  const auto found = grid_->position.find(rank);
-  if (found == grid_->position.end()) return std::nullopt;
+  const std::optional<std::int64_t> found = grid_->position_of(rank);
+  if (!found) return std::nullopt;
   Shape coordinate(shape().size());
-  std::int64_t position = found->second;
+  std::int64_t position = *found;
   for (std::size_t d = coordinate.size(); d-- > 0; position /= shape()[d]) {
     coordinate[d] = position % shape()[d];
   }

@@ -19,6 +19,9 @@ foreach(layer shard formats runtime)
   endif()
 endforeach()
 
+add_subdirectory(simulation)
+target_link_libraries(runtime_tests PRIVATE simulation)
+
 file(STRINGS ${PROJECT_SOURCE_DIR}/launch/local-mpi.env local_mpi_environment REGEX "^[A-Z]")
 
 # test_install.py builds these as a project of their own. Listing them here lets the linters see them.

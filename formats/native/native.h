@@ -20,6 +20,8 @@ bool is_native_index(const File& file);
 std::optional<std::string> read_native_tables(const File& file);
 /// The checkpoint from the tables that the index at `path` holds. It opens no file.
 Catalog open_native_tables(std::string_view bytes, const std::string& path);
+/// The same, from what native::shorten_tables() has made of them.
+Catalog open_shortened_tables(std::string_view bytes, const std::string& path);
 /// The files of the native checkpoint in a directory.
 CheckpointFiles find_native_checkpoint(const Directory& directory);
 

@@ -18,8 +18,8 @@ namespace {
 class OpenedTables {
  public:
   OpenedTables(Tables& tables, std::string index_path)
-      : arrangement_(std::move(tables.tensors), std::move(tables.shardings), tables.files.size()),
-        files_(std::move(tables.files)),
+      : files_(tables),
+        arrangement_(std::move(tables.tensors), std::move(tables.shardings), files_.size()),
         id_(tables.id),
         block_size_(tables.block_size),
         index_path_(std::move(index_path)) {
@@ -71,8 +71,8 @@ class OpenedTables {
     return located_[shard] = std::move(located);
   }
 
+  FileRows files_;
   Arrangement arrangement_;
-  std::vector<FileRow> files_;
   std::uint64_t id_;
   std::int64_t block_size_;
   std::string index_path_;
@@ -138,6 +138,11 @@ std::optional<std::string> read_native_tables(const File& file) {
 
 Catalog open_native_tables(std::string_view bytes, const std::string& path) {
   return native::make_catalog(native::decode_tables(bytes, path), path);
+}
+
+Catalog open_shortened_tables(std::string_view bytes, const std::string& path) {
+  return native::make_catalog(native::decode_tables(bytes, path, native::TablesForm::shortened),
+                              path);
 }
 
 }  // namespace shardwright

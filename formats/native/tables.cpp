@@ -1,11 +1,14 @@
 #include "formats/native/tables.h"
 
+#include <algorithm>
+
 #include "formats/common/publish/publication.h"
 #include "shard/crc.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/limits.h"
+#include "shard/repetitive_list.h"
 #include "shard/sharding_table.h"
 
 namespace shardwright::native {
@@ -72,8 +75,13 @@ void check_totals(const Tables& tables, const BinaryReader& in) {
   for (const TensorRow& row : tables.tensors) {
     add(totals[row.dtype].needed, numel(row.shape) * size_of(row.dtype));
   }
-  for (const FileRow& file : tables.files) {
-    for (const auto& [dtype, dataset] : file) add(totals[dtype].held, dataset.size);
+  std::vector<std::int64_t> uses(tables.files.size(), tables.file_numbers.empty() ? 1 : 0);
+  for (const std::uint32_t number : tables.file_numbers) ++uses[number];
+  for (std::size_t i = 0; i < uses.size(); ++i) {
+    for (const auto& [dtype, dataset] : tables.files[i]) {
+      const bool fits = dataset.size <= kSizeLimit / std::max<std::int64_t>(uses[i], 1);
+      add(totals[dtype].held, fits ? dataset.size * uses[i] : kSizeLimit);
+    }
   }
   for (const auto& [dtype, total] : totals) {
     if (total.needed != total.held) {
@@ -163,15 +171,50 @@ std::string encode_tables(const Tables& tables) {
   return encode_tables(tables, ByteChain(tables.tree)).joined();
 }
 
-Tables decode_tables(std::string_view bytes, const std::string& path) {
+std::string shorten_tables(std::string bytes, const std::string& path) {
+  constexpr std::size_t kWord = sizeof(std::uint32_t);
+  BinaryReader in(open_envelope(bytes, path), path);
+  BinaryWriter stored;
+  BinaryWriter shortened;
+  const auto id = in.fixed<std::uint64_t>();
+  const std::uint64_t block_size = in.number();
+  for (BinaryWriter* out : {&stored, &shortened}) {
+    out->fixed(id);
+    out->number(block_size);
+  }
+  std::vector<std::string> rows(in.index(limits::kRanks + 1));
+  stored.number(rows.size());
+  std::string head = stored.take();
+  for (std::string& row : rows) {
+    BinaryWriter out;
+    encode_file_row(decode_file_row(in), out);
+    head += row = out.take();
+  }
+  if (bytes.compare(kWord, head.size(), head) != 0) in.corrupt("its rows are encoded unusually");
+  RepetitiveList::of(std::move(rows)).encode(shortened);
+  bytes.replace(kWord, head.size(), shortened.bytes());  // In place, since the tree may be large.
+  bytes.resize(bytes.size() - kWord);
+  bytes += encode_fixed(crc32_of(bytes_of(bytes)));
+  return bytes;
+}
+
+Tables decode_tables(std::string_view bytes, const std::string& path, TablesForm form) {
   BinaryReader in(open_envelope(bytes, path), path);
   Tables tables{.id = in.fixed<std::uint64_t>(), .block_size = decode_size(in)};
   if (tables.block_size < kMinBlockSize || tables.block_size > kMaxBlockSize ||
       !std::has_single_bit(static_cast<std::uint64_t>(tables.block_size))) {
     in.corrupt(fmt::format("{} is not a valid block size", tables.block_size));
   }
-  for (std::size_t left = in.index(limits::kRanks + 1); left > 0; --left) {
-    tables.files.push_back(decode_file_row(in));
+  if (form == TablesForm::stored) {
+    for (std::size_t left = in.index(limits::kRanks + 1); left > 0; --left)
+      tables.files.push_back(decode_file_row(in));
+  } else {
+    RepetitiveList rows = RepetitiveList::decode(in);
+    for (const std::string& encoded : rows.distinct) {
+      BinaryReader row(encoded, path);
+      tables.files.push_back(decode_file_row(row));
+    }
+    tables.file_numbers = std::move(rows.numbers);
   }
   tables.shardings = ShardingTable::decode(in);
   for (std::size_t left = in.count(); left > 0; --left) {

@@ -45,12 +45,41 @@ struct Tables {
   std::vector<TensorRow> tensors;
   std::map<std::string, std::string> metadata;
   std::string tree;  ///< Encoded, with the tensors by their number.
+  /// Of shortened tables only, whose `files` are all distinct: each shard's position among those.
+  std::vector<std::uint32_t> file_numbers;
+};
+
+/// The row of each shard, from tables of either form.
+class FileRows {
+ public:
+  /// Takes them out of `tables`.
+  explicit FileRows(Tables& tables)
+      : rows_(std::move(tables.files)), numbers_(std::move(tables.file_numbers)) {}
+
+  std::size_t size() const { return numbers_.empty() ? rows_.size() : numbers_.size(); }
+  const FileRow& operator[](std::size_t shard) const {
+    return rows_[numbers_.empty() ? shard : numbers_[shard]];
+  }
+
+ private:
+  std::vector<FileRow> rows_;
+  std::vector<std::uint32_t> numbers_;
+};
+
+enum class TablesForm {
+  stored,
+  /// For passing between ranks, and never stored. Shards with equal rows share one, so the tables
+  /// of a regular sharding do not grow with its ranks.
+  shortened,
 };
 
 /// `tree` takes the place of the tables' own, and its large values are not copied.
 ByteChain encode_tables(const Tables& tables, const ByteChain& tree);
 std::string encode_tables(const Tables& tables);
 /// Checks the version, the checksum, and that the files have as many bytes as the tensors need.
-Tables decode_tables(std::string_view bytes, const std::string& path);
+Tables decode_tables(std::string_view bytes, const std::string& path,
+                     TablesForm form = TablesForm::stored);
+/// From the stored form. Checks the version and the checksum.
+std::string shorten_tables(std::string bytes, const std::string& path);
 
 }  // namespace shardwright::native

@@ -158,12 +158,20 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
   });
 
   const ResidentMemory memory;
-  const LoadReport report =
-      shardwright::load(target, arguments.source,
-                        {group, policy, !arguments.no_verify, arguments.memory, arguments.threads,
-                         arguments.read_mode()});
-  const std::vector<std::int64_t> extra_memory =
-      communicator.all_gather("reporting", [&] { return memory.peak_growth(); });
+  LoadReport report = shardwright::load(target, arguments.source,
+                                        {group, policy, !arguments.no_verify, arguments.memory,
+                                         arguments.threads, arguments.read_mode()});
+  // The command lists every rank, however many there are.
+  std::vector<std::int64_t> extra_memory;
+  communicator.gather(
+      "reporting", [&] { return std::pair(report.own, memory.peak_growth()); },
+      [&](const auto& all) {
+        report.ranks.clear();
+        for (const auto& [cost, extra] : all) {
+          report.ranks.push_back(cost);
+          extra_memory.push_back(extra);
+        }
+      });
   if (group.rank() != 0) return {};
   return {(arguments.json ? load_json : load_text)(arguments.source, report, extra_memory),
           report.warnings};

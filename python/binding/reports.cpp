@@ -40,6 +40,8 @@ nb::object to_python(const LoadReport& report) {
       "cast"_a = rows("Cast", report.cast, cast), "kept"_a = report.kept,
       "missing"_a = report.missing, "unexpected"_a = report.unexpected, "unused"_a = report.unused,
       "warnings"_a = report.warnings, "ranks"_a = rows("RankCost", report.ranks, cost),
+      "own"_a = report_class("RankCost")(*cost(report.own)),
+      "total"_a = report_class("RankCost")(*cost(report.total)),
       "read"_a = report.read == ReadMode::shared ? "shared" : "direct",
       "transports"_a = report.transports);
 }

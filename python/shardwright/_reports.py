@@ -97,9 +97,11 @@ class LoadReport:
         unused: What the checkpoint holds beside what the target names.
         warnings: Sentences for a person. Rank 0 has those of all ranks, and logs them to the
             logger `shardwright`.
-        ranks: What the load cost each rank.
+        ranks: What the load cost each rank. It is empty in a group of over 64 ranks.
         read: The read mode that was taken: `"direct"` or `"shared"`.
         transports: What carried payload between ranks: any of `"mpi"`, `"tcp"` and `"nccl"`.
+        own: What the load cost this rank.
+        total: The sums over all ranks, and the seconds of the slowest.
     """
 
     format: str
@@ -116,6 +118,8 @@ class LoadReport:
     ranks: list[RankCost]
     read: str
     transports: list[str]
+    own: RankCost
+    total: RankCost
 
     def __repr__(self) -> str:
         counts = [f"{len(v)} {k}" for k, v in vars(self).items() if isinstance(v, list) and v]

@@ -1,6 +1,7 @@
 // How a job fills memory: who reads what, and then the reading itself.
 #include <utility>
 
+#include "runtime/engine/exchange/choose_readers.h"
 #include "runtime/engine/exchange/copies.h"
 #include "runtime/engine/exchange/read_survey.h"
 #include "runtime/engine/exchange/shared_frames.h"
@@ -57,16 +58,17 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
     if (all.has_large_frame) {
       resolve_frames_together(group_, stores_, engine, reader_, all.hidden, pieces, is_shared);
     }
-    const auto request = [&] {
+    StripeRequest request;
+    const auto make_request = [&] {
       for (const Piece& piece : pieces) {
         if (piece.source.file && is_shared(piece.source.file->path)) wanted.add(piece);
       }
-      return wanted.request(all.hidden, stores_);
+      request = wanted.request(all.hidden, stores_);
     };
-    readers = group_.scatter(kPlanningReads, request, [&](std::vector<StripeRequest>&& requests) {
-      return assign_stripes(requests, all.stripe);
-    });
-    shares_all = shares_all && (mode_ == ReadMode::shared || readers.sharing_pays);
+    group_.together(kPlanningReads, make_request);
+    if (shares_all && mode_ != ReadMode::shared)
+      shares_all = sharing_pays(group_, request, all.stripe);
+    if (shares_all || !all.hidden.empty()) readers = choose_readers(group_, std::move(request));
   }
   has_shared_ = has_shared_ || shares_all;
 
@@ -108,18 +110,25 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
 }
 
 void Job::run(const ExchangePlan& plan, const std::function<void()>& after_step) {
-  run_exchange(group_, *engine_, plan, after_step);
-  if (plan.rounds.empty()) return;
+  run_steps(plan, after_step);
+  release_peers();
+}
+
+// An exchange may have connected each rank with every other.
+void Job::release_peers() {
+  if (has_used_[0] || has_used_[1]) group_.channel().release_peers();
+}
+
+void Job::run_steps(const ExchangePlan& plan, const std::function<void()>& after_step) {
+  const std::array<bool, 2> has_used = run_exchange(group_, *engine_, plan, after_step);
   for (const std::size_t side : {0, 1}) {
-    bool has_sent = false;
+    has_used_[side] = has_used_[side] || has_used[side];
     for (const ExchangePlan::Round& round : plan.rounds) {
       for (const auto& [number, window] : round.windows[side]) {
         for (const Transfer& sent : window.sends) bytes_sent_ += std::ssize(sent.bytes);
         for (const Transfer& got : window.receives) bytes_received_ += std::ssize(got.bytes);
-        has_sent = true;
       }
     }
-    has_used_[side] = has_used_[side] || group_.any("exchanging", has_sent);
   }
 }
 
@@ -127,7 +136,7 @@ void Job::run(const ExchangePlan& plan, const std::function<void()>& after_step)
 // has finished keeps voting, and serving, until nobody asks.
 bool Job::fetch_if_anyone_asks(bool asks, std::vector<Piece> pieces) {
   if (!group_.any(kAsking, asks)) return false;
-  run(plan_reads([&] { return std::move(pieces); }, /*compares_copies=*/false));
+  run_steps(plan_reads([&] { return std::move(pieces); }, /*compares_copies=*/false), [] {});
   return true;
 }
 
@@ -139,6 +148,7 @@ void Job::fetch_on_demand(std::vector<Piece> pieces) {
 void Job::serve_others() {
   while (fetch_if_anyone_asks(false, {})) {
   }
+  release_peers();
 }
 
 void Job::fetch_alone(std::vector<Piece> pieces) {
@@ -166,6 +176,8 @@ void Job::note_files(const std::vector<Piece>& pieces) {
 }
 
 void Job::describe(LoadReport& report) const {
+  report.own = own_cost_;
+  report.total = total_cost_;
   report.read = has_shared_ ? ReadMode::shared : ReadMode::direct;
   if (has_used_[0]) report.transports.emplace_back(group_.channel().name());
   if (has_used_[1]) report.transports.emplace_back("nccl");

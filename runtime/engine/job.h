@@ -32,15 +32,18 @@ struct JobOptions {
 
 /// What some ranks have read: their costs, and their parts of checksums that span ranks.
 struct ReadAccount {
-  /// By rank.
+  /// As in LoadReport.
+  RankCost total;
+  /// By rank, where they are wanted.
   std::vector<RankCost> costs;
   Ledger::Ranges sums;
+  int ranks = 1;
 
   static void merge(ReadAccount& into, ReadAccount&& later);
   /// For the account of all ranks. Joins the checksums, and counts as unverified what is left of
-  /// them. A wrong one is added to `faults`, or thrown if that is null. Returns the totals of the
-  /// bytes read and unverified.
-  RankCost settle(std::set<std::string>* faults = nullptr);
+  /// them. A wrong one is added to `faults`, or thrown if that is null. Returns those unverified
+  /// bytes, for the ranks that have any.
+  std::map<int, std::int64_t> settle(std::set<std::string>* faults = nullptr);
 };
 
 /// What one load, save, conversion, diff or verification works with on one rank: its group, its
@@ -97,14 +100,18 @@ class Job {
   /// Ends this rank's reading. `shares_all_sums` also passes on the sums that this rank has
   /// settled, which can settle what others read again; it suits jobs that split the reading.
   ReadAccount finish_reading(bool shares_all_sums = false);
-  /// Collective. Ends the reading on all ranks, and gives each one's cost. Throws if a checksum
+  /// Collective. Ends the reading on all ranks, and gives LoadReport::ranks. Throws if a checksum
   /// that spans ranks is wrong.
   std::vector<RankCost> join_costs(double seconds = 0);
-  /// Sets what the report says of the way that the bytes took.
+  /// After that: LoadReport::total.
+  const RankCost& total_cost() const { return total_cost_; }
+  /// Sets what the report says of the way that the bytes took, and its `own` and `total`.
   void describe(LoadReport& report) const;
 
  private:
   ExchangePlan plan_reads(const std::function<std::vector<Piece>()>& collect, bool compares_copies);
+  void run_steps(const ExchangePlan& plan, const std::function<void()>& after_step);
+  void release_peers();
   bool fetch_if_anyone_asks(bool asks, std::vector<Piece> pieces);
   /// If not, `frames` gets the large frames that the sources will read.
   bool needs_lockstep(const Sources& sources, std::vector<Source>& frames);
@@ -122,6 +129,8 @@ class Job {
   std::string nccl_obstacle_;
   std::int64_t bytes_sent_ = 0;
   std::int64_t bytes_received_ = 0;
+  RankCost own_cost_;
+  RankCost total_cost_;
   bool is_in_lockstep_ = false;
   // The files whose copies on different hosts are still to be compared, by path. That includes
   // those that were read for a hook, before there was a plan.

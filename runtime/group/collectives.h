@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,11 +15,11 @@ namespace shardwright {
 
 /// The typed collectives of a group. Every rank must make the same calls in the same order.
 ///
-/// Each call is one round. Every rank runs `work`, the root (rank 0) runs the callbacks that follow
-/// it, and all ranks return the same result. If anything throws on any rank, the call throws on
-/// every rank, with the cause. So whatever may fail on one rank alone belongs inside a collective.
-/// `phase` completes "while ..." in messages. `work` may itself call collectives; the root's
-/// callbacks may not, and they may return void.
+/// Each call is one round. Every rank runs `work`, its value travels up a tree of the ranks, the
+/// root (rank 0) runs the callbacks that follow, and all ranks return the same result. If anything
+/// throws on any rank, the call throws on every rank, with the cause. So whatever may fail on one
+/// rank alone belongs inside a collective. `phase` completes "while ..." in messages. `work` may
+/// itself call collectives; the other callbacks may not, and the root's may return void.
 ///
 /// Values travel as shard/codec.h encodes them. The root's own value and its copy of the result
 /// are not encoded, so a group of one encodes nothing. Prefer agree(), reduce() and on_root() to
@@ -37,8 +38,7 @@ class Collectives {
   /// Runs `work()` on every rank, and after that `then()` on the root. Returns what `then` does.
   template <class Then>
   auto together(std::string_view phase, const std::function<void()>& work, Then&& then) {
-    const auto send_nothing = [&] { return work(), std::string(); };
-    return run(phase, send_nothing, [&](Messages&) { return then(); });
+    return run(phase, {.work = work}, then);
   }
 
   /// Runs `work()` on the root alone, once every rank has entered. Returns what it does.
@@ -68,26 +68,25 @@ class Collectives {
       T own = work();
       return size_ > 1 ? pack(std::move(own)) : std::string();
     };
-    return run(phase, send, [&](Messages& all) {
-      for (int other = 1; other < size_; ++other) {
-        if (all[other] == all[0]) continue;
-        mismatch(unpack<T>(all[0]), other, unpack<T>(all[other]));
-        return ValueOf<Then>();
-      }
-      return then();
+    Comparison all;
+    return run(phase, comparing(all, send), [&] {
+      if (all.other_rank < 0) return then();
+      mismatch(unpack<T>(all.first), all.other_rank, unpack<T>(all.other));
+      return ValueOf<Then>();
     });
   }
 
   /// Merges the values of `work()` in the order of the ranks, and returns `finish(T&& merged)`.
-  /// `merge(T& into, T&& of_later_ranks)` must be associative.
+  /// `merge(T& into, T&& of_later_ranks)` may run on any rank, and must be associative.
   template <class Work, class Merge, class Finish>
   auto reduce(std::string_view phase, Work&& work, Merge&& merge, Finish&& finish) {
     using T = ValueOf<Work>;
     std::optional<T> own;
-    return run(phase, keep_on_root(own, work), [&](Messages& all) {
-      for (int other = 1; other < size_; ++other) merge(*own, unpack<T>(all[other]));
-      return finish(std::move(*own));
-    });
+    return run(phase,
+               {.work = [&] { own.emplace(work()); },
+                .merge = [&](int, std::string& later) { merge(*own, unpack<T>(later)); },
+                .report = [&] { return pack(*std::exchange(own, std::nullopt)); }},
+               [&] { return finish(std::move(*own)); });
   }
 
   /// Likewise, and returns the merged value.
@@ -99,12 +98,14 @@ class Collectives {
   /// Whether any rank passes true.
   bool any(std::string_view phase, bool own);
 
-  /// Returns `decide(std::vector<T>&& by_rank)`, for the values of `work()`.
+  /// Returns `decide(std::vector<T>&& by_rank)`, for the values of `work()`. A value that many
+  /// ranks have travels once on each edge of the tree.
   template <class Work, class Decide>
   auto gather(std::string_view phase, Work&& work, Decide&& decide) {
     std::optional<ValueOf<Work>> own;
-    return run(phase, keep_on_root(own, work),
-               [&](Messages& all) { return decide(unpack_all(std::move(*own), all)); });
+    Messages all;
+    return run(phase, gathering(all, keep_on_root(own, work)),
+               [&] { return decide(unpack_all(std::move(*own), all)); });
   }
 
   /// Returns the values of `work()`, by rank.
@@ -123,35 +124,103 @@ class Collectives {
     std::string share = deal(phase, keep_on_root(own, work), [&](Messages& all) {
       std::vector<Share> shares = decide(unpack_all(std::move(*own), all));
       kept.emplace(std::move(shares.at(0)));
-      return pack_for_others(shares);
+      for (int other = 1; other < size_; ++other)
+        all[other] = pack(Share(std::move(shares.at(other))));
     });
     return kept ? std::move(*kept) : unpack<Share>(share);
   }
 
-  /// Sends each rank its element of `values`, and returns those for this rank, by sender. This is
-  /// no round, and cannot survive a rank that stays away. So call it first in a collective's
-  /// `work`, or straight after a collective.
+  // The rest are no rounds, and cannot survive a rank that stays away. So call them first in a
+  // collective's `work`, or straight after a collective. In each, a rank talks to a number of
+  // others that grows as the logarithm of the ranks.
+
+  /// How a value gets to the rank that it is for.
+  enum class Way {
+    direct,   ///< Only its size passes through other ranks, so a rank also talks to its own peers.
+    relayed,  ///< For small values, since several ranks pass each on.
+  };
+
+  /// Sends `values` to the ranks that they are listed under, and returns those for this rank, by
+  /// sender.
   template <class T>
-  std::vector<T> all_to_all(std::string_view phase, std::vector<T> values) {
-    Messages received = exchange_messages(phase, pack_for_others(values));
-    return unpack_all<T>(std::move(values[rank_]), received);
+  std::map<int, T> send_to_peers(std::string_view phase, std::map<int, T> values,
+                                 Way way = Way::direct) {
+    std::map<int, T> received;
+    received.insert(values.extract(rank_));
+    ByRank outgoing;
+    for (auto& [peer, value] : values) outgoing[peer] = pack(T(std::move(value)));
+    for (auto& [peer, message] : send_messages(phase, std::move(outgoing), way))
+      received.emplace(peer, unpack<T>(message));
+    return received;
+  }
+
+  /// Merges the values that ranks have under the same key, and gives each key to one rank. Returns
+  /// those that fall to this one. `merge(T& into, T&& other)` must be associative and commutative,
+  /// and must not throw.
+  template <class T, class Merge>
+  std::map<std::string, T> reduce_by_key(std::string_view phase, std::map<std::string, T> values,
+                                         Merge&& merge) {
+    if (size_ == 1) return values;
+    Parcels parcels;
+    for (auto& [key, value] : std::exchange(values, {}))
+      parcels[{keeper_of(key), key}] = pack(std::move(value));
+    const auto combine = [&](std::string& into, std::string& other) {
+      T merged = unpack<T>(into);
+      merge(merged, unpack<T>(other));
+      into = pack(std::move(merged));
+    };
+    for (auto& [address, message] : route(phase, std::move(parcels), combine))
+      values.emplace(address.second, unpack<T>(message));
+    return values;
   }
 
  protected:
-  using Messages = std::vector<std::string>;
-  using Send = std::function<std::string()>;
+  using ByRank = std::map<int, std::string>;
+
+  /// A collective on bytes. Steps that it has no use for stay empty.
+  struct Round {
+    std::function<void()> work;
+    /// Takes in the report of each child, from the lowest.
+    std::function<void(int child, std::string& report)> merge;
+    /// After that, on all ranks but the root: what to tell the parent.
+    std::function<std::string()> report;
+    /// On the root: the answer.
+    std::function<std::string()> decide;
+    /// What a child gets of this rank's answer, for the ranks `first` to `end`. If empty, all of
+    /// it.
+    std::function<std::string(const std::string& answer, int first, int end)> share;
+  };
 
   Collectives(int rank, int size) : rank_(rank), size_(size) {}
   ~Collectives() = default;
 
  private:
-  // The same on bytes, which Communicator provides. A round has one answer for all ranks, and a
-  // deal has one for each.
-  virtual std::string round(std::string_view phase, const Send& work,
-                            const std::function<std::string(Messages&)>& decide) = 0;
-  virtual std::string deal(std::string_view phase, const Send& work,
-                           const std::function<Messages(Messages&)>& decide) = 0;
-  virtual Messages exchange_messages(std::string_view phase, Messages messages) = 0;
+  using Messages = std::vector<std::string>;
+  using Send = std::function<std::string()>;
+  /// Messages by the rank that they are for, and a key.
+  using Parcels = std::map<std::pair<int, std::string>, std::string>;
+
+  /// Of some consecutive ranks: the value of the first, and the lowest that has another.
+  struct Comparison {
+    std::string first;
+    int other_rank = -1;
+    std::string other;
+  };
+
+  // Communicator provides these two. The messages in `incoming` have their sizes already.
+  virtual std::string round(std::string_view phase, const Round& steps) = 0;
+  virtual void transfer_messages(std::string_view phase, ByRank outgoing, ByRank& incoming) = 0;
+
+  static Round comparing(Comparison& all, Send work);
+  static Round gathering(Messages& all, Send work);
+  /// `decide` replaces each rank's message by its answer.
+  std::string deal(std::string_view phase, Send work, const std::function<void(Messages&)>& decide);
+  ByRank send_messages(std::string_view phase, ByRank outgoing, Way way);
+  /// Passes parcels from rank to rank, and returns those for this one. Where two with the same
+  /// address meet, it calls `combine(into, other)`.
+  Parcels route(std::string_view phase, Parcels parcels,
+                const std::function<void(std::string&, std::string&)>& combine = {});
+  int keeper_of(std::string_view key) const;
 
   // A string is its own message, which spares a large one two copies.
   template <class T>
@@ -169,21 +238,10 @@ class Collectives {
   }
 
   template <class T>
-  Messages pack_for_others(std::vector<T>& values) const {
-    Messages messages(size_);
-    for (int other = 0; other < size_; ++other) {
-      if (other != rank_) messages[other] = pack(T(std::move(values.at(other))));
-    }
-    return messages;
-  }
-
-  template <class T>
-  std::vector<T> unpack_all(T own, Messages& messages) const {
+  std::vector<T> unpack_all(T of_root, Messages& messages) const {
     std::vector<T> values;
-    for (int other = 0; other < rank_; ++other) values.push_back(unpack<T>(messages[other]));
-    values.push_back(std::move(own));
-    for (int other = rank_ + 1; other < size_; ++other)
-      values.push_back(unpack<T>(messages[other]));
+    values.push_back(std::move(of_root));
+    for (int other = 1; other < size_; ++other) values.push_back(unpack<T>(messages[other]));
     return values;
   }
 
@@ -197,16 +255,18 @@ class Collectives {
   }
 
   template <class Decide>
-  auto run(std::string_view phase, const Send& work, const Decide& decide) {
-    using Result = ValueOf<const Decide, Messages&>;
+  auto run(std::string_view phase, Round steps, Decide&& decide) {
+    using Result = ValueOf<Decide>;
     if constexpr (std::is_void_v<Result>) {
-      round(phase, work, [&](Messages& all) { return decide(all), std::string(); });
+      steps.decide = [&] { return decide(), std::string(); };
+      round(phase, steps);
     } else {
       std::optional<Result> kept;
-      std::string answer = round(phase, work, [&](Messages& all) {
-        kept.emplace(decide(all));
+      steps.decide = [&] {
+        kept.emplace(decide());
         return size_ > 1 ? pack(*kept) : std::string();
-      });
+      };
+      std::string answer = round(phase, steps);
       return kept ? std::move(*kept) : unpack<Result>(answer);
     }
   }

@@ -1,24 +1,30 @@
-// The protocol of a round, which every collective is.
+// The protocol of a round, which every collective is. A rank talks only to its neighbours in a
+// tree.
 //
-// 1. Each rank does its work, and sends rank 0 the outcome: a result, or the error that it met.
-// 2. Rank 0 waits for them all. At the first error it tells every rank to stop, and a rank hears
-//    that the next time that its work calls pulse().
-// 3. Rank 0 sends all ranks one answer: its decision, or an error that sums up theirs.
+// 1. Each rank does its work. One that fails tells its neighbours to stop, and they tell theirs. A
+//    rank hears that the next time that its work calls pulse().
+// 2. It waits for the reports of its children, and merges them with its own outcome. That gives its
+//    report to its parent: a result, or the errors of its subtree.
+// 3. Rank 0 makes the answer: its decision, or an error that sums up those of all. Each rank passes
+//    that on to its children.
 //
-// So all ranks leave a round in the same way. A rank that is busy sends heartbeats. One that has
-// been silent for the timeout is named, and the job is ended, since no exception could reach it.
+// So all ranks leave a round in the same way. A rank that is busy or waiting sends its neighbours
+// heartbeats. One that has been silent for the timeout is named by a neighbour, and the job is
+// ended, since no exception could reach it. A rank that only waits for a silent one is never named.
 //
 // A round's work may hold rounds of its own. Each outcome carries its depth. If one rank fails in
 // the outer round while the others are in an inner one, the answer takes them out of both.
 #include "runtime/group/communicator.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
 #include <utility>
 
 #include "formats/store/activity.h"
+#include "runtime/group/transport/failures.h"
 #include "runtime/group/waiting/backoff.h"
 #include "runtime/group/waiting/deferred_signals.h"
 #include "shard/binary.h"
@@ -46,65 +52,71 @@ void require_sendable(const std::string& text) {
                      Channel::kLongestText >> 20);
 }
 
-// A result goes to rank 0 with its phase after it, so that ranks in different calls are found out
-// before one's result is taken for another's.
+// A result goes to the parent with its phase after it, so that ranks in different calls are found
+// out before one's result is taken for another's.
 void append_phase(std::string& result, std::string_view phase) {
   result += '\0';
   result += phase;
 }
 
-std::vector<std::string> results_of_one_phase(std::vector<Outcome>& outcomes,
-                                              std::string_view phase) {
-  std::vector<std::string> results;
-  for (Outcome& outcome : outcomes) {
-    std::string& text = outcome.text;
-    const std::size_t end = text.rfind('\0');
-    if (const auto found = std::string_view(text).substr(end + 1); found != phase) {
-      fail<UsageError>(
-          "the ranks are in different collective calls: rank 0 is {}, but rank {} is {}", phase,
-          results.size(), found);
-    }
-    text.resize(end);
-    results.push_back(std::move(text));
+void remove_phase(std::string& result, std::string_view phase, int parent, int child) {
+  const std::size_t end = result.rfind('\0');
+  if (const auto found = std::string_view(result).substr(end + 1); found != phase) {
+    fail<UsageError>(
+        "the ranks are in different collective calls: rank {} is {}, but rank {} is {}", parent,
+        phase, child, found);
   }
-  return results;
+  result.resize(end);
 }
+
+struct HeartbeatText {
+  /// See ProgressBoard.
+  std::int64_t count = 0;
+  bool tells_of_progress = false;
+};
 
 }  // namespace
 
-Communicator::Communicator(std::unique_ptr<Channel> channel)
+Communicator::Communicator(std::unique_ptr<Channel> channel, GroupSetup setup)
     : Collectives(channel ? channel->rank() : 0, channel ? channel->size() : 1),
       channel_(std::move(channel)),
-      outcomes_(rank() == 0 ? size() : 1),
-      last_heard_(outcomes_.size()) {}
+      setup_(std::move(setup)) {
+  take_place(TreePlace::of(rank(), size(), setup_.fan_out, std::array{0}));
+}
 
-std::string Communicator::round(std::string_view phase, const Send& work, const Decide& decide) {
+void Communicator::take_place(TreePlace place) {
+  tree_ = std::move(place);
+  const std::vector<int> ranks = tree_.neighbours();
+  neighbours_.clear();
+  for (const int other : ranks) neighbours_.push_back({other});
+  if (channel_) channel_->set_neighbours(ranks);
+}
+
+std::string Communicator::round(std::string_view phase, const Round& steps) {
   // Later than the other ranks' deadlines, since they can end the whole job.
-  const StallWatch::Phase watched(watch_, phase, 2 * timeout_);
+  std::optional<StallWatch::Phase> watched;
+  if (setup_.watches_for_stalls) watched.emplace(watch_, phase, 2 * timeout_);
   const ActivityListener listener([this] { keep_alive(); });
   const profile::Labelled labelled({.phase = phase});
   if (size() == 1) {
-    std::vector<std::string> results{work()};
-    return decide(results);
+    steps.work();
+    return steps.decide ? steps.decide() : "";
   }
   if (is_abandoned_) fail<UsageError>("this rank left the group in the middle of a call");
   if (outer_failure_) outer_failure_->raise();
-  Outcome own;
-  ++depth_;
-  try {
-    own.text = work();
-    require_sendable(own.text);
-    append_phase(own.text, phase);
-  } catch (...) {
-    own = Outcome::of_current_exception();
-  }
-  own.depth = --depth_;
+  const Outcome own = do_work(steps);
   if (outer_failure_) fail_round(*outer_failure_);
-  own.aborts_nccl = std::exchange(has_aborted_nccl_, false);
-  std::fill(last_heard_.begin(), last_heard_.end(), clock_.now());
-  Outcome answer = rank() == 0 ? lead(phase, std::move(own), decide) : follow(phase, own);
-  std::fill(outcomes_.begin(), outcomes_.end(), std::nullopt);
-  cancelled_ = false;
+  if (own.is_error()) stop_others(own);
+
+  start_deadlines();
+  await_outcomes(phase, children());
+  Outcome answer = sum_up_subtree(phase, steps, own);
+  if (rank() != 0) answer = ask_parent(phase, answer);
+  answer_children(steps, answer);
+
+  for (Neighbour& neighbour : neighbours_) neighbour.outcome.reset();
+  has_reported_ = cancelled_ = is_tree_new_ = false;
+  first_failure_.clear();
   flush(phase);
   if (answer.is_error()) {
     if (answer.aborts_nccl) {
@@ -116,6 +128,84 @@ std::string Communicator::round(std::string_view phase, const Send& work, const 
   return std::move(answer.text);
 }
 
+Outcome Communicator::do_work(const Round& steps) {
+  Outcome own;
+  ++depth_;
+  try {
+    steps.work();
+    // transfer() may have stopped the others for it.
+    if (cancelled_ && interrupted_at_) fail<Error>("interrupted");
+  } catch (...) {
+    own = Outcome::of_current_exception();
+  }
+  own.depth = --depth_;
+  if (!outer_failure_) own.aborts_nccl = std::exchange(has_aborted_nccl_, false);
+  return own;
+}
+
+void Communicator::await_outcomes(std::string_view phase, std::span<const Neighbour> senders) {
+  const auto is_awaited = [](const Neighbour& sender) { return !sender.outcome; };
+  for (Backoff backoff; std::ranges::any_of(senders, is_awaited);) {
+    if (take_message()) continue;
+    send_heartbeats_if_due();
+    require_live_peers(phase);
+    pause(backoff);
+  }
+}
+
+// Gives this rank's report, or on the root the answer. A report of errors has Failures as its text.
+Outcome Communicator::sum_up_subtree(std::string_view phase, const Round& steps,
+                                     const Outcome& own) {
+  Outcome all{Outcome::Kind::result, {}, own.aborts_nccl, own.depth};
+  bool has_failed = own.kind != Outcome::Kind::result;
+  Failures failures(rank(), own);
+  for (const Neighbour& child : children()) {
+    all.aborts_nccl = all.aborts_nccl || child.outcome->aborts_nccl;
+    all.depth = std::min(all.depth, child.outcome->depth);
+    if (!child.outcome->is_error()) continue;
+    has_failed = true;
+    failures.append(decode<Failures>(child.outcome->text));
+  }
+  if (!has_failed) {
+    try {
+      for (Neighbour& child : children())
+        remove_phase(child.outcome->text, phase, rank(), child.rank);
+      for (Neighbour& child : children()) {
+        if (steps.merge) steps.merge(child.rank, child.outcome->text);
+        keep_alive();
+      }
+      if (const auto& last = rank() == 0 ? steps.decide : steps.report) all.text = last();
+      require_sendable(all.text);
+      if (rank() != 0) append_phase(all.text, phase);
+      return all;
+    } catch (...) {
+      failures = Failures(Outcome::of_current_exception());
+    }
+  }
+  const Outcome failure =
+      rank() == 0 ? failures.summary(size()) : Outcome{Outcome::Kind::error, encode(failures)};
+  return {failure.kind, failure.text, all.aborts_nccl, all.depth};
+}
+
+Outcome Communicator::ask_parent(std::string_view phase, const Outcome& report) {
+  channel_->send(tree_.parent, message_of(report));
+  has_reported_ = true;
+  await_outcomes(phase, std::span(neighbours_).first(1));
+  return std::move(*neighbours_[0].outcome);
+}
+
+void Communicator::answer_children(const Round& steps, const Outcome& answer) {
+  std::shared_ptr<const std::string> message;
+  for (const TreePlace::Child& child : tree_.children) {
+    if (steps.share && !answer.is_error()) {
+      message = message_of({answer.kind, steps.share(answer.text, child.rank, child.end)});
+    } else if (!message) {
+      message = message_of(answer);
+    }
+    channel_->send(child.rank, message);
+  }
+}
+
 // A rank that answered from an outer round has left that one too, so all others must, even if a
 // hook in between catches the error.
 void Communicator::fail_round(Outcome failure) {
@@ -123,108 +213,101 @@ void Communicator::fail_round(Outcome failure) {
   failure.raise();
 }
 
-Outcome Communicator::lead(std::string_view phase, Outcome own, const Decide& decide) {
-  if (own.is_error() && !std::exchange(cancelled_, true)) {
-    send_to_others({Outcome::Kind::cancelled, {}});
-  }
-  outcomes_[0] = std::move(own);
-  for (Backoff backoff;
-       std::find(outcomes_.begin(), outcomes_.end(), std::nullopt) != outcomes_.end();) {
-    if (take_message()) continue;
-    send_heartbeat_if_due();
-    require_live_peers(phase);
-    backoff.pause();
-  }
-
-  std::vector<Outcome> all;
-  for (std::optional<Outcome>& outcome : outcomes_) all.push_back(std::move(*outcome));
-  Outcome answer;
-  if (auto error = combine_errors(all)) {
-    answer = std::move(*error);
-    answer.aborts_nccl = std::ranges::any_of(all, &Outcome::aborts_nccl);
-  } else {
-    try {
-      std::vector<std::string> results = results_of_one_phase(all, phase);
-      std::string decision = decide(results);
-      require_sendable(decision);
-      answer.text = std::move(decision);
-    } catch (...) {
-      answer = Outcome::of_current_exception();
-    }
-  }
-  answer.depth = std::ranges::min_element(all, {}, &Outcome::depth)->depth;
-  send_to_others(answer);
-  return answer;
-}
-
-Outcome Communicator::follow(std::string_view phase, const Outcome& own) {
-  channel_->send(0, message_of(own));
-  for (Backoff backoff; !outcomes_[0];) {
-    if (take_message()) continue;
-    require_live_peers(phase);
-    backoff.pause();
-  }
-  return std::move(*outcomes_[0]);
+// Just after the tree has changed, a new neighbour may still be waiting for a silent rank in the
+// old tree. It gets the time to name that one.
+void Communicator::start_deadlines() {
+  const Clock::time_point start = clock_.now() + (is_tree_new_ ? timeout_ : 0ms);
+  for (Neighbour& neighbour : neighbours_) neighbour.last_heard = start;
 }
 
 void Communicator::require_live_peers(std::string_view phase) {
   watch_.beat();
-  if (is_interrupted() && clock_.now() - *interrupted_at_ > kGraceAfterFailure) {
+  const Clock::time_point now = clock_.now();
+  if (is_interrupted() && now - *interrupted_at_ > kGraceAfterFailure) {
     is_abandoned_ = true;
     fail<Error>("interrupted while {}", phase);
   }
-  if (rank() != 0) {
-    // Later than rank 0's deadline, since only it can name another rank.
-    if (clock_.now() - last_heard_[0] > timeout_ * 3 / 2) give_up("rank 0", phase);
-    return;
-  }
   std::vector<int> silent;
-  const Clock::time_point limit = clock_.now() - timeout_;
-  for (int other = 1; other < size(); ++other) {
-    if (!outcomes_[other] && last_heard_[other] < limit) silent.push_back(other);
+  for (const Neighbour& child : children()) {
+    if (!child.outcome && now - child.last_heard > timeout_) silent.push_back(child.rank);
   }
+  // Later than the deadline of its own parent, so that not all its children end the job at once.
+  if (silent.empty() && rank() != 0 && now - neighbours_[0].last_heard > timeout_ * 3 / 2)
+    silent.push_back(tree_.parent);
   if (!silent.empty()) give_up(describe_ranks(silent), phase);
 }
 
 // Takes at most one, so that nothing of the next round is taken for this one.
 bool Communicator::take_message() {
-  std::optional<Channel::Message> message = channel_->receive();
-  if (!message) return false;
-  last_heard_[message->sender] = clock_.now();
+  const auto find_sender = [&](const Channel::Message& message) {
+    return std::ranges::find(neighbours_, message.sender, &Neighbour::rank);
+  };
+  std::optional<Channel::Message> message;
+  if (!early_messages_.empty() && find_sender(early_messages_.front()) != neighbours_.end()) {
+    message = std::move(early_messages_.front());
+    early_messages_.pop_front();
+  } else if (message = channel_->receive(); !message) {
+    return false;
+  }
+  const auto sender = find_sender(*message);
+  if (sender == neighbours_.end()) {
+    early_messages_.push_back(std::move(*message));
+    return true;
+  }
+  sender->last_heard = clock_.now();
   Outcome outcome = Outcome::decode(std::move(message->bytes));
-  if (outcome.kind == Outcome::Kind::heartbeat) {
-    progress_.note(message->sender, BinaryReader(outcome.text).fixed<std::int64_t>());
-    return true;
+  if (outcome.kind == Outcome::Kind::stop) {
+    spread_stop(std::move(outcome.text), sender->rank);
+  } else if (outcome.kind == Outcome::Kind::heartbeat) {
+    const auto [count, tells_of_progress] = decode<HeartbeatText>(outcome.text);
+    const bool is_from_child = sender->rank != tree_.parent;
+    if (is_from_child) progress_.note(sender->rank, count);
+    // Never back up to where it came from, or the news would go round for ever.
+    upward_.tells_of_progress |= tells_of_progress && is_from_child;
+    downward_.tells_of_progress |= tells_of_progress;
+    has_heard_of_progress_ |= tells_of_progress;
+  } else {
+    sender->outcome = std::move(outcome);
   }
-  if (rank() != 0 && outcome.kind == Outcome::Kind::cancelled) {
-    cancelled_ = true;
-    return true;
-  }
-  if (rank() == 0 && outcome.is_error() && !std::exchange(cancelled_, true)) {
-    send_to_others({Outcome::Kind::cancelled, {}});
-  }
-  outcomes_[message->sender] = std::move(outcome);
   return true;
 }
 
-void Communicator::send_heartbeat_if_due() {
-  progress_.show_if_due();
-  const bool reports = rank() != 0 && progress_.is_counting();
-  if (Clock::now() - last_heartbeat_ <
-      (reports ? std::min(timeout_ / 4, ProgressBoard::kInterval) : timeout_ / 4))
-    return;
-  last_heartbeat_ = Clock::now();
-  const Outcome heartbeat{Outcome::Kind::heartbeat, encode_fixed(progress_.own_count())};
-  if (rank() == 0) {
-    send_to_others(heartbeat);
-  } else {
-    channel_->send(0, message_of(heartbeat));
+void Communicator::stop_others(const Outcome& cause) {
+  spread_stop(
+      cause.is_error() ? fmt::format("rank {} had failed before: {}\n", rank(), cause.text) : "",
+      rank());
+}
+
+void Communicator::spread_stop(std::string cause, int sender) {
+  if (first_failure_.empty()) first_failure_ = std::move(cause);
+  if (size() == 1 || std::exchange(cancelled_, true) || has_reported_) return;
+  const auto message = message_of({Outcome::Kind::stop, first_failure_});
+  for (const Neighbour& neighbour : neighbours_) {
+    if (neighbour.rank != sender && !neighbour.outcome) channel_->send(neighbour.rank, message);
   }
 }
 
-void Communicator::send_to_others(const Outcome& outcome) {
-  const auto message = message_of(outcome);
-  for (int other = 1; other < size(); ++other) channel_->send(other, message);
+void Communicator::send_heartbeats_if_due() {
+  progress_.show_if_due();
+  const Clock::time_point now = Clock::now();
+  const auto next = [&](Heartbeat& heartbeat) {
+    heartbeat.last_sent = now;
+    const HeartbeatText text{progress_.count(), std::exchange(heartbeat.tells_of_progress, false)};
+    return message_of({Outcome::Kind::heartbeat, encode(text)});
+  };
+  const std::chrono::milliseconds interval = timeout_ / 4;
+  if (now - downward_.last_sent >= interval) {
+    const auto message = next(downward_);
+    for (const Neighbour& child : children()) channel_->send(child.rank, message);
+  }
+  if (rank() != 0 && !has_reported_ &&
+      now - upward_.last_sent >=
+          (progress_.is_counting() ? std::min(interval, ProgressBoard::kInterval) : interval))
+    channel_->send(tree_.parent, next(upward_));
+}
+
+void Communicator::pause(Backoff& backoff) {
+  if (!channel_ || !channel_->await_news()) backoff.pause();
 }
 
 void Communicator::flush(std::string_view phase) {
@@ -242,46 +325,61 @@ bool Communicator::is_interrupted() {
   return interrupted_at_.has_value();
 }
 
-void Communicator::pulse() {
+void Communicator::note_progress() {
   watch_.beat();
+  upward_.tells_of_progress = downward_.tells_of_progress = true;
+}
+
+void Communicator::pulse() {
+  note_progress();
   if (is_interrupted()) fail<Error>("interrupted");
   if (size() == 1) return progress_.show_if_due();
   while (take_message()) {
   }
   if (cancelled_) throw Cancelled{};
-  send_heartbeat_if_due();
+  send_heartbeats_if_due();
 }
 
 // Unlike pulse() this never throws, since a commit that has begun must run to its end.
 void Communicator::keep_alive() try {
-  watch_.beat();
-  if (size() > 1) send_heartbeat_if_due();
+  note_progress();
+  if (size() > 1) send_heartbeats_if_due();
 } catch (const Error&) {
   // The round will find the channel broken when it next uses it.
 }
 
+// A peer may be busy with other ranks for any length of time. So a transfer counts as stuck only
+// once no rank has made progress, of which the news takes longer in a higher tree.
 void Communicator::transfer(std::string_view phase, Transport& transport,
                             const std::function<std::unique_ptr<Pending>()>& start) {
-  std::fill(last_heard_.begin(), last_heard_.end(), clock_.now());
-  const Clock::time_point deadline = clock_.now() + timeout_ * 2;
-  Clock::time_point last_in_good_health = clock_.now();
+  start_deadlines();
+  const auto patience = timeout_ * (1 + std::max(tree_height(size(), setup_.fan_out), 1));
+  Clock::time_point last_progress = clock_.now();
+  Clock::time_point last_in_good_health = last_progress;
   std::optional<Outcome> failure;
   try {
     const std::unique_ptr<Pending> pending = start();
-    for (Backoff backoff(kEagerTransfer); !pending->done(); backoff.pause()) {
-      if (size() == 1 || take_message()) continue;
-      send_heartbeat_if_due();
-      require_live_peers(phase);
-      const Clock::time_point now = clock_.now();
-      if (now > deadline) give_up(fmt::format("a transfer of rank {}", rank()), phase);
-      if (!cancelled_) last_in_good_health = now;
-      if (&transport == nccl_.get() && now - last_in_good_health > kGraceAfterFailure)
-        throw Cancelled{};
+    for (Backoff backoff(kEagerTransfer); !pending->done();) {
+      if (size() > 1) {
+        if (take_message()) continue;
+        send_heartbeats_if_due();
+        require_live_peers(phase);
+        const Clock::time_point now = clock_.now();
+        if (std::exchange(has_heard_of_progress_, false)) last_progress = now;
+        if (now - last_progress > patience)
+          give_up(fmt::format("a transfer of rank {}", rank()), phase);
+        if (interrupted_at_ && depth_ > 0 && !cancelled_) spread_stop("", rank());
+        if (!cancelled_) last_in_good_health = now;
+        if (&transport == nccl_.get() && now - last_in_good_health > kGraceAfterFailure)
+          throw Cancelled{};
+      }
+      pause(backoff);
     }
   } catch (...) {
     failure = Outcome::of_current_exception();
   }
   if (failure) abort_transfer(transport, *failure);
+  note_progress();
 }
 
 void Communicator::abort_transfer(Transport& transport, const Outcome& cause) {
@@ -293,31 +391,18 @@ void Communicator::abort_transfer(Transport& transport, const Outcome& cause) {
   cause.raise();
 }
 
-std::vector<std::string> Communicator::exchange_messages(std::string_view phase,
-                                                         std::vector<std::string> messages) {
-  std::vector<std::string> received(size());
-  if (size() == 1) return received;
-  const auto exchange = [&](const auto& outgoing, const auto& incoming) {
-    std::vector<Transfer> sends;
-    std::vector<Transfer> receives;
-    for (int step = 1; step < size(); ++step) {
-      const int peer = (rank() + step) % size();
-      sends.push_back({peer, outgoing(peer)});
-      receives.push_back({peer, incoming(peer)});
+void Communicator::transfer_messages(std::string_view phase, ByRank outgoing, ByRank& incoming) {
+  const auto transfers_of = [](ByRank& messages) {
+    std::vector<Transfer> transfers;
+    for (auto& [peer, message] : messages) {
+      if (!message.empty()) transfers.push_back({peer, writable_bytes_of(message)});
     }
-    transfer(phase, *channel_, [&] { return channel_->exchange(sends, receives); });
+    return transfers;
   };
-  std::vector<std::size_t> sizes_out(size());
-  std::vector<std::size_t> sizes_in(size());
-  exchange(
-      [&](int peer) {
-        return std::as_writable_bytes(std::span(&(sizes_out[peer] = messages[peer].size()), 1));
-      },
-      [&](int peer) { return std::as_writable_bytes(std::span(&sizes_in[peer], 1)); });
-  exchange(
-      [&](int peer) { return writable_bytes_of(messages[peer]); },
-      [&](int peer) { return writable_bytes_of(received[peer].assign(sizes_in[peer], '\0')); });
-  return received;
+  const std::vector<Transfer> sends = transfers_of(outgoing);
+  const std::vector<Transfer> receives = transfers_of(incoming);
+  if (sends.empty() && receives.empty()) return;
+  transfer(phase, *channel_, [&] { return channel_->exchange(sends, receives); });
 }
 
 // An exception would not do: the silent rank would still hold up MPI_Finalize.
@@ -327,12 +412,10 @@ void Communicator::give_up(std::string_view who, std::string_view phase) {
 }
 
 void Communicator::end_job(std::string message) {
-  for (std::size_t other = 0; other < outcomes_.size(); ++other) {
-    if (!outcomes_[other] || !outcomes_[other]->is_error()) continue;
-    message += fmt::format("rank {} had failed before: {}\n", other, outcomes_[other]->text);
-    break;
-  }
+  message += first_failure_;
   std::fputs(("shardwright: error: " + message).c_str(), stderr);
+  message.pop_back();  // The newline.
+  if (channel_) channel_->announce_end(message);
   if (nccl_) {
     // On a GPU that has stopped answering, aborting may hang too.
     std::thread([] {
@@ -344,33 +427,6 @@ void Communicator::end_job(std::string message) {
   if (!channel_) std::_Exit(kFatalStatus);
   channel_->end_job(kFatalStatus);
   std::abort();
-}
-
-std::string Communicator::deal(
-    std::string_view phase, const Send& work,
-    const std::function<std::vector<std::string>(std::vector<std::string>&)>& decide) {
-  std::vector<std::string> shares;
-  const std::string sizes = round(phase, work, [&](std::vector<std::string>& results) {
-    shares = decide(results);
-    std::vector<std::size_t> all;
-    for (const std::string& share : shares) all.push_back(share.size());
-    return encode(all);
-  });
-  std::string own = rank() == 0
-                        ? std::move(shares[0])
-                        : std::string(decode<std::vector<std::size_t>>(sizes)[rank()], '\0');
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
-  for (int other = 1; other < std::ssize(shares); ++other)
-    sends.push_back({other, writable_bytes_of(shares[other])});
-  if (rank() != 0) receives.push_back({0, writable_bytes_of(own)});
-  if (size() > 1) transfer(phase, *channel_, [&] { return channel_->exchange(sends, receives); });
-  return own;
-}
-
-const Topology& Communicator::topology() {
-  if (topology_) return *topology_;
-  return topology_.emplace(gather("starting", own_host_cores, find_topology)[rank()]);
 }
 
 }  // namespace shardwright

@@ -2,11 +2,13 @@
 
 // runtime/group/ lets the ranks of a job act, and fail, together. It may use shard/, device/ and
 // the store's notice of activity. Start with collectives.h, which is what jobs call. Communicator,
-// below, carries those calls over a Channel: MPI's (mpi/) or one of TCP (tcp/). nccl/ moves payload
-// between GPUs, and waiting/ has what keeps a wait from lasting for ever.
+// below, carries those calls along a tree (tree.h), over a Channel: MPI's (mpi/) or one of TCP
+// (tcp/). nccl/ moves payload between GPUs, and waiting/ has what keeps a wait from lasting for
+// ever.
 
 #include <any>
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -17,6 +19,7 @@
 #include "runtime/group/topology.h"
 #include "runtime/group/transport/channel.h"
 #include "runtime/group/transport/outcome.h"
+#include "runtime/group/tree.h"
 #include "runtime/group/waiting/awake_clock.h"
 #include "runtime/group/waiting/progress.h"
 #include "runtime/group/waiting/stall_watch.h"
@@ -25,12 +28,24 @@ namespace shardwright {
 
 inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(10);
 
-/// Keeps ranks in step by rounds: each rank sends the outcome of its work to rank 0, which answers
-/// all alike. So an error reaches every rank with its cause, and a silent rank is known by name.
+class Backoff;
+
+/// What tests and simulations, which run many ranks in one process, may change.
+struct GroupSetup {
+  /// See TreePlace. The same on every rank.
+  int fan_out = 8;
+  /// Empty for this machine's name.
+  std::string host;
+  /// Whether a thread ends the process when this rank is stuck.
+  bool watches_for_stalls = true;
+};
+
+/// Keeps ranks in step by rounds: the outcomes of their work travel up a tree, and rank 0's answer
+/// comes down. So an error reaches every rank with its cause, and a silent rank is known by name.
 class Communicator final : public Collectives {
  public:
   /// No channel means a group of one.
-  explicit Communicator(std::unique_ptr<Channel> channel = nullptr);
+  explicit Communicator(std::unique_ptr<Channel> channel = nullptr, GroupSetup setup = {});
 
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   std::chrono::milliseconds timeout() const { return timeout_; }
@@ -49,19 +64,23 @@ class Communicator final : public Collectives {
   /// Collective. The same ranks again, for another thread. If the channel takes calls from one
   /// thread only, they talk over TCP; where that fails too, this gives null on every rank.
   std::shared_ptr<Communicator> duplicate_for_thread();
-  /// Collective the first time.
+  /// Collective the first time. From then on, the tree follows the hosts.
   const Topology& topology();
+  const TreePlace& tree() const { return tree_; }
 
   /// For long work to call as it makes progress: extends this rank's deadline, and throws if the
   /// round has already failed elsewhere. An operation on a file extends the deadline by itself.
   void pulse();
+  /// For work that is going to throw, but has transfers to wind up first. Makes pulse() throw on
+  /// the other ranks without waiting for that.
+  void stop_others(const Outcome& cause);
 
   // Unlike a round, these cannot survive a rank that stays away. So they come first in a round's
   // work, or straight after a round.
 
   /// Starts an operation on one of this group's transports, and waits for it. If it fails, or the
   /// round fails elsewhere and it does not end, NCCL is aborted and this throws; the other ranks
-  /// abort theirs as the round ends.
+  /// abort theirs as the round ends. It waits for as long as any rank makes progress.
   void transfer(std::string_view phase, Transport& transport,
                 const std::function<std::unique_ptr<Pending>()>& start);
 
@@ -77,30 +96,50 @@ class Communicator final : public Collectives {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Decide = std::function<std::string(Messages&)>;
 
-  std::string round(std::string_view phase, const Send& work, const Decide& decide) override;
-  std::string deal(std::string_view phase, const Send& work,
-                   const std::function<Messages(Messages&)>& decide) override;
-  Messages exchange_messages(std::string_view phase, Messages messages) override;
-  Outcome lead(std::string_view phase, Outcome own, const Decide& decide);
-  Outcome follow(std::string_view phase, const Outcome& own);
+  /// The parent or a child.
+  struct Neighbour {
+    int rank = 0;
+    /// Of the present round: a child's report, or the parent's answer.
+    std::optional<Outcome> outcome;
+    Clock::time_point last_heard;
+  };
+
+  std::string round(std::string_view phase, const Round& steps) override;
+  void transfer_messages(std::string_view phase, ByRank outgoing, ByRank& incoming) override;
+  void take_place(TreePlace place);
+  std::span<Neighbour> children() { return std::span(neighbours_).subspan(rank() == 0 ? 0 : 1); }
+  Outcome do_work(const Round& steps);
+  void await_outcomes(std::string_view phase, std::span<const Neighbour> senders);
+  Outcome sum_up_subtree(std::string_view phase, const Round& steps, const Outcome& own);
+  Outcome ask_parent(std::string_view phase, const Outcome& report);
+  void answer_children(const Round& steps, const Outcome& answer);
   [[noreturn]] void fail_round(Outcome failure);
   bool is_interrupted();
   bool take_message();
+  void spread_stop(std::string cause, int sender);
+  void note_progress();
   void keep_alive();
-  void send_heartbeat_if_due();
+  void send_heartbeats_if_due();
+  void start_deadlines();
   void require_live_peers(std::string_view phase);
+  void pause(Backoff& backoff);
   [[noreturn]] void abort_transfer(Transport& transport, const Outcome& cause);
   void abort_nccl();
   void drop_nccl();
   [[noreturn]] void end_job(std::string message);
-  void send_to_others(const Outcome& outcome);
   void flush(std::string_view phase);
   [[noreturn]] void give_up(std::string_view who, std::string_view phase);
 
   std::unique_ptr<Channel> channel_;
-  ProgressBoard progress_{rank(), size()};
+  GroupSetup setup_;
+  TreePlace tree_;
+  // The parent, if there is one, and then the children.
+  std::vector<Neighbour> neighbours_;
+  // From ranks that have moved to the tree of hosts before this one.
+  std::deque<Channel::Message> early_messages_;
+  bool is_tree_new_ = false;
+  ProgressBoard progress_{rank() == 0};
   StallWatch watch_{"rank " + std::to_string(rank())};
   std::any save_cache_;
   std::unique_ptr<DeviceTransport> nccl_;
@@ -111,14 +150,22 @@ class Communicator final : public Collectives {
   std::optional<Topology> topology_;
   std::chrono::milliseconds timeout_ = kDefaultTimeout;
   AwakeClock clock_;
-  Clock::time_point last_heartbeat_ = Clock::now();
+  // The heartbeats to the parent, and those to the children.
+  struct Heartbeat {
+    Clock::time_point last_sent = Clock::now();
+    // Whether this rank has made progress since, or has heard that another has.
+    bool tells_of_progress = false;
+  };
+  Heartbeat upward_;
+  Heartbeat downward_;
+  bool has_heard_of_progress_ = false;
   std::uint8_t depth_ = 0;
   // Set from when a failure ends an outer round until this rank has left that round.
   std::optional<Outcome> outer_failure_;
-  // Of the present round, by sender.
-  std::vector<std::optional<Outcome>> outcomes_;
-  std::vector<Clock::time_point> last_heard_;
+  // Of the present round.
+  bool has_reported_ = false;
   bool cancelled_ = false;
+  std::string first_failure_;
   std::function<bool()> is_interrupted_;
   std::optional<Clock::time_point> interrupted_at_;
   bool is_abandoned_ = false;

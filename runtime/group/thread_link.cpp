@@ -36,21 +36,18 @@ SocketAddress start_listening(bool is_local, std::unique_ptr<SocketChannel>& cha
   return {};
 }
 
-// Whether a message gets through in both directions between rank 0 and every other rank.
+// Whether a message gets through in both directions between this rank and each of its neighbours.
 bool exchange_greetings(Channel& channel, Communicator& group) {
   const auto greeting = std::make_shared<const std::string>("hello");
-  int awaited = channel.rank() == 0 ? channel.size() - 1 : 1;
+  std::vector<int> ungreeted = group.tree().neighbours();
+  std::size_t awaited = ungreeted.size();
   AwakeClock clock;
   const auto deadline = clock.now() + kLongestGreeting;
-  bool has_greeted = channel.rank() == 0;
   for (Backoff backoff; clock.now() < deadline; backoff.pause()) {
     group.pulse();
     try {
-      if (!std::exchange(has_greeted, true)) channel.send(0, greeting);
-      while (const auto message = channel.receive()) {
-        if (channel.rank() == 0) channel.send(message->sender, greeting);
-        --awaited;
-      }
+      for (const int neighbour : std::exchange(ungreeted, {})) channel.send(neighbour, greeting);
+      while (channel.receive()) --awaited;
       if (awaited == 0 && channel.all_sent()) return true;
     } catch (const Error&) {
       return false;
@@ -84,7 +81,10 @@ std::shared_ptr<Communicator> Communicator::duplicate_for_thread() {
   } else {
     transfer(kDuplicating, *channel_, [&] { return channel_->duplicate(copy); });
   }
-  return std::make_shared<Communicator>(std::move(copy));
+  auto duplicate = std::make_shared<Communicator>(std::move(copy), setup_);
+  duplicate->topology_ = topology_;
+  duplicate->take_place(tree_);
+  return duplicate;
 }
 
 }  // namespace shardwright

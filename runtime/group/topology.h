@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -15,17 +16,21 @@ struct Topology {
   int threads = 1;
 };
 
-/// Where a process runs.
-struct HostCores {
-  std::string host;
-  /// The cores that it may use.
-  std::vector<int> cores;
+std::string host_name();
+
+/// The cores that each rank of one host may use.
+using CoresByRank = std::map<int, std::vector<int>>;
+
+/// What a rank is told of its host.
+struct PlaceOnHost {
+  // These two are as in Topology.
+  int local_rank = 0;
+  int threads = 1;
+  int ranks = 1;
+  bool are_consecutive = true;
 };
 
-std::string host_name();
-HostCores own_host_cores();
-
-/// For each rank, given where each one runs.
-std::vector<Topology> find_topology(const std::vector<HostCores>& ranks);
+/// By rank.
+std::map<int, PlaceOnHost> share_host(const CoresByRank& host);
 
 }  // namespace shardwright

@@ -1,12 +1,13 @@
-"""Counts on 64 real ranks, and the planner's cost on thousands of simulated ones."""
+"""Counts on 64 real ranks; and messages and the planner's cost on thousands of simulated ones."""
 
+import json
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
-from programs import LOCAL_ONLY
+from programs import LOCAL_ONLY, program, run
 from runs import Run, run_native, time_load
 from workloads import Workload
 
@@ -20,6 +21,8 @@ SIMULATED_ROWS = {
     "scale-4t-4096": (1260, 4096, 3072),
     "scale-40t-4096": (12600, 4096, 3072),
 }
+# The ranks that save. The largest takes minutes, and 16,384 threads.
+TRAFFIC_ROWS = {f"scale-traffic-{ranks}": ranks for ranks in (64, 1024, 16384)}
 
 
 def with_messages(launch: Callable[[], Run]) -> tuple[Run, list[int]]:
@@ -72,3 +75,17 @@ def simulate(name: str) -> dict[str, str]:
         "Memory, MiB": f"{max(s['peak'] - s['before'] for s in samples) / 2**20:.0f}",
         "Files opened": f"{max(sample['opens'] for sample in samples):.0f}",
     }
+
+
+def simulate_traffic(name: str, scratch: Path) -> dict[str, str]:
+    """What the busiest rank sends and receives, with a thread for each rank."""
+    print(name, file=sys.stderr)
+    ranks = TRAFFIC_ROWS[name]
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        done = run(program("simulate_ranks"), ranks, Path(folder, "saved"), timeout=3600)
+    cells = {"Simulated, busiest rank": name, "Saved on, loaded on": f"{ranks:,}, {ranks // 4 * 3:,}"}
+    for call, counts in json.loads(done.stdout).items():
+        cells[f"{call.capitalize()}: messages"] = f"{counts['messages']:,}"
+        cells[f"{call.capitalize()}: bytes"] = f"{counts['bytes']:,}"
+    return cells

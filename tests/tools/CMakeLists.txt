@@ -17,3 +17,8 @@ target_compile_options(save_behind PRIVATE -O0)
 add_executable(planted_memory planted_memory.cpp)
 target_link_libraries(planted_memory PRIVATE shardwright::shardwright Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(planted_memory PRIVATE -O1 -g)
+
+add_executable(many_ranks many_ranks.cpp)
+target_include_directories(many_ranks PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(many_ranks PRIVATE shardwright::shardwright nlohmann_json::nlohmann_json)
+target_compile_options(many_ranks PRIVATE -O0)

@@ -148,12 +148,14 @@ std::string read_shared_index(const Directory& directory) {
   if (found != std::vector<std::string>{native::kIndexName} ||
       !steps_among(directory.names).empty())
     return {};
-  return read_native_tables(*directory.open(native::kIndexName)).value_or("");
+  const std::unique_ptr<File> index = directory.open(native::kIndexName);
+  std::optional<std::string> tables = read_native_tables(*index);
+  return tables ? native::shorten_tables(*std::move(tables), index->path()) : "";
 }
 
 Catalog open_shared_index(std::string_view index, const std::string& directory) {
   Catalog catalog =
-      open_native_tables(index, path_inside(directory, native::kIndexName, directory));
+      open_shortened_tables(index, path_inside(directory, native::kIndexName, directory));
   catalog.surroundings.folder = directory;
   return catalog;
 }

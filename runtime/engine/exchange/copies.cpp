@@ -1,6 +1,6 @@
-// First the ranks tell each other which version of each file they see. On a shared file system they
-// all see the same, and that is the end of it. Otherwise the ranks that see one version divide that
-// copy among them and sum it, and the sums of all versions must be equal.
+// First the ranks find out whether any file has several versions. On a shared file system none has,
+// and that is the end of it. Otherwise they tell each other which they see. The ranks that see one
+// version divide that copy among them and sum it, and the sums of all versions must be equal.
 #include "runtime/engine/exchange/copies.h"
 
 #include <algorithm>
@@ -60,6 +60,22 @@ std::vector<Box> share_of_copy(std::int64_t size, const std::vector<Sighting>& s
   return samples;
 }
 
+// Collective, and straight after a collective. Whether ranks see different versions of some file.
+bool has_copies(Communicator& group, const Sightings& own) {
+  using Versions = std::pair<std::uint64_t, std::uint64_t>;  // The least and the greatest.
+  const auto finds_some = [&] {
+    std::map<std::string, Versions> files;
+    for (const auto& [path, seen] : own) files[path] = {seen[0].version, seen[0].version};
+    files =
+        group.reduce_by_key(kComparingCopies, std::move(files), [](Versions& all, Versions more) {
+          all = {std::min(all.first, more.first), std::max(all.second, more.second)};
+        });
+    return std::ranges::any_of(
+        files, [](const auto& file) { return file.second.first != file.second.second; });
+  };
+  return group.reduce(kComparingCopies, finds_some, [](bool& any, bool later) { any |= later; });
+}
+
 CopySums sum_own_copies(const Sightings& copied, int rank, Engine& engine) {
   CopySums sums;
   for (const auto& [path, seen] : copied) {
@@ -82,8 +98,8 @@ CopySums sum_own_copies(const Sightings& copied, int rank, Engine& engine) {
 
 void require_equal_copies(Communicator& group, Stores stores, Engine& engine,
                           const std::map<std::string, Source>& sources) {
-  const auto list_versions = [&] {
-    Sightings own;
+  Sightings own;
+  group.together(kComparingCopies, [&] {
     for (const auto& [path, source] : sources) {
       if (stores.at(path).kind(path) == PathKind::missing) continue;
       // The file itself, and not what a compressed record in it decodes to.
@@ -93,8 +109,9 @@ void require_equal_copies(Communicator& group, Stores stores, Engine& engine,
                                source.checksum.kind == Checksum::Kind::none;
       own[path].push_back({group.rank(), file->version(), needs_whole});
     }
-    return own;
-  };
+  });
+  if (!has_copies(group, own)) return;
+
   const auto add_sightings = [](Sightings& all, const Sightings& later) {
     for (const auto& [path, seen] : later) std::ranges::copy(seen, std::back_inserter(all[path]));
   };
@@ -105,9 +122,8 @@ void require_equal_copies(Communicator& group, Stores stores, Engine& engine,
     });
     return std::move(all);
   };
-  const Sightings copied =
-      group.reduce(kComparingCopies, list_versions, add_sightings, keep_copied);
-  if (copied.empty()) return;
+  const Sightings copied = group.reduce(
+      kComparingCopies, [&] { return std::move(own); }, add_sightings, keep_copied);
 
   const auto sum_own = [&] {
     // These reads are no part of the job's payload, so they stay out of its engine's counts.

@@ -7,15 +7,16 @@
 // 1. The ranks find out whether they need each other at all (read_survey.h), and that the hosts'
 //    copies of a file are equal (copies.h).
 // 2. Each rank cuts its pieces into stripes of up to 2 MiB of a file (wanted_stripes.h), once it
-//    knows where the bytes of large frames are (shared_frames.h). Rank 0 chooses one reader for
-//    each stripe (stripe_readers.h). The reader of a live shard is the rank that holds it.
+//    knows where the bytes of large frames are (shared_frames.h). One reader is chosen for
+//    each stripe (choose_readers.h). The reader of a live shard is the rank that holds it.
 // 3. Each rank sends its readers orders: the pieces that it wants of a stripe (order.h). Pieces
 //    carry their own addresses, so ranks may have different policies.
 // 4. A reader spreads its orders over rounds that fit its send buffer (schedule.h), and tells the
 //    others when to expect what (negotiation.h). The result is an ExchangePlan.
-// 5. run_exchange(), below, carries it out. A round is sent only once all ranks have packed it, and
-//    a rank that fails later still finishes that round's transfers. So no transfer is left waiting,
-//    and MPI, which cannot cancel one, never has to.
+// 5. run_exchange(), below, carries it out. A rank waits only for the peers that it has in a round.
+//    Each pair first tells each other that both are ready, and then finishes that round's
+//    transfers, whatever happens. A rank that has failed says so instead, and the pair parts. So no
+//    transfer is left waiting, and MPI, which cannot cancel one, never has to.
 
 #include <map>
 
@@ -52,10 +53,10 @@ struct ExchangePlan {
   std::vector<Tensor> buffers;
 };
 
-/// Collective. Each round's transfers overlap with the next round's reads. Ranks agree on every
-/// round before it is sent, so nothing that failed is passed on and nobody waits for it. Calls
-/// `after_step` whenever this rank has finished a step.
-void run_exchange(Communicator& group, Engine& engine, const ExchangePlan& plan,
-                  const std::function<void()>& after_step);
+/// Collective. Each round's transfers overlap with the next round's reads. Nothing that failed is
+/// passed on, and nobody waits for it. Calls `after_step` whenever this rank has finished a step.
+/// Returns whether any rank has used MPI, and NCCL.
+std::array<bool, 2> run_exchange(Communicator& group, Engine& engine, const ExchangePlan& plan,
+                                 const std::function<void()>& after_step);
 
 }  // namespace shardwright

@@ -13,17 +13,18 @@ constexpr std::string_view kPlanningExchange = "planning the exchange";
 
 std::size_t side_of(const Order& order) { return order.by_nccl ? 1 : 0; }
 
-// For each rank, the round of each order that is placed with it, or by it.
-using RoundsByRank = std::vector<std::vector<std::size_t>>;
+// These list only the ranks that this one deals with, which may include itself.
+using OrdersByRank = std::map<int, std::vector<Order>>;
+// The round of each order that is placed with that rank, or by it.
+using RoundsByRank = std::map<int, std::vector<std::size_t>>;
 
 // One rank, as the placer of its own orders and as the reader for those of others.
 class Negotiator {
  public:
   Negotiator(Communicator& group, Engine& engine, const ExchangeLimits& limits, ExchangePlan& plan)
-      : group_(group), engine_(engine), limits_(limits), plan_(plan), placed_(group.size()) {}
+      : group_(group), engine_(engine), limits_(limits), plan_(plan) {}
 
-  /// Returns the orders for each rank.
-  std::vector<std::vector<Order>> make_orders(std::vector<Assignment> assignments) {
+  OrdersByRank make_orders(std::vector<Assignment> assignments) {
     if (limits_.nccl != nullptr)
       engine_.use(devices_[1] = Device(&Gpu::open(limits_.nccl->gpu_index())));
     std::map<std::tuple<int, std::string_view, std::int64_t, bool>, std::size_t> open_orders;
@@ -51,9 +52,9 @@ class Negotiator {
         with_reader[number].add(piece);
       }
     }
-    std::vector<std::vector<Order>> orders(group_.size());
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      for (PlacedOrder& placed : placed_[peer]) {
+    OrdersByRank orders;
+    for (auto& [peer, with_peer] : placed_) {
+      for (PlacedOrder& placed : with_peer) {
         std::string items = std::exchange(placed.order.items, {});  // Only the reader needs them.
         orders[peer].emplace_back(placed.order).items = std::move(items);
       }
@@ -62,12 +63,12 @@ class Negotiator {
   }
 
   /// Returns, for each rank, the round of each of its orders.
-  RoundsByRank take_orders(std::vector<std::vector<Order>> orders) {
-    RoundsByRank rounds(group_.size());
-    for (int peer = 0; peer < group_.size(); ++peer) {
-      rounds[peer].resize(orders[peer].size());
-      for (std::size_t i = 0; i < orders[peer].size(); ++i)
-        scheduled_.push_back({peer, i, std::move(orders[peer][i])});
+  RoundsByRank take_orders(OrdersByRank orders) {
+    RoundsByRank rounds;
+    for (auto& [peer, of_peer] : orders) {
+      rounds[peer].resize(of_peer.size());
+      for (std::size_t i = 0; i < of_peer.size(); ++i)
+        scheduled_.push_back({peer, i, std::move(of_peer[i])});
     }
     const Sizes sizes =
         schedule_orders(scheduled_, group_.rank(), group_.size(), limits_.stripe, limits_.buffer);
@@ -99,7 +100,7 @@ class Negotiator {
       engine_.prepare_stripe(std::exchange(pieces, {}), limits_.stripe,
                              plan_.rounds[one->round].pack);
     }
-    placed_[group_.rank()].clear();
+    placed_.erase(group_.rank());
   }
 
   /// What the other ranks need to know of this one's part; the largest values hold for all.
@@ -112,10 +113,10 @@ class Negotiator {
   Extremes take_answers(RoundsByRank answers) {
     rounds_ = std::move(answers);
     Extremes own{plan_.rounds.size()};
-    for (int peer = 0; peer < group_.size(); ++peer) {
+    for (const auto& [peer, with_peer] : placed_) {
       std::map<std::size_t, std::int64_t> staged;
-      for (std::size_t i = 0; i < placed_[peer].size(); ++i) {
-        const PlacedOrder& placed = placed_[peer][i];
+      for (std::size_t i = 0; i < with_peer.size(); ++i) {
+        const PlacedOrder& placed = with_peer[i];
         if (placed.place_in_target(devices_[side_of(placed.order)]) != nullptr) continue;
         own.staged = std::max(own.staged, staged[rounds_[peer][i]] += padded(placed.order.size));
       }
@@ -149,9 +150,9 @@ class Negotiator {
     for (const bool has_buffer : {false, true}) {
       if (has_buffer) buffer = allocate(sizes);
       std::unordered_map<const ExchangePlan::Window*, std::int64_t> used;
-      for (int peer = 0; peer < group_.size(); ++peer) {
-        for (std::size_t i = 0; i < placed_[peer].size(); ++i) {
-          PlacedOrder& placed = placed_[peer][i];
+      for (auto& [peer, with_peer] : placed_) {
+        for (std::size_t i = 0; i < with_peer.size(); ++i) {
+          PlacedOrder& placed = with_peer[i];
           const std::size_t side = side_of(placed.order);
           ExchangePlan::Window& window =
               window_of(peer, group_.rank(), rounds_[peer][i], placed.order);
@@ -197,7 +198,7 @@ class Negotiator {
   ExchangePlan& plan_;
   std::array<Device, 2> devices_;
   // By the rank that fills them. This rank's own hold their pieces as they are.
-  std::vector<std::vector<PlacedOrder>> placed_;
+  std::map<int, std::vector<PlacedOrder>> placed_;
   RoundsByRank rounds_;
   std::vector<ScheduledOrder> scheduled_;
   // Rounds take turns: one is packed while the other is sent.
@@ -212,18 +213,18 @@ void negotiate_rounds(Communicator& group, Engine& engine, const ExchangeLimits&
   using Extremes = Negotiator::Extremes;
   Negotiator own(group, engine, limits, plan);
   plan.nccl = limits.nccl;
-  std::vector<std::vector<Order>> orders;
+  OrdersByRank orders;
   group.together(kPlanningExchange, [&] { orders = own.make_orders(assign()); });
   // Each reader gets its orders, and decides in which round it will fill each.
   RoundsByRank rounds;
   group.together(kPlanningExchange, [&] {
-    rounds = own.take_orders(group.all_to_all(kPlanningExchange, std::move(orders)));
+    rounds = own.take_orders(group.send_to_peers(kPlanningExchange, std::move(orders)));
     own.plan_packing(reader, localize);
   });
   // It tells those who ordered. Then all agree on the number of rounds and the width of a window.
   const Extremes extremes = group.reduce(
       kPlanningExchange,
-      [&] { return own.take_answers(group.all_to_all(kPlanningExchange, std::move(rounds))); },
+      [&] { return own.take_answers(group.send_to_peers(kPlanningExchange, std::move(rounds))); },
       [](Extremes& all, Extremes later) {
         all = {std::max(all.rounds, later.rounds), std::max(all.staged, later.staged)};
       });

@@ -1,6 +1,7 @@
 #include "runtime/engine/exchange/stripe_readers.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 
 #include "shard/fail.h"
@@ -25,7 +26,7 @@ struct WantedFile {
 
 class Assigner {
  public:
-  explicit Assigner(std::size_t ranks) : answers_(ranks) {}
+  Assigner(std::size_t requests, std::span<const int> ranks) : answers_(requests), ranks_(ranks) {}
 
   // Goes through a file from edge to edge. Between two edges the same ranks want every stripe.
   void sweep(std::string_view path, WantedFile& file) {
@@ -48,24 +49,23 @@ class Assigner {
     }
   }
 
-  std::vector<StripeReaders> finish(double direct_stripes) {
+  std::vector<StripeReaders> finish() {
     // Each rank is told only of the teams that read for it.
     for (StripeReaders& answer : answers_) {
       std::ranges::stable_sort(answer.runs, {}, &StripeReaders::Run::file);
       std::map<std::size_t, std::size_t> own_numbers;
       for (StripeReaders::Run& run : answer.runs) {
         const auto known = own_numbers.emplace(run.team, answer.teams.size());
-        if (known.second) answer.teams.push_back(*teams_[run.team].members);
+        if (known.second) answer.teams.push_back(teams_[run.team].members);
         run.team = known.first->second;
       }
-      answer.sharing_pays = direct_stripes > kLeastOverlap * static_cast<double>(wanted_stripes_);
     }
     return std::move(answers_);
   }
 
  private:
-  struct Team {
-    const std::vector<int>* members;
+  struct BusyTeam {
+    Team members;
     std::int64_t turns = 0;
   };
 
@@ -77,21 +77,20 @@ class Assigner {
         members.push_back(asker.first);
     }
     if (members.empty()) members = viewers;
+    for (int& member : members) member = ranks_.empty() ? member : ranks_[member];
     const auto known = numbers_.emplace(std::move(members), teams_.size());
     // Teams start at different members, or the lowest ranks would get all the short runs.
-    if (known.second) teams_.push_back({&known.first->first, std::ssize(teams_)});
-    Team& team = teams_[known.first->second];
+    if (known.second) teams_.push_back({Team(known.first->first), std::ssize(teams_)});
+    BusyTeam& team = teams_[known.first->second];
     for (const auto& [rank, position] : askers)
       answers_[rank].runs.push_back({position, stripes, known.first->second, team.turns});
-    const std::int64_t count = stripes.end - stripes.begin;
-    team.turns += count;
-    wanted_stripes_ += count;
+    team.turns += stripes.end - stripes.begin;
   }
 
   std::map<std::vector<int>, std::size_t> numbers_;
-  std::vector<Team> teams_;
+  std::vector<BusyTeam> teams_;
   std::vector<StripeReaders> answers_;
-  std::int64_t wanted_stripes_ = 0;
+  std::span<const int> ranks_;
 };
 
 }  // namespace
@@ -106,12 +105,21 @@ std::vector<StripeRange> ranges_of(std::vector<std::int64_t> stripes) {
   return ranges;
 }
 
+void unite_ranges(std::vector<StripeRange>& ranges, const std::vector<StripeRange>& more) {
+  std::vector<StripeRange> all;
+  std::ranges::merge(ranges, more, std::back_inserter(all), {}, &StripeRange::begin,
+                     &StripeRange::begin);
+  ranges.clear();
+  for (const StripeRange& range : all) {
+    if (ranges.empty() || range.begin > ranges.back().end) ranges.push_back(range);
+    ranges.back().end = std::max(ranges.back().end, range.end);
+  }
+}
+
 std::vector<StripeReaders> assign_stripes(const std::vector<StripeRequest>& requests,
-                                          std::int64_t stripe_size) {
+                                          std::span<const int> ranks) {
   std::map<std::string_view, WantedFile> files;
-  std::int64_t direct_bytes = 0;
   for (int rank = 0; rank < std::ssize(requests); ++rank) {
-    direct_bytes += requests[rank].direct_bytes;
     for (std::size_t position = 0; position < requests[rank].files.size(); ++position) {
       const auto& [path, is_visible, wanted] = requests[rank].files[position];
       WantedFile& file = files[path];
@@ -122,17 +130,30 @@ std::vector<StripeReaders> assign_stripes(const std::vector<StripeRequest>& requ
       }
     }
   }
-  Assigner assigner(requests.size());
+  Assigner assigner(requests.size(), ranks);
   for (auto& [path, file] : files) assigner.sweep(path, file);
-  return assigner.finish(static_cast<double>(direct_bytes) / static_cast<double>(stripe_size));
+  return assigner.finish();
 }
 
 int StripeReaders::reader(std::size_t file, std::int64_t stripe) const {
   const Run& run = *std::partition_point(runs.begin(), runs.end(), [&](const Run& other) {
     return std::tie(other.file, other.stripes.end) <= std::tie(file, stripe);
   });
-  const std::vector<int>& team = teams[run.team];
-  return team[(run.first_turn + stripe - run.stripes.begin) % std::ssize(team)];
+  return teams[run.team].member_for(run.first_turn + stripe - run.stripes.begin);
+}
+
+Team::Team(std::span<const int> ranks) : size_(static_cast<int>(ranks.size())) {
+  for (int first = 0, end = 0; first < size_; first = end) {
+    const int step = first + 1 < size_ ? ranks[first + 1] - ranks[first] : 0;
+    for (end = first + 1; end < size_ && ranks[end] - ranks[end - 1] == step;) ++end;
+    runs_.push_back({ranks[first], step, first});
+  }
+}
+
+int Team::member_for(std::int64_t turn) const {
+  const auto position = static_cast<int>(turn % size_);
+  const Run& run = *std::prev(std::ranges::upper_bound(runs_, position, {}, &Run::position));
+  return run.first + (position - run.position) * run.step;
 }
 
 }  // namespace shardwright

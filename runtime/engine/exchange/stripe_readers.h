@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace shardwright {
@@ -21,6 +23,9 @@ struct StripeRange {
 /// Stripe numbers, in any order and with repeats, as ranges.
 std::vector<StripeRange> ranges_of(std::vector<std::int64_t> stripes);
 
+/// Adds `more` to `ranges`. Both are ascending and apart, and `ranges` stays so.
+void unite_ranges(std::vector<StripeRange>& ranges, const std::vector<StripeRange>& more);
+
 /// What one rank wants of the files, and which of them it could read for others.
 struct StripeRequest {
   struct File {
@@ -34,6 +39,28 @@ struct StripeRequest {
   std::int64_t direct_bytes = 0;
 };
 
+/// Some ranks, in ascending order. They are held as runs of evenly spaced ranks, so the replicas of
+/// a mesh take a few bytes however many they are.
+class Team {
+ public:
+  Team() = default;
+  explicit Team(std::span<const int> ranks);
+
+  /// The members take turns.
+  int member_for(std::int64_t turn) const;
+  auto fields() { return std::tie(runs_, size_); }
+
+ private:
+  struct Run {
+    int first = 0;
+    int step = 0;
+    /// How many members come before it.
+    int position = 0;
+  };
+  std::vector<Run> runs_;
+  int size_ = 0;
+};
+
 /// The readers of the stripes that one rank wants.
 struct StripeReaders {
   /// Stripes that the members of a team read in turn.
@@ -45,17 +72,15 @@ struct StripeReaders {
   };
   /// By file, then by stripe.
   std::vector<Run> runs;
-  std::vector<std::vector<int>> teams;
-  /// Whether all ranks together read clearly less this way than each on its own.
-  bool sharing_pays = false;
+  std::vector<Team> teams;
 
   /// `file` is a position in that rank's request.
   int reader(std::size_t file, std::int64_t stripe) const;
 };
 
-/// The answer to each rank's request, for stripes of `stripe_size` bytes. Throws IoError for a
-/// wanted file that no rank sees.
+/// The answer to each request. They are those of `ranks`, in ascending order, or if that is empty,
+/// of all ranks. Throws IoError for a wanted file that no rank sees.
 std::vector<StripeReaders> assign_stripes(const std::vector<StripeRequest>& requests,
-                                          std::int64_t stripe_size);
+                                          std::span<const int> ranks = {});
 
 }  // namespace shardwright

@@ -5,11 +5,16 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
+#include <chrono>
 #include <cstdlib>
 #include <deque>
 #include <functional>
 #include <list>
 #include <map>
+#include <set>
+#include <thread>
+#include <tuple>
 
 #include "runtime/group/tcp/socket.h"
 #include "shard/binary.h"
@@ -21,11 +26,21 @@ namespace {
 // A connection carries one lane in one direction. It starts with the receiver's secret and a Route.
 enum class Lane : std::int32_t { messages, payload };
 
+// Marks the length of a rank's last message, which says why the job cannot go on.
+constexpr std::size_t kFarewell = std::size_t{1} << 63;
+// How long such a message may take through the tree.
+constexpr std::chrono::milliseconds kFarewellDelay(250);
+
+// In a group of up to this size, connecting again would cost more than keeping the sockets.
+constexpr int kMostKeptPeers = 8;
+
 struct Route {
   std::int32_t peer = 0;
   Lane lane = Lane::messages;
+  /// Of payload: how often the ranks had released their peers before.
+  std::uint32_t generation = 0;
   bool operator<(const Route& other) const {
-    return std::pair(peer, lane) < std::pair(other.peer, other.lane);
+    return std::tie(peer, lane, generation) < std::tie(other.peer, other.lane, other.generation);
   }
 };
 
@@ -36,6 +51,14 @@ struct Outflow {
   };
   void add(std::shared_ptr<const std::string> bytes) {
     parts.push_back({bytes_of(*bytes), std::move(bytes)});
+  }
+  /// As much as the socket takes. Returns false once the connection has ended.
+  bool write() {
+    for (; !parts.empty(); parts.pop_front()) {
+      if (!socket.write(parts.front().rest)) return false;
+      if (!parts.front().rest.empty()) break;
+    }
+    return true;
   }
 
   Socket socket;
@@ -62,6 +85,7 @@ struct Inflow {
   std::size_t filled = 0;
   /// Of messages: whether `bytes` are a length, or what it announced.
   bool is_length = true;
+  bool is_farewell = false;
 };
 
 class Polled final : public Pending {
@@ -86,7 +110,7 @@ class TcpChannel final : public SocketChannel {
     rank_ = rank;
     ranks_ = std::move(ranks);
     spare_ = std::move(spare);
-    // Each of two channels may come to have four connections with every rank.
+    // An exchange between all ranks takes a connection to each, and one from each.
     if (rlimit files{};
         getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < 16 * ranks_.size()) {
       files.rlim_cur = files.rlim_max;
@@ -111,7 +135,7 @@ class TcpChannel final : public SocketChannel {
     write_all(Lane::messages);
     if (arrived_.empty()) read_messages();
     if (arrived_.empty()) {
-      if (lost_) fail_lost(*lost_);
+      if (has_ended()) fail_ended();
       return std::nullopt;
     }
     Message message = std::move(arrived_.front());
@@ -119,11 +143,15 @@ class TcpChannel final : public SocketChannel {
     return message;
   }
 
+  void set_neighbours(std::span<const int> ranks) override {
+    neighbours_.emplace(ranks.begin(), ranks.end());
+  }
+
   std::unique_ptr<Pending> exchange(std::span<const Transfer> sends,
                                     std::span<const Transfer> receives) override {
     for (const Transfer& transfer : sends) {
       if (!transfer.bytes.empty())
-        outflow({transfer.peer, Lane::payload}).parts.push_back({transfer.bytes});
+        outflow({transfer.peer, Lane::payload, generation_}).parts.push_back({transfer.bytes});
     }
     for (const Transfer& transfer : receives) {
       if (!transfer.bytes.empty()) expected_[transfer.peer].push_back(transfer.bytes);
@@ -134,17 +162,35 @@ class TcpChannel final : public SocketChannel {
     });
   }
 
+  // Along a binomial tree: counting from the root, a rank's sender is itself without its top bit.
   std::unique_ptr<Pending> broadcast(std::span<std::byte> bytes, int root) override {
-    if (rank_ != root) return exchange({}, std::vector<Transfer>{{root, bytes}});
+    const int own = (rank_ - root + size()) % size();
+    const auto top_bit = static_cast<int>(std::bit_floor(static_cast<unsigned>(own)));
+    std::vector<Transfer> receives;
     std::vector<Transfer> sends;
-    for (int other = 0; other < size(); ++other) {
-      if (other != root) sends.push_back({other, bytes});
-    }
-    return exchange(sends, {});
+    if (own > 0) receives.push_back({(own - top_bit + root) % size(), bytes});
+    for (int stride = std::max(2 * top_bit, 1); own + stride < size(); stride *= 2)
+      sends.push_back({(own + stride + root) % size(), bytes});
+    return std::make_unique<Polled>(
+        [this, sends, step = std::shared_ptr<Pending>(exchange({}, receives))]() mutable {
+          if (!sends.empty() && step->done()) step = exchange(std::exchange(sends, {}), {});
+          return sends.empty() && step->done();
+        });
   }
 
   std::unique_ptr<Pending> all_reduce(std::span<std::byte> /*bytes*/, DType /*dtype*/) override {
     fail<UsageError>("only a group of MPI ranks can sum tensors");
+  }
+
+  // A faster rank may have connected again already, which the generation tells.
+  void release_peers() override {
+    if (size() <= kMostKeptPeers) return;
+    const auto is_spent = [&](const auto& flow) {
+      return flow.first.lane == Lane::payload && flow.first.generation == generation_;
+    };
+    std::erase_if(outflows_, is_spent);
+    std::erase_if(inflows_, is_spent);
+    ++generation_;
   }
 
   bool allows_threads() const override { return spare_ != nullptr; }
@@ -154,34 +200,63 @@ class TcpChannel final : public SocketChannel {
   }
   void before_finalize(void (* /*hook*/)()) override {}
   bool abort() noexcept override { return false; }
+  void announce_end(const std::string& cause) noexcept override { hang_up(cause); }
   void end_job(int status) override { std::_Exit(status); }
 
  private:
-  // Hanging up passes the news on to the ranks that wait for this one.
+  bool has_ended() {
+    for (const int peer : gone_) {
+      if (!end_ && (!neighbours_ || neighbours_->contains(peer))) end_ = absence_of(peer);
+    }
+    return end_.has_value();
+  }
+
+  std::string absence_of(int peer) const {
+    return fmt::format("rank {} on {} has left the job, or cannot be reached from rank {}", peer,
+                       printable(ranks_[peer].host), rank_);
+  }
+
+  // Tells the neighbours the cause, which they pass on, so that all ranks name the same one. Where
+  // that does not get through, they still notice that this rank has gone.
+  void hang_up(const std::string& cause) {
+    const auto farewell =
+        std::make_shared<const std::string>(encode_fixed(cause.size() | kFarewell) + cause);
+    for (auto& [route, flow] : std::exchange(outflows_, {})) {
+      if (route.lane != Lane::messages) continue;
+      flow.add(farewell);
+      flow.write();
+    }
+  }
+
+  [[noreturn]] void fail_ended() {
+    hang_up(*end_);
+    throw Error(*end_);
+  }
+
+  // The peer may only have hung up because another rank has gone.
   [[noreturn]] void fail_lost(int peer) {
-    lost_ = peer;
-    outflows_.clear();
-    fail<Error>("rank {} on {} has left the job, or cannot be reached from rank {}", peer,
-                printable(ranks_[peer].host), rank_);
+    const auto deadline = std::chrono::steady_clock::now() + kFarewellDelay;
+    for (read_messages(); !has_ended() && std::chrono::steady_clock::now() < deadline;
+         read_messages())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    if (!end_) end_ = absence_of(peer);
+    fail_ended();
   }
 
   Outflow& outflow(Route route) {
-    if (lost_) fail_lost(*lost_);
+    if (end_) fail_ended();
     if (const auto known = outflows_.find(route); known != outflows_.end()) return known->second;
     const SocketAddress& address = ranks_[route.peer];
     Outflow& flow = outflows_.emplace(route, Outflow{Socket::connect(address.host, address.port)})
                         .first->second;
-    flow.add(
-        std::make_shared<std::string>(address.secret + encode_fixed(Route{rank_, route.lane})));
+    flow.add(std::make_shared<std::string>(
+        address.secret + encode_fixed(Route{rank_, route.lane, route.generation})));
     return flow;
   }
 
   bool write(int peer, Outflow& flow) {
-    for (; !flow.parts.empty(); flow.parts.pop_front()) {
-      if (!flow.socket.write(flow.parts.front().rest)) fail_lost(peer);
-      if (!flow.parts.front().rest.empty()) return false;
-    }
-    return true;
+    if (!flow.write()) fail_lost(peer);
+    return flow.parts.empty();
   }
 
   bool write_all(Lane lane) {
@@ -209,8 +284,10 @@ class TcpChannel final : public SocketChannel {
   void read_messages() {
     admit_callers();
     std::vector<pollfd> polled;
-    for (const auto& [route, flow] : inflows_)
-      polled.push_back({route.lane == Lane::messages ? flow.socket.descriptor() : -1, POLLIN});
+    for (const auto& [route, flow] : inflows_) {
+      const bool is_read = route.lane == Lane::messages && !gone_.contains(route.peer);
+      polled.push_back({is_read ? flow.socket.descriptor() : -1, POLLIN});
+    }
     poll(polled.data(), polled.size(), 0);
     auto state = polled.begin();
     for (auto& [route, flow] : inflows_) {
@@ -221,13 +298,17 @@ class TcpChannel final : public SocketChannel {
   // Stops after one, so that a rank's last message is taken before its leaving is noticed.
   void read_message(int peer, Inflow& flow) {
     do {
-      if (!flow.read()) lost_ = peer;
+      if (!flow.read()) gone_.insert(peer);
       if (!flow.is_full()) return;
       flow.is_length = !flow.is_length;
-      if (flow.is_length) {
-        arrived_.push_back({peer, flow.expect(sizeof(std::size_t))});
+      if (!flow.is_length) {
+        const auto length = BinaryReader(flow.bytes).fixed<std::size_t>();
+        flow.is_farewell = (length & kFarewell) != 0;
+        flow.expect(length & ~kFarewell);
+      } else if (flow.is_farewell) {
+        end_ = flow.expect(sizeof(std::size_t));
       } else {
-        flow.expect(BinaryReader(flow.bytes).fixed<std::size_t>());
+        arrived_.push_back({peer, flow.expect(sizeof(std::size_t))});
       }
     } while (!flow.is_length);
   }
@@ -235,7 +316,7 @@ class TcpChannel final : public SocketChannel {
   bool read_payload() {
     admit_callers();
     for (auto& [peer, parts] : expected_) {
-      const auto flow = inflows_.find({peer, Lane::payload});
+      const auto flow = inflows_.find({peer, Lane::payload, generation_});
       for (; flow != inflows_.end() && !parts.empty(); parts.pop_front()) {
         if (!flow->second.socket.read(parts.front())) fail_lost(peer);
         if (!parts.front().empty()) break;
@@ -248,6 +329,7 @@ class TcpChannel final : public SocketChannel {
   Socket listener_;
   std::string secret_;
   int rank_ = 0;
+  std::uint32_t generation_ = 0;
   std::vector<SocketAddress> ranks_;
   std::unique_ptr<Channel> spare_;
   std::map<Route, Outflow> outflows_;
@@ -256,7 +338,12 @@ class TcpChannel final : public SocketChannel {
   std::list<Inflow> callers_;
   std::deque<Message> arrived_;
   std::map<int, std::deque<std::span<std::byte>>> expected_;
-  std::optional<int> lost_;
+  /// Until they are set, all ranks count.
+  std::optional<std::set<int>> neighbours_;
+  /// The ranks whose connection for messages has ended.
+  std::set<int> gone_;
+  /// Why the job cannot go on.
+  std::optional<std::string> end_;
 };
 
 }  // namespace

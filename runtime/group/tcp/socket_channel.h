@@ -3,7 +3,7 @@
 // runtime/group/tcp/ connects ranks that have no MPI, as under torchrun, or whose MPI takes calls
 // from one thread only. It may use transport/. Start with SocketChannel, below. A pair of ranks has
 // a connection for each direction and for each of messages and payload, so that a large transfer
-// never holds up a heartbeat.
+// never holds up a heartbeat. Each is made when there is first something to send on it.
 
 #include <vector>
 

@@ -29,6 +29,15 @@ class Channel : public Transport {
   virtual void send(int receiver, std::shared_ptr<const std::string> bytes) = 0;
   virtual bool all_sent() = 0;
   virtual std::optional<Message> receive() = 0;
+  /// From now on, messages pass only between this rank and these. So any other may leave the job
+  /// without receive() failing for it.
+  virtual void set_neighbours(std::span<const int> /*ranks*/) {}
+  /// A channel that need not be polled sleeps until it has news, or briefly, and returns true.
+  virtual bool await_news() { return false; }
+
+  /// Collective, straight after a round, and with no transfer under way. Frees what the channel
+  /// keeps for the peers of past transfers.
+  virtual void release_peers() {}
 
   /// Whether a duplicate may be used by another thread at the same time.
   virtual bool allows_threads() const = 0;
@@ -37,6 +46,8 @@ class Channel : public Transport {
   /// Has `hook` called before the library behind the channel shuts down.
   virtual void before_finalize(void (*hook)()) = 0;
 
+  /// Before end_job(): tells the other ranks why, if they would otherwise blame this one.
+  virtual void announce_end(const std::string& /*cause*/) noexcept {}
   /// Ends every rank of the job.
   virtual void end_job(int status) = 0;
 };

@@ -1,9 +1,8 @@
 #include "runtime/group/transport/outcome.h"
 
-#include <algorithm>
-#include <vector>
+#include <new>
 
-#include "shard/fail.h"
+#include <shardwright/error.h>
 
 namespace shardwright {
 
@@ -58,46 +57,6 @@ void Outcome::raise() const {
     default:
       throw Error(text);
   }
-}
-
-std::optional<Outcome> combine_errors(std::span<const Outcome> outcomes) {
-  constexpr std::size_t kMostCauses = 3;
-  std::vector<std::vector<int>> causes;  // The ranks that gave each distinct text.
-  std::vector<int> others;
-  for (int rank = 0; rank < std::ssize(outcomes); ++rank) {
-    if (!outcomes[rank].is_error()) continue;
-    const auto same = std::find_if(causes.begin(), causes.end(), [&](const auto& ranks) {
-      return outcomes[ranks[0]].text == outcomes[rank].text;
-    });
-    if (same != causes.end()) {
-      same->push_back(rank);
-    } else if (causes.size() < kMostCauses) {
-      causes.push_back({rank});
-    } else {
-      others.push_back(rank);
-    }
-  }
-  if (causes.empty()) return std::nullopt;
-  if (causes[0].size() == outcomes.size()) return outcomes[0];
-  Outcome combined{outcomes[causes[0][0]].kind, {}};
-  for (const std::vector<int>& ranks : causes) {
-    combined.text += fmt::format("{}{}: {}", combined.text.empty() ? "" : "\n",
-                                 describe_ranks(ranks), outcomes[ranks[0]].text);
-  }
-  if (!others.empty()) combined.text += fmt::format("\n{} failed too", describe_ranks(others));
-  return combined;
-}
-
-std::string describe_ranks(std::span<const int> ascending) {
-  constexpr std::size_t kLongest = 60;
-  std::string text = ascending.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
-    if (text.size() > kLongest) return text + fmt::format(" and {} more", ascending.size() - first);
-    while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ", ", ascending[first]);
-    if (last > first) text += fmt::format("-{}", ascending[last]);
-  }
-  return text;
 }
 
 }  // namespace shardwright

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -15,7 +14,8 @@ struct Outcome {
   enum class Kind : char {
     result,
     heartbeat,
-    cancelled,  ///< From rank 0: stop working. To rank 0: stopped as told.
+    stop,       ///< The round has failed, so stop working. The text may say why.
+    cancelled,  ///< Stopped as told.
     error,
     io_error,
     format_error,
@@ -25,9 +25,9 @@ struct Outcome {
   };
   Kind kind = Kind::result;
   std::string text;
-  /// To rank 0: this rank has aborted NCCL. From rank 0: some rank has, so all must.
+  /// Up the tree: a rank of this subtree has aborted NCCL. Down: some rank has, so all must.
   bool aborts_nccl = false;
-  /// How many rounds the sender's round is inside of. From rank 0: the least of all ranks.
+  /// How many rounds the round is inside of: the least of the subtree, or of all ranks.
   std::uint8_t depth = 0;
 
   /// Within a catch block: what was caught.
@@ -44,9 +44,6 @@ struct Outcome {
 /// Thrown into a rank's work when its round has failed elsewhere. Not a std::exception, so that
 /// nothing on the way takes it for the cause.
 struct Cancelled {};
-
-/// One error that tells of all among `outcomes`, which are by rank; or nothing if there are none.
-std::optional<Outcome> combine_errors(std::span<const Outcome> outcomes);
 
 /// "rank 3" or "ranks 0-2, 7", shortened if long.
 std::string describe_ranks(std::span<const int> ascending);

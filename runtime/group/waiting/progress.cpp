@@ -1,7 +1,6 @@
 #include "runtime/group/waiting/progress.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace shardwright {
 
@@ -12,7 +11,7 @@ ProgressBoard::Meter::Meter(ProgressBoard& board, std::string_view activity, std
   board.progress_ = {activity, 0, total};
   board.own_count_ = [before = own_count(), own_count] { return own_count() - before; };
   board.last_shown_ = {};
-  std::fill(board.counts_.begin(), board.counts_.end(), 0);
+  board.of_children_.clear();
   board.show_if_due();
 }
 
@@ -21,21 +20,22 @@ ProgressBoard::Meter::~Meter() {
   board_.own_count_ = nullptr;
   board_.progress_.is_over = true;
   if (std::uncaught_exceptions() == exceptions_) board_.progress_.done = board_.progress_.total;
-  if (!board_.counts_.empty()) board_.display_(board_.progress_);
+  if (board_.is_root_) board_.display_(board_.progress_);
 }
 
-void ProgressBoard::note(int rank, std::int64_t count) {
-  if (!counts_.empty()) counts_[rank] = count;
+std::int64_t ProgressBoard::count() const {
+  if (!is_counting()) return 0;
+  std::int64_t sum = own_count_();
+  for (const auto& [child, count] : of_children_) sum += count;
+  return sum;
 }
 
 void ProgressBoard::show_if_due() {
-  if (!is_counting() || counts_.empty()) return;
+  if (!is_counting() || !is_root_) return;
   const auto now = std::chrono::steady_clock::now();
   if (now - last_shown_ < kInterval) return;
   last_shown_ = now;
-  counts_[0] = own_count_();
-  progress_.done =
-      std::min(progress_.total, std::accumulate(counts_.begin(), counts_.end(), std::int64_t{0}));
+  progress_.done = std::min(progress_.total, count());
   display_(progress_);
 }
 

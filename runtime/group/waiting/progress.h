@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <map>
 #include <string_view>
-#include <vector>
 
 namespace shardwright {
 
@@ -39,21 +39,23 @@ class ProgressBoard {
     int exceptions_ = std::uncaught_exceptions();
   };
 
-  ProgressBoard(int rank, int ranks) : counts_(rank == 0 ? ranks : 0) {}
+  explicit ProgressBoard(bool is_root) : is_root_(is_root) {}
 
   /// Every rank sets one, and rank 0's is called.
   void set_display(Display display) { display_ = std::move(display); }
   bool is_counting() const { return own_count_ != nullptr; }
-  std::int64_t own_count() const { return is_counting() ? own_count_() : 0; }
-  /// These two do something on rank 0 only.
-  void note(int rank, std::int64_t count);
+  /// Of this rank and those below it in the tree.
+  std::int64_t count() const;
+  void note(int child, std::int64_t count) { of_children_[child] = count; }
+  /// Does something on rank 0 only.
   void show_if_due();
 
  private:
+  bool is_root_;
   Display display_;
   Progress progress_;
   std::function<std::int64_t()> own_count_;
-  std::vector<std::int64_t> counts_;
+  std::map<int, std::int64_t> of_children_;
   std::chrono::steady_clock::time_point last_shown_;
 };
 

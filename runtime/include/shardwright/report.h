@@ -29,9 +29,12 @@ struct RankCost {
   std::int64_t bytes_received = 0;
 };
 
-/// What a load did. The lists of names describe this rank's target, except `unused`, `unexpected`
-/// and `ranks`, which are the same on every rank.
+/// What a load did. The lists of names describe this rank's target, except `unused` and
+/// `unexpected`, which are the same on every rank, as `ranks` and `total` are.
 struct LoadReport {
+  /// The largest group for which `ranks` is filled.
+  static constexpr int kMostListedRanks = 64;
+
   struct Match {
     std::string name;        ///< In the target.
     std::string saved_name;  ///< In the file.
@@ -59,11 +62,14 @@ struct LoadReport {
   std::vector<std::string> unexpected;  ///< Wanted by no rank, which the policy allowed.
   std::vector<std::string> unused;      ///< In the checkpoint beside what the target names.
   std::vector<std::string> warnings;    ///< Sentences for a person. Rank 0 has all ranks'.
+  /// By rank. Empty in a group of over kMostListedRanks, where `own` and `total` must do.
   std::vector<RankCost> ranks;
   /// The mode that was taken, never `automatic`. The same on every rank, as `transports` is.
   ReadMode read = ReadMode::direct;
   /// What carried payload between ranks: any of "mpi", "tcp" and "nccl".
   std::vector<std::string> transports;
+  RankCost own;    ///< This rank's.
+  RankCost total;  ///< The sums over all ranks, and the seconds of the slowest.
 };
 
 /// What a save or a conversion did. The same on every rank, times apart.

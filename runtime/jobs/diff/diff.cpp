@@ -83,7 +83,8 @@ DiffReport diff_sides(const DiffSide& first, const DiffSide& second, const DiffO
   }
   // Against a live state, ranks may each have their own copy of the checkpoint.
   diff_trees(job, trees, live ? "" : first.path + '\0' + second.path, options, report);
-  for (const RankCost& cost : job.join_costs()) report.bytes_read += cost.bytes_read;
+  job.join_costs();
+  report.bytes_read += job.total_cost().bytes_read;
   std::ranges::stable_sort(report.differences, {}, &Difference::name);
   report.seconds = stopwatch.seconds();
   return report;

@@ -128,8 +128,8 @@ void check_payload(Job& job, const std::vector<Catalog>& catalogs, VerifyReport&
   const auto [total, problems] = group.reduce(
       "verifying", [&] { return read_share(job, inventory.slots, *share); }, merge,
       [](Findings&& all) {
-        const RankCost read = all.first.settle(&all.second);
-        return std::pair(read, std::move(all.second));
+        all.first.settle(&all.second);
+        return std::pair(all.first.total, std::move(all.second));
       });
   report.bytes_read = total.bytes_read;
   report.bytes_unverified = total.bytes_unverified;

@@ -19,13 +19,28 @@ void write_sums(OutputFile& file, const SumParts& sums) {
   for (const auto& [offset, sum] : sums) file.write(offset, bytes_of(object_bytes(sum)));
 }
 
+void cut_out_number(FileDescription& file, std::size_t index) {
+  const std::string number = std::to_string(index);
+  const std::string_view digits = "0123456789";
+  for (std::size_t at = file.path.rfind('/') + 1; (at = file.path.find(number, at)) != number.npos;
+       ++at) {
+    const std::size_t end = at + number.size();
+    if (end < file.path.size() && digits.find(file.path[end]) != digits.npos) continue;
+    file.after_number = file.path.substr(end);
+    return file.path.resize(at);
+  }
+}
+
+std::string path_with_number(const FileDescription& file, std::size_t index) {
+  return file.after_number ? file.path + std::to_string(index) + *file.after_number : file.path;
+}
+
 }  // namespace
 
 void WriteAccount::merge(WriteAccount& into, const WriteAccount& later) {
-  for (const auto& [path, file] : later.files) {
-    File& known = into.files[path];
-    known.size += file.size;
-    for (const auto& [offset, sum] : file.sums) known.sums[offset] ^= sum;
+  for (const auto& [path, sums] : later.sums) {
+    SumParts& known = into.sums[path];
+    for (const auto& [offset, sum] : sums) known[offset] ^= sum;
   }
 }
 
@@ -50,6 +65,10 @@ std::string RankWriter::relative_path(const FileLayout& layout) const {
   return std::filesystem::path(layout.path).lexically_relative(parent_directory(request_.path));
 }
 
+std::string RankWriter::full_path(const std::string& relative) const {
+  return std::filesystem::path(parent_directory(request_.path)) / relative;
+}
+
 std::unique_ptr<OutputFile> RankWriter::create(const std::string& path, std::int64_t size) {
   files_.make_directories(parent_directory(path));  // The disk may be this host's own.
   return create_file(files_, path, size, writer_.preparation.is_private);
@@ -64,11 +83,14 @@ std::unique_ptr<OutputFile> RankWriter::start_file(const FileLayout& layout) {
   return file;
 }
 
-RankWriter::Descriptions RankWriter::describe_files(bool creates_them) {
-  Descriptions descriptions;
+std::vector<FileDescription> RankWriter::describe_files(bool creates_them) {
+  std::vector<FileDescription> descriptions;
   for (std::size_t index = group_.rank(); index < writer_.file_count(); index += group_.size()) {
     const FileLayout& layout = layout_of(index);
-    descriptions[index] = {payload_size(layout), layout.receipt};
+    descriptions.push_back(
+        {payload_size(layout), layout.size, layout.receipt, relative_path(layout)});
+    cut_out_number(descriptions.back(), index);
+    own_files_.push_back({index, 0, descriptions.back().payload});
     if (creates_them && layout.size > 0) start_file(layout)->finish(false);  // Filling syncs it.
   }
   return descriptions;
@@ -103,7 +125,8 @@ void RankWriter::for_each_share(
   write_all([&](const BatchSource& next) { job_.engine().stream(next); });
 }
 
-WriteAccount RankWriter::fill_shared_files(const std::vector<std::int64_t>& sizes) {
+std::vector<RankWriter::Share> RankWriter::shares_of_all(
+    const std::vector<std::int64_t>& sizes) const {
   const std::int64_t total = std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
   std::int64_t begin = share_start(total, group_.size(), group_.rank());
   std::int64_t end = share_start(total, group_.size(), group_.rank() + 1);
@@ -124,13 +147,18 @@ WriteAccount RankWriter::fill_shared_files(const std::vector<std::int64_t>& size
       shares.push_back({index, 0, sizes[index]});
     }
   }
+  return shares;
+}
+
+WriteAccount RankWriter::fill_shared_files(const std::vector<std::int64_t>& sizes) {
+  const std::vector<Share> shares = fills_others_files() ? shares_of_all(sizes) : own_files_;
   WriteAccount account;
   for_each_share(shares, [&](const Share& share, const Job::Stream& stream) {
     const FileLayout& layout = layout_of(share.file);
     const auto file = files_.reopen(layout.path);
     SumParts sums = fill(share, *file, stream);
     file->finish(request_.sync);
-    if (!sums.empty()) account.files[relative_path(layout)].sums = std::move(sums);
+    if (!sums.empty()) account.sums[relative_path(layout)] = std::move(sums);
   });
   return account;
 }
@@ -145,13 +173,8 @@ void RankWriter::write_spools(const HiddenFiles& hidden) {
   }
 }
 
-WriteAccount RankWriter::write_own_files(const HiddenFiles& hidden,
-                                         const std::vector<std::int64_t>& sizes) {
-  std::vector<Share> shares;
-  for (std::size_t index = group_.rank(); index < sizes.size(); index += group_.size())
-    shares.push_back({index, 0, sizes[index]});
-  WriteAccount account;
-  for_each_share(shares, [&](const Share& share, const Job::Stream& stream) {
+void RankWriter::write_own_files(const HiddenFiles& hidden) {
+  for_each_share(own_files_, [&](const Share& share, const Job::Stream& stream) {
     const FileLayout& layout = layout_of(share.file);
     const auto file = start_file(layout);
     SumParts sums = fill(share, *file, stream);
@@ -163,19 +186,22 @@ WriteAccount RankWriter::write_own_files(const HiddenFiles& hidden,
     }
     write_sums(*file, sums);
     file->finish(request_.sync || group_.rank() != 0);  // Rank 0 is about to look for it.
-    account.files[relative_path(layout)].size = layout.size;
   });
-  return account;
 }
 
-void RankWriter::complete_files(const WriteAccount& account) {
-  for (const auto& [name, written] : account.files) {
-    const std::string path = std::filesystem::path(parent_directory(request_.path)) / name;
-    if (!written.sums.empty()) {
-      const auto file = files_.reopen(path);
-      write_sums(*file, written.sums);
-      file->finish(request_.sync);
-    } else if (files_.kind(path) != PathKind::file || files_.open(path)->size() != written.size) {
+void RankWriter::complete_sums(const WriteAccount& account) {
+  for (const auto& [name, sums] : account.sums) {
+    const auto file = files_.reopen(full_path(name));
+    write_sums(*file, sums);
+    file->finish(request_.sync);
+  }
+}
+
+void RankWriter::require_whole(const std::vector<FileDescription>& files) {
+  for (std::size_t index = 0; index < files.size(); ++index) {
+    if (files[index].size == 0) continue;
+    const std::string path = full_path(path_with_number(files[index], index));
+    if (files_.kind(path) != PathKind::file || files_.open(path)->size() != files[index].size) {
       fail<IoError>(
           "{}: was written, but is not there whole for rank 0: the ranks do not share this "
           "directory, or its mount shows the writes of other hosts late",

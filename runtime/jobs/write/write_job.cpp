@@ -104,25 +104,31 @@ std::string WriteJob::prepare(Communicator& group) {
   return is_directory ? request_.path : parent_directory(request_.path);
 }
 
-// Returns the size of each file's payload.
+// Returns the size of each file's payload, if the ranks need that.
 std::vector<std::int64_t> WriteJob::lay_out_files(Communicator& group, RankWriter& own,
                                                   bool creates_them) {
-  const auto keep_receipts = [&](RankWriter::Descriptions&& all) {
-    std::vector<std::int64_t> sizes;
-    for (auto& [index, file] : all) {
-      sizes.push_back(file.first);
-      receipts_.push_back(std::move(file.second));
+  struct Sizes {
+    std::int64_t total = 0;
+    std::int64_t files = 0;
+    std::vector<std::int64_t> by_file;
+  };
+  const auto keep_descriptions = [&](std::vector<std::vector<FileDescription>>&& by_rank) {
+    Sizes sizes;
+    for (std::size_t index = 0; index < writer_->file_count(); ++index) {
+      descriptions_.push_back(
+          std::move(by_rank[index % by_rank.size()].at(index / by_rank.size())));
+      const std::int64_t size = descriptions_.back().payload;
+      sizes.total += size;
+      sizes.files += size > 0 ? 1 : 0;
+      if (own.fills_others_files()) sizes.by_file.push_back(size);
     }
     return sizes;
   };
-  std::vector<std::int64_t> sizes = group.reduce(
-      "creating the files", [&] { return own.describe_files(creates_them); },
-      [](auto& all, auto later) { all.merge(later); }, keep_receipts);
-  for (const std::int64_t size : sizes) {
-    report_.bytes_written += size;
-    report_.files += size > 0 ? 1 : 0;
-  }
-  return sizes;
+  Sizes sizes = group.gather(
+      "creating the files", [&] { return own.describe_files(creates_them); }, keep_descriptions);
+  report_.bytes_written += sizes.total;
+  report_.files += sizes.files;
+  return std::move(sizes.by_file);
 }
 
 // The files grow under hidden names, so that the destination reads as before until the commit. That
@@ -140,8 +146,12 @@ void WriteJob::write(Communicator& group) {
   if (!shares_files) group.together("passing shards on", [&] { own.write_spools(hidden); });
   using Accounts = std::pair<WriteAccount, ReadAccount>;
   const auto fill = [&] {
-    WriteAccount written =
-        shares_files ? own.fill_shared_files(sizes) : own.write_own_files(hidden, sizes);
+    WriteAccount written;
+    if (shares_files) {
+      written = own.fill_shared_files(sizes);
+    } else {
+      own.write_own_files(hidden);
+    }
     return Accounts(std::move(written), job_.finish_reading(/*shares_all_sums=*/true));
   };
   const auto merge = [](Accounts& all, Accounts&& later) {
@@ -149,10 +159,13 @@ void WriteJob::write(Communicator& group) {
     ReadAccount::merge(all.second, std::move(later.second));
   };
   const auto [total, warnings] = group.reduce("writing", fill, merge, [&](Accounts&& all) {
-    const RankCost read = all.second.settle();
-    own.complete_files(all.first);
-    writer_->commit(files_, receipts_);
-    return std::pair(read, writer_->warnings());
+    all.second.settle();
+    own.complete_sums(all.first);
+    if (!shares_files) own.require_whole(descriptions_);
+    std::vector<std::string> receipts;
+    for (FileDescription& file : descriptions_) receipts.push_back(std::move(file.receipt));
+    writer_->commit(files_, receipts);
+    return std::pair(all.second.total, writer_->warnings());
   });
   report_.bytes_read = total.bytes_read;
   report_.bytes_unverified = total.bytes_unverified;

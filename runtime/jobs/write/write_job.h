@@ -39,8 +39,8 @@ class WriteJob {
   SaveReport report_;
   std::string working_directory_ = working_directory();
   std::unique_ptr<Writer> writer_;
-  /// On rank 0.
-  std::vector<std::string> receipts_;
+  /// On rank 0, by file.
+  std::vector<FileDescription> descriptions_;
 };
 
 }  // namespace shardwright

@@ -4,7 +4,6 @@
 #include <deque>
 #include <utility>
 
-#include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
@@ -36,35 +35,31 @@ void for_each_packed(const Value& node, bool is_per_rank,
 
 }  // namespace
 
-std::string LargeValues::list(const Value& own) {
-  BinaryWriter out;
+LargeValues::List LargeValues::list(const Value& own, int rank) {
+  List listed;
   for_each_packed(own, false, [&](const PackedPtr& value, bool is_per_rank) {
     const std::string& stand_in = stand_ins_[value.get()] = stand_in_for(*value);
     known_[stand_in].value = value;
-    out.text(stand_in);
-    out.number(value->encoding.size());
-    out.fixed(value->height);
-    out.fixed(value->holds_dict);
-    out.fixed(is_per_rank);
+    const Description described{1, -1, value->encoding.size(), value->height, value->holds_dict};
+    int& sender = listed.emplace(stand_in, described).first->second.sender;
+    if (is_per_rank || !value->holds_dict) sender = rank;
   });
-  return out.take();
+  return listed;
 }
 
-void LargeValues::set_aside(Value& own, const std::vector<std::string>& lists) {
-  std::map<const Known*, int> last_holders;
-  for (int rank = 0; rank < std::ssize(lists); ++rank) {
-    for (BinaryReader in(lists[rank]); !in.done();) {
-      Known& known = known_[std::string(in.text())];
-      known.size = in.number();
-      known.height = in.fixed<int>();
-      known.holds_dict = in.fixed<bool>();
-      const bool stays_packed = in.fixed<bool>() || !known.holds_dict;
-      if (stays_packed && known.sender < 0) known.sender = rank;
-      int& last = last_holders.try_emplace(&known, -1).first->second;
-      if (std::exchange(last, rank) != rank) ++known.holders;
-    }
+void LargeValues::merge(List& all, const List& later) {
+  for (const auto& [stand_in, described] : later) {
+    const auto [known, is_new] = all.emplace(stand_in, described);
+    if (is_new) continue;
+    known->second.holders += described.holders;
+    if (known->second.sender < 0) known->second.sender = described.sender;
   }
-  if (!stand_ins_.empty()) replace(own, false, static_cast<int>(lists.size()));
+}
+
+void LargeValues::set_aside(Value& own, const List& all, int ranks) {
+  for (const auto& [stand_in, described] : all)
+    static_cast<Description&>(known_[stand_in]) = described;
+  if (!stand_ins_.empty()) replace(own, false, ranks);
 }
 
 void LargeValues::replace(Value& node, bool is_per_rank, int ranks) const {

@@ -189,15 +189,22 @@ UnitedState::UnitedState(Communicator& group, Engine& engine, const std::functio
   constexpr std::string_view kPhase = "collecting the state";
   Value own;
   LargeValues large;
-  const std::vector<std::string> lists = group.all_gather(kPhase, [&] {
+  const auto flatten = [&] {
     own = flatten_state(state(), group.rank(), group.size(), cache != nullptr);
-    return large.list(own);
-  });
+    return large.list(own, group.rank());
+  };
+  const LargeValues::List listed = group.reduce(kPhase, flatten, LargeValues::merge);
   const auto describe = [&] {
-    large.set_aside(own, lists);
+    large.set_aside(own, listed, group.size());
     return cache != nullptr ? cache->plain_values(own, group.rank()) : std::nullopt;
   };
-  const UnionCache::PlainValues values = group.reduce(kPhase, describe, UnionCache::merge);
+  // Merging parameter groups is not associative, so rank 0 does it all, as it does in a new union.
+  const auto merge = [](std::vector<UnionCache::PlainValues>&& by_rank) {
+    for (auto& later : std::span(by_rank).subspan(1))
+      UnionCache::merge(by_rank[0], std::move(later));
+    return std::move(by_rank[0]);
+  };
+  const UnionCache::PlainValues values = group.gather(kPhase, describe, merge);
   is_reused = values.has_value();
   const std::string united = is_reused ? "" : unite_anew(group, kPhase, own);
   large.share(group);

@@ -1,5 +1,6 @@
 #include "runtime/group/collectives.h"
 
+#include <filesystem>
 #include <future>
 #include <map>
 
@@ -17,8 +18,8 @@ using ::testing::HasSubstr;
 using ::testing::StrEq;
 using ::testing::ThrowsMessage;
 
-// Runs `body` on a thread for each rank. The ranks talk over the loopback interface.
-void on_ranks(int size, const std::function<void(Communicator&)>& body) {
+// The ranks talk over the loopback interface.
+std::vector<std::unique_ptr<Communicator>> join_ranks(int size) {
   std::vector<std::unique_ptr<SocketChannel>> channels;
   std::vector<SocketAddress> addresses;
   for (int rank = 0; rank < size; ++rank) {
@@ -31,6 +32,12 @@ void on_ranks(int size, const std::function<void(Communicator&)>& body) {
     groups.push_back(
         std::make_unique<Communicator>(size > 1 ? std::move(channels[rank]) : nullptr));
   }
+  return groups;
+}
+
+// Runs `body` on a thread for each rank.
+void on_ranks(int size, const std::function<void(Communicator&)>& body) {
+  const std::vector<std::unique_ptr<Communicator>> groups = join_ranks(size);
   std::vector<std::future<void>> threads;
   for (const auto& group : groups)
     threads.push_back(std::async(std::launch::async, body, std::ref(*group)));
@@ -68,11 +75,12 @@ TEST_P(CollectivesOn, TheRootRunsAloneAfterAllRanks) {
 
 TEST_P(CollectivesOn, ValuesReachTheRanksThatTheyAreFor) {
   on_ranks(GetParam(), [](Communicator& group) {
-    std::vector<Shape> of_ranks, outgoing, incoming;
+    std::vector<Shape> of_ranks;
+    std::map<int, Shape> outgoing, incoming;
     for (int other = 0; other < group.size(); ++other) {
       of_ranks.emplace_back(other, 7);
-      outgoing.push_back({group.rank(), other});
-      incoming.push_back({other, group.rank()});
+      outgoing[other] = {group.rank(), other};
+      incoming[other] = {other, group.rank()};
     }
     const auto own = [&] { return of_ranks[group.rank()]; };
     EXPECT_THAT(group.all_gather("testing", own), ElementsAreArray(of_ranks));
@@ -80,7 +88,7 @@ TEST_P(CollectivesOn, ValuesReachTheRanksThatTheyAreFor) {
               of_ranks.back());
     const auto reverse = [](const auto& all) { return std::vector(all.rbegin(), all.rend()); };
     EXPECT_EQ(group.scatter("testing", own, reverse), of_ranks[group.size() - 1 - group.rank()]);
-    EXPECT_THAT(group.all_to_all("testing", outgoing), ElementsAreArray(incoming));
+    EXPECT_EQ(group.send_to_peers("testing", outgoing), incoming);
   });
 }
 
@@ -117,6 +125,67 @@ TEST(Collectives, AnErrorReachesEveryRankAndLeavesTheGroupUsable) {
   });
 }
 
+std::size_t open_descriptors() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
+
+// All ranks are in this process, so it has both ends of each connection.
+TEST(Sockets, TheirNumberForEachRankGrowsAsTheLogarithm) {
+  constexpr int kRanks = 40;
+  const std::size_t before = open_descriptors();
+  on_ranks(kRanks, [&](Communicator& group) {
+    group.topology();
+    const int next = (group.rank() + 1) % kRanks;
+    group.send_to_peers("testing", std::map<int, int>{{next, 1}});
+    std::array<std::byte, 1> word{std::byte(group.rank())};
+    group.transfer("testing", group.channel(), [&] { return group.channel().broadcast(word, 3); });
+    EXPECT_EQ(word[0], std::byte{3});
+    // A listener, both ends of both directions of an edge of the tree, and both ends of a
+    // connection for each power of two.
+    EXPECT_LE(group.on_root("testing", open_descriptors) - before, kRanks * (1 + 4 + 2 * 6));
+  });
+}
+
+TEST(Sockets, ThoseOfAnExchangeBetweenAllAreClosedAfterIt) {
+  constexpr int kRanks = 16;
+  on_ranks(kRanks, [&](Communicator& group) {
+    group.together("testing", [] {});
+    const std::size_t before = group.on_root("testing", open_descriptors);
+    for (int turn = 0; turn < 3; ++turn) {
+      std::map<int, int> values;
+      for (int peer = 0; peer < kRanks; ++peer) values[peer] = turn;
+      group.together("testing", [&] { EXPECT_EQ(group.send_to_peers("testing", values), values); });
+      group.channel().release_peers();
+    }
+    EXPECT_EQ(group.on_root("testing", open_descriptors), before);
+  });
+}
+
+TEST(Sockets, AllRanksNameTheOneThatHasLeft) {
+  constexpr int kRanks = 24;
+  for (const int leaver : {0, 4, 23}) {
+    std::vector<std::future<std::string>> errors;
+    for (auto& joined : join_ranks(kRanks)) {
+      errors.push_back(
+          std::async(std::launch::async, [leaver, owned = std::move(joined)]() mutable {
+            const std::unique_ptr<Communicator> group = std::move(owned);
+            try {
+              group->together("testing", [] {});
+              if (group->rank() != leaver) group->together("testing", [] {});
+            } catch (const Error& error) {
+              return std::string(error.what());
+            }
+            return std::string();
+          }));
+    }
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (rank == leaver) continue;
+      EXPECT_THAT(errors[rank].get(),
+                  ::testing::StartsWith(fmt::format("rank {} on 127.0.0.1 has left", leaver)));
+    }
+  }
+}
+
 struct NeverEncoded {
   void encode(BinaryWriter&) const { ADD_FAILURE(); }
   static NeverEncoded decode(BinaryReader&) { return ADD_FAILURE(), NeverEncoded(); }
@@ -128,7 +197,8 @@ TEST(Collectives, AGroupOfOneEncodesNothing) {
   EXPECT_TRUE(alone.agree("testing", own));
   alone.reduce("testing", own, [](NeverEncoded&, NeverEncoded&&) { ADD_FAILURE(); });
   alone.scatter("testing", own, [](auto&& all) { return all; });
-  EXPECT_EQ(alone.all_to_all("testing", alone.all_gather("testing", own)).size(), 1U);
+  EXPECT_EQ(alone.all_gather("testing", own).size(), 1U);
+  EXPECT_EQ(alone.send_to_peers("testing", std::map<int, NeverEncoded>{{0, {}}}).size(), 1U);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 
 #include "runtime/engine/exchange/schedule.h"
 #include "runtime/engine/exchange/stripe_readers.h"
-#include "runtime/group/topology.h"
 #include "shard/relay.h"
 #include "shard/strided_loop.h"
 #include "tests/support/scratch.h"
@@ -60,10 +59,7 @@ TEST(Stripes, HoldEachElementOnceAndInTheStripeOfItsFirstByte) {
 TEST(StripeReaders, SixtyFourReplicasReadEqualSharesAndAgreeOnThem) {
   const std::vector<StripeRequest> requests(
       64, {{{"a", true, {{0, 100}}}, {"b", true, {{5, 33}}}}, 1000});
-  // The ranks would read 64,000 bytes on their own, which is 1.25 times 128 stripes of 400.
-  const std::vector<StripeReaders> made = assign_stripes(requests, 399);
-  EXPECT_TRUE(made[0].sharing_pays);
-  EXPECT_FALSE(assign_stripes(requests, 400)[0].sharing_pays);
+  const std::vector<StripeReaders> made = assign_stripes(requests);
   const StripeReaders& first = made[0];
   const StripeReaders& last = made[63];
   std::vector<int> loads(64);
@@ -81,7 +77,7 @@ TEST(StripeReaders, AStripeStaysWithARankThatWantsItIfOneSeesTheFile) {
   requests[0].files = {{"a", true, {{0, 4}}}};
   requests[1].files = {{"other", true, {{0, 1}}}, {"a", false, {{3, 8}}}};
   requests[2].files = {{"a", true, {}}};
-  const std::vector<StripeReaders> made = assign_stripes(requests, 1024);
+  const std::vector<StripeReaders> made = assign_stripes(requests);
   std::multiset<int> readers_for_blind;
   for (int stripe = 0; stripe < 4; ++stripe) EXPECT_EQ(made[0].reader(0, stripe), 0);
   for (int stripe = 3; stripe < 8; ++stripe) readers_for_blind.insert(made[1].reader(1, stripe));
@@ -91,8 +87,7 @@ TEST(StripeReaders, AStripeStaysWithARankThatWantsItIfOneSeesTheFile) {
 
 TEST(StripeReaders, AFileThatNobodySeesIsNamed) {
   const std::vector<StripeRequest> requests(2, {{{"run/gone", false, {{0, 1}}}}, 0});
-  EXPECT_THAT(test::error_of<IoError>([&] { assign_stripes(requests, 1024); }),
-              HasSubstr("run/gone"));
+  EXPECT_THAT(test::error_of<IoError>([&] { assign_stripes(requests); }), HasSubstr("run/gone"));
 }
 
 constexpr std::int64_t kStripe = 1024;
@@ -140,21 +135,6 @@ TEST(Schedule, DifferentMessagesOfARoundNeverOverlapOrLeaveTheBuffer) {
       ASSERT_EQ(owner.second, !one.is_repeat);
     }
   }
-}
-
-TEST(Topology, RanksOfAHostShareItsCores) {
-  const auto place = [](const char* host, int first_core, int cores) {
-    HostCores own{host};
-    for (int core = first_core; core < first_core + cores; ++core) own.cores.push_back(core);
-    return own;
-  };
-  std::vector<std::tuple<int, int, int>> found;
-  for (const Topology& one :
-       find_topology({place("a", 0, 8), place("b", 0, 3), place("a", 0, 8), place("b", 3, 1)})) {
-    found.emplace_back(one.hosts, one.local_rank, one.threads);
-  }
-  EXPECT_THAT(found, ElementsAre(std::tuple(2, 0, 4), std::tuple(2, 0, 3), std::tuple(2, 1, 4),
-                                 std::tuple(2, 1, 1)));
 }
 
 }  // namespace
