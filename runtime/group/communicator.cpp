@@ -310,11 +310,15 @@ void Communicator::pause(Backoff& backoff) {
   if (!channel_ || !channel_->await_news()) backoff.pause();
 }
 
+// A long message leaves only as its receiver takes it.
 void Communicator::flush(std::string_view phase) {
-  const Clock::time_point deadline = clock_.now() + timeout_ * 2;
-  for (Backoff backoff; !channel_->all_sent(); backoff.pause()) {
+  const Clock::time_point start = clock_.now();
+  for (Backoff backoff; !channel_->all_sent(); pause(backoff)) {
     watch_.beat();
-    if (clock_.now() > deadline) give_up(fmt::format("a peer of rank {}", rank()), phase);
+    const Clock::duration waited = clock_.now() - start;
+    if (waited > timeout_ * 2) give_up(fmt::format("rank {}", channel_->late_receiver()), phase);
+    // Not at once, since after the last round the neighbours may leave.
+    if (waited > timeout_ / 4) send_heartbeats_if_due();
   }
 }
 

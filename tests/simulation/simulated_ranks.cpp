@@ -19,6 +19,8 @@ namespace shardwright::test {
 namespace {
 
 constexpr int kRunningAtOnce = 4;
+// A longer message counts as sent only once it has been received.
+constexpr std::size_t kLongestEager = 4096;
 // Only the pages that are touched take memory.
 constexpr std::size_t kStackSize = std::size_t{2} << 20;
 
@@ -34,6 +36,8 @@ struct Mailbox {
   bool has_news = false;
   Traffic traffic;
   std::set<int> peers;
+  // Those that have yet to take a long message from this rank.
+  std::set<int> late_receivers;
 };
 
 // All members but `turns` are under `mutex`.
@@ -120,9 +124,17 @@ class SimulatedChannel final : public Channel {
     const auto lock = start_sending();
     network_.mailboxes[receiver].messages.push_back({rank_, *bytes});
     network_.count(rank_, receiver, bytes->size());
+    if (bytes->size() > kLongestEager) network_.mailboxes[rank_].late_receivers.insert(receiver);
     network_.wake(receiver);
   }
-  bool all_sent() override { return true; }
+  bool all_sent() override {
+    const auto lock = network_.lock_unless_ended();
+    return network_.mailboxes[rank_].late_receivers.empty();
+  }
+  int late_receiver() const override {
+    const auto lock = network_.lock_unless_ended();
+    return *network_.mailboxes[rank_].late_receivers.begin();
+  }
 
   std::optional<Message> receive() override {
     const auto lock = network_.lock_unless_ended();
@@ -130,6 +142,10 @@ class SimulatedChannel final : public Channel {
     if (messages.empty()) return std::nullopt;
     Message message = std::move(messages.front());
     messages.pop_front();
+    if (message.bytes.size() > kLongestEager) {
+      network_.mailboxes[message.sender].late_receivers.erase(rank_);
+      network_.wake(message.sender);
+    }
     return message;
   }
 
@@ -213,10 +229,10 @@ struct RankThread {
 }  // namespace
 
 void fall_silent() {
-  // What it receives is dropped. The channel throws once the job has ended.
+  // The channel throws once the job has ended.
   auto& channel = *channel_of_this_thread;
   while (true) {
-    channel.receive();
+    channel.all_sent();
     channel.await_news();
   }
 }

@@ -116,7 +116,7 @@ class MpiChannel final : public Channel {
   int size() const override { return size_; }
 
   void send(int receiver, std::shared_ptr<const std::string> bytes) override {
-    Outgoing& outgoing = outgoing_.emplace_back(Outgoing{std::move(bytes)});
+    Outgoing& outgoing = outgoing_.emplace_back(Outgoing{receiver, std::move(bytes)});
     mpi_.check(mpi_.isend(outgoing.bytes->data(), static_cast<int>(outgoing.bytes->size()),
                           mpi_.byte, receiver, kMessageTag, communicator_, &outgoing.request));
   }
@@ -126,6 +126,8 @@ class MpiChannel final : public Channel {
       outgoing_.pop_front();
     return outgoing_.empty();
   }
+
+  int late_receiver() const override { return outgoing_.front().receiver; }
 
   std::optional<Message> receive() override {
     int found = 0;
@@ -220,6 +222,7 @@ class MpiChannel final : public Channel {
 
  private:
   struct Outgoing {
+    int receiver = 0;
     std::shared_ptr<const std::string> bytes;
     Handle request{};
   };

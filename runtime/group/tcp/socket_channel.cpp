@@ -131,6 +131,13 @@ class TcpChannel final : public SocketChannel {
 
   bool all_sent() override { return write_all(Lane::messages); }
 
+  int late_receiver() const override {
+    const auto is_waiting = [](const auto& flow) {
+      return flow.first.lane == Lane::messages && !flow.second.parts.empty();
+    };
+    return std::ranges::find_if(outflows_, is_waiting)->first.peer;
+  }
+
   std::optional<Message> receive() override {
     write_all(Lane::messages);
     if (arrived_.empty()) read_messages();

@@ -28,6 +28,8 @@ class Channel : public Transport {
   /// Messages from one rank to another arrive in order.
   virtual void send(int receiver, std::shared_ptr<const std::string> bytes) = 0;
   virtual bool all_sent() = 0;
+  /// Once all_sent() has said no: a rank that has yet to take its message.
+  virtual int late_receiver() const = 0;
   virtual std::optional<Message> receive() = 0;
   /// From now on, messages pass only between this rank and these. So any other may leave the job
   /// without receive() failing for it.

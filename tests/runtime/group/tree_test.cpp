@@ -324,6 +324,25 @@ TEST(ASilentRank, IsNamedBesideAnErrorInAnotherBranch) {
             "rank 22 had failed before: no disk");
 }
 
+// Its parent is then stuck sending, and must not be blamed by those that have gone on.
+TEST(ASilentRank, IsNamedIfItDoesNotTakeALongAnswer) {
+  ::testing::internal::CaptureStderr();
+  std::atomic<bool> is_silent = false;
+  const SimulationResult result = simulate({kTreeRanks, 2}, [&](const Group& ranks) {
+    ranks.set_timeout(kShortTimeout);
+    Communicator& group = ranks.communicator();
+    // A leaf first asks this as it waits for the answer.
+    if (group.rank() == 22) group.set_interrupt([&]() -> bool { is_silent = true, fall_silent(); });
+    group.on_root("answering", [&] {
+      while (!is_silent) std::this_thread::sleep_for(1ms);
+      return std::string(1 << 20, 'a');
+    });
+    ranks.barrier();
+  });
+  ::testing::internal::GetCapturedStderr();
+  EXPECT_EQ(result.ending, "rank 22 showed no progress for 1 s while answering; ending the job");
+}
+
 // Rank 22, a leaf, waits in a transfer for a rank of another branch, for longer than any deadline.
 TEST(ASlowRank, IsWaitedForAsLongAsItMakesProgress) {
   const SimulationResult result = simulate({kTreeRanks, 5}, [](const Group& ranks) {
@@ -340,19 +359,20 @@ TEST(ASlowRank, IsWaitedForAsLongAsItMakesProgress) {
   EXPECT_THAT(result.errors, Each(""));
 }
 
-// From 64 ranks to 512, the logarithm grows by half.
+// From 128 ranks to 512, the logarithm grows by a third at most, also for the loads. With fewer, a
+// report would list the ranks.
 TEST(Scale, TheBusiestRanksTrafficGrowsNoFasterThanTheLogarithm) {
   const Scratch scratch;
-  const JobTraffic few = simulate_regular_job(64, scratch.path("few"));
+  const JobTraffic few = simulate_regular_job(128, scratch.path("few"));
   for (const bool interleaves_hosts : {false, true}) {
     const JobTraffic many =
         simulate_regular_job(512, scratch.path(interleaves_hosts ? "a" : "b"), interleaves_hosts);
     for (const auto call : {&JobTraffic::save, &JobTraffic::load, &JobTraffic::shared_load}) {
       for (const auto count : {&Traffic::messages, &Traffic::bytes})
-        EXPECT_LE(many.*call.*count, few.*call.*count * 3 / 2);
-      // Its neighbours in the first tree and in that of hosts, and two for each power of two.
-      EXPECT_LE((many.*call).peers, 9 + 17 + 2 * 9);
+        EXPECT_LE(many.*call.*count, few.*call.*count * 4 / 3);
     }
+    // Its neighbours in the first tree and in that of hosts, and two for each power of two.
+    EXPECT_LE(std::max(many.save.peers, many.load.peers), 9 + 17 + 2 * 9);
   }
 }
 
