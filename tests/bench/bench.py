@@ -22,6 +22,7 @@ import resumes
 import saves
 import scale
 import slow_storage
+import ties
 import variations
 from programs import program, run
 from runs import print_table, spread
@@ -34,6 +35,7 @@ NAMES = [
     *(name for kind in SUMMARISED for name in kind.ROWS),
     *(row.name for row in loads.ROWS),
     *variations.ROWS,
+    *ties.ROWS,
     *slow_storage.ROWS,
     *(row.name for row in read_modes.ROWS),
     *conversions.WORKLOADS,
@@ -76,7 +78,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--rows",
         nargs="+",
-        default=["[!t]*"],
+        default=[name for name in NAMES if not name.startswith("tenfold")],
         help=f"names or shell patterns (default: all but tenfold's): {', '.join(NAMES)}",
     )
     parser.add_argument("--rounds", type=int, default=5, help="runs of each contender (default 5)")
@@ -125,6 +127,7 @@ def main(arguments: Sequence[str]) -> None:
     for is_slow in (False, True):
         some = [(name, workload(row.workload)) for name, row in varied if row.is_slow == is_slow]
         print_table([variations.measure(*item, rounds) for item in some])
+    print_table([ties.measure(n, workload("tied"), rounds) for n in ties.ROWS if n in chosen])
     dense = workload("dense")
     print_table([slow_storage.measure(n, dense, rounds) for n in slow_storage.ROWS if n in chosen])
     modes = [row for row in read_modes.ROWS if row.name in chosen]

@@ -34,11 +34,19 @@ Dict allocate(const Json& request, const Group& group, std::vector<Tensor>& slic
 Json time_load(const Json& request, const Group& group) {
   std::vector<Tensor> slices;
   Dict state = allocate(request, group, slices);
+  // Of two equal tensors, the second may be "tied" to the first, or "ignored".
+  const std::string second = request.value("second", "apart");
+  if (second != "apart") {
+    slices.at(1) = slices.at(0);
+    std::next(state.begin())->value = state.begin()->value;
+    if (second == "ignored") state.erase(Value(std::next(state.begin())->key));
+  }
+  const std::string policy =
+      second == "ignored" ? "unexpected: ignore" : request.value("policy", "");
   const std::map<std::string, ReadMode> modes{
       {"auto", ReadMode::automatic}, {"direct", ReadMode::direct}, {"shared", ReadMode::shared}};
-  const LoadOptions options{.group = group,
-                            .policy = Policy::parse(request.value("policy", "")),
-                            .read = modes.at(request.at("read"))};
+  const LoadOptions options{
+      .group = group, .policy = Policy::parse(policy), .read = modes.at(request.at("read"))};
   SlowFiles slow(std::chrono::microseconds(request.value("latency_us", 0)));
   Store& files = request.contains("latency_us") ? slow : posix_store();
   LoadReport report;

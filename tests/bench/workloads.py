@@ -59,6 +59,7 @@ SHAPES: dict[str, Callable[[int], Shapes]] = {
     "llama": lambda scale: dense_shapes(2 * scale),
     "many": many_shapes,
     "tenfold": tenfold_shapes,
+    "tied": lambda scale: {name: [131072 // scale, 4096 // scale] for name in ("embed", "head")},
 }
 
 
@@ -110,6 +111,8 @@ def write_safetensors(workload: Workload, path: Path) -> None:
         noise = generator.integers(-(2**15), 2**15, shape, dtype=numpy.int16)
         noise &= ~0x4000  # No NaN, whose bits a cast need not keep.
         tensors[name] = torch.from_numpy(noise).view(torch.bfloat16)
+    if workload.name == "tied":
+        tensors["head"].copy_(tensors["embed"])
     save_file(tensors, path, {"format": "pt"})
 
 
