@@ -5,4 +5,4 @@ target_include_directories(simulation PUBLIC ${PROJECT_SOURCE_DIR}
   ${PROJECT_SOURCE_DIR}/shard/include ${PROJECT_SOURCE_DIR}/runtime/include)
 target_link_libraries(simulation PUBLIC fmt::fmt Threads::Threads)
 target_compile_features(simulation PUBLIC cxx_std_20)
-target_compile_options(simulation PRIVATE -O0)
+target_compile_options(simulation PRIVATE -O1)

@@ -1,11 +1,11 @@
 #include "tests/simulation/simulated_ranks.h"
 
 #include <pthread.h>
-#include <semaphore.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <condition_variable>
+#include <csignal>
 #include <deque>
 #include <list>
 #include <map>
@@ -18,7 +18,6 @@
 namespace shardwright::test {
 namespace {
 
-constexpr int kRunningAtOnce = 4;
 // A longer message counts as sent only once it has been received.
 constexpr std::size_t kLongestEager = 4096;
 // Only the pages that are touched take memory.
@@ -28,6 +27,68 @@ constexpr std::size_t kStackSize = std::size_t{2} << 20;
 struct Posted {
   std::span<std::byte> bytes;
   std::shared_ptr<int> left_of_operation;
+};
+
+// Lets a few ranks run at a time. The others wait for a signal, since thousands of threads on
+// futexes make each wake-up search a long list in the kernel. Use it under the network's mutex.
+class Turns {
+ public:
+  explicit Turns(int ranks) : threads_(ranks), is_asleep_(ranks) {}
+
+  void join(int rank, std::unique_lock<std::mutex>& lock) {
+    const sigset_t signals = own_signal();
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    threads_[rank] = pthread_self();
+    ++running_;
+    ready_.push_back(rank);
+    wait(lock);
+  }
+  /// Until wake(), and then the rank's turn.
+  void sleep(int rank, std::unique_lock<std::mutex>& lock) {
+    is_asleep_[rank] = true;
+    wait(lock);
+  }
+  void wake(int rank) {
+    if (!is_asleep_[rank]) return;
+    is_asleep_[rank] = false;
+    ready_.push_back(rank);
+    start_next();
+  }
+  void give_up_turn() {
+    --running_;
+    start_next();
+  }
+
+ private:
+  static constexpr int kRunningAtOnce = 2;
+
+  static sigset_t own_signal() {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGRTMIN);
+    return signals;
+  }
+
+  void wait(std::unique_lock<std::mutex>& lock) {
+    give_up_turn();
+    lock.unlock();
+    const sigset_t signals = own_signal();
+    int number = 0;
+    sigwait(&signals, &number);
+    lock.lock();
+  }
+
+  void start_next() {
+    for (; running_ < kRunningAtOnce && !ready_.empty(); ready_.pop_front()) {
+      ++running_;
+      pthread_kill(threads_[ready_.front()], SIGRTMIN);
+    }
+  }
+
+  std::vector<pthread_t> threads_;
+  std::vector<bool> is_asleep_;
+  std::deque<int> ready_;
+  int running_ = 0;
 };
 
 struct Mailbox {
@@ -40,22 +101,15 @@ struct Mailbox {
   std::set<int> late_receivers;
 };
 
-// All members but `turns` are under `mutex`.
+// All members are under `mutex`.
 struct Network {
   explicit Network(const Simulation& simulation)
-      : simulation(simulation), mailboxes(simulation.ranks) {
-    sem_init(&turns, 0, simulation.takes_turns ? kRunningAtOnce : simulation.ranks);
-  }
-  ~Network() { sem_destroy(&turns); }
-
-  void take_turn() {
-    while (sem_wait(&turns) != 0) {
-    }
-  }
+      : simulation(simulation), turns(simulation.ranks), mailboxes(simulation.ranks) {}
 
   void wake(int rank) {
     mailboxes[rank].has_news = true;
     mailboxes[rank].woken.notify_one();
+    turns.wake(rank);
   }
 
   void count(int sender, int receiver, std::size_t size) {
@@ -90,7 +144,7 @@ struct Network {
   }
 
   const Simulation& simulation;
-  sem_t turns{};
+  Turns turns;
   std::mutex mutex;
   std::vector<Mailbox> mailboxes;
   // By sender and receiver: the sends, and the receives.
@@ -151,15 +205,13 @@ class SimulatedChannel final : public Channel {
 
   bool await_news() override {
     Mailbox& own = network_.mailboxes[rank_];
-    const std::chrono::milliseconds nap(network_.simulation.takes_turns ? 60'000 : 20);
-    {
-      std::unique_lock lock(network_.mutex);
-      if (std::exchange(own.has_news, false)) return true;
-      sem_post(&network_.turns);
-      own.woken.wait_for(lock, nap, [&] { return own.has_news; });
-      own.has_news = false;
+    std::unique_lock lock(network_.mutex);
+    if (!network_.simulation.takes_turns) {
+      own.woken.wait_for(lock, std::chrono::milliseconds(20), [&] { return own.has_news; });
+    } else if (!own.has_news) {
+      network_.turns.sleep(rank_, lock);
     }
-    network_.take_turn();
+    own.has_news = false;
     return true;
   }
 
@@ -204,7 +256,8 @@ thread_local Channel* channel_of_this_thread = nullptr;
 struct RankThread {
   static void* run(void* self) {
     auto& [network, body, rank, error, thread] = *static_cast<RankThread*>(self);
-    network.take_turn();
+    if (std::unique_lock lock(network.mutex); network.simulation.takes_turns)
+      network.turns.join(rank, lock);
     try {
       auto channel = std::make_unique<SimulatedChannel>(network, rank);
       channel_of_this_thread = channel.get();
@@ -215,7 +268,8 @@ struct RankThread {
     } catch (...) {
       error = Outcome::of_current_exception().text;
     }
-    sem_post(&network.turns);
+    if (const std::lock_guard lock(network.mutex); network.simulation.takes_turns)
+      network.turns.give_up_turn();
     return nullptr;
   }
 
