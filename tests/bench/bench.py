@@ -44,6 +44,7 @@ NAMES = [
     *busy_cores.ROWS,
     *scale.REAL_ROWS,
     *scale.SIMULATED_ROWS,
+    *scale.TRAFFIC_ROWS,
 ]
 
 
@@ -141,6 +142,8 @@ def main(arguments: Sequence[str]) -> None:
     print_table([busy_cores.measure(name, options.scratch, options.scale, rounds) for name in busy])
     print_table([scale.count_real(name, dense) for name in scale.REAL_ROWS if name in chosen])
     print_table([scale.simulate(name) for name in scale.SIMULATED_ROWS if name in chosen])
+    traffic = [name for name in scale.TRAFFIC_ROWS if name in chosen]
+    print_table([scale.simulate_traffic(name, options.scratch) for name in traffic])
 
 
 if __name__ == "__main__":

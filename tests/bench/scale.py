@@ -84,7 +84,10 @@ def simulate_traffic(name: str, scratch: Path) -> dict[str, str]:
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         done = run(program("simulate_ranks"), ranks, Path(folder, "saved"), timeout=3600)
-    cells = {"Simulated, busiest rank": name, "Saved on, loaded on": f"{ranks:,}, {ranks // 4 * 3:,}"}
+    cells = {
+        "Simulated, busiest rank": name,
+        "Saved on, loaded on": f"{ranks:,}, {ranks // 4 * 3:,}",
+    }
     for call, counts in json.loads(done.stdout).items():
         cells[f"{call.capitalize()}: messages"] = f"{counts['messages']:,}"
         cells[f"{call.capitalize()}: bytes"] = f"{counts['bytes']:,}"
