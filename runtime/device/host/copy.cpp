@@ -155,7 +155,8 @@ void copy_all(std::span<const Axis> axes, const Axis* transposed, const Conversi
 std::int64_t rows_in_a_step(std::span<const Axis> axes, const Axis* transposed,
                             std::int64_t element) {
   if (transposed == axes.data()) return kTileColumnBytes / element;
-  return std::max<std::int64_t>(kCacheStep / (element_count(axes.subspan(1)) * element), 1);
+  const std::int64_t row = std::max<std::int64_t>(element_count(axes.subspan(1)), 1) * element;
+  return std::max<std::int64_t>(kCacheStep / row, 1);
 }
 
 }  // namespace
