@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any, Literal, TypedDict, cast
 
 from . import _core
-from ._collector import collector_paused
 from ._errors import FormatError, PolicyError, UsageError
 from ._pending import PendingSave
 from ._ranks.groups import Call
 from ._reports import Difference, LoadReport, SaveReport
 from ._state.encoder import Encoder
 from ._state.loading import load_into
-from ._state.saving import save_state
+from ._state.saving import save_state, start_saving
 from ._tensors import tensors_for
 from ._tensors.table import Tensors
 from ._types import Path, Policy, Timeout, Unpack
@@ -213,8 +212,7 @@ def async_save(
         The save that is under way. Its `result()` waits for the commit.
     """
     call, how = Call(group, timeout), save_options(path, format, options)
-    with collector_paused():
-        pending = save_state(call, state, how, partial(_core.async_save, call.core, how))
+    pending = start_saving(call, state, how, partial(_core.async_save, call.core, how))
     return PendingSave(pending, call)
 
 

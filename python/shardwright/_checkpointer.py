@@ -8,14 +8,13 @@ from typing import Any
 
 from . import _core
 from ._api import policy_of
-from ._collector import collector_paused
 from ._errors import UsageError
 from ._pending import PendingSave
 from ._ranks import workers
 from ._ranks.groups import Call, torch_distributed
 from ._reports import LoadReport, SaveReport
 from ._state.loading import load_into
-from ._state.saving import save_state
+from ._state.saving import save_state, start_saving
 from ._types import Path, Policy, Timeout
 
 
@@ -131,8 +130,7 @@ class Checkpointer:
         """
         self._require_same_ranks()
         start = partial(self._run.async_save, self._call.core, step)
-        with collector_paused():
-            return PendingSave(save_state(self._call, state, {}, start), self._call)
+        return PendingSave(start_saving(self._call, state, {}, start), self._call)
 
     def wait(self) -> None:
         """Waits for the pending save, if any, and raises its error. Any thread may call it."""

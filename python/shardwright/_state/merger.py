@@ -135,12 +135,18 @@ class Merger:
         # would never be reached.
         has_numbers = isinstance(old, Counter) or (old and all(type(key) is int for key in old))
         items = {}
-        saved = {self._decoder.decode_key(key): value for key, value in wire[2]}
+        saved = self._decoder.by_key(wire[2])
+        stateful, plain_tensor = self._encoder.stateful, self._decoder.plain_tensor
         for key, value in saved.items():
-            is_number = isinstance(key, str) and key.isdecimal()
-            if has_numbers and is_number and key not in old and int(key) not in saved:
+            is_number = has_numbers and isinstance(key, str) and key.isdecimal()
+            if is_number and key not in old and int(key) not in saved:
                 key = int(key)
-            items[key] = self._merge(old.get(key), value, join(name, key), in_object)
+            was = old.get(key)
+            # Most items are tensors, which have been filled. A model's wire is a handle too.
+            tensor = None if id(was) in stateful else plain_tensor(value, name, key)
+            items[key] = (
+                self._merge(was, value, join(name, key), in_object) if tensor is None else tensor
+            )
         new = copy.copy(old) if in_object or not old else old
         # An object gets the saved order too, on which a cache or a queue depends.
         for key in list(new) if in_object and type(new) in _PLAIN_DICTS else new.keys() - items:

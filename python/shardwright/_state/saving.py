@@ -56,7 +56,15 @@ class SavingEncoder(Encoder):
         return value if type(value) is str else super().encode(value, name)
 
 
-def save_state(call: Call, state: Any, options: dict[str, Any], save: Callable[[Any], T]) -> T:
+@collector_paused()
+def start_saving(call: Call, state: Any, options: dict[str, Any], start: Callable[[Any], T]) -> T:
+    """save_state() for an asynchronous save, during all of which the training stands still."""
+    return save_state(call, state, options, start, reuses=True)
+
+
+def save_state(
+    call: Call, state: Any, options: dict[str, Any], save: Callable[[Any], T], reuses: bool = False
+) -> T:
     """Collective. Describes the state as its format needs, and calls `save(wire)`."""
 
     def encode(tensors: Tensors) -> Any:
@@ -70,11 +78,15 @@ def save_state(call: Call, state: Any, options: dict[str, Any], save: Callable[[
                 wire[3].append((_OWN_ASSETS, ("dict", PLAIN_DICT, list(assets.items()), [])))
         return wire
 
-    return save_encoded(call, encode, save, guesses_buffers=False)
+    return save_encoded(call, encode, save, guesses_buffers=False, reuses=reuses)
 
 
 def save_encoded(
-    call: Call, encode: Callable[[Tensors], Any], save: Callable[[Any], T], guesses_buffers: bool
+    call: Call,
+    encode: Callable[[Tensors], Any],
+    save: Callable[[Any], T],
+    guesses_buffers: bool,
+    reuses: bool = False,
 ) -> T:
     """Collective. Calls `save(encode(tensors))`, and tries once more if replicas differ.
 
@@ -82,7 +94,7 @@ def save_encoded(
     Finding out takes time, so that is done only after the engine has refused a difference. All
     ranks get that refusal, and so all come to the second try.
     """
-    tensors = tensors_for(call, is_target=False)
+    tensors = tensors_for(call, is_target=False, reuses=reuses)
     with collector_paused():
         wire = call.together("reading the state", lambda: encode(tensors))
     try:

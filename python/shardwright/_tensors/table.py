@@ -131,12 +131,12 @@ class Tensors:
 
     def object_of(self, handle: _core.Handle) -> Any:
         """The tensor behind a handle that this table has made."""
-        if handle.identity not in self.held:
+        if (held := self.held.get(handle.identity)) is None:
             raise FormatError(
                 "the checkpoint has a tensor in a dict's attribute, where it has no name and "
                 "cannot be read"
             )
-        return self.held[handle.identity][1]
+        return held[1]
 
     def allocate(self, shape: tuple[int, ...], dtype: str, like: Any) -> _core.Handle:
         """Called by the engine, for a new tensor that is placed as the handle `like` is, if any."""

@@ -176,7 +176,8 @@ class TorchTensors(Tensors):
     def object_of(self, handle: _core.Handle) -> Any:
         """A new tensor becomes a Parameter if the engine has given it that role meanwhile."""
         tensor = super().object_of(handle)
-        if handle.identity in self._new and handle.role in (PARAMETER, FROZEN_PARAMETER):
+        is_new = self._new and handle.identity in self._new
+        if is_new and handle.role in (PARAMETER, FROZEN_PARAMETER):
             self._new.remove(handle.identity)
             can_learn = tensor.is_floating_point() or tensor.is_complex()
             tensor = torch.nn.Parameter(tensor, handle.role == PARAMETER and can_learn)

@@ -45,9 +45,18 @@ class Decoder:
         is_by_rank = isinstance(wire, tuple) and wire[:2] == ("dict", DICT_BY_RANK)
         return value if is_by_rank else self.builder.restore(value, name)
 
+    def plain_tensor(self, wire: Any, parent: str, key: Any) -> Any:
+        """The quick way to a tensor that has no kind to restore. None for anything else."""
+        kinds = self.builder.kinds
+        if type(wire) is not _core.Handle or (kinds and join(parent, key) in kinds):
+            return None
+        return self.tensor_of(wire)
+
     def _decode_child(self, wire: Any, parent: str | None, key: Any) -> Any:
         if type(wire) in PLAIN_TYPES:
             return wire
+        if (tensor := self.plain_tensor(wire, parent or "", key)) is not None:
+            return tensor
         return self.decode(wire, None if parent is None else join(parent, key))
 
     def _decode_stored(self, wire: Any, name: str | None) -> Any:
@@ -74,8 +83,11 @@ class Decoder:
         return mapping
 
     def _items(self, pairs: Any, name: str | None) -> dict[Any, Any]:
-        keyed = ((self.decode_key(key), value) for key, value in pairs)
-        return {key: self._decode_child(value, name, key) for key, value in keyed}
+        return {key: self._decode_child(one, name, key) for key, one in self.by_key(pairs).items()}
+
+    def by_key(self, pairs: Any) -> dict[Any, Any]:
+        """Decodes the keys only."""
+        return {key if type(key) is str else self.decode_key(key): wire for key, wire in pairs}
 
     def decode_key(self, wire: Any) -> Any:
         key = self.decode(wire)

@@ -9,6 +9,8 @@ from .. import _torch_internals as internals
 from .._types import Sharded
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_DICTS = (dict, UserDict)
+_CONTAINERS = (dict, list, tuple, deque, UserDict)
 
 
 def join(prefix: str, key: Any) -> str:
@@ -39,8 +41,8 @@ def namedtuples_in(value: Any, depth: int = 8) -> Iterator[Any]:
 
 def leaves(value: Any) -> Iterator[Any]:
     """What the containers hold, apart from plain values. A Sharded gives its local tensor."""
-    if isinstance(value, dict | UserDict | list | tuple | deque):
-        for item in value.values() if isinstance(value, dict | UserDict) else value:
+    if isinstance(value, _CONTAINERS):
+        for item in value.values() if isinstance(value, _DICTS) else value:
             if type(item) not in PLAIN_TYPES:
                 yield from leaves(item)
     else:

@@ -68,13 +68,24 @@ void print_save_warning(const std::string& warning) {
 }  // namespace
 
 struct BackgroundSave::Work {
-  Work(const SaveTask& task, SavePlan planned, std::shared_ptr<Communicator> background)
+  Work(const SaveTask& task, SavePlan planned, CompleteRequest complete,
+       std::shared_ptr<Communicator> background)
       : background(std::move(background)),
         group(this->background ? *this->background : task.options.group.communicator()),
         request(std::move(planned.request)),
+        complete(std::move(complete)),
         job(group, task.stores, {task.options.memory, threads_for(task.options)}),
         write(job, request, task.options, Holders::rank_of_shard, task.make_writer,
               std::move(planned.report)) {}
+
+  SaveReport run() {
+    group.together("starting to write", [&] { complete(request); });
+    SaveReport report = write.run();
+    // Freeing these takes a while, and would otherwise fall to the caller's thread.
+    request.catalog.root = {};
+    request.shardings.clear();
+    return report;
+  }
 
   static int threads_for(const SaveOptions& options) {
     if (options.threads > 0) return options.threads;
@@ -84,6 +95,7 @@ struct BackgroundSave::Work {
   std::shared_ptr<Communicator> background;
   Communicator& group;
   WriteRequest request;
+  CompleteRequest complete;
   Job job;
   WriteJob write;
   std::optional<DeferredSignals> signals;
@@ -95,6 +107,7 @@ BackgroundSave::BackgroundSave(const SaveTask& task)
 BackgroundSave::~BackgroundSave() = default;
 
 std::shared_ptr<BackgroundSave> BackgroundSave::start(const SaveTask& task, SavePlan plan,
+                                                      CompleteRequest complete,
                                                       std::shared_ptr<Communicator> background,
                                                       const Stopwatch& stopwatch) {
   Communicator& group = task.options.group.communicator();
@@ -107,14 +120,15 @@ std::shared_ptr<BackgroundSave> BackgroundSave::start(const SaveTask& task, Save
 
   if (background) background->set_timeout(group.timeout());
   std::shared_ptr<BackgroundSave> save(new BackgroundSave(task));
-  save->work_ = std::make_unique<Work>(task, std::move(plan), std::move(background));
+  save->work_ =
+      std::make_unique<Work>(task, std::move(plan), std::move(complete), std::move(background));
   Work& work = *save->work_;
   if (work.background) {
     work.signals.emplace(DeferredSignals::Work::finishes);
     const auto write = [&self = *save, &work, stopwatch, stall = stopwatch.seconds()] {
       DeferredSignals::never_stop_this_thread();
       try {
-        self.report_ = work.write.run();
+        self.report_ = work.run();
         self.report_.seconds = stopwatch.seconds();
         self.report_.stall_seconds = stall;
       } catch (...) {
@@ -129,7 +143,7 @@ std::shared_ptr<BackgroundSave> BackgroundSave::start(const SaveTask& task, Save
     };
     save->saving_ = std::async(std::launch::async, write);
   } else {
-    SaveReport& report = save->report_ = work.write.run();
+    SaveReport& report = save->report_ = work.run();
     report.seconds = report.stall_seconds = stopwatch.seconds();
     report.warnings.emplace_back(
         "the save did not run in the background: MPI was started without MPI_THREAD_MULTIPLE, and "

@@ -19,6 +19,7 @@ class BackgroundSave {
 
   /// Collective. The thread works on `background`. Without that, the save is done on return.
   static std::shared_ptr<BackgroundSave> start(const SaveTask& task, SavePlan plan,
+                                               CompleteRequest complete,
                                                std::shared_ptr<Communicator> background,
                                                const Stopwatch& stopwatch);
   ~BackgroundSave();

@@ -35,9 +35,10 @@ PendingSave save_behind(const SaveTask& task) {
   Communicator& group = task.options.group.communicator();
   Job job = start_saving(task);
   SaveMemory& memory = SaveMemory::of(task.options.group);
-  SavePlan plan = memory.snapshot.take(task, job.engine(), memory.union_cache);
+  auto [plan, complete] = memory.snapshot.take(task, job.engine(), memory.union_cache);
   if (!memory.background) memory.background = group.duplicate_for_thread();
-  return PendingSave(BackgroundSave::start(task, std::move(plan), *memory.background, stopwatch));
+  return PendingSave(BackgroundSave::start(task, std::move(plan), std::move(complete),
+                                           *memory.background, stopwatch));
 }
 
 SaveReport save(const Dict& state, const std::string& path, const SaveOptions& options) {
