@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import loads
 from runs import checked, slowest, take_turns, time_load, warm_up
@@ -12,11 +12,14 @@ from workloads import LOAD_RANKS, Workload
 # glibc starts with this threshold, and raises it as large blocks are freed. Fixing it gives each
 # round new pages, as a new process would get.
 NEW_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
+# With these it gives nothing back, so that only the first round has page faults.
+KEPT_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 TOUCHED = "sw.load, touched"
 
 
 @dataclass(frozen=True)
 class Row:
+    # Its name in the summary, if it is to be there.
     job: str
     workload: str
     format: str
@@ -27,6 +30,7 @@ class Row:
     into: str = "touched"
     # The summary's name for the same load from C++, if it is to have that too.
     cpp_job: str = ""
+    allocator: dict[str, str] = field(default_factory=dict)
 
 
 SLICES, MAPPED, DCP = {"get_slice": "safetensors"}, {"torch.load": "torch"}, {"dcp.load": "dcp"}
@@ -54,6 +58,9 @@ ROWS = {
     },
     "user-many-safetensors": Row("*many* safetensors", "many", "safetensors", "rows", SLICES),
     "user-many-dcp": Row("*many* DCP", "many", "dcp", "rows", DCP, cpp_job="*many* DCP, from C++"),
+    # dcp.load reads through temporary tensors, so its time depends on what the allocator keeps.
+    "pages-new": Row("", "dense", "dcp", "rows", DCP, allocator=NEW_PAGES),
+    "pages-kept": Row("", "dense", "dcp", "rows", DCP, allocator=KEPT_PAGES),
 }
 
 
@@ -66,7 +73,9 @@ def measure(name: str, workload: Workload, rounds: int, peers: bool) -> Result:
     print(f"{name}: {rounds} rounds", file=sys.stderr)
     is_fresh = row.into != "touched"
     request = {"manifest": workload.manifest, "by": row.by, "into": row.into, "paths": paths}
-    runs = take_turns(loads.LOAD_RANK, NEW_PAGES if is_fresh else {}, rounds=rounds, **request)
+    runs = take_turns(
+        loads.LOAD_RANK, NEW_PAGES if is_fresh else row.allocator, rounds=rounds, **request
+    )
     for who, results in runs.items():
         for result in results:
             checked(result, who, workload, row.by)
@@ -77,7 +86,7 @@ def measure(name: str, workload: Workload, rounds: int, peers: bool) -> Result:
         for mapped in (False, True)
     ]
     others = {peer: runs[peer] for peer in row.peers if peers}
-    comparisons = [compare(row.job, runs[ours], others, limits)]
+    comparisons = [compare(row.job, runs[ours], others, limits)] if row.job else []
     if row.cpp_job:
         cpp = [time_load(workload, row.format, row.by, LOAD_RANKS) for _ in range(rounds)]
         comparisons.append(compare(row.cpp_job, cpp, others, limits))

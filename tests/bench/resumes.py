@@ -13,6 +13,8 @@ from summary import Result, compare, contender_cells
 from workloads import Workload
 
 RESUME_RANK = Path(__file__).with_name("resume_rank.py")
+# A first call imports modules, and those of an installed package are compiled already.
+KEEPS_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ ROWS = {
 
 def launch(who: str, workload: Workload, path: Path) -> Run:
     request = {"who": who, "workload": workload.name, "scale": workload.scale, "path": path}
-    [run] = take_turns(RESUME_RANK, {}, **request)[who]
+    [run] = take_turns(RESUME_RANK, KEEPS_BYTECODE, **request)[who]
     return run
 
 
