@@ -115,6 +115,7 @@ _DTENSORS = ("torch.distributed.tensor", "torch.distributed._tensor")
 local_tensor_of: Callable[[Any], Any] = attrgetter("_local_tensor")
 # A DTensor's mesh, placements and shape.
 spec_of: Callable[[Any], Any] = attrgetter("_spec")
+local_and_spec_of: Callable[[Any], tuple[Any, Any]] = attrgetter("_local_tensor", "_spec")
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,6 +126,12 @@ def _is_subclass(kind: type, name: str, *modules: str) -> bool:
 
 def is_dtensor(tensor: Any) -> bool:
     return _is_subclass(type(tensor), "DTensor", *_DTENSORS)  # type: ignore[arg-type]
+
+
+def dtensor_class() -> Any:
+    """None unless the process has imported it."""
+    new, old = (getattr(sys.modules.get(module), "DTensor", None) for module in _DTENSORS)
+    return new or old
 
 
 def make_dtensor(kind: Any, local: Any, spec: Any) -> Any:

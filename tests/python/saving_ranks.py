@@ -11,8 +11,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 import shardwright as sw
 
@@ -155,6 +156,31 @@ def check_large_values_that_ranks_share_or_have_alone():
         assert target == shared | {"only0": [0] * 300, "only1": [1] * 300}
     with pytest.raises(sw.MismatchError, match=r'"order": it is "<list.* on rank 0 but "<list'):
         sw.save({"order": [*range(5000), RANK]}, "unequal")
+
+
+def check_a_repeated_save_sees_new_placements_ties_and_values_in_the_same_memory():
+    mesh, local = init_device_mesh("cpu", (2,)), torch.zeros(4, 4)
+    backwards = DeviceMesh("cpu", [1, 0])
+    ways = [(mesh, 0), (mesh, 0), (mesh, 1), (backwards, 1), (mesh, 1), (mesh, 1), (mesh, 1)]
+    for step, (ranks, dim) in enumerate(ways):
+        parts = [torch.arange(16.0).view(4, 4) + 100 * rank + step for rank in range(2)]
+        first, second = (DTensor.from_local(local, ranks, [Shard(dim)]) for _ in range(2))
+        local.copy_(parts[RANK])
+        is_tied = step != 5
+        sw.async_save({"a": first, "b": first if is_tied else second}, f"again{step}").result()
+        found = sw.read(f"again{step}")
+        whole = torch.cat([parts[rank] for rank in ranks.mesh.tolist()], dim)
+        assert torch.equal(found["a"], whole) and torch.equal(found["b"], whole)
+        assert (found["a"] is found["b"]) == is_tied
+
+    # A buffer may differ between ranks. The same memory may not, once it is no longer a buffer.
+    model = Counting()
+    model(None)
+    seen = model.state_dict()
+    sw.async_save(seen, "as_buffer").result()
+    del model.seen
+    with pytest.raises(sw.MismatchError, match="differ between"):
+        sw.async_save(seen, "as_tensor")
 
 
 for name, check in list(globals().items()):

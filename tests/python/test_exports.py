@@ -199,4 +199,4 @@ def test_names_that_are_no_wrappers_stay(tmp_path):
 def test_replicas_and_large_values_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/interop"), prepend=":")
     said = run_on_gloo(Path(__file__).parent / "saving_ranks.py", tmp_path, ranks=2).stdout
-    assert said.count("passed") == 2 * 5
+    assert said.count("passed") == 2 * 6

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -27,6 +28,8 @@ CHANGES = {
     "moved": lambda s: s["model"]["b"].set_(noise(*s["model"]["b"].shape)),
     "resized": lambda s: s["model"]["b"].set_(noise(random.randrange(4), random.randrange(1, 50))),
     "transposed": lambda s: same_memory(s, torch.t),
+    "negated": lambda s: same_memory(s, torch._neg_view),
+    "taken for integers": lambda s: s["model"].update(e=s["model"]["b"].view(torch.int32)),
     "another dtype": lambda s: s["model"].update(c=noise(3).to(random.choice([torch.half, float]))),
     "tied": lambda s: s["model"].update(c=s["model"]["b"]),
     "tied into a list": lambda s: s.update(listed=[s["model"]["b"]]),
@@ -70,6 +73,26 @@ def test_every_save_has_the_state_of_its_moment(tmp_path):
             if state["model"]["b"].numel():
                 assert (place(found) is found["model"]["b"]) == is_tied, (step, change)
     assert reused >= {"in place", "replaced", "moved", "a value", "a large value"}
+
+
+def test_one_address_is_saved_as_what_it_holds_now(tmp_path):
+    memory = torch.randn(4, 4, dtype=torch.complex64)
+    views = [memory, memory.conj(), memory, memory.t(), memory[:2], memory.view(torch.int64)]
+    views += [memory.real, memory.conj().imag, memory.imag, torch.nn.Parameter(memory), memory]
+    for step, view in enumerate(views * 2):
+        memory.data.mul_(2)
+        sw.async_save({"w": view}, tmp_path / str(step), sync=False).result()
+        found = sw.read(tmp_path / str(step))["w"]
+        assert type(found) is type(view)
+        assert_same(found, view)
+
+
+def test_a_save_keeps_no_tensor_alive(tmp_path):
+    state = {"w": noise(3)}
+    reference = weakref.ref(state["w"])
+    sw.async_save(state, tmp_path / "saved").result()
+    state.clear()
+    assert reference() is None
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

@@ -123,4 +123,4 @@ def _mark_buffers(tensors: Tensors, guesses: bool) -> None:
     for handle, tensor, name in tensors.held.values():
         is_unknown = handle.role == PLAIN and is_instance(tensor, "torch", "Tensor")
         if is_unknown and live.has(name, tensor, guesses):
-            handle.mark_as_buffer()
+            tensors.mark_as_buffer(handle)

@@ -17,12 +17,14 @@ from .._ranks.groups import Call
 from .pytorch import ORDINARY
 from .torch_table import TorchTensors
 
+_PARAMETER = torch.nn.Parameter
+
 
 @dataclass(slots=True)
 class _Known:
     facts: tuple[Any, ...]
     handle: _core.Handle
-    role: int
+    identity: int
     # The last save that used the handle, and the id of the tensor for which it stood there.
     save: int
     tensor: int
@@ -55,55 +57,54 @@ class ReusedTensors(TorchTensors):
         # By the id of a mesh, a text that tells its ranks in this call's group.
         self._meshes: dict[int, str] = {}
 
-    def _describe(self, tensor: Any, role: int | None) -> _core.Handle:
+    def describe(self, tensor: Any, name: str, role: int | None = None) -> _core.Handle:
+        # This runs for each tensor while the training stands still, so it makes few calls.
         kind, local, layout = type(tensor), tensor, None
-        if kind not in ORDINARY:
-            if not internals.is_dtensor(tensor):
-                return super()._describe(tensor, role)
-            local, spec = internals.local_tensor_of(tensor), internals.spec_of(tensor)
+        if kind is self._dtensor_class:
+            local, spec = internals.local_and_spec_of(tensor)
             mesh = self._meshes.get(id(spec.mesh)) or self._name_mesh(spec.mesh)
             layout = mesh, spec.tensor_meta, spec.placements, getattr(spec, "shard_order", None)
-        elif tensor.__dict__:  # An attribute may say that it is a part of another tensor.
-            return super()._describe(tensor, role)
-        if type(local) not in ORDINARY or not _is_addressable(local):
-            return super()._describe(tensor, role)
+        # On a plain tensor, an attribute may say that it is a part of another.
+        if type(local) not in ORDINARY or (layout is None and tensor.__dict__):
+            return super().describe(tensor, name, role)
+        is_parameter = kind is _PARAMETER or internals.PARAMETER_MARK in tensor.__dict__
+        try:
+            address = local.data_ptr()
+            facts = (
+                local.shape,
+                local.stride(),
+                local.dtype,
+                local.get_device(),
+                local.is_neg(),
+                local.is_conj(),
+                layout,
+                role,
+                tensor.requires_grad if is_parameter else None,
+            )
+        except RuntimeError:  # It is sparse, say, and is about to be refused.
+            return super().describe(tensor, name, role)
 
-        address = local.data_ptr()
         known = self._known.get(address)
         if known is not None and known.save == self._save:
             # The engine knows sharded tensors as tied if, and only if, they are one handle.
             is_tied = layout is not None and known.tensor == id(tensor)
-            return known.handle if is_tied else super()._describe(tensor, role)
-        facts = (
-            local.shape,
-            local.stride(),
-            local.dtype,
-            local.get_device(),
-            layout,
-            role,
-            kind,
-            internals.PARAMETER_MARK in tensor.__dict__,
-            tensor.requires_grad,
-        )
-        # A save that is tried again may have changed the handle's role.
-        if known is not None and known.facts == facts and known.handle.role == known.role:
+            return known.handle if is_tied else super().describe(tensor, name, role)
+        if known is not None and known.facts == facts:
             known.save, known.tensor = self._save, id(tensor)
-            self._viewed.append(local)
+            self.held[known.identity] = known.handle, tensor, name
             return known.handle
-        handle = super()._describe(tensor, role)
-        if address:
-            self._known[address] = _Known(facts, handle, handle.role, self._save, id(tensor))
+        handle = super().describe(tensor, name, role)
+        # The handle of a conjugate or negated view is that of a copy.
+        if address and not (local.is_neg() or local.is_conj()):
+            self._known[address] = _Known(facts, handle, handle.identity, self._save, id(tensor))
         return handle
+
+    def mark_as_buffer(self, handle: _core.Handle) -> None:
+        self._known.clear()
+        super().mark_as_buffer(handle)
 
     def _name_mesh(self, mesh: Any) -> str:
         ranks = [self._rank_of.get(rank, -1) for rank in mesh.mesh.flatten().tolist()]
         place = self._rank, mesh.get_coordinate(), tuple(mesh.shape), ranks
         # Equal texts are then one object, and compare at once however many ranks there are.
         return self._meshes.setdefault(id(mesh), sys.intern(repr(place)))
-
-
-def _is_addressable(tensor: Any) -> bool:
-    """Whether its memory has its values as they are."""
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    return (tensor.is_cpu or tensor.is_cuda) and not (tensor.is_neg() or tensor.is_conj())

@@ -161,5 +161,8 @@ class Tensors:
         """Called by the engine, to put a newly allocated tensor in the place of the target's."""
         self.held[target.identity] = target, *self.held[resized.identity][1:]
 
+    def mark_as_buffer(self, handle: _core.Handle) -> None:
+        handle.mark_as_buffer()
+
     def mark_changed(self) -> None:
         """Called once a load has written to the tensors. NumPy need not be told."""

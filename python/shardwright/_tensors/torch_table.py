@@ -35,6 +35,7 @@ class TorchTensors(Tensors):
     def __init__(self, call: Call, is_target: bool) -> None:
         super().__init__(call, is_target)
         self._rank_of = call.rank_of
+        self._dtensor_class = internals.dtensor_class()
         self._viewed: list[Any] = []
         # By a DTensor's mesh and placements, which most of a model's tensors share.
         self._shardings: dict[Any, _core.Sharding | None] = {}
@@ -83,7 +84,7 @@ class TorchTensors(Tensors):
         role = role or PLAIN
         if kind in ORDINARY and _MARKS_OF_A_PART.isdisjoint(attributes):
             return _core.whole_tensor(*self.view(tensor), role)
-        if is_dtensor(tensor):
+        if kind is self._dtensor_class or is_dtensor(tensor):
             local = self.view(internals.local_tensor_of(tensor))
             if (handle := self._sharded.get(key := (id(tensor), local[0][0]))) is None:
                 handle = self._describe_dtensor(internals.spec_of(tensor), local, role)
@@ -144,7 +145,7 @@ class TorchTensors(Tensors):
     def _allocate_twin(self, shape: Any, dtype: str, like: _core.Handle) -> _core.Handle | None:
         """The quick way for a DTensor that differs from `like` only in its address."""
         model = self.object_of(like)
-        if not is_dtensor(model) or (shape, dtype) != (like.shape, like.dtype):
+        if type(model) is not self._dtensor_class or (shape, dtype) != (like.shape, like.dtype):
             return None
         own = internals.local_tensor_of(model)
         if type(own) is not torch.Tensor or not own.is_contiguous():
