@@ -135,11 +135,12 @@ class TorchTensors(Tensors):
         return _core.Sharding.of_mesh(spec.mesh.shape, ranks, dims)
 
     def allocate(self, shape: tuple[int, ...], dtype: str, like: Any) -> _core.Handle:
-        if like is not None and (twin := self._allocate_twin(shape, dtype, like)):
-            return twin
-        handle = super().allocate(shape, dtype, like)
-        if like is None:
-            self._new.add(handle.identity)
+        if like is not None:
+            return self._allocate_twin(shape, dtype, like) or super().allocate(shape, dtype, like)
+        tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
+        handle = _core.whole_tensor((tensor.data_ptr(), shape, ()), dtype, -1, PLAIN)
+        self.held[identity := handle.identity] = handle, tensor, "a new tensor"
+        self._new.add(identity)
         return handle
 
     def _allocate_twin(self, shape: Any, dtype: str, like: _core.Handle) -> _core.Handle | None:
@@ -158,11 +159,9 @@ class TorchTensors(Tensors):
         return handle
 
     def _empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
-        if not isinstance(like, torch.Tensor | None):
+        if not isinstance(like, torch.Tensor):
             return super()._empty(shape, dtype, like)
         element = dtype_named(dtype)
-        if like is None:
-            return torch.empty(shape, dtype=element, device="cpu")
         if is_sharded_tensor(like):
             raise UsageError("state cannot be made for a ShardedTensor; step the optimizer first")
         # empty_like() keeps the shards, and also the strides, which fused optimizers need.
