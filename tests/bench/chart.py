@@ -20,7 +20,7 @@ def draw_row(row: Comparison, top: int) -> list[str]:
     parts = [f'<text x="{LEFT - 10}" y="{top + BAR - 2}" text-anchor="end">{job}</text>']
     if peer and ours > 0:
         place = f'x="{LEFT - 10}" y="{top + 2 * BAR}" text-anchor="end"'
-        parts.append(f'<text {place} font-weight="bold">{peer[1] / ours:.1f}\u00d7 the peer</text>')
+        parts.append(f'<text {place} font-weight="bold">{peer[1] / ours:.1f}\u00d7 as fast</text>')
     for label, seconds, colour in bars:
         width = max(WIDTH * seconds / longest, 1)
         place = f'x="{LEFT}" y="{top}" width="{width:.0f}" height="{BAR - 1}"'

@@ -71,8 +71,8 @@ def take_turn(who: str, path: str, into: str, manifest: Path, by: str) -> dict[s
         load = into_nothing(who, path, list(state))
     else:
         load = (into_meta_model if into == "meta" else into_tensors)(who, path, state, slices)
-    loaded, figures = measure(load)
-    new = 0 if into == "touched" else sum(tensor.nbytes for tensor in loaded())
+    new = 0 if into == "touched" else sum(local.nbytes for local, _ in slices.values())
+    loaded, figures = measure(load, new=new)
     return figures | {"crc": crc_of(loaded()), "new": new}
 
 

@@ -1,8 +1,10 @@
 """What a rank in Python measures of one call, and how it tells the benchmark."""
 
+import contextlib
 import ctypes
 import gc
 import json
+import mmap
 import re
 import resource
 import sys
@@ -29,9 +31,30 @@ def return_free_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def measure(call: Callable[[], T], meets_after: bool = True) -> tuple[T, dict[str, float]]:
-    """Collective. The time runs from a barrier. Another keeps a quick rank from going on."""
+def _wake_memory(size: int) -> None:
+    """Collective. Touches and frees this much, so that the kernel has it at hand.
+
+    The host of a virtual machine may take free pages back within seconds. Getting them again takes
+    longer than a load, and would fall on whichever contender started after a pause.
+    """
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        with contextlib.suppress(OSError):  # A kernel need not have huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, size, mmap.PAGESIZE):
+            memory[offset] = 1
+        dist.barrier()
+
+
+def measure(
+    call: Callable[[], T], meets_after: bool = True, new: int = 0
+) -> tuple[T, dict[str, float]]:
+    """Collective. The time runs from a barrier. Another keeps a quick rank from going on.
+
+    `new` is about how many bytes the call will allocate, and is 0 on all ranks or on none.
+    """
     gc.collect()
+    if new:
+        _wake_memory(new * 3 // 2)  # The peers need room for temporary tensors too.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = memory_status("VmRSS")
     dist.barrier()
