@@ -24,7 +24,9 @@ void for_each_held(const Value& tensor, const Visit& visit) {
 
 // The caller keeps the tensor's memory alive.
 Piece row_major_copy(const Tensor& from, std::byte* to) {
-  Piece piece{.target = to, .conversion = Conversion(from.dtype())};
+  Piece piece;
+  piece.target = to;
+  piece.conversion = Conversion(from.dtype());
   piece.source.memory = {std::shared_ptr<void>(), from.data()};
   piece.source.device = from.device();
   const std::int64_t size = size_of(from.dtype());
