@@ -1,4 +1,6 @@
 // How a job fills memory: who reads what, and then the reading itself.
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "runtime/engine/exchange/choose_readers.h"
@@ -86,18 +88,21 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
   // A shared file's stripes go to their readers, and a live shard to the rank that holds it. The
   // rest this rank reads alone.
   const auto assign = [&] {
-    std::vector<Assignment> assignments = wanted.assign(readers, is_shared);
+    std::vector<Assignment> of_live_shards;
     std::vector<Piece> alone;
     for (Piece& piece : std::exchange(pieces, {})) {
       if (const auto held = piece.source.held) {
         split_piece(piece, limits.stripe / size_of(piece.conversion.stored()), [&](Piece cut) {
-          assignments.push_back({held->rank, 0, std::move(cut)});
+          of_live_shards.push_back({held->rank, 0, std::move(cut)});
         });
       } else if (!piece.source.file || !is_shared(piece.source.file->path)) {
         alone.push_back(std::move(piece));
       }
     }
     plan.alone = engine.prepare(std::move(alone));
+    // Only now, so that the memory of `pieces` can be used again.
+    std::vector<Assignment> assignments = wanted.assign(readers, is_shared);
+    std::ranges::move(of_live_shards, std::back_inserter(assignments));
     return assignments;
   };
   const auto localize = [&](Piece& piece) {

@@ -87,6 +87,11 @@ Json time_bare_read(const Json& request, const Group& group) {
       Tensor::empty({std::max(request.at("target").get<std::int64_t>(), kReadSize)}, DType::uint8),
       request.at("checksum"), request.at("parts")};
   if (request.value("fresh", false)) {
+    // As for the Python contenders: a virtual machine is slow to back pages that it has not used.
+    Tensor used = Tensor::empty({reader.buffer.nbytes() * 3 / 2}, DType::uint8);
+    advise_huge_pages(used.data(), used.nbytes());
+    touch(used);
+    used = Tensor();
     advise_huge_pages(reader.buffer.data(), reader.buffer.nbytes());
   } else {
     touch(reader.buffer);

@@ -123,7 +123,9 @@ class Exchanger {
         };
         if (!attempt(move_bytes)) return;
         unless_failed([&] {
-          for (const Piece& piece : window.unpack) mover_.copy(piece, Caching::streaming);
+          for (const std::vector<Piece>& pieces : window.unpack) {
+            for (const Piece& piece : pieces) mover_.copy(piece, Caching::streaming);
+          }
           mover_.finish();
         });
       }

@@ -31,8 +31,8 @@ struct ExchangePlan {
   struct Window {
     std::vector<Transfer> sends;
     std::vector<Transfer> receives;
-    /// From the receive buffer into targets.
-    std::vector<Piece> unpack;
+    /// From the receive buffer into targets, for each message.
+    std::vector<std::vector<Piece>> unpack;
   };
   struct Round {
     /// Fills a send buffer, and this rank's own targets from the same reads.

@@ -29,7 +29,7 @@ class Negotiator {
       engine_.use(devices_[1] = Device(&Gpu::open(limits_.nccl->gpu_index())));
     std::map<std::tuple<int, std::string_view, std::int64_t, bool>, std::size_t> open_orders;
     for (Assignment& assignment : assignments) {
-      const Piece& piece = assignment.piece;
+      Piece piece = std::move(assignment.piece);  // So that its memory serves what follows.
       const bool is_held = piece.source.held != nullptr;
       const bool is_own = assignment.reader == group_.rank();
       const std::string_view path = is_held ? std::string_view() : piece.source.file->path;
@@ -47,7 +47,7 @@ class Negotiator {
       if (is_own) {
         with_reader[number].order.size +=
             element_count(piece.axes) * size_of(piece.conversion.stored());
-        with_reader[number].unpack.push_back(piece);
+        with_reader[number].unpack.push_back(std::move(piece));
       } else {
         with_reader[number].add(piece);
       }
@@ -55,6 +55,7 @@ class Negotiator {
     OrdersByRank orders;
     for (auto& [peer, with_peer] : placed_) {
       for (PlacedOrder& placed : with_peer) {
+        placed.unpack.shrink_to_fit();
         std::string items = std::exchange(placed.order.items, {});  // Only the reader needs them.
         orders[peer].emplace_back(placed.order).items = std::move(items);
       }
@@ -172,12 +173,13 @@ class Negotiator {
   void receive(int peer, PlacedOrder& placed, std::byte* message, bool is_staged,
                ExchangePlan::Window& window) {
     window.receives.push_back({peer, {message, static_cast<std::size_t>(placed.order.size)}});
-    for (Piece& piece : std::exchange(placed.unpack, {})) {
-      if (!is_staged) break;
+    std::vector<Piece> pieces = std::exchange(placed.unpack, {});
+    if (!is_staged) return;
+    for (Piece& piece : pieces) {
       piece.source = {.memory = {std::shared_ptr<void>(), message},
                       .device = devices_[side_of(placed.order)]};
-      window.unpack.push_back(std::move(piece));
     }
+    window.unpack.push_back(std::move(pieces));
   }
 
   std::array<std::byte*, 2> allocate(const Sizes& sizes) {

@@ -76,6 +76,9 @@ StripeRequest WantedStripes::request(const std::set<std::string>& hidden, Stores
 std::vector<Assignment> WantedStripes::assign(
     const StripeReaders& readers, const std::function<bool(const std::string&)>& is_shared) {
   std::vector<Assignment> assignments;
+  std::size_t count = 0;
+  for (const auto& [path, cuts] : cuts_) count += cuts.size();
+  assignments.reserve(count);
   std::size_t file = 0;
   for (auto& [path, cuts] : cuts_) {
     if (!is_shared(path)) cuts.clear();

@@ -21,8 +21,8 @@ class FreshPages {
   /// Notes a tensor that is going to be filled whole.
   void add(const Tensor& target);
   /// Finds the fresh pages of the tensors that were added since the last call, if there are any.
-  /// It then forgets earlier ones.
-  void survey();
+  /// It then forgets earlier ones. `threads` are going to fill them.
+  void survey(std::size_t threads);
   /// Gets the blocks that a piece writes to, unless another thread has. Thread-safe.
   void fault_in(const Piece& piece);
 
@@ -33,12 +33,16 @@ class FreshPages {
   };
 
   void survey(Addresses run);
+  void fault_in(Addresses block);
 
   std::vector<Addresses> targets_;
   // In order. None crosses the boundary of a huge page.
   std::vector<Addresses> blocks_;
   std::vector<std::atomic<bool>> is_taken_;
   int advised_runs_ = 0;
+  bool may_collapse_ = false;
+  // In a row.
+  std::atomic<int> slow_collapses_ = 0;
 };
 
 }  // namespace shardwright

@@ -102,7 +102,7 @@ void Engine::overlap(std::size_t count, const std::function<void(std::size_t)>& 
 }
 
 void Engine::run(const Plan& plan, const std::function<void()>& pulse) {
-  shared_.fresh_pages.survey();
+  shared_.fresh_pages.survey(threads_);
   if (files_.limits().in_flight > 1) return run_in_flight(plan, pulse);
   const auto run_one = [&](std::size_t worker, std::size_t step) {
     run_step(plan, step, workers_[worker], Caching::streaming);

@@ -44,16 +44,30 @@ TEST_F(FreshTargets, GetTheirOwnPagesAndNoOthers) {
   memory[offsets[0] + 100] = std::byte{7};
   for (const std::int64_t offset : offsets)
     pages.add(Tensor::from_blob(memory + offset, {kEach}, DType::uint8));
-  pages.survey();
+  pages.survey(1);
   EXPECT_EQ(resident_bytes(), page);
   fill(0, kSize);
   EXPECT_EQ(resident_bytes(), 2 * kEach);
   EXPECT_EQ(memory[offsets[0] + 100], std::byte{7});
 }
 
+TEST_F(FreshTargets, SmallOnesKeepTheBytesBetweenThem) {
+  constexpr std::int64_t kPitch = (16 << 10) + 64;
+  constexpr std::int64_t kCount = 600;
+  for (std::int64_t i = 0; i < kCount; ++i) {
+    memory[i * kPitch] = static_cast<std::byte>(i | 1);  // As an allocator's header.
+    pages.add(Tensor::from_blob(memory + i * kPitch + 64, {kPitch - 64}, DType::uint8));
+  }
+  pages.survey(1);
+  fill(0, kSize);
+  EXPECT_EQ(resident_bytes(), (kCount * kPitch + page - 1) / page * page);
+  for (std::int64_t i = 0; i < kCount; ++i)
+    EXPECT_EQ(memory[i * kPitch], static_cast<std::byte>(i | 1));
+}
+
 TEST_F(FreshTargets, AViewWithGapsIsLeftAlone) {
   pages.add(Tensor::from_blob(memory, {16, 1 << 17}, DType::uint8, {kSize / 16, 1}));
-  pages.survey();
+  pages.survey(1);
   fill(0, kSize);
   EXPECT_EQ(resident_bytes(), 0);
 }
