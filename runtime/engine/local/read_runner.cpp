@@ -232,11 +232,8 @@ void ReadRunner::sum_columns_and_copy(const ReadPart& part, const Piece& piece,
   };
   copy_in_steps(piece.axes, piece.conversion, source, piece.target, caching, std::ref(look));
   columns.term = crc.term(pitch - columns.first - columns.width);
-  shared_.column_sums->add({{window.file.path(), part.begin, part.end, pitch},
-                            columns,
-                            piece.source.file,
-                            piece.source.checksum,
-                            piece.name});
+  shared_.column_sums->add({SummedRows{window.file.path(), part.begin, part.end, pitch}, columns,
+                            piece.source.file, piece.source.checksum, piece.name});
 }
 
 void ReadRunner::fetch_sums(const Checksum& checksum, const Window& window, std::int64_t begin) {

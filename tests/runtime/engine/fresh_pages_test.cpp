@@ -24,7 +24,8 @@ class FreshTargets : public ::testing::Test {
   void TearDown() override { munmap(memory, kSize); }
 
   void fill(std::int64_t offset, std::int64_t size) {
-    pages.fault_in({.source = {}, .target = memory + offset, .axes = {{size, 1, 1}}});
+    pages.fault_in(
+        Piece{.source = Source{}, .target = memory + offset, .axes = {Axis{size, 1, 1}}});
   }
   std::int64_t resident_bytes() const {
     std::vector<unsigned char> flags(kSize / page);
