@@ -1,9 +1,19 @@
 #include "runtime/engine/job.h"
 
 #include <algorithm>
-#include <iterator>
+
+#include "runtime/engine/join_accounts.h"
+#include "runtime/engine/local/missing_sums.h"
 
 namespace shardwright {
+namespace {
+
+void count_read(const Segment& segment, RankCost& cost) {
+  cost.bytes_read += segment.end - segment.begin;
+  ++cost.reads;
+}
+
+}  // namespace
 
 Job::Job(Communicator& group, Stores stores, const JobOptions& options)
     : group_(group), stores_(stores), mode_(options.read) {
@@ -26,17 +36,33 @@ ReadAccount Job::finish_reading(bool shares_all_sums) {
   return account;
 }
 
+Ledger::Ranges Job::sum_missing(Ledger::Ranges missing) {
+  for (auto& [place, range] : missing) {
+    std::erase_if(range.segments, [&](const Segment& one) { return one.rank != group_.rank(); });
+    for (Segment& segment : range.segments) {
+      segment.crc = engine_->sum_more(place.first, segment.begin, segment.end);
+      count_read(segment, own_cost_);
+    }
+  }
+  std::erase_if(missing, [](const auto& item) { return item.second.segments.empty(); });
+  return missing;
+}
+
 std::vector<RankCost> Job::join_costs(double seconds) {
+  struct Account {
+    ReadAccount read;
+  };
   const auto finish = [&] {
     ReadAccount own = finish_reading();
     own_cost_.seconds = own.total.seconds = seconds;
     if (group_.size() <= LoadReport::kMostListedRanks) own.costs = {own_cost_};
-    return own;
+    return Account{std::move(own)};
   };
-  auto [total, costs, unverified] =
-      group_.reduce("reading", finish, ReadAccount::merge, [](ReadAccount&& all) {
-        std::map<int, std::int64_t> left = all.settle();
-        return std::tuple(all.total, std::move(all.costs), std::move(left));
+  auto [total, costs, unverified] = join_accounts(
+      *this, group_, "reading", finish, [](Account&, Account&) {},
+      [](Account&& all) {
+        std::map<int, std::int64_t> left = all.read.count_unverified();
+        return std::tuple(all.read.total, std::move(all.read.costs), std::move(left));
       });
   total_cost_ = total;
   own_cost_.bytes_unverified += unverified[group_.rank()];
@@ -50,25 +76,37 @@ void ReadAccount::merge(ReadAccount& into, ReadAccount&& later) {
     into.total.*count += later.total.*count;
   into.total.seconds = std::max(into.total.seconds, later.total.seconds);
   into.costs.insert(into.costs.end(), later.costs.begin(), later.costs.end());
-  into.ranks += later.ranks;
-  into.sums.merge(later.sums);
-  // Left behind are the ranges of which both have read a part.
-  for (const auto& [place, range] : later.sums)
-    std::ranges::copy(range.segments, std::back_inserter(into.sums[place].segments));
+  Ledger::merge(into.sums, std::move(later.sums));
 }
 
-std::map<int, std::int64_t> ReadAccount::settle(std::set<std::string>* faults) {
+void ReadAccount::settle(std::set<std::string>* faults) {
   Ledger ledger(std::move(sums));
   if (faults != nullptr) ledger.list_faults();
   ledger.settle();
   if (faults != nullptr) faults->merge(ledger.faults());
-  std::vector<RankCost> left(ranks);
-  ledger.count_unsettled(left);
+  sums = ledger.take();
+}
+
+Ledger::Ranges ReadAccount::order_missing_sums() {
+  Ledger::Ranges missing;
+  for (const auto& [place, range] : sums) {
+    std::vector<Segment> segments = missing_sums(range.checksum, range.segments);
+    for (const Segment& segment : segments) {
+      count_read(segment, total);
+      if (!costs.empty()) count_read(segment, costs[segment.rank]);
+    }
+    if (!segments.empty()) missing[place].segments = std::move(segments);
+  }
+  return missing;
+}
+
+std::map<int, std::int64_t> ReadAccount::count_unverified() {
   std::map<int, std::int64_t> unverified;
-  for (int rank = 0; rank < ranks; ++rank) {
-    const std::int64_t bytes = left[rank].bytes_unverified;
-    if (bytes == 0) continue;
-    unverified[rank] = bytes;
+  for (const auto& [place, range] : sums) {
+    for (const Segment& segment : range.segments)
+      unverified[segment.rank] += segment.end - segment.begin;
+  }
+  for (const auto& [rank, bytes] : unverified) {
     total.bytes_unverified += bytes;
     if (!costs.empty()) costs[rank].bytes_unverified += bytes;
   }

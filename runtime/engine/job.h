@@ -37,13 +37,19 @@ struct ReadAccount {
   /// By rank, where they are wanted.
   std::vector<RankCost> costs;
   Ledger::Ranges sums;
-  int ranks = 1;
 
   static void merge(ReadAccount& into, ReadAccount&& later);
-  /// For the account of all ranks. Joins the checksums, and counts as unverified what is left of
-  /// them. A wrong one is added to `faults`, or thrown if that is null. Returns those unverified
-  /// bytes, for the ranks that have any.
-  std::map<int, std::int64_t> settle(std::set<std::string>* faults = nullptr);
+
+  // The rest is for the account of all ranks, in this order.
+
+  /// Joins the checksums, and keeps the parts that do not join up. A wrong sum is added to
+  /// `faults`, or thrown if that is null.
+  void settle(std::set<std::string>* faults = nullptr);
+  /// What Job::sum_missing() should read so that more of them do. Counts those bytes as read.
+  Ledger::Ranges order_missing_sums();
+  /// Counts the parts that are left as unverified. Returns their bytes, for the ranks that have
+  /// any.
+  std::map<int, std::int64_t> count_unverified();
 };
 
 /// What one load, save, conversion, diff or verification works with on one rank: its group, its
@@ -100,6 +106,8 @@ class Job {
   /// Ends this rank's reading. `shares_all_sums` also passes on the sums that this rank has
   /// settled, which can settle what others read again; it suits jobs that split the reading.
   ReadAccount finish_reading(bool shares_all_sums = false);
+  /// After that: returns this rank's share of some segments, with their sums.
+  Ledger::Ranges sum_missing(Ledger::Ranges missing);
   /// Collective. Ends the reading on all ranks, and gives LoadReport::ranks. Throws if a checksum
   /// that spans ranks is wrong.
   std::vector<RankCost> join_costs(double seconds = 0);

@@ -50,7 +50,7 @@ void join_column_sums(Job& job) {
     for (const ColumnSums::Item& item : own) {
       const auto found = sums.find(item.rows);
       const std::uint32_t sum = found != sums.end() ? found->second : engine.sum_whole_rows(item);
-      engine.ledger().add(item.rows.path, item.name, item.checksum,
+      engine.ledger().add(item.rows.path, item.file, item.name, item.checksum,
                           {item.rows.begin, item.rows.end, sum});
     }
   });

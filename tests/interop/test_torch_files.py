@@ -13,7 +13,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from harness import assert_same_tensors, assert_slices, load_error, load_slices, load_tensors
+from harness import (
+    assert_same_tensors,
+    assert_slices,
+    load_error,
+    load_slices,
+    load_tensors,
+    refusal,
+    shardwright_json,
+)
 from torch_names import known_dtypes, needs_pytorch
 from torch_tar import save_as_tar
 
@@ -210,6 +218,26 @@ def test_a_flipped_bit_in_a_deflated_tensor_is_caught(save):
     content[content.index(w[1000:1016].numpy().tobytes())] ^= 1
     path.write_bytes(content)
     assert "checksum" in load_error(path, ranks=2)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_views_of_a_padded_flat_buffer_are_verified(save, tmp_path, ranks, compression):
+    flat = torch.randint(256, [3_000_000], dtype=torch.uint8)
+    state = {"a": flat[8:1_000_000], "b": flat[1_000_064:2_100_000], "c": flat[2_000_000:-100]}
+    path = rezip(save(state), compression=compression)
+    loaded = load_slices(path, ranks=ranks)
+    assert_slices(loaded, state, "rows")
+    assert [rank.report["bytes_unverified"] for rank in loaded] == [0] * ranks
+    converted = shardwright_json("convert", path, tmp_path / "sound.safetensors", ranks=ranks)
+    assert converted["bytes_unverified"] == 0
+
+    content = bytearray(path.read_bytes())
+    content[content.index(flat[1000:1016].numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    assert "checksum" in load_error(path, ranks=ranks)
+    assert "checksum" in refusal("convert", path, tmp_path / "damaged.safetensors", ranks=ranks)
+    assert not (tmp_path / "damaged.safetensors").exists()
 
 
 def test_the_tar_form(tmp_path):

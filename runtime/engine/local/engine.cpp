@@ -249,6 +249,18 @@ std::uint32_t Engine::sum_whole_rows(const ColumnSums::Item& item) {
          right.term(0);
 }
 
+std::uint32_t Engine::sum_more(const std::string& path, std::int64_t begin, std::int64_t end) {
+  const auto file = files_.get(ledger_.source_of(path));
+  std::uint32_t sum = 0;
+  for (std::int64_t at = begin; at < end; at += read_size_) {
+    const std::span<std::byte> bytes = workers_[0].buffer.take(std::min(read_size_, end - at));
+    file->read(at, bytes);
+    sum = crc32_of(bytes, sum);
+    options_.pulse();
+  }
+  return sum;
+}
+
 RankCost Engine::finish() {
   const auto files = files_.open_now();
   for_each(

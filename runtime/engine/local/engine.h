@@ -102,6 +102,8 @@ class Engine {
   std::vector<ColumnSums::Item> take_column_sums();
   /// The CRC-32 of an item's rows, for which this reads their other columns.
   std::uint32_t sum_whole_rows(const ColumnSums::Item& item);
+  /// The CRC-32 of more bytes of a file of which the ledger has had a segment.
+  std::uint32_t sum_more(const std::string& path, std::int64_t begin, std::int64_t end);
 
   /// The most that one read fetches, given the memory and the threads. A power of two.
   std::int64_t read_size() const { return read_size_; }

@@ -1,6 +1,7 @@
 #include "runtime/engine/local/ledger.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 
 #include "shard/borrowed_checksum.h"
@@ -59,8 +60,15 @@ std::set<std::string> Ledger::faults() const {
   return faults;
 }
 
-void Ledger::add(const std::string& path, std::string_view name, const Checksum& checksum,
-                 const Segment& segment) {
+void Ledger::merge(Ranges& into, Ranges&& more) {
+  into.merge(more);
+  // Left behind are the ranges of which both have a part.
+  for (const auto& [place, range] : more)
+    std::ranges::copy(range.segments, std::back_inserter(into[place].segments));
+}
+
+void Ledger::add(const std::string& path, const std::shared_ptr<const SourceFile>& source,
+                 std::string_view name, const Checksum& checksum, const Segment& segment) {
   if (segment.begin == checksum.begin && segment.end == checksum.end) {
     if (segment.crc != checksum.expected)
       report(path, name, segment, checksum.expected, is_borrowed(checksum));
@@ -68,7 +76,10 @@ void Ledger::add(const std::string& path, std::string_view name, const Checksum&
   }
   const std::lock_guard lock(mutex_);
   Range& range = ranges_[{path, checksum.begin}];
-  if (range.segments.empty()) range = {checksum, std::string(name), {}};
+  if (range.segments.empty()) {
+    range = {checksum, std::string(name), {}};
+    sources_.try_emplace(path, source);
+  }
   range.segments.push_back(segment);
 }
 
@@ -86,13 +97,6 @@ Ledger::Ranges Ledger::unsettled(int rank) const {
     for (Segment& segment : range.segments) segment.rank = rank;
   }
   return ranges;
-}
-
-void Ledger::count_unsettled(std::vector<RankCost>& costs) const {
-  for (const auto& [place, range] : ranges_) {
-    for (const Segment& segment : range.segments)
-      costs[segment.rank].bytes_unverified += segment.end - segment.begin;
-  }
 }
 
 }  // namespace shardwright

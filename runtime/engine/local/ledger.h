@@ -4,9 +4,8 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
-
-#include <shardwright/report.h>
 
 #include "shard/piece.h"
 
@@ -21,7 +20,7 @@ struct Segment {
 };
 
 /// Joins the sums of parts of checksummed ranges, as threads and ranks have read them. So a range
-/// is verified whenever the job as a whole reads all of it, with no byte read for the purpose.
+/// is verified whenever the job's slices tile it, with no byte read for the purpose.
 class Ledger {
  public:
   /// The parts that have been read of one checksummed range.
@@ -35,16 +34,21 @@ class Ledger {
 
   explicit Ledger(Ranges ranges = {}) : ranges_(std::move(ranges)) {}
 
-  /// Thread-safe. A segment that is the whole range is checked at once.
-  void add(const std::string& path, std::string_view name, const Checksum& checksum,
-           const Segment& segment);
+  static void merge(Ranges& into, Ranges&& more);
+
+  /// Thread-safe. A segment that is the whole range is checked at once. `path` is that of `source`
+  /// once it is open.
+  void add(const std::string& path, const std::shared_ptr<const SourceFile>& source,
+           std::string_view name, const Checksum& checksum, const Segment& segment);
+  /// For a path that add() has kept a segment of.
+  const SourceFile& source_of(const std::string& path) const { return *sources_.at(path); }
   /// Checks and forgets every segment that, with others, spans its range. Throws FormatError if a
   /// sum is wrong.
   void settle();
   /// The segments that are left, marked as those of `rank`, to be joined with other ranks'.
   Ranges unsettled(int rank) const;
-  /// Adds the bytes of those segments to what their ranks have not verified.
-  void count_unsettled(std::vector<RankCost>& costs) const;
+  /// Takes them out, with the marks that they have.
+  Ranges take() { return std::exchange(ranges_, {}); }
 
   /// From now on wrong sums are listed, the first for each tensor of a file, and not thrown.
   void list_faults() { lists_faults_ = true; }
@@ -59,6 +63,7 @@ class Ledger {
 
   std::mutex mutex_;
   Ranges ranges_;
+  std::map<std::string, std::shared_ptr<const SourceFile>> sources_;
   bool lists_faults_ = false;
   std::map<std::pair<std::string, std::string>, std::string> faults_;
 };

@@ -159,7 +159,7 @@ void ReadRunner::serve(const ReadPart& part, const Window& window, Caching cachi
 
 void ReadRunner::close_segment(const File& file) {
   if (!open_ || open_->segment.begin == open_->segment.end) return;
-  shared_.ledger.add(file.path(), open_->name, open_->checksum, open_->segment);
+  shared_.ledger.add(file.path(), open_->file, open_->name, open_->checksum, open_->segment);
   open_->segment = {open_->segment.end, open_->segment.end};
 }
 
@@ -196,7 +196,7 @@ void ReadRunner::check_and_copy(const ReadPart& part, const Piece& piece, const 
 
   if (checksum.kind == Checksum::Kind::whole && (!open_ || open_->checksum != checksum)) {
     close_segment(window.file);
-    open_ = {piece.name, checksum, {part.begin, part.begin}};
+    open_ = {piece.source.file, piece.name, checksum, {part.begin, part.begin}};
   }
   std::int64_t summed = part.begin;
   const auto sum_up_to = [&](std::int64_t end) {

@@ -83,6 +83,7 @@ class ReadRunner {
   // The members from here on describe the present read. Its parts may overlap, and they see to it
   // that each byte is summed or counted once.
   struct OpenSegment {
+    std::shared_ptr<const SourceFile> file;
     std::string_view name;
     Checksum checksum;
     Segment segment;

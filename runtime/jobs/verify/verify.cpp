@@ -129,6 +129,7 @@ void check_payload(Job& job, const std::vector<Catalog>& catalogs, VerifyReport&
       "verifying", [&] { return read_share(job, inventory.slots, *share); }, merge,
       [](Findings&& all) {
         all.first.settle(&all.second);
+        all.first.count_unverified();
         return std::pair(all.first.total, std::move(all.second));
       });
   report.bytes_read = total.bytes_read;

@@ -6,6 +6,7 @@
 #include "formats/common/publish/publication.h"
 #include "formats/registry/registry.h"
 #include "formats/store/paths.h"
+#include "runtime/engine/join_accounts.h"
 #include "runtime/group/waiting/deferred_signals.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -144,7 +145,10 @@ void WriteJob::write(Communicator& group) {
   const ProgressBoard::Meter meter(group.progress(), "writing", report_.bytes_written,
                                    [&] { return job_.engine().bytes_streamed(); });
   if (!shares_files) group.together("passing shards on", [&] { own.write_spools(hidden); });
-  using Accounts = std::pair<WriteAccount, ReadAccount>;
+  struct Accounts {
+    WriteAccount written;
+    ReadAccount read;
+  };
   const auto fill = [&] {
     WriteAccount written;
     if (shares_files) {
@@ -152,21 +156,21 @@ void WriteJob::write(Communicator& group) {
     } else {
       own.write_own_files(hidden);
     }
-    return Accounts(std::move(written), job_.finish_reading(/*shares_all_sums=*/true));
+    return Accounts{std::move(written), job_.finish_reading(/*shares_all_sums=*/true)};
   };
-  const auto merge = [](Accounts& all, Accounts&& later) {
-    WriteAccount::merge(all.first, later.first);
-    ReadAccount::merge(all.second, std::move(later.second));
+  const auto merge = [](Accounts& all, Accounts& later) {
+    WriteAccount::merge(all.written, later.written);
   };
-  const auto [total, warnings] = group.reduce("writing", fill, merge, [&](Accounts&& all) {
-    all.second.settle();
-    own.complete_sums(all.first);
+  const auto commit = [&](Accounts&& all) {
+    all.read.count_unverified();
+    own.complete_sums(all.written);
     if (!shares_files) own.require_whole(descriptions_);
     std::vector<std::string> receipts;
     for (FileDescription& file : descriptions_) receipts.push_back(std::move(file.receipt));
     writer_->commit(files_, receipts);
-    return std::pair(all.second.total, writer_->warnings());
-  });
+    return std::pair(all.read.total, writer_->warnings());
+  };
+  const auto [total, warnings] = join_accounts(job_, group, "writing", fill, merge, commit);
   report_.bytes_read = total.bytes_read;
   report_.bytes_unverified = total.bytes_unverified;
   report_.warnings.insert(report_.warnings.end(), warnings.begin(), warnings.end());

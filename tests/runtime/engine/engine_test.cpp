@@ -1,4 +1,5 @@
 #include "runtime/engine/local/engine.h"
+#include "runtime/engine/job.h"
 
 #include <gmock/gmock.h>
 
@@ -57,9 +58,9 @@ class EngineReads : public ::testing::TestWithParam<std::tuple<bool, Sum>> {
     engine.collect(*entry, box, target, pieces);
     const Plan plan = engine.prepare(std::move(pieces));
     engine.run(plan);
-    std::vector<RankCost> costs{engine.finish()};
-    engine.ledger().count_unsettled(costs);
-    const RankCost cost = costs[0];
+    ReadAccount account{.total = engine.finish(), .sums = engine.ledger().unsettled(0)};
+    account.count_unverified();
+    const RankCost cost = account.total;
     const auto* values = reinterpret_cast<const std::int32_t*>(target.data());
     const std::int64_t step = target.strides()[1];
     wrong = 0;

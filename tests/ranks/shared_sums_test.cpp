@@ -1,4 +1,4 @@
-// Ranks that take columns of a tensor with one checksum verify it together.
+// Ranks that take parts of a tensor with one checksum verify it together.
 #include <gmock/gmock.h>
 
 #include <fstream>
@@ -11,13 +11,13 @@
 namespace shardwright::test {
 namespace {
 
-class SharedColumnSums : public ::testing::Test {
+class SharedSums : public ::testing::Test {
  protected:
   static constexpr std::int64_t kRows = 300;
   // Odd, so that the ranks' columns differ in width.
   static constexpr std::int64_t kColumns = 1203;
 
-  SharedColumnSums() {
+  SharedSums() {
     if (rank() == 0) save({{"w", tensor_of(pattern)}}, path, {.format = "torch", .sync = false});
     Group::world().barrier();
   }
@@ -44,6 +44,16 @@ class SharedColumnSums : public ::testing::Test {
         .group = Group::world(), .policy = Policy::parse("unexpected: ignore"), .memory = 1 << 20};
   }
 
+  /// The ranks take turns at these stretches of rows.
+  static Holding rows(const std::vector<std::pair<std::int64_t, std::int64_t>>& stretches) {
+    std::vector<RankBox> shards;
+    for (const auto& [begin, end] : stretches) {
+      const int holder = static_cast<int>(shards.size()) % ranks();
+      shards.push_back({holder, {{begin, 0}, {end - begin, kColumns}}});
+    }
+    return {Sharding(shards)};
+  }
+
   void expect_verified(const Holding& holding) {
     TestState state = TestState::blank().add(pattern, holding);
     EXPECT_EQ(load(state.dict, path, options()).ranks.at(rank()).bytes_unverified, 0);
@@ -64,9 +74,9 @@ class SharedColumnSums : public ::testing::Test {
   std::size_t start = 0;
 };
 
-TEST_F(SharedColumnSums, WhereTheRanksTakeAllColumns) { expect_verified(cut(1)); }
+TEST_F(SharedSums, WhereTheRanksTakeAllColumns) { expect_verified(cut(1)); }
 
-TEST_F(SharedColumnSums, WhereSomeColumnsAreNobodys) {
+TEST_F(SharedSums, WhereSomeColumnsAreNobodys) {
   for (const int absent : {0, ranks() - 1}) {
     Holding holding = cut(1);
     holding.absent_from = {absent};
@@ -74,21 +84,32 @@ TEST_F(SharedColumnSums, WhereSomeColumnsAreNobodys) {
   }
 }
 
-TEST_F(SharedColumnSums, WhereColumnsRepeatAndOverlap) {
+TEST_F(SharedSums, WhereColumnsRepeatAndOverlap) {
   std::vector<RankBox> shards;
   for (int r = 0; r < ranks(); ++r) shards.push_back({r, {{0, 500 * (r % 2)}, {kRows, 703}}});
   expect_verified({Sharding(shards)});
 }
 
-TEST_F(SharedColumnSums, WhereRanksTakeRowsToo) {
+TEST_F(SharedSums, WhereRanksTakeRowsToo) {
   std::vector<RankBox> shards;
   for (int i = 0; i < 4; ++i)
     shards.push_back({i % ranks(), {{150 * (i / 2), 600 * (i % 2)}, {150, 600 + 3 * (i % 2)}}});
   expect_verified({Sharding(shards)});
 }
 
-TEST_F(SharedColumnSums, ThroughACastIntoTransposedMemory) {
+TEST_F(SharedSums, ThroughACastIntoTransposedMemory) {
   expect_verified({cut(1).sharding, Memory::transposed, DType::float64});
+}
+
+TEST_F(SharedSums, WhereRowsOverlap) { expect_verified(rows({{0, 151}, {149, kRows}})); }
+
+TEST_F(SharedSums, WhereAFewRowsAreNobodys) { expect_verified(rows({{1, 140}, {160, kRows - 3}})); }
+
+TEST_F(SharedSums, ReadsNoMoreWhereMostRowsAreNobodys) {
+  TestState state = TestState::blank().add(pattern, rows({{0, 50}, {60, 110}}));
+  const RankCost cost = load(state.dict, path, options()).total;
+  EXPECT_EQ(cost.bytes_read, 100 * kColumns * 4);
+  EXPECT_EQ(cost.bytes_unverified, cost.bytes_read);
 }
 
 }  // namespace
