@@ -28,8 +28,9 @@ def collector_paused() -> Iterator[None]:
         _pause.is_ours = True
         yield
     finally:
+        if _pause.is_ours:
+            gc.enable()
         _pause.is_ours = False
-        gc.enable()
 
 
 @contextmanager
@@ -43,5 +44,6 @@ def collector_resumed() -> Iterator[None]:
         gc.enable()
         yield
     finally:
+        # If that code has switched the collector off, it is to stay off.
+        _pause.is_ours = gc.isenabled()
         gc.disable()
-        _pause.is_ours = True

@@ -123,6 +123,15 @@ def check_every_save_finds_the_buffers_in_a_state_dict():
     for name, other in others.items():
         with pytest.raises(sw.MismatchError, match=rf"differ between(.|\n)*{name}"):
             sw.save(other, "not_buffers")
+
+    # A module on its own has no path that could tell its buffers from their namesakes.
+    alone = nn.BatchNorm1d(64)
+    alone.running_mean += RANK
+    report = sw.save({"norm": copy.deepcopy(alone.state_dict())}, "buffers_alone")
+    assert report.differing_buffers == ["norm.running_mean"]
+    for other in ({"running_mean": own}, {"rewards": {"running_mean": own, "running_var": own}}):
+        with pytest.raises(sw.MismatchError, match=r"differ between(.|\n)*running_mean"):
+            sw.save(other, "not_buffers")
     assert not os.path.exists("not_buffers")
 
 

@@ -108,3 +108,24 @@ def test_the_garbage_collector_is_left_as_it_was(tmp_path, is_enabled):
         assert [gc.isenabled(), *during_hook] == [is_enabled] * 2
     finally:
         gc.enable()
+
+
+def test_a_hook_may_switch_the_garbage_collector_off(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    model.register_load_state_dict_post_hook(lambda *_: gc.disable())
+    sw.save(model, tmp_path / "saved")
+    try:
+        sw.load(model, tmp_path / "saved")
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.t(), lambda t: t[30:, ::7]])
+def test_a_tensor_that_reaches_beyond_its_storage_is_refused(tmp_path, view):
+    state = {"w": view(torch.ones(60, 64))}
+    sw.async_save(state, tmp_path / "saved").result()
+    state["w"].untyped_storage().resize_(60 * 64 * 4 - 1)
+    for call in (sw.load, sw.save, sw.async_save):
+        with pytest.raises(sw.UsageError, match=r"w.*storage shrunk"):
+            call(state, tmp_path / ("saved" if call is sw.load else "other"))

@@ -6,6 +6,7 @@ takes time, and so callers ask only when they must.
 
 import gc
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -52,17 +53,25 @@ def parameter_namings(parameters: list[Any]) -> list[tuple[list[str], list[str]]
 
 
 class LiveBuffers:
-    """Tells which tensors of a state dict are buffers, which only their modules know."""
+    """Tells which tensors of a state are buffers, which only their modules know.
 
-    def __init__(self) -> None:
+    `names` are those of all tensors in the state.
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        # By the parts that begin a name, those that follow them.
+        self._members: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        for parts in (name.split(".") for name in names):
+            for depth, part in enumerate(parts):
+                self._members[tuple(parts[:depth])].add(part)
         modules = _live_modules()
         children = {
             id(child) for module in modules for child in internals.children_of(module).values()
         }
         # Whether a tensor is a buffer: by its address, and for copies by its last name and shape.
-        # The latter has an answer, with the module's path, for each tensor that matches.
+        # The latter has an answer, with the module and its path, for each tensor that matches.
         self._by_address: dict[int, bool] = {}
-        self._by_form: dict[Any, list[tuple[list[str], bool]]] = defaultdict(list)
+        self._by_form: dict[Any, list[tuple[Any, list[str], bool]]] = defaultdict(list)
         for root in (module for module in modules if id(module) not in children):
             bare = BareNames([root])
             for path, module in root.named_modules(remove_duplicate=False):
@@ -73,15 +82,15 @@ class LiveBuffers:
                 )
                 for members, is_buffer in own:
                     for key, tensor in list(members.items()):
-                        self._add(parents, key, tensor, is_buffer)
+                        self._add(module, parents, key, tensor, is_buffer)
 
-    def _add(self, parents: list[str], key: str, tensor: Any, is_buffer: bool) -> None:
+    def _add(self, module: Any, parents: list[str], key: str, tensor: Any, is_buffer: bool) -> None:
         if tensor is None or torch.nn.parameter.is_lazy(tensor):
             return
         if address := _address_of(tensor):
             self._by_address[address] = is_buffer and self._by_address.get(address, True)
         self._by_form[key, tuple(tensor.shape)].append(
-            (without_likely_wrappers(parents), is_buffer)
+            (module, without_likely_wrappers(parents), is_buffer)
         )
 
     def has(self, name: str, tensor: Any, guesses: bool) -> bool:
@@ -91,14 +100,26 @@ class LiveBuffers:
         # It is a copy, as dcp.async_save makes. A state's names may start above a model or within
         # it, so paths are compared from their ends.
         *parents, key = name.split(".")
+        beside = self._members[tuple(parents)]
         parents = without_likely_wrappers(parents)
         kinds = [
             is_buffer
-            for path, is_buffer in self._by_form.get((key, tuple(tensor.shape)), ())
+            for module, path, is_buffer in self._by_form.get((key, tuple(tensor.shape)), ())
             if all(a == b for a, b in zip(reversed(path), reversed(parents), strict=False))
             and (guesses or bool(parents) or not path)
+            and (guesses or not is_buffer or _is_state_of(module, beside))
         ]
         return all(kinds) if kinds else guesses and key in _STATISTICS
+
+
+def _is_state_of(module: Any, keys: set[str]) -> bool:
+    """Whether these keys could be those of a module's state, and not just share a buffer's name."""
+    members = {**internals.own_parameters(module), **internals.own_buffers(module)}
+    own = {key for key, tensor in members.items() if tensor is not None}
+    # One child is enough, since a tied parameter is known under only one of its names.
+    children = {name.partition(".")[0] for name, _ in module.named_parameters()} - own
+    has_child = not children or not keys.isdisjoint(children)
+    return has_child and keys >= own - internals.unsaved_buffer_names(module)
 
 
 def _address_of(tensor: Any) -> int:

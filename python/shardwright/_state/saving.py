@@ -119,7 +119,7 @@ def _mark_buffers(tensors: Tensors, guesses: bool) -> None:
         return
     from .._models.live import LiveBuffers
 
-    live = LiveBuffers()
+    live = LiveBuffers(name for _, _, name in tensors.held.values())
     for handle, tensor, name in tensors.held.values():
         is_unknown = handle.role == PLAIN and is_instance(tensor, "torch", "Tensor")
         if is_unknown and live.has(name, tensor, guesses):

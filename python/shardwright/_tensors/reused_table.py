@@ -74,6 +74,7 @@ class ReusedTensors(TorchTensors):
                 local.shape,
                 local.stride(),
                 local.dtype,
+                local.untyped_storage().nbytes(),
                 local.get_device(),
                 local.is_neg(),
                 local.is_conj(),

@@ -70,6 +70,8 @@ class TorchTensors(Tensors):
         address = tensor.data_ptr()
         if address == 0 and tensor.numel() > 0:
             raise Unsupported("has had its storage freed")
+        if _storage_needed(tensor) > tensor.untyped_storage().nbytes():
+            raise Unsupported("has had its storage shrunk, and reaches beyond it")
         self._viewed.append(tensor)
         memory = address, tensor.shape, tensor.stride()
         return memory, _DTYPE_NAMES[tensor.dtype], -1 if is_on_host else tensor.get_device()
@@ -210,6 +212,16 @@ def _plain(tensor: Any) -> Any:
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise Unsupported(f"is a {kind.__name__}, which is not supported")
     return tensor
+
+
+def _storage_needed(tensor: Any) -> int:
+    """The bytes from the start of its storage to the end of its last element."""
+    count = tensor.numel()
+    if count > 0 and not tensor.is_contiguous():
+        count = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return int(count and (tensor.storage_offset() + count) * tensor.itemsize)
 
 
 def _boxes_of(parts: list[layouts.Part], local: View) -> list[tuple[list[int], View]]:
