@@ -3,10 +3,11 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from programs import program, run
+from programs import program, run, run_on_gloo
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("SHARDWRIGHT_MANY_RANKS"), reason="on demand: set SHARDWRIGHT_MANY_RANKS"
@@ -45,3 +46,18 @@ def test_128_ranks_save_and_96_resume_exactly(launch, tmp_path):
         # On each of two channels, a listener and two for each of 9 neighbours in the tree; and two
         # for each of 7 powers of two.
         assert max(saved["sockets"], resumed["sockets"]) <= 2 * (1 + 2 * 9) + 2 * 7
+
+
+def test_under_torchrun_no_rank_keeps_a_socket_to_every_other(tmp_path):
+    """Gloo's own sockets are not counted."""
+    ranks = 64
+    script = Path(__file__).with_name("socket_ranks.py")
+    # So many ranks fit in memory only if they are forked. That is safe only while the launcher's
+    # threads are idle, so rank 0 gets a store of its own.
+    own_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    done = run_on_gloo(script, tmp_path / "saved", ranks=ranks, forked=True, env=own_store)
+    sockets = list(map(int, done.stdout.split()))
+    print("torchrun", max(sockets))
+    assert len(sockets) == ranks
+    assert min(sockets) > 0
+    assert max(sockets) < ranks - 1
