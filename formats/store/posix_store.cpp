@@ -17,6 +17,7 @@
 #include "formats/store/mounts.h"
 #include "formats/store/store.h"
 #include "shard/fail.h"
+#include "shard/huge_pages.h"
 
 namespace shardwright {
 namespace {
@@ -94,8 +95,12 @@ class LocalFile final : public File {
   std::shared_ptr<const std::byte> map(std::int64_t offset, std::int64_t count) const override {
     if (!local_) return nullptr;
     require_range(offset, count);
-    const std::int64_t lead = offset % sysconf(_SC_PAGESIZE);
-    const std::size_t length = lead + count;
+    // The page cache may hold the file in huge pages. One that the mapping covers whole takes a
+    // single fault, and one that it cuts takes dozens.
+    constexpr auto kHuge = static_cast<std::int64_t>(kHugePage);
+    const std::int64_t page = count >= kHuge ? kHuge : sysconf(_SC_PAGESIZE);
+    const std::int64_t lead = offset % page;
+    const std::size_t length = (lead + count + page - 1) / page * page;
     void* base = mmap(nullptr, length, PROT_READ, MAP_SHARED, fd_.get(), offset - lead);
     if (base == MAP_FAILED) return nullptr;
     return {static_cast<const std::byte*>(base) + lead,
