@@ -73,9 +73,11 @@ def main(
         savers[who](Path(out)).result()
     load_safetensors(source, state, slices)
     return_free_memory()
+    # A save takes new memory for the page cache, and DCP as much again for its copy.
+    new = 2 * sum(local.nbytes for local, _ in slices.values())
     for who, out in list(outs.items()) * rounds:
         before = training.quiet_step(QUIET_SECONDS / scale) if trains else 0
-        pending, figures = measure(partial(savers[who], Path(out)), meets_after=False)
+        pending, figures = measure(partial(savers[who], Path(out)), meets_after=False, new=new)
         if trains:
             steps, seconds = training.run_until(pending.done)
             quiet = (before + training.quiet_step(QUIET_SECONDS / scale)) / 2
