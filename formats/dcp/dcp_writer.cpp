@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "formats/common/annex/annex.h"
 #include "formats/common/publish/directory_writer.h"
 #include "formats/dcp/dcp.h"

@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 
+#include <shardwright/error.h>
+
 #include "formats/common/ranks/replicas.h"
 #include "formats/common/recognize/recognize.h"
 #include "formats/hf/hf.h"

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include <shardwright/error.h>
+
 #include "runtime/names/advice/name_groups.h"
 #include "runtime/names/scales/scaled_weights.h"
 #include "shard/dtype_traits.h"

@@ -10,6 +10,8 @@
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/labels.h"
+#include "shard/names.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace {

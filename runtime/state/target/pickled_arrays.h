@@ -1,5 +1,7 @@
 #pragma once
 
+#include <shardwright/value.h>
+
 #include "shard/entry.h"
 
 // torch.save pickles a NumPy array with its elements inline, so a catalog has it as a foreign
