@@ -291,7 +291,9 @@ TEST(ASilentRank, IsNamedWhereverItStandsAndWheneverItFallsSilent) {
   for (Simulation layout : layouts()) {
     for (const int culprit : {0, 1, dice.between(2, 21), dice.between(2, 21), 22}) {
       const auto sent = std::make_shared<int>(0);
-      layout.before_sending = [=](int rank) { *sent += rank == culprit ? 1 : 0; };
+      layout.before_sending = [=](int rank) {
+        if (rank == culprit) ++*sent;
+      };
       simulate(layout, make_calls_of_every_kind);
       // Heartbeats may have been among them, and need not be next time.
       *sent = dice.between(1, std::max(*sent - 3, 1));
