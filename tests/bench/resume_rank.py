@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 import shardwright as sw
 from models import model_of
 from rank_meter import crc_of, measure, return_free_memory, tell
-from workloads import SHAPES
+from shapes import SHAPES
 
 SAVED_RATE = 0.125
 MOMENTS = "exp_avg", "exp_avg_sq"

@@ -11,6 +11,7 @@ import loads
 import python_loads
 import read_modes
 import resumes
+import shapes
 import workloads
 
 SMALL = ["--scale", "64", "--rounds", "1"]
@@ -28,10 +29,10 @@ def cells_of(output, name):
 
 
 def test_the_full_workloads_have_the_documented_sizes():
-    dense = workloads.dense_shapes(1)
+    dense = shapes.dense_shapes(1)
     assert len(dense) == 146
     assert sum(map(math.prod, dense.values())) == 1_235_814_400
-    assert len(workloads.many_shapes(1)) == 12_288
+    assert len(shapes.many_shapes(1)) == 12_288
 
 
 def test_the_rows_load_the_right_bytes(scratch, capsys):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from machine import Machine
 from python_suite import run_python
-from workloads import dense_shapes
+from shapes import dense_shapes
 
 # The first run of each starts CUDA and NCCL, and is reported apart.
 RUNS = 4
