@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ._checkpointer import Checkpointer, Preemption
     from ._core import VERSION as __version__
     from ._errors import Error, FormatError, IoError, MismatchError, PolicyError, UsageError
+    from ._generators import GlobalGenerators
     from ._hooks import register_sharded_hooks as register_sharded_hooks
     from ._pending import PendingSave
     from ._profile import MemoryProfile, MemoryUse, profile_memory
@@ -35,6 +36,7 @@ __all__ = [
     "Error",
     "Foreign",
     "FormatError",
+    "GlobalGenerators",
     "IoError",
     "LoadReport",
     "MemoryProfile",
@@ -61,6 +63,7 @@ _NAMES_IN = {
     "._api": "async_save diff load read save",
     "._checkpointer": "Checkpointer Preemption",
     "._errors": "Error FormatError IoError MismatchError PolicyError UsageError",
+    "._generators": "GlobalGenerators",
     "._pending": "PendingSave",
     "._profile": "MemoryProfile MemoryUse profile_memory",
     "._reports": "Difference LoadReport SaveReport",

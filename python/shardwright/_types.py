@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
@@ -25,13 +25,22 @@ class PerRank:
     """Marks a value that differs between ranks, such as a random generator or a data loader.
 
     A save stores every rank's value, and a load gives each rank its own. On another number of
-    ranks the values have no owner, which is an error unless the policy has `per_rank: keep`.
+    ranks, random generators go on, and new ranks get distinct ones. Any other value then has no
+    owner, which is an error unless it has `redistribute`, or the policy has `per_rank: keep`.
 
     Attributes:
         value: This rank's value: anything that a state may hold. A load fills or replaces it.
+        mesh_dim: A device mesh such as `mesh["dp"]`, or a pair of this rank's position and the
+            number of positions. There is then one value for each position, whatever the mesh's
+            other dimensions become. Ranks at one position must hold equal values.
+        redistribute: Called as `redistribute(saved, position, positions)` if the number of ranks,
+            or of positions, has changed. `saved` lists all the saved values, and for an object
+            those are its states. It returns this rank's.
     """
 
     value: Any
+    mesh_dim: Any = None
+    redistribute: Callable[[list[Any], int, int], Any] | None = None
 
 
 @dataclass(eq=False)

@@ -38,7 +38,7 @@ class Aliases:
         if self._are_equal(first, wire):
             return holder
         if isinstance(holder, PerRank):
-            return PerRank(before)
+            return PerRank(before, holder.mesh_dim, holder.redistribute)
         # A copy of another kind of mapping may share its items with the original.
         if not isinstance(holder, dict | UserDict):
             raise _refusal(holder, first_name, name)

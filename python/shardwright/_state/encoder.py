@@ -14,8 +14,9 @@ from .._types import Foreign, PerRank
 from .._values.foreign import record_of
 from .._values.generators import generator_accessors
 from .._values.kinds import ARRAY, Kind, add_marks, kind_of
-from .._values.trees import PLAIN_TYPES, is_namedtuple, join
+from .._values.trees import PLAIN_TYPES, accessors_of, is_namedtuple, join
 from .._values.wire import OBJECT_KINDS, ORDERED_DICT, PLAIN_DICT, tag_of
+from . import per_rank
 
 _DEEPEST = 100
 
@@ -25,13 +26,6 @@ def stages_of(value: Any) -> list[Any] | None:
     stages = value if isinstance(value, list | tuple) else [value]
     is_model = stages and all(is_instance(stage, "torch.nn", "Module") for stage in stages)
     return list(stages) if is_model else None
-
-
-def _accessors_of(value: Any) -> tuple[Any, Any] | None:
-    """For a stateful object or a random generator, the functions that get and set its state."""
-    if all(callable(getattr(type(value), m, None)) for m in ("state_dict", "load_state_dict")):
-        return value.state_dict, value.load_state_dict
-    return generator_accessors(value)
 
 
 class Encoder:
@@ -97,14 +91,14 @@ class Encoder:
 
     def _encode_branch(self, value: Any, name: str) -> Any:
         if isinstance(value, PerRank):
-            return "per_rank", self.encode(value.value, name)
+            return per_rank.wire_of(value, self.encode(value.value, name), name)
         if stages := stages_of(value):
             return self._encode_model(value, stages, name)
         if is_optimizer(value):
             wire: Any = "dict", PLAIN_DICT, [], []
             self._waiting.append((value, name, wire))
             return wire
-        if accessors := _accessors_of(value):
+        if accessors := accessors_of(value) or generator_accessors(value):
             return self._encode_stateful(value, name, *accessors)
         if isinstance(value, Mapping) and not isinstance(value, Counter):
             return self._encode_dict(value, name)

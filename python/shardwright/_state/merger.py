@@ -16,9 +16,10 @@ from .._values.foreign import TrialBuilder, require_no_record
 from .._values.generators import GENERATORS
 from .._values.kinds import kind_in
 from .._values.trees import is_under, join
-from .._values.wire import holds_tensor, is_same_wire, tag_of
+from .._values.wire import DICT_BY_RANK, holds_tensor, is_same_wire, tag_of
 from .aliases import Aliases
 from .handover import hand_over
+from .per_rank import redistribute
 from .target import TargetEncoder
 
 _PLAIN_DICTS = (dict, OrderedDict, defaultdict)
@@ -99,7 +100,12 @@ class Merger:
         tag = tag_of(wire)
         if tag == "per_rank" and isinstance(old, PerRank):
             old = self._aliases.place_for(old, wire, name)
-            old.value = self._merge(old.value, wire[1], name, in_object)
+            if tag_of(wire[1]) == "dict" and wire[1][1] == DICT_BY_RANK:
+                self._installs.append(
+                    (partial(redistribute, old, *wire[2:4]), self._all(wire, name))
+                )
+            else:
+                old.value = self._merge(old.value, wire[1], name, in_object)
             return old
         if tag == "dict" and isinstance(old, MutableMapping):
             if not in_object:
@@ -129,6 +135,16 @@ class Merger:
                 *(name, f"{new.module}.{new.name}"),
             )
         return new
+
+    def _all(self, wire: Any, name: str) -> list[Any]:
+        """The values of all the ranks that saved a PerRank. A generator's stays a state."""
+        kinds = self._decoder.builder.kinds
+        for marked in [n for n, kind in kinds.items() if set(kind) & set(GENERATORS)]:
+            if is_under(marked, name):
+                del kinds[marked]
+        values = list(self._decoder.decode(wire[1], name).values())
+        require_no_record(values, name)
+        return values
 
     def _merge_dict(self, old: Any, wire: Any, name: str, in_object: bool) -> Any:
         # DCP turns keys into text. Unless numbers become numbers again, a schedule's milestones

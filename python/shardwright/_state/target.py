@@ -16,6 +16,7 @@ from .._optimizers.recognition import (
 from .._tensors.table import Tensors
 from .._types import PerRank
 from .._values.kinds import Kind, kind_of
+from .._values.process_generators import ProcessGenerators
 from .._values.trees import is_extra_state, is_namedtuple, namedtuples_in
 from .._values.wire import tag_of
 from .encoder import Encoder
@@ -128,7 +129,8 @@ class TargetEncoder(Encoder):
         return wire
 
     def _encode_stateful(self, value: Any, name: str, get: Any, put: Any) -> Any:
-        state = get()
+        # Which generators were saved depends on the saving process, so it takes whatever there is.
+        state = {} if isinstance(value, ProcessGenerators) else get()
         self.stateful[id(value)] = value, state, put
         self.objects.append((name, value))
         outer, self._holder = self._holder, value

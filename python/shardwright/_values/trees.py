@@ -27,6 +27,13 @@ def is_extra_state(key: str) -> bool:
     return key.endswith(internals.EXTRA_STATE)
 
 
+def accessors_of(value: Any) -> tuple[Any, Any] | None:
+    """For a stateful object, the functions that get and set its state."""
+    if all(callable(getattr(type(value), m, None)) for m in ("state_dict", "load_state_dict")):
+        return value.state_dict, value.load_state_dict
+    return None
+
+
 def is_namedtuple(value: Any) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_make")
 
