@@ -17,6 +17,8 @@ namespace shardwright::hf {
 namespace {
 
 constexpr const char* kConfig = "config.json";
+constexpr const char* kAdapterConfig = "adapter_config.json";
+constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 // More than an index has around its list of tensors.
 constexpr std::int64_t kIndexFrame = 256;
 
@@ -138,20 +140,29 @@ class HfWriter final : public DirectoryWriter {
       : DirectoryWriter(request, formats),
         tensors_(distinctly_named_tensors(request, "safetensors")) {
     refuse_snapshot(request);
-    refuse_adapters(request, tensors_, ".base_layer.");
+    if (!is_adapter()) refuse_adapters(request, tensors_, ".base_layer.");
     refuse_averaged_model(request, tensors_);
     if (request.model.max_shard_size < 1)
       fail<UsageError>("the largest size of a shard must be above zero");
     std::int64_t filled = 0;
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       const std::int64_t size = size_in_bytes(tensors_[i]);
-      if (filled > 0 && size > request.model.max_shard_size - filled) {
+      // PEFT reads no index.
+      if (!is_adapter() && filled > 0 && size > request.model.max_shard_size - filled) {
         starts_.push_back(i);
         filled = 0;
       }
       filled += size;
     }
     starts_.push_back(tensors_.size());
+    // A live model's files get the order that the safetensors library would give them.
+    for (std::size_t i = 0; i + 1 < starts_.size() && !request.model.own_assets.empty(); ++i) {
+      std::ranges::sort(std::span(tensors_).subspan(starts_[i], starts_[i + 1] - starts_[i]), {},
+                        [](const NamedEntry& tensor) {
+                          return std::pair(-size_of(tensor.entry->dtype),
+                                           std::string_view(tensor.name));
+                        });
+    }
   }
 
   bool is_sharded() const override { return false; }
@@ -164,22 +175,29 @@ class HfWriter final : public DirectoryWriter {
   }
 
  private:
+  // Whether this is the folder of a live model's PEFT adapter.
+  bool is_adapter() const { return request.model.own_assets.contains(kAdapterConfig); }
+  const char* weights_name() const { return is_adapter() ? kAdapterWeights : kWeightsName; }
+
   std::span<const NamedEntry> tensors_in(std::size_t index) const {
     return std::span(tensors_).subspan(starts_[index], starts_[index + 1] - starts_[index]);
   }
 
   std::string file_name(std::size_t index, const std::string& /*receipt*/) const override {
     return file_count() == 1
-               ? kWeightsName
+               ? weights_name()
                : fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, file_count());
   }
 
-  std::string index_name() const override { return file_count() == 1 ? kWeightsName : kIndexName; }
+  std::string index_name() const override {
+    return file_count() == 1 ? weights_name() : kIndexName;
+  }
 
   CheckpointFiles find_own(const Directory& destination) const override {
-    CheckpointFiles own = find_indexed(destination, kIndexName, ".safetensors");
-    if (destination.has(kWeightsName) && std::ranges::count(own.names, kWeightsName) == 0)
-      own.names.emplace_back(kWeightsName);
+    CheckpointFiles own;
+    if (!is_adapter()) own = find_indexed(destination, kIndexName, ".safetensors");
+    if (destination.has(weights_name()) && std::ranges::count(own.names, weights_name()) == 0)
+      own.names.emplace_back(weights_name());
     return own;
   }
 
@@ -197,7 +215,8 @@ class HfWriter final : public DirectoryWriter {
           is_other_model_weights(name) &&
           (request.model.weights_dtype || !is_same_file(request.source, final_path(name)));
       // from_pretrained() applies an adapter to whatever weights lie beside it.
-      const bool is_other_adapter = name == "adapter_config.json" && !replaces_source;
+      const bool is_other_adapter =
+          is_adapter() ? name == "adapter_model.bin" : name == kAdapterConfig && !replaces_source;
       if ((is_other_weights || is_other_adapter || std::ranges::count(unreplaced, name) > 0) &&
           std::ranges::count(rivals, name) == 0)
         rivals.push_back(name);
@@ -207,6 +226,7 @@ class HfWriter final : public DirectoryWriter {
 
   // A configuration or tokenizer replaces another model's, but not some other program's file.
   bool may_replace_unlisted(Store& files) const override {
+    if (is_adapter()) return is_old_of_own_format();
     return (!old_names().empty() && entry_point(old_names()[0]) != EntryPoint::no) ||
            is_model_config(files, final_path(kConfig));
   }
@@ -217,6 +237,13 @@ class HfWriter final : public DirectoryWriter {
     assets_folder_ = request.model.assets.empty() ? source_folder_ : request.model.assets;
     if (!assets_folder_.empty()) assets_ = list_assets(files, assets_folder_);
     made_ = request.model.own_assets;
+    if (is_adapter()) {
+      // Beside a config.json, an adapter would be taken for a whole model.
+      std::erase_if(assets_,
+                    [](const auto& name) { return kind_of_asset(name) == AssetKind::model; });
+      // Replacing a model by its adapter would lose the only weights that the adapter is good for.
+      if (!is_old_of_own_format()) refuse_beside(old_names());
+    }
     // A live model that is no longer quantised has no use for the settings of its base.
     if (made_.contains(kConfig) && !is_quantized(made_[kConfig]))
       std::erase_if(assets_, is_quantizer_config);
@@ -225,6 +252,7 @@ class HfWriter final : public DirectoryWriter {
         require_whole_asset(files, path_inside(assets_folder_, name, assets_folder_));
     }
     refuse_stale_assets(files, with_templates(files, request.path, staying));
+    if (is_adapter()) return;
     fit_config(files, staying);
     std::erase_if(assets_, [&](const std::string& name) { return made_.contains(name); });
     if (made_.contains(kConfig) || std::ranges::binary_search(assets_, kConfig) ||

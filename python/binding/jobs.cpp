@@ -6,9 +6,11 @@
 #include "runtime/checkpointer/run.h"
 #include "runtime/jobs/diff/diff.h"
 #include "runtime/jobs/load/load.h"
+#include "runtime/jobs/open/open_together.h"
 #include "runtime/jobs/save/background_save.h"
 #include "runtime/state/target/allocator.h"
 #include "shard/fail.h"
+#include "shard/tree.h"
 
 namespace shardwright::python {
 namespace {
@@ -20,11 +22,42 @@ void take(const nb::dict& options, const char* name, T& field) {
   if (!value.is_none()) field = nb::cast<T>(value);
 }
 
-// Has Python make a load's new tensors, and check what the load is about to hand it. `tensors` and
-// `check` are those of _state/loading.py, and must outlive this.
+// A catalog's tensors as _transformers/listing.py describes them.
+nb::list listing_of(const Catalog& catalog) {
+  nb::list listing;
+  for (const auto& [name, entry] : stored_tensors(catalog.root)) {
+    listing.append(nb::make_tuple(name, to_tuple(entry->shape), to_string(entry->dtype),
+                                  reinterpret_cast<std::uintptr_t>(entry.get()),
+                                  catalog.origin_of(name) != nullptr));
+  }
+  return listing;
+}
+
+// Has Python make a load's new tensors, translate for its models, and check what the load is about
+// to hand it. The handles are those of _state/loading.py, and must outlive this.
 class PythonAllocator final : public Allocator {
  public:
-  PythonAllocator(nb::handle tensors, nb::handle check) : tensors_(tensors), check_(check) {}
+  // A load into anything but `state` is one into the item of that dict under `part`.
+  PythonAllocator(nb::handle tensors, nb::handle check, nb::handle translate, const Value& state,
+                  std::string part = {})
+      : tensors_(tensors),
+        check_(check),
+        translate_(translate),
+        state_(state),
+        part_(std::move(part)) {}
+
+  std::optional<ImpliedPolicy> implied_policy(const Target& target,
+                                              const Catalog& catalog) override {
+    std::optional<ImpliedPolicy> implied;
+    if (translate_.is_none()) return implied;
+    with_python([&] {
+      const bool is_whole = target.state == state_.get_if<Dict>();
+      const nb::object result = translate_(listing_of(catalog), is_whole ? std::string() : part_,
+                                           catalog.format, catalog.surroundings.folder);
+      if (!result.is_none()) implied = {nb::cast<Policy>(result[0]), nb::cast<bool>(result[1])};
+    });
+    return implied;
+  }
 
   Value allocate(const Shape& shape, DType dtype, const Value* like) override {
     Value made;
@@ -53,6 +86,9 @@ class PythonAllocator final : public Allocator {
  private:
   nb::handle tensors_;
   nb::handle check_;
+  nb::handle translate_;
+  const Value& state_;
+  std::string part_;
 };
 
 // The state is a dict or a model. If it is None, the whole checkpoint is read into it.
@@ -65,7 +101,7 @@ Target target_in(Value& state, Allocator& allocator) {
 // A load and a resume both return the loaded wire, the report and the step, or None for either.
 
 nb::tuple load_into(const Caller& caller, const nb::dict& options, nb::handle wire,
-                    nb::handle tensors, nb::handle check) {
+                    nb::handle tensors, nb::handle check, nb::handle translate) {
   const std::string path = from_text(options["path"]);
   LoadOptions how{caller.group, nb::cast<Policy>(options["policy"])};
   take(options, "verify", how.verify);
@@ -73,20 +109,20 @@ nb::tuple load_into(const Caller& caller, const nb::dict& options, nb::handle wi
   take(options, "threads", how.threads);
   how.read = static_cast<ReadMode>(nb::cast<int>(options["read"]));
   Value state = from_wire(wire);
-  PythonAllocator allocator(tensors, check);
+  PythonAllocator allocator(tensors, check, translate, state);
   const LoadReport report = without_python(
       caller, [&] { return load_target({}, target_in(state, allocator), path, how); });
   return nb::make_tuple(to_wire(state), to_python(report), nb::none());
 }
 
 nb::tuple resume_run(Run& run, const Caller& caller, const nb::dict& options, nb::handle wire,
-                     nb::handle tensors, nb::handle check) {
+                     nb::handle tensors, nb::handle check, nb::handle translate) {
   const ResumeOptions how{nb::cast<std::optional<std::int64_t>>(options["step"]),
                           nb::cast<Policy>(options["policy"]), from_text(options["init_from"]),
                           from_text(options["init_into"]),
                           nb::cast<Policy>(options["init_policy"])};
   Value state = from_wire(wire);
-  PythonAllocator allocator(tensors, check);
+  PythonAllocator allocator(tensors, check, translate, state, how.init_into);
   const Resumption resumed =
       without_python(caller, [&] { return run.resume(target_in(state, allocator), how); });
   const nb::object report = resumed.path.empty() ? nb::none() : to_python(resumed.report);
@@ -104,10 +140,18 @@ nb::object save_to(const Caller& caller, const nb::dict& options, nb::handle wir
   take(options, "threads", how.threads);
   take(options, "max_shard_size", how.max_shard_size);
   take(options, "whole_snapshot", how.whole_snapshot);
+  take(options, "policy", how.policy);
   Value state = from_wire(wire);
-  return to_python(without_python(caller, [&] {
-    return Save({{}, [&] { return std::move(state.as<Dict>()); }, path, how});
-  }));
+  SaveTask task{{}, [&] { return std::move(state.as<Dict>()); }, path, how};
+  const nb::object translate = options.get("translate", nb::none());
+  if (!translate.is_none()) {
+    task.implied_policy = [&](const Catalog& catalog) {
+      Policy policy;
+      with_python([&] { policy = nb::cast<Policy>(translate(listing_of(catalog))); });
+      return policy;
+    };
+  }
+  return to_python(without_python(caller, [&] { return Save(task); }));
 }
 
 template <auto Save>
@@ -132,6 +176,20 @@ nb::list diff_two(const Caller& caller, nb::handle first, nb::handle second, con
   }));
 }
 
+// What a load's `translate` is told of a checkpoint: its tensors, its format and its folder.
+nb::tuple list_tensors(const Caller& caller, nb::handle given, const Policy& policy) {
+  const std::string path = from_text(given);
+  const Catalog catalog = without_python(caller, [&] {
+    BackgroundSave::finish_saves_to(caller.group, path);
+    Job job(caller.group.communicator(), {}, {.paths = {path}});
+    Catalog opened = open_together(job, path);
+    job.group().together("applying the policy",
+                         [&] { opened = policy.rules().apply(std::move(opened)); });
+    return opened;
+  });
+  return nb::make_tuple(listing_of(catalog), catalog.format, catalog.surroundings.folder);
+}
+
 bool is_present(nb::handle given) {
   const std::string path = expand_path(from_text(given));
   return Stores().files().kind(path) != PathKind::missing;
@@ -144,13 +202,20 @@ void bind_jobs(nb::module_& module) {
   nb::class_<Policy>(module, "Policy")
       .def(nb::init<>())
       .def_static("open", [](nb::handle name) { return Policy::open(from_text(name)); })
-      .def_static("parse", [](nb::handle yaml) { return Policy::parse(from_text(yaml)); });
+      .def_static(
+          "parse",
+          [](nb::handle yaml, const std::string& origin) {
+            return Policy::parse(from_text(yaml), origin);
+          },
+          arg(), arg() = "policy")
+      .def("followed_by", &Policy::followed_by);
+  module.def("list_tensors", list_tensors);
   module.def("absolute_path", [](nb::handle path) { return absolute_path(from_text(path)); });
   module.def("printable", [](nb::handle path) { return printable(from_text(path)); });
   module.def("is_present", is_present);
   const nb::object python = nb::module_::import_("sys").attr("executable");
   if (nb::bool_(python)) python_for_botocore() = from_text(python);
-  module.def("load", load_into, arg(), arg(), arg().none(), arg(), arg().none());
+  module.def("load", load_into, arg(), arg(), arg().none(), arg(), arg().none(), arg().none());
   module.def("save", save_to<save_now>);
   module.def("async_save", save_to<save_behind>);
   module.def("diff", diff_two);
@@ -173,7 +238,7 @@ void bind_jobs(nb::module_& module) {
            [](Run* self, nb::handle folder, const Group& group, int keep, std::int64_t keep_every) {
              new (self) Run({}, from_text(folder), {group, keep, keep_every});
            })
-      .def("resume", resume_run)
+      .def("resume", resume_run, arg(), arg(), arg(), arg(), arg(), arg().none())
       .def("save", save_step<&Run::save>)
       .def("async_save", save_step<&Run::async_save>)
       .def("wait", [](const Run& self) { run_without_python({}, [&] { self.wait(); }); })

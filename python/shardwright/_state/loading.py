@@ -66,7 +66,7 @@ def load_into(
     is_loaded = False
     try:
         wire = call.together("reading the target", lambda: encoder.encode_state(target))
-        loaded, report, step = load(wire, tensors, check)
+        loaded, report, step = load(wire, tensors, check, None)
         if report is not None:
             tensors.mark_changed()
             call.together("handing out the state", finish)

@@ -57,6 +57,10 @@ struct SaveOptions {
   std::string assets;
   /// Whether to write a training snapshot as it is, rather than ask for its weights to be selected.
   bool whole_snapshot = false;
+
+  /// For save() and async_save(): changes what is written, and not the state. It is the same on
+  /// every rank. A conversion takes ConvertOptions::policy instead.
+  std::optional<Policy> policy = std::nullopt;
 };
 
 /// How convert() works.

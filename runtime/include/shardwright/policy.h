@@ -32,6 +32,9 @@ class Policy {
   /// The policy that undoes this one. Throws PolicyError with the line of a rule that has no
   /// inverse.
   Policy reversed() const;
+  /// A copy that goes on with the rules of `later`, and also ignores the names that `later` lists
+  /// as `missing` or `unexpected`. Its other keys are not used, and a `select` is a PolicyError.
+  Policy followed_by(const Policy& later) const;
 
   /// For the library's own use.
   const PolicyRules& rules() const { return *rules_; }

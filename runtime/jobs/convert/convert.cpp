@@ -129,6 +129,7 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
   bool unwraps = false;
   group.together("starting", [&] {
     unwraps = should_unwrap(request.catalog, format_to_write(output.format, destination), options);
+    if (output.policy) fail<UsageError>("a conversion's policy is ConvertOptions::policy");
     if (request.shards < 1 || request.shards > limits::kRanks) {
       fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
     }

@@ -90,16 +90,16 @@ LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
   };
 
   Catalog catalog = open(job);
+  const Policy policy = apply_for_target(options.policy, target, catalog, job);
   EarlyFiller early(job, *target.allocator);
   const MatchContext context{catalog,
-                             options.policy.rules(),
+                             policy.rules(),
                              group.rank(),
                              group.size(),
                              fill_now,
                              target.allocator,
                              std::bind_front(&EarlyFiller::fill, &early)};
   Matching matching;
-  apply_and_check(options.policy, catalog, job);
   const ExchangePlan plan = [&] {
     try {
       group.together("matching names", [&] {

@@ -1,20 +1,48 @@
 #include "runtime/jobs/open/apply_policy.h"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include <shardwright/error.h>
 
 #include "runtime/engine/differing_slots.h"
+#include "runtime/names/optimizer/optimizer.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "shard/binary.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
 
 namespace shardwright {
+namespace {
 
-void apply_and_check(const Policy& policy, Catalog& catalog, Job& job) {
+// The optimizers are out of the tree while the rules run, so that those neither move nor spoil
+// them.
+void apply_beside_optimizers(const Policy& policy, Catalog& catalog) {
+  std::multimap<std::string, Value> optimizers;
+  walk(catalog.root, [&](const std::string& name, Value& node) {
+    if (name.empty() || as_optimizer(node) == nullptr) return true;
+    optimizers.emplace(name, std::exchange(node, Value()));
+    return false;
+  });
+  catalog = policy.rules().apply(std::move(catalog));
+  if (optimizers.empty()) return;
+  walk(catalog.root, [&](const std::string& name, Value& node) {
+    const auto first = optimizers.lower_bound(name);
+    if (!node.is<None>() || first == optimizers.end() || first->first != name) return true;
+    node = std::move(optimizers.extract(first).mapped());
+    return false;
+  });
+  if (!optimizers.empty())
+    fail<PolicyError>("a model's own rules would move {}", quote(optimizers.begin()->first));
+}
+
+// Collective. Calls `change`, and then compares what the catalog takes to be equal.
+void change_and_check(const std::function<void()>& change, Catalog& catalog, Job& job) {
   std::vector<SlotPair> pairs;
   std::vector<const Equality*> claims;
   const auto apply = [&] {
-    catalog = policy.rules().apply(std::move(catalog));
+    change();
     std::string outline;
     for (const Equality& claim : catalog.equalities) {
       const auto& [first, second, complaint] = claim;
@@ -38,6 +66,32 @@ void apply_and_check(const Policy& policy, Catalog& catalog, Job& job) {
       if (differs[i]) throw MismatchError(claims[i]->complaint);
     }
   });
+}
+
+}  // namespace
+
+void apply_and_check(const Policy& policy, Catalog& catalog, Job& job) {
+  change_and_check([&] { catalog = policy.rules().apply(std::move(catalog)); }, catalog, job);
+}
+
+Policy apply_for_target(const Policy& policy, const Target& target, Catalog& catalog, Job& job) {
+  Policy both = policy;
+  const auto apply_both = [&] {
+    catalog = policy.rules().apply(std::move(catalog));
+    const std::optional<ImpliedPolicy> implied = target.allocator->implied_policy(target, catalog);
+    if (!implied) return;
+    both = policy.followed_by(implied->policy);
+    // What the user has declared to be no scale must not be found again.
+    auto scaled_weights = catalog.scaled_weights;
+    if (implied->moves_optimizers) {
+      catalog = implied->policy.rules().apply(std::move(catalog));
+    } else {
+      apply_beside_optimizers(implied->policy, catalog);
+    }
+    catalog.scaled_weights = std::move(scaled_weights);
+  };
+  change_and_check(apply_both, catalog, job);
+  return both;
 }
 
 }  // namespace shardwright

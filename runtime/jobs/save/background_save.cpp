@@ -79,8 +79,10 @@ struct BackgroundSave::Work {
             {.memory = task.options.memory,
              .threads = threads_for(task.options),
              .paths = {task.path}}),
-        write(job, request, task.options, Holders::rank_of_shard, task.make_writer,
-              std::move(planned.report)) {}
+        write(job, request, task.options, planned.holders, task.make_writer,
+              std::move(planned.report)) {
+    job.find_held = std::move(planned.find_held);
+  }
 
   SaveReport run() {
     group.together("starting to write", [&] { complete(request); });

@@ -2,6 +2,7 @@
 
 #include "runtime/jobs/save/background_save.h"
 #include "runtime/jobs/save/save_plan.h"
+#include "runtime/jobs/save/save_policy.h"
 
 namespace shardwright {
 namespace {
@@ -24,8 +25,10 @@ SaveReport save_now(const SaveTask& task) {
   const Stopwatch stopwatch;
   Job job = start_saving(task);
   SavePlan plan = plan_save(task, job.engine(), SaveMemory::of(task.options.group).union_cache);
-  SaveReport report = WriteJob(job, plan.request, task.options, Holders::rank_of_shard,
-                               task.make_writer, std::move(plan.report))
+  apply_policies(task, plan, job);
+  job.find_held = plan.find_held;
+  SaveReport report = WriteJob(job, plan.request, task.options, plan.holders, task.make_writer,
+                               std::move(plan.report))
                           .run();
   report.seconds = report.stall_seconds = stopwatch.seconds();
   return report;
@@ -37,6 +40,7 @@ PendingSave save_behind(const SaveTask& task) {
   Job job = start_saving(task);
   SaveMemory& memory = SaveMemory::of(task.options.group);
   auto [plan, complete] = memory.snapshot.take(task, job.engine(), memory.union_cache);
+  apply_policies(task, plan, job);
   if (!memory.background) memory.background = group.duplicate_for_thread();
   return PendingSave(BackgroundSave::start(task, std::move(plan), std::move(complete),
                                            *memory.background, stopwatch));

@@ -1,7 +1,7 @@
 #pragma once
 
-// runtime/jobs/save/ writes the state that the ranks hold. It may use all below jobs/, and
-// jobs/write/. Start with save_now(): it plans who stores what, and hands that to a WriteJob.
+// runtime/jobs/save/ writes the state that the ranks hold. It may use all below jobs/, jobs/open/
+// and jobs/write/. Start with save_now(): it plans who stores what, and hands that to a WriteJob.
 // save_behind() first takes a Snapshot of this rank's share, and leaves the writing to a
 // BackgroundSave.
 
@@ -22,6 +22,12 @@ struct SaveTask {
   SaveOptions options;
   /// If none, that of the options' format.
   MakeWriter make_writer;
+  /// Set if the state is a model that is to be written as its own library would: a flat dict of
+  /// plain tensors. It gives the rules for that, which run before those of the options. It is
+  /// called before the save's function returns, with the union of the ranks' states.
+  std::function<Policy(const Catalog&)> implied_policy = nullptr;
+
+  bool has_policy() const { return options.policy || implied_policy; }
 };
 
 /// Collective. save() and async_save().

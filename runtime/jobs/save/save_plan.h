@@ -24,6 +24,10 @@ struct SavePlan {
   SaveReport report;
   /// The tensors of which several ranks hold some element.
   std::unordered_set<const Entry*> with_replicas;
+  /// A policy may make tensors of which no rank holds whole boxes. Then any rank writes any part,
+  /// which it gets through the exchange, and `find_held` is what the writing Job needs for that.
+  Holders holders = Holders::rank_of_shard;
+  std::function<void(Piece&)> find_held = nullptr;
 };
 
 /// Collective. Unites the ranks' states and compares their replicas.

@@ -20,8 +20,9 @@ std::pair<SavePlan, CompleteRequest> Snapshot::take(const SaveTask& task, Engine
     expand_path(task.path);  // A bad path is refused by this call, and not behind it.
     format = &format_to_write(task.options.format, task.path);
     own = flatten_state(task.state(), group.rank(), group.size(), /*packs=*/true);
-    // A model's folder has other names than the state, so nothing in it counts as settled.
-    if (!format->is_model_folder) outline = outline_of(own);
+    // A model's folder or a policy gives other names than the state's, so nothing counts as
+    // settled.
+    if (!format->is_model_folder && !task.has_policy()) outline = outline_of(own);
     return !outline.empty() && outline == outline_;
   };
   const bool is_repeated = group.reduce("collecting the state", is_as_before,

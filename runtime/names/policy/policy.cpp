@@ -13,6 +13,12 @@ Policy Policy::reversed() const {
   return Policy(std::make_shared<PolicyRules>(rules_->reversed()));
 }
 
+Policy Policy::followed_by(const Policy& later) const {
+  auto rules = std::make_shared<PolicyRules>(*rules_);
+  rules->append(later.rules());
+  return Policy(std::move(rules));
+}
+
 Policy Policy::with_number(const std::string& name, std::int64_t value) const {
   auto rules = std::make_shared<PolicyRules>(*rules_);
   rules->set_number(name, value);

@@ -145,6 +145,16 @@ PolicyRules PolicyRules::reversed() const {
   return inverse;
 }
 
+void PolicyRules::append(const PolicyRules& later) {
+  if (!later.select_.empty())
+    fail<PolicyError>("{}: only the first of two policies can select", later.select_label_);
+  steps_.insert(steps_.end(), later.steps_.begin(), later.steps_.end());
+  words_.insert(later.words_.begin(), later.words_.end());
+  for (const Pattern& pattern : later.missing_.ignored.patterns()) missing_.ignored.add(pattern);
+  for (const Pattern& pattern : later.unexpected_.ignored.patterns())
+    unexpected_.ignored.add(pattern);
+}
+
 bool PolicyRules::keeps(std::string_view name) const {
   if (!keeps_anything()) return false;
   const auto covers = [&](std::string_view path) {
@@ -172,7 +182,8 @@ void PolicyRules::set_select(std::string subtree, std::string label) {
 
 Catalog PolicyRules::apply(Catalog catalog) const {
   // Scales are found first, while they still have the names by which they can be recognised.
-  catalog.scaled_weights = find_scaled_weights(catalog.root);
+  // An earlier policy may have found them already.
+  if (catalog.scaled_weights.empty()) catalog.scaled_weights = find_scaled_weights(catalog.root);
   const bool moves_scaled = !catalog.scaled_weights.empty() && !steps_.empty();
   std::vector<NamedEntry> before;
   if (moves_scaled) before = stored_tensors(catalog.root);

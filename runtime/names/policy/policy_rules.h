@@ -52,6 +52,8 @@ class PolicyRules {
   /// The policy that undoes this one. Throws a PolicyError with the line of a rule that has no
   /// inverse.
   PolicyRules reversed() const;
+  /// As Policy::followed_by().
+  void append(const PolicyRules& later);
   /// Overrides `let`. Throws a PolicyError for a name that the policy does not have.
   void set_number(const std::string& name, std::int64_t value);
 
