@@ -226,6 +226,7 @@ CommandLine parse_command_line(int argc, char** argv) {
   app.footer(
       "Every subcommand runs alone or under mpirun, mpiexec or srun, and has its own --help.\n"
       "Exit status: 0 on success, 1 if diff, verify or doctor found something, 2 on any error.\n\n"
+      "From pip, `shardwright policy FOLDER` prints the policy for a Transformers folder.\n\n"
       "Examples:\n"
       "  shardwright inspect model.pt\n"
       "  mpirun -n 4 shardwright convert model.pt sharded\n"
@@ -241,6 +242,11 @@ CommandLine parse_command_line(int argc, char** argv) {
     return {.arguments = Arguments{}, .help = app.version() + "\n"};
   } catch (const CLI::ParseError& error) {
     const bool is_unknown = app.get_subcommands().empty() && argc > 1;
+    if (is_unknown && std::string_view(argv[1]) == "policy") {
+      fail<UsageError>(
+          "`policy` asks Transformers, so only the command that pip installs has it; run that one, "
+          "or `python -m shardwright policy`");
+    }
     std::string message = error.what();
     // It quotes the words that it did not expect, and a URL among them may hold a secret.
     for (const std::string_view word : std::span(argv, argc)) {

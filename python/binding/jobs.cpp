@@ -176,18 +176,22 @@ nb::list diff_two(const Caller& caller, nb::handle first, nb::handle second, con
   }));
 }
 
-// What a load's `translate` is told of a checkpoint: its tensors, its format and its folder.
-nb::tuple list_tensors(const Caller& caller, nb::handle given, const Policy& policy) {
+// What a load's `translate` is told of a checkpoint: its tensors, its format and its folder. None
+// unless some rank `wants` that.
+nb::object list_tensors(const Caller& caller, nb::handle given, const Policy& policy, bool wants) {
   const std::string path = from_text(given);
-  const Catalog catalog = without_python(caller, [&] {
+  std::optional<Catalog> catalog;
+  run_without_python(caller, [&] {
+    Communicator& group = caller.group.communicator();
+    if (!group.any("reading the state", wants)) return;
     BackgroundSave::finish_saves_to(caller.group, path);
-    Job job(caller.group.communicator(), {}, {.paths = {path}});
+    Job job(group, {}, {.paths = {path}});
     Catalog opened = open_together(job, path);
-    job.group().together("applying the policy",
-                         [&] { opened = policy.rules().apply(std::move(opened)); });
-    return opened;
+    group.together("applying the policy",
+                   [&] { catalog = policy.rules().apply(std::move(opened)); });
   });
-  return nb::make_tuple(listing_of(catalog), catalog.format, catalog.surroundings.folder);
+  if (!catalog) return nb::none();
+  return nb::make_tuple(listing_of(*catalog), catalog->format, catalog->surroundings.folder);
 }
 
 bool is_present(nb::handle given) {

@@ -13,7 +13,7 @@ from ._pending import PendingSave
 from ._ranks.groups import Call
 from ._reports import Difference, LoadReport, SaveReport
 from ._state.encoder import Encoder
-from ._state.loading import load_into
+from ._state.loading import load_into, with_implied_rules
 from ._state.saving import save_state, start_saving
 from ._tensors import tensors_for
 from ._tensors.table import Tensors
@@ -40,7 +40,8 @@ def load(
     """Loads a checkpoint of any format into `target`, in place. Collective.
 
     Each rank reads only the slices that it holds. Names are matched through wrappers such as
-    `module.`, and whatever else differs must be settled by the policy.
+    `module.`, and a Transformers or PEFT model reads its library's files as that library does.
+    Whatever else differs must be settled by the policy.
 
     Args:
         target: A module, a list of modules that are one model's stages, an object with
@@ -164,6 +165,7 @@ def save(
     path: Path,
     format: str | None = None,
     *,
+    policy: Policy = None,
     group: Any = None,
     timeout: Timeout = None,
     progress: Progress = "auto",
@@ -178,7 +180,10 @@ def save(
         state: Anything that `load` takes as a target.
         path: The file or folder to write, as a path or an `s3://` URL.
         format: The name of a format, such as `"hdf5"` (the native directory), `"torch"`,
-            `"dcp"`, `"safetensors"` or `"hf"`. By default the path's extension decides.
+            `"dcp"`, `"safetensors"` or `"hf"`. By default the path's extension decides. As
+            `"hf"`, a Transformers or PEFT model is written as its `save_pretrained` would.
+        policy: Rules that select, rename, rearrange or cast what is written, in the forms that
+            `load` takes. The state stays as it is. The same on every rank.
         group: The ranks that take part, as for `load`.
         timeout: As for `load`.
         progress: As for `load`.
@@ -191,9 +196,11 @@ def save(
     Raises:
         MismatchError: Ranks hold different values under one name.
         IoError: The checkpoint could not be written.
+        PolicyError: The policy is not valid, or one of its rules does not apply.
         UsageError: An argument is wrong, or the state holds something that cannot be saved.
     """
     call, how = Call(group, timeout, progress), save_options(path, format, options)
+    _add_policy(call, how, policy)
     return save_state(call, state, how, partial(_core.save, call.core, how))
 
 
@@ -202,6 +209,7 @@ def async_save(
     path: Path,
     format: str | None = None,
     *,
+    policy: Policy = None,
     group: Any = None,
     timeout: Timeout = None,
     **options: Unpack[SaveOptions],
@@ -216,6 +224,7 @@ def async_save(
         state: As for `save`.
         path: As for `save`.
         format: As for `save`.
+        policy: As for `save`.
         group: As for `load`.
         timeout: As for `load`.
         **options: As for `save`.
@@ -224,6 +233,7 @@ def async_save(
         The save that is under way. Its `result()` waits for the commit.
     """
     call, how = Call(group, timeout), save_options(path, format, options)
+    _add_policy(call, how, policy)
     pending = start_saving(call, state, how, partial(_core.async_save, call.core, how))
     return PendingSave(pending, call)
 
@@ -255,10 +265,13 @@ def diff(
     call = Call(group, timeout)
     rules = call.together("reading the policy", lambda: policy_of(policy))
     tensors = tensors_for(call, is_target=False)
+    models: list[tuple[str, list[Any]]] = []
 
     def encode(state: Any, drops_wrappers: bool = False) -> Any:
         encoder = Encoder(tensors, drops_wrappers)
-        return call.together("reading the state", lambda: encoder.encode_state(state))
+        wire = call.together("reading the state", lambda: encoder.encode_state(state))
+        models[:] = encoder.models
+        return wire
 
     has_path = any(isinstance(side, str | os.PathLike) for side in (first, second))
     if policy is not None and not has_path:
@@ -270,7 +283,11 @@ def diff(
         # A model's wrappers are not in the names that some formats have for it.
         return (encode(side), encode(side, drops_wrappers=True)) if has_path else (encode(side),)
 
-    return _core.diff(call.core, side_of(first), side_of(second), rules, atol, rtol)
+    sides = side_of(first), side_of(second)
+    paths = [side for side in sides if isinstance(side, str)]
+    if len(paths) == 1:
+        rules = with_implied_rules(call, models, paths[0], rules)
+    return _core.diff(call.core, *sides, rules, atol, rtol)
 
 
 # The binding takes options as a dict. One that is absent or None keeps the library's default.
@@ -298,6 +315,12 @@ def _load_options(call: Call, path: Path, policy: Policy, read: str, **more: Any
         return {"path": os.fsdecode(path), "policy": policy_of(policy), "read": modes.index(read)}
 
     return call.together("reading the policy", convert) | more
+
+
+def _add_policy(call: Call, options: dict[str, Any], policy: Policy) -> None:
+    """Collective if there is a policy, since one rank may fail to read it."""
+    if policy is not None:
+        options["policy"] = call.together("reading the policy", lambda: policy_of(policy))
 
 
 def save_options(path: Path, format: str | None, given: SaveOptions) -> dict[str, Any]:

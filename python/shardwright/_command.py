@@ -38,6 +38,10 @@ def _describe_environment() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["policy"]:
+        from ._transformers import command
+
+        sys.exit(command.main(sys.argv[2:]))
     _name_nccl_of_pytorch()
     if "doctor" in sys.argv:
         _describe_environment()

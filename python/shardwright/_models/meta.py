@@ -12,6 +12,7 @@ from .._tensors.pytorch import empty_like, replace_data
 from .._torch_internals import is_dtensor, is_sharded_tensor
 from .._values.trees import join
 from .lazy import memory_of
+from .state_dicts import accepts
 
 # What every module has among its attributes, such as its dicts of parameters and hooks.
 _STANDARD = frozenset(vars(torch.nn.Module()))
@@ -38,6 +39,26 @@ class Materialised:
         self._models: set[int] = set()
         # The name, the object and the new memory of each tensor that the load must fill.
         self._needing_data: list[tuple[str, Any, list[int]]] = []
+        # By the id of a tensor that no checkpoint holds, that tensor and the value that it gets.
+        self._provided: dict[int, tuple[Any, Any]] = {}
+
+    def provide(self, tensor: Any, value: Any) -> None:
+        """Before add(): gives the value for a non-persistent buffer or a plain attribute."""
+        self._provided[id(tensor)] = tensor, value
+
+    def needs_data(self, tensor: Any) -> bool:
+        """Whether add() has given it memory that nothing has filled."""
+        return any(tensor is one for _, one, _ in self._needing_data)
+
+    def fill(self, tensor: Any, value: Any) -> None:
+        """After add(): gives a tensor its part of `value`, which is the same on every rank."""
+        if is_dtensor(tensor):
+            cut = internals.dtensor_module().distribute_tensor
+            how = {"src_data_rank": None} if accepts(cut, "src_data_rank") else {}
+            value = cut(value.detach(), tensor.device_mesh, tensor.placements, **how)
+        with torch.no_grad():
+            tensor.copy_(value)
+        self._needing_data = [one for one in self._needing_data if one[1] is not tensor]
 
     def add(self, model: Any, device: Any, prefix: str) -> None:
         """Gives memory on `device` to the model's meta tensors. `prefix` is the model's name."""
@@ -56,15 +77,16 @@ class Materialised:
             )
             if tensor is not None and not is_sharded_tensor(tensor) and tensor.is_meta
         ]
-        if unsaved := [name for name, _, is_unsaved in found if is_unsaved]:
+        if unsaved := [n for n, t, is_unsaved in found if is_unsaved and id(t) not in self._provided]:
             raise UsageError(
                 f"on the meta device, and in no checkpoint since not persistent: {_some(unsaved)}; "
                 "give such buffers their values before loading"
             )
-        if not found:
+        if not found and not self._provided:
             return
         self._modules += modules
         with _released(modules), torch.no_grad():
+            self._install_provided(model, device)
             for name, tensor, _ in found:
                 if tensor.is_meta:  # Unless it was tied to an earlier one.
                     self._materialise(name, tensor, device)
@@ -76,6 +98,17 @@ class Materialised:
     def has_told_fsdp(self, models: list[Any]) -> bool:
         """Whether add() has run FSDP's hooks for each of them."""
         return self._models.issuperset(map(id, models))
+
+    def _install_provided(self, model: Any, device: Any) -> None:
+        """Those values go where the parameters are, or will be."""
+        first = next(model.parameters(), None)
+        if device is None and is_dtensor(first):
+            device = first.device_mesh.device_type
+        elif device is None:
+            device = "cpu" if first is None or first.is_meta else first.device
+        while self._provided:
+            tensor, value = self._provided.popitem()[1]
+            self._old.append((tensor, replace_data(tensor, value.to(device, tensor.dtype, copy=True))))
 
     def _materialise(self, name: str, tensor: Any, device: Any) -> None:
         if device is None:

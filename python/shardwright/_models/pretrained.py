@@ -10,8 +10,8 @@ from .wrappers import BareNames
 
 def assets_of(
     models: list[tuple[str, list[Any]]], keys: set[str], path: str, has_assets: bool
-) -> dict[str, str]:
-    """The configuration files of the Transformers model that is the whole state, if one is.
+) -> tuple[Any, dict[str, str]]:
+    """The Transformers model that is the whole state, if one is, and its configuration files.
 
     `models` has the name and the stages of each model in the state, and `keys` the state's top
     keys. Refuses a model whose weights from_pretrained() would not find.
@@ -25,7 +25,7 @@ def assets_of(
             continue
         place = bare.of_path(place)
         if not name and not place:
-            return _config_files(model)
+            return model, _config_files(model)
         # A module of the user's own may hold one, and have a configuration of its own or none.
         if name or (has_assets and not _finds_weights(model, keys)):
             where = ".".join(filter(None, (name, place)))
@@ -34,7 +34,7 @@ def assets_of(
                 "would not find its weights, and would make them random. Save that model itself, "
                 "or write everything with whole_snapshot=True"
             )
-    return {}
+    return None, {}
 
 
 def _is_pretrained(module: Any) -> bool:
@@ -54,8 +54,8 @@ def _refuse_adapters(stages: list[Any], path: str) -> None:
         if any(base.__module__.startswith("peft.") for base in kind.__mro__):
             raise UsageError(
                 f"{path}: the model has PEFT adapters, under whose names from_pretrained() would "
-                "not find the weights. Save what merge_and_unload() gives, or the adapters alone "
-                "with save_pretrained(); any other format holds the model as it is"
+                "not find the weights. Save what merge_and_unload() gives, or the PeftModel itself "
+                "for an adapter folder; any other format holds the model as it is"
             )
 
 

@@ -1,5 +1,7 @@
 """The steps that every load takes around the engine's work."""
 
+import itertools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,9 +26,10 @@ def load_into(
     """Collective. Loads into `target`, and returns the report and the step, where there are any.
 
     1. The target is described as a wire. Each model in it gets a loader, and memory if it has none.
-    2. `load(wire, tensors, check)` runs the engine. That matches the names, calls `check` while
-       the target is still unchanged, and then fills the tensors. It returns the loaded wire, the
-       report and the step; there is no report if a run had nothing to resume from.
+    2. `load(wire, tensors, check, translator)` runs the engine. That applies the policy and any
+       rules that `translator` adds, matches the names, calls `check` while the target is still
+       unchanged, and then fills the tensors. It returns the loaded wire, the report and the step;
+       there is no report if a run had nothing to resume from.
     3. The other values are put in their places, and objects are handed their states.
     """
     tensors = tensors_for(call, is_target=True)
@@ -34,11 +37,14 @@ def load_into(
     loaders: list[Any] = []
     tied: dict[int, list[tuple[str, str]]] = {}
     new_rates: list[NewRates] = []
+    translator = _new_translator()
 
     def loader_for(name: str, stages: list[Any], keys: list[list[str]]) -> _core.Handle:
         from .._models.loader import ModuleLoader
 
         loaders.append(loader := ModuleLoader(name, stages, tensors, builder, tied))
+        if translator is not None:
+            translator.add(name, stages, itertools.chain(*keys), loader.materialised)
         return loader.handle(keys, device)
 
     def check(records: list[tuple[str, Any]], kept: list[str]) -> None:
@@ -66,13 +72,45 @@ def load_into(
     is_loaded = False
     try:
         wire = call.together("reading the target", lambda: encoder.encode_state(target))
-        loaded, report, step = load(wire, tensors, check, None)
+        translate = translator if translator is not None and translator.models else None
+        loaded, report, step = load(wire, tensors, check, translate)
         if report is not None:
             tensors.mark_changed()
             call.together("handing out the state", finish)
             is_loaded = True
+            if translator is not None:
+                report.warnings.extend(translator.warnings(report))
             log_warnings(report, call.rank)
     finally:
         for loader in [] if is_loaded else loaders:
             loader.materialised.undo()
     return report, step
+
+
+def with_implied_rules(
+    call: Call, models: list[tuple[str, list[Any]]], path: str, policy: _core.Policy
+) -> _core.Policy:
+    """Collective. The policy by which a load into these models would read `path`, for a diff."""
+    translator = _new_translator()
+
+    def find_models() -> None:
+        for name, stages in models if translator else ():
+            translator.add(name, stages)
+
+    def translate() -> _core.Policy:
+        rows, format, folder = listed
+        implied = translator(rows, "", format, folder) if translator else None
+        return policy.followed_by(implied[0]) if implied else policy
+
+    call.together("reading the state", find_models)
+    listed = _core.list_tensors(call.core, path, policy, bool(translator and translator.models))
+    return policy if listed is None else call.together("applying the policy", translate)
+
+
+def _new_translator() -> Any:
+    """None unless Transformers has been imported, since no model can be one of its own then."""
+    if "transformers.modeling_utils" not in sys.modules:
+        return None
+    from .._transformers.loading import Translator
+
+    return Translator()

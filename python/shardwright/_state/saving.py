@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from .. import _core
@@ -13,7 +14,7 @@ from .._reports import SaveReport, log_warnings
 from .._tensors import tensors_for
 from .._tensors.table import PLAIN, Tensors
 from .._values.wire import OBJECT_KINDS, PLAIN_DICT
-from .encoder import Encoder
+from .encoder import Encoder, stages_of
 
 T = TypeVar("T")
 
@@ -69,16 +70,33 @@ def save_state(
 
     def encode(tensors: Tensors) -> Any:
         encoder = SavingEncoder(tensors, options.get("format", ""))
-        wire = encoder.encode_state(state)
-        if options.get("format") == "hf" and not options.get("whole_snapshot") and encoder.models:
-            from .._models.pretrained import assets_of
-
-            keys = {key for key, _ in wire[2] if isinstance(key, str)}
-            if assets := assets_of(encoder.models, keys, options["path"], bool(options["assets"])):
-                wire[3].append((_OWN_ASSETS, ("dict", PLAIN_DICT, list(assets.items()), [])))
-        return wire
+        if options.get("format") != "hf" or options.get("whole_snapshot"):
+            return encoder.encode_state(state)
+        return _encode_for_hf(encoder, state, options)
 
     return save_encoded(call, encode, save, guesses_buffers=False, reuses=reuses)
+
+
+def _encode_for_hf(encoder: Encoder, state: Any, options: dict[str, Any]) -> Any:
+    """A Transformers or PEFT model also gets its own files, and `options` a way to its rules."""
+    if not (sys.modules.get("torch") and "transformers.modeling_utils" in sys.modules):
+        return encoder.encode_state(state)
+    from .._models.pretrained import assets_of
+    from .._transformers import saving
+
+    path, stages = options["path"], stages_of(state)
+    if stages and (adapter := saving.adapter_of(stages, path)):
+        wire, assets = encoder.encode_state(adapter[0]), adapter[1]
+        options["translate"] = saving.keep_names
+    else:
+        wire = encoder.encode_state(state)
+        keys = {key for key, _ in wire[2] if isinstance(key, str)}
+        model, assets = assets_of(encoder.models, keys, path, bool(options["assets"]))
+        if model is not None:
+            options["translate"] = partial(saving.policy_for, model, path)
+    if assets:
+        wire[3].append((_OWN_ASSETS, ("dict", PLAIN_DICT, list(assets.items()), [])))
+    return wire
 
 
 def save_encoded(

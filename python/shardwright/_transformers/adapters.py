@@ -1,0 +1,112 @@
+"""PEFT's adapter folders, which hold a part of the model under shorter names."""
+
+import copy
+import json
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .._errors import MismatchError, UsageError
+from . import library
+from .skeleton import own_class, tensors_of
+
+CONFIG = "adapter_config.json"
+# What a PeftModel puts before its model's names, and Transformers does in files to match.
+_PREFIX = "base_model.model."
+# These settings change what the same weights compute.
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
+
+
+def model_class() -> Any:
+    """PeftModel, or None if nothing has imported it."""
+    return getattr(sys.modules.get("peft.peft_model"), "PeftModel", None)
+
+
+def has_adapter(model: Any) -> bool:
+    return isinstance(model, model_class() or ()) or library.has_adapters(model)
+
+
+def active_adapter(model: Any) -> str | None:
+    """The adapter that a folder is loaded into. None if several are active."""
+    names = model.active_adapters if _is_peft(model) else model.active_adapters()
+    return names[0] if len(names) == 1 else None
+
+
+def without_prefix(name: str) -> str:
+    return name.removeprefix(_PREFIX)
+
+
+def _is_peft(model: Any) -> bool:
+    return isinstance(model, model_class() or ())
+
+
+def saved_names(model: Any, adapter: str, with_embeddings: Any) -> dict[str, str | None]:
+    """For each name in the adapter's file, the skeleton's key. None where PEFT computes the tensor.
+
+    `with_embeddings` is PEFT's save_embedding_layers.
+    """
+    from peft import get_peft_model_state_dict
+
+    if model.peft_config[adapter].is_prompt_learning:
+        return {"prompt_embeddings": None}
+    # A tensor of its own for each key, so that tied names can be told apart.
+    state = {key: tensor.detach() for key, tensor in tensors_of(model).items()}
+    keys = {id(tensor): key for key, tensor in state.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+        saved = get_peft_model_state_dict(
+            model, dict(state), adapter, save_embedding_layers=with_embeddings
+        )
+    prefix = "" if _is_peft(model) else _PREFIX
+    return {prefix + name: keys.get(id(tensor)) for name, tensor in saved.items()}
+
+
+def require_same_scaling(model: Any, adapter: str, folder: str) -> None:
+    """Compares with the folder's configuration, where this rank can read one."""
+    try:
+        saved = json.loads(Path(folder, CONFIG).read_text("utf-8"))
+    except (OSError, ValueError):
+        return
+    config = model.peft_config[adapter]
+    for key in _SCALING if isinstance(saved, Mapping) else ():
+        if key in saved and hasattr(config, key) and (saved[key] or 0) != (getattr(config, key) or 0):
+            raise MismatchError(
+                f"{Path(folder, CONFIG)} has {key}={saved[key]!r}, and the model's adapter has "
+                f"{getattr(config, key)!r}, so the same weights would compute something else. "
+                "Build the adapter from that configuration, or rename its tensors with a policy"
+            )
+
+
+def config_text(model: Any, adapter: str) -> str:
+    """What save_pretrained() would write. Unlike that, it leaves the model as it is."""
+    config = copy.copy(model.peft_config[adapter])
+    more = {}
+    if _is_peft(model):
+        base = model.get_base_model()
+        config.inference_mode = True
+        if config.base_model_name_or_path is None:
+            config.base_model_name_or_path = vars(base).get("name_or_path") or None
+        if config.task_type is None:
+            kind = own_class(base)
+            more["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    # A set's order differs from rank to rank.
+    return json.dumps(config.to_dict() | more, indent=2, sort_keys=True, default=sorted)
+
+
+def export(model: Any, path: str) -> tuple[dict[str, str], dict[str, str]]:
+    """For the skeleton of a model with an adapter: the keys by their saved names, and the files."""
+    if len(model.peft_config) > 1:
+        raise UsageError(
+            f"{path}: a folder holds one adapter, and the model has {sorted(model.peft_config)}. "
+            "Delete the others, or choose another format, which holds the model as it is"
+        )
+    (adapter,) = model.peft_config
+    names = saved_names(model, adapter, "auto")
+    if computed := [name for name, key in names.items() if key is None]:
+        raise UsageError(
+            f"{path}: PEFT computes {computed[0]!r} as it saves, which no rule can do. Use "
+            "save_pretrained(), or choose another format, which holds the model as it is"
+        )
+    return {name: str(key) for name, key in names.items()}, {CONFIG: config_text(model, adapter)}
