@@ -103,6 +103,13 @@ bool is_quantized(const std::string& config) {
   return config.find("\"quantization_config\"") != std::string::npos;
 }
 
+// Nothing for a quantised model, whose dtype is not that of its weights.
+std::optional<DType> stated_dtype(const std::string& config) {
+  std::string name = config_text(config, "dtype");
+  if (name.empty()) name = config_text(config, "torch_dtype");
+  return is_quantized(config) ? std::nullopt : parse_dtype(name);
+}
+
 std::int64_t size_in_bytes(const NamedEntry& tensor) {
   return numel(tensor.entry->shape) * size_of(tensor.entry->dtype);
 }
@@ -296,8 +303,8 @@ class HfWriter final : public DirectoryWriter {
   // A configuration that is not the live model's own was written for other weights than these.
   void fit_config(Store& files, const std::vector<std::string>& staying) {
     const bool is_copied = std::ranges::binary_search(assets_, kConfig);
-    if (made_.contains(kConfig) || (!is_copied && !std::ranges::binary_search(staying, kConfig)))
-      return;
+    if (made_.contains(kConfig)) return fit_own_config();
+    if (!is_copied && !std::ranges::binary_search(staying, kConfig)) return;
     const std::string& folder = is_copied ? assets_folder_ : request.path;
     const std::string config = text_of(files, folder, kConfig);
     std::optional<DType> dtype = request.model.weights_dtype;
@@ -307,6 +314,18 @@ class HfWriter final : public DirectoryWriter {
       if (!dtype) dtype = changed_dtype(files, folder, config);
     }
     if (dtype) made_[kConfig] = config_with_dtype(config, *dtype);
+  }
+
+  // A live model's own is right, unless a policy casts the weights.
+  void fit_own_config() {
+    std::string& config = made_[kConfig];
+    const auto is_cast = [](const NamedEntry& tensor) {
+      return conversion_of(*tensor.entry).stored() != tensor.entry->dtype;
+    };
+    const std::optional<DType> stated = stated_dtype(config);
+    if (!stated || std::ranges::none_of(tensors_, is_cast)) return;
+    if (const auto better = better_dtype(tensors_, *stated))
+      config = config_with_dtype(config, *better);
   }
 
   // Names that differ from the source's own are what a policy has asked for.
@@ -337,10 +356,8 @@ class HfWriter final : public DirectoryWriter {
   // from_pretrained() casts the weights to the dtype that the configuration names, if it names one.
   std::optional<DType> changed_dtype(Store& files, const std::string& folder,
                                      const std::string& config) const {
-    std::string name = config_text(config, "dtype");
-    if (name.empty()) name = config_text(config, "torch_dtype");
-    const std::optional<DType> stated = parse_dtype(name);
-    if (!stated || is_quantized(config)) return std::nullopt;
+    const std::optional<DType> stated = stated_dtype(config);
+    if (!stated) return std::nullopt;
     const std::optional<DType> better = better_dtype(tensors_, *stated);
     // A model that is only written again keeps the configuration that its author gave it.
     if (better && is_same_file(folder, source_folder_) &&

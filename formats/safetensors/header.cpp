@@ -1,5 +1,6 @@
 #include "formats/safetensors/header.h"
 
+#include <fmt/ranges.h>
 #include <simdjson.h>
 
 #include <algorithm>
@@ -193,9 +194,9 @@ std::string encode_tensor(const TensorRecord& record, const std::string& path) {
     if (shape.empty()) refuse("a float4 pair needs at least one dimension");
     if (__builtin_mul_overflow(shape.back(), 2, &shape.back())) refuse("its shape is too large");
   }
-  return fmt::format(R"({}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
-                     json_string(record.name, path), type->name, to_string(shape), record.begin,
-                     record.end);
+  return fmt::format(R"({}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                     json_string(record.name, path), type->name, fmt::join(shape, ","),
+                     record.begin, record.end);
 }
 
 }  // namespace

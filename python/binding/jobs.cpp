@@ -194,6 +194,14 @@ nb::object list_tensors(const Caller& caller, nb::handle given, const Policy& po
   return nb::make_tuple(listing_of(*catalog), catalog->format, catalog->surroundings.folder);
 }
 
+// The start of a file of settings, which is all of any real one.
+nb::bytes read_settings(nb::handle given) {
+  constexpr std::int64_t kLongest = 16 << 20;
+  const auto file = Stores().files().open(expand_path(from_text(given)));
+  const std::string text = file->read_string(0, std::min(file->size(), kLongest));
+  return nb::bytes(text.data(), text.size());
+}
+
 bool is_present(nb::handle given) {
   const std::string path = expand_path(from_text(given));
   return Stores().files().kind(path) != PathKind::missing;
@@ -216,6 +224,7 @@ void bind_jobs(nb::module_& module) {
   module.def("list_tensors", list_tensors);
   module.def("absolute_path", [](nb::handle path) { return absolute_path(from_text(path)); });
   module.def("printable", [](nb::handle path) { return printable(from_text(path)); });
+  module.def("read_settings", read_settings);
   module.def("is_present", is_present);
   const nb::object python = nb::module_::import_("sys").attr("executable");
   if (nb::bool_(python)) python_for_botocore() = from_text(python);

@@ -15,6 +15,7 @@ import buckets
 import busy_cores
 import chart
 import conversions
+import hub_models
 import loads
 import profiling
 import python_loads
@@ -41,6 +42,7 @@ NAMES = [
     *(row.name for row in read_modes.ROWS),
     *conversions.WORKLOADS,
     *saves.ROWS,
+    *hub_models.ROWS,
     *buckets.ROWS,
     *profiling.ROWS,
     *busy_cores.ROWS,
@@ -148,6 +150,8 @@ def main(arguments: Sequence[str]) -> None:
     print_table([conversions.measure(name, workload(of), rounds, peers) for name, of in converted])
     saved = [item for item in saves.ROWS.items() if item[0] in chosen]
     print_table([saves.measure(name, workload(row.workload), rounds, peers) for name, row in saved])
+    for name in (name for name in hub_models.ROWS if name in chosen):
+        print_table(hub_models.measure(name, workload("experts"), rounds, peers))
     in_buckets = [name for name in buckets.ROWS if name in chosen]
     for table in buckets.measure(in_buckets, workload, rounds, peers, options.contenders):
         print_table(table)

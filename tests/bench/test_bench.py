@@ -174,6 +174,14 @@ def test_shardwright_loads_from_a_bucket_and_saves_to_one(scratch, capsys):
     assert all(cells)
 
 
+def test_a_mixture_of_experts_comes_from_its_folder_and_goes_back(scratch, capsys):
+    bench.main([str(scratch), "--scale", "16", "--rounds", "1", "--rows", "hub-experts"])
+    ours, *peers, export = cells_of(capsys.readouterr().out, "hub-experts")
+    assert float(ours[4]) >= 1
+    assert len(peers) == 3
+    assert export[0] == "`sw.save`"
+
+
 def test_the_trainer_runs_beside_busy_loops_and_leaves_nothing(tmp_path, capsys):
     bench.main([str(tmp_path), *SMALL, "--rows", "busy-4"])
     [cells] = cells_of(capsys.readouterr().out, "busy-4")

@@ -3,6 +3,7 @@
 Prints a line for each, and then the counts. Fails if one is wrong, or under 95% are exact.
 """
 
+import copy
 import sys
 import tempfile
 import warnings
@@ -33,7 +34,7 @@ def verdict(model_type, auto):
         return "not built", error
     with tempfile.TemporaryDirectory() as folder:
         try:
-            model.save_pretrained(folder)
+            copy.deepcopy(model).save_pretrained(folder)
         except Exception as error:
             return "not built", f"save_pretrained() fails: {error}"
     with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +58,9 @@ def main():
         if model_type in (sys.argv[1:] or transformers.CONFIG_MAPPING):
             result, detail = verdict(model_type, auto)
             counts[result] += 1
-            print(f"{result}: {model_type} ({auto}) {' '.join(str(detail).split()):.400}", flush=True)
+            print(
+                f"{result}: {model_type} ({auto}) {' '.join(str(detail).split()):.400}", flush=True
+            )
     print(dict(counts))
     built = counts.total() - counts["not built"]
     return 0 if not counts["wrong"] and counts["exact"] >= 0.95 * built > 0 else 1

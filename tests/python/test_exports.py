@@ -106,8 +106,8 @@ def test_a_model_whose_weights_would_be_random_is_refused(tmp_path, base):
     injected = llama()
     injected.add_adapter(peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]))
     cases = [
-        (adapted, "merge_and_unload"),
-        (injected, "merge_and_unload"),
+        ({"net": adapted}, "merge_and_unload"),
+        (nn.ModuleDict({"policy": injected}), "merge_and_unload"),
         (adapted.state_dict(), "PEFT's names"),
         (peft.get_peft_model_state_dict(adapted), "PEFT's names"),
         ({"net": llama()}, "lies under 'net'"),

@@ -1,5 +1,6 @@
-"""Builds any type of Transformers model in a tiny size, and checks it against Transformers itself."""
+"""Builds any type of Transformers model in a tiny size, and checks it against Transformers."""
 
+import copy
 import dataclasses
 import inspect
 
@@ -37,6 +38,51 @@ DEPTHS = (
     "num_decoder_layers num_encoder_layers"
 )
 VOCABULARY = 160
+# These get a size although their default is None.
+UNSET = {name for words in SIZES.values() for name in words.split() if "expert" in name}
+UNSET |= {"vocab_size", "num_key_value_heads"}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+SECTIONS = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+}
+# By the type of a configuration, what the sizes above leave in conflict.
+EXTRAS = {
+    **{name: {"head_dim": 8} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "kimi_linear": HYBRID,
+    "bailing_hybrid": HYBRID | {"head_dim": 8, "partial_rotary_factor": 1.0},
+    **{name: {"unpadded_vocab_size": 150} for name in ("inkling2_text", "inkling2_loop_text")},
+    **dict.fromkeys(["qwen2_vl_text", "qwen2_5_vl_text"], SECTIONS),
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "granitemoehybrid": MAMBA | HYBRID,
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_audio_encoder": {"adapter_input_size": 32},
+    "ernie4_5_vl_moe_text": SECTIONS | {"moe_intermediate_size": [24, 12]},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2, "position_embedding_type": "rotary"},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "glm4v_moe_text": {"head_dim": 16} | SECTIONS,
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"head_dim": 16},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "roc_bert": {"shape_vocab_size": 16, "pronunciation_vocab_size": 16},
+    "xlstm": {"qk_dim_factor": 1.0, "num_blocks": 4, "hidden_size": 256, "embedding_dim": 256},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 0,
+        "num_hidden_layers": 6,
+        "attention_hidden_size": 64,
+        "attention_head_dim": 16,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
 TOKENS = torch.arange(5, 13).view(1, 8)
 
 
@@ -52,15 +98,15 @@ def _settings(kind, default, depth, skipped):
         value = vars(default).get(name)
         if isinstance(value, transformers.PretrainedConfig):
             settings[name] = type(value)(**_settings(type(value), value, depth, skipped))
-        elif name in wanted and (type(value) is int or (value is None and "expert" in name)):
+        elif name in wanted and (type(value) is int or (value is None and name in UNSET)):
             settings[name] = wanted[name]
         elif name.endswith(("_token_id", "_token_index")) and type(value) is int:
             settings[name] = value if value < VOCABULARY else 20 + sum(name.encode()) % 100
-    return settings
+    return settings | copy.deepcopy(EXTRAS.get(kind.model_type, {}))
 
 
 def _configurations(model_type):
-    """Tries fewer and fewer changes, since a configuration may derive a size or tie it to others."""
+    """Tries fewer and fewer changes, since a configuration may derive one size from others."""
     kind = transformers.CONFIG_MAPPING[model_type]
     heads = {"num_heads", "n_groups", "mamba_n_groups", "rotary_dim"}
     for depth in (4, 2, None):
@@ -73,9 +119,13 @@ def outputs_of(model):
     model.eval()
     torch.manual_seed(0)
     if model.main_input_name == "pixel_values":
-        inputs = {"pixel_values": torch.rand(1, 3, model.config.image_size, model.config.image_size)}
+        inputs = {
+            "pixel_values": torch.rand(1, 3, model.config.image_size, model.config.image_size)
+        }
     else:
         inputs = {"input_ids": TOKENS}
+        if "use_cache" in inspect.signature(model.forward).parameters:
+            inputs["use_cache"] = False
         if model.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = TOKENS
     with torch.no_grad():
@@ -107,7 +157,7 @@ def tiny(model_type, auto="AutoModelForCausalLM"):
 
 def on_meta(model):
     with torch.device("meta"):
-        return type(model)(model.config)
+        return type(model)(copy.deepcopy(model.config))
 
 
 def weights_in(folder):
@@ -116,8 +166,8 @@ def weights_in(folder):
 
 def check_round_trip(model, folder):
     """From save_pretrained() into the meta device, and back to the same files."""
-    model.save_pretrained(folder / "theirs")
     loaded = on_meta(model)
+    model.save_pretrained(folder / "theirs")
     sw.load(loaded, folder / "theirs")
     assert_same_tensors(loaded.state_dict(), model.state_dict())
     assert torch.equal(outputs_of(loaded), outputs_of(model))

@@ -77,7 +77,9 @@ class Materialised:
             )
             if tensor is not None and not is_sharded_tensor(tensor) and tensor.is_meta
         ]
-        if unsaved := [n for n, t, is_unsaved in found if is_unsaved and id(t) not in self._provided]:
+        if unsaved := [
+            n for n, t, is_unsaved in found if is_unsaved and id(t) not in self._provided
+        ]:
             raise UsageError(
                 f"on the meta device, and in no checkpoint since not persistent: {_some(unsaved)}; "
                 "give such buffers their values before loading"
@@ -108,7 +110,9 @@ class Materialised:
             device = "cpu" if first is None or first.is_meta else first.device
         while self._provided:
             tensor, value = self._provided.popitem()[1]
-            self._old.append((tensor, replace_data(tensor, value.to(device, tensor.dtype, copy=True))))
+            self._old.append(
+                (tensor, replace_data(tensor, value.to(device, tensor.dtype, copy=True)))
+            )
 
     def _materialise(self, name: str, tensor: Any, device: Any) -> None:
         if device is None:

@@ -5,10 +5,10 @@ import json
 import sys
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from .._errors import MismatchError, UsageError
+from .. import _core
+from .._errors import Error, MismatchError, UsageError
 from . import library
 from .skeleton import own_class, tensors_of
 
@@ -66,16 +66,20 @@ def saved_names(model: Any, adapter: str, with_embeddings: Any) -> dict[str, str
 def require_same_scaling(model: Any, adapter: str, folder: str) -> None:
     """Compares with the folder's configuration, where this rank can read one."""
     try:
-        saved = json.loads(Path(folder, CONFIG).read_text("utf-8"))
-    except (OSError, ValueError):
+        saved = json.loads(_core.read_settings(path := f"{folder}/{CONFIG}"))
+    except (Error, ValueError):
         return
     config = model.peft_config[adapter]
     for key in _SCALING if isinstance(saved, Mapping) else ():
-        if key in saved and hasattr(config, key) and (saved[key] or 0) != (getattr(config, key) or 0):
+        if (
+            key in saved
+            and hasattr(config, key)
+            and (saved[key] or 0) != (getattr(config, key) or 0)
+        ):
             raise MismatchError(
-                f"{Path(folder, CONFIG)} has {key}={saved[key]!r}, and the model's adapter has "
+                f"{_core.printable(path)} has {key}={saved[key]!r}, and the model's adapter has "
                 f"{getattr(config, key)!r}, so the same weights would compute something else. "
-                "Build the adapter from that configuration, or rename its tensors with a policy"
+                "Build the adapter from that configuration"
             )
 
 
@@ -90,7 +94,10 @@ def config_text(model: Any, adapter: str) -> str:
             config.base_model_name_or_path = vars(base).get("name_or_path") or None
         if config.task_type is None:
             kind = own_class(base)
-            more["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+            more["auto_mapping"] = {
+                "base_model_class": kind.__name__,
+                "parent_library": kind.__module__,
+            }
     # A set's order differs from rank to rank.
     return json.dumps(config.to_dict() | more, indent=2, sort_keys=True, default=sorted)
 

@@ -19,8 +19,8 @@ def policy_text(folder: str, class_name: str | None) -> str:
     from .listing import read_listing
     from .loading import Translator
 
-    if not os.path.isfile(os.path.join(folder, "config.json")):
-        raise UsageError(f"{folder}: is no local folder with a config.json")
+    if "://" in folder or not _core.is_present(f"{folder}/config.json"):
+        raise UsageError(f"{_core.printable(folder)}: is no local folder with a config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=False, local_files_only=True

@@ -47,12 +47,19 @@ def _initialise(model: Any, members: list[Member], filling: int) -> dict[Member,
         real = getattr(module, key)
         value = torch.full(real.shape, filling, dtype=real.dtype)
         is_parameter = key in internals.own_parameters(module)
-        setattr(skeleton.copies[module], key, torch.nn.Parameter(value, False) if is_parameter else value)
+        setattr(
+            skeleton.copies[module],
+            key,
+            torch.nn.Parameter(value, False) if is_parameter else value,
+        )
     for tensor in (*skeleton.model.parameters(), *skeleton.model.buffers()):
         setattr(tensor, library.INITIALISED, tensor.is_meta)
     _mark_others(skeleton.model, {skeleton.copies[module] for module, _ in members})
     torch.default_generator.manual_seed(0)
-    skeleton.model.initialize_weights()
+    try:
+        skeleton.model.initialize_weights()
+    except RuntimeError:  # It needs real weights. The load then names what is left without data.
+        return dict.fromkeys(members, torch.empty(0, device="meta"))
     return {(module, key): getattr(skeleton.copies[module], key) for module, key in members}
 
 

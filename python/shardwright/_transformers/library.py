@@ -60,7 +60,9 @@ class Reader:
         else:
             renamed, pattern = self._core.rename_source_key(name, self._renamings, self._converters)
         renamed = self.with_prefix(renamed)
-        return (name, None) if renamed not in self._keys and name in self._keys else (renamed, pattern)
+        return (
+            (name, None) if renamed not in self._keys and name in self._keys else (renamed, pattern)
+        )
 
     def convert(self, model: Any, renamed: str, parts: list[tuple[str, Symbol]]) -> dict[str, Any]:
         """Runs a converter. `parts` has the tensors that got one name, each with its pattern.

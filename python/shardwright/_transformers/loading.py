@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _core
 from .. import _torch_internals as internals
-from .._errors import MismatchError
+from .._errors import Error, MismatchError
 from .._models.state_dicts import state_dict_of
 from .._models.wrappers import BareNames
 from .._reports import LoadReport
@@ -49,7 +49,11 @@ class Translator:
         self._untrained: list[str] = []
 
     def add(
-        self, name: str, stages: list[Any], keys: Iterable[str] | None = None, materialised: Any = None
+        self,
+        name: str,
+        stages: list[Any],
+        keys: Iterable[str] | None = None,
+        materialised: Any = None,
     ) -> None:
         """Notes a model of the target, whose state dict has `keys`.
 
@@ -111,6 +115,7 @@ class Translator:
             sources = _name_fully(reading.made.values(), full)
             final = full | final
             ties += [Step("tie", {}, [final[s]], [join(top, k)]) for k, s in reading.ties.items()]
+            ties += [Step("tie", {}, [final[k]], [full[n]]) for n, k in reading.repeats.items()]
             missing += [join(outer, model.keys[key]) for key in sorted(reading.missing)]
             ignored += [final[name] for name in sorted(reading.ignored | reading.heads)]
             self._heads.update(final[name] for name in reading.heads)
@@ -194,7 +199,9 @@ def _without_wrappers(name: str, keeps_module: bool = False) -> str:
     if "module" not in name and internals.COMPILED_CHILD not in name:
         return name
     parts = name.split(".")
-    wrappers = internals.WRAPPED_CHILDREN if keeps_module else {"module", *internals.WRAPPED_CHILDREN}
+    wrappers = (
+        internals.WRAPPED_CHILDREN if keeps_module else {"module", *internals.WRAPPED_CHILDREN}
+    )
     return ".".join([*(part for part in parts[:-1] if part not in wrappers), parts[-1]])
 
 
@@ -236,9 +243,11 @@ def _optimized_names(listing: Iterable[str]) -> Iterator[str]:
 
 def _has_config(folder: str, format: str) -> bool:
     """A file of torch.save() that merely lies beside a model's files is no part of those."""
-    if not (folder and _core.is_present(f"{folder}/config.json")):
+    names = ["config.json", *(["pytorch_model.bin"] if format.startswith("torch") else ())]
+    try:
+        return bool(folder) and all(_core.is_present(f"{folder}/{name}") for name in names)
+    except Error:  # A server may allow the one file that was asked for, and no other.
         return False
-    return not format.startswith("torch") or _core.is_present(f"{folder}/pytorch_model.bin")
 
 
 def _have_same_shapes(model: _Model, stored: Mapping[str, Listed]) -> bool:

@@ -24,6 +24,7 @@ class Reading:
     Attributes:
         made: What each tensor is made of, by its new name.
         strays: For each stored tensor that fits no key, what Transformers would call it.
+        repeats: For each stored tensor whose key another has taken, that key. They must be equal.
         refusals: For each key that needs a conversion that has no rules, why.
         ties: For each key that the file has only under a tied name, that name.
         missing: The keys that the model's library does not expect in a file.
@@ -33,6 +34,7 @@ class Reading:
 
     made: dict[str, Symbol] = field(default_factory=dict)
     strays: dict[str, str] = field(default_factory=dict)
+    repeats: dict[str, str] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)
     missing: set[str] = field(default_factory=set)
@@ -83,6 +85,9 @@ class WeightsReader:
         plain, converted = self._plain(), self._converted()
         lead = self._filled(converted) - self._filled(plain)
         reading = converted if lead > 0 or (lead == 0 and is_model_folder) else plain
+        # A key is no name to leave a second copy under.
+        if not reading.repeats.keys().isdisjoint(self._keys):
+            reading = plain
         if reading.refusals:
             more = len(reading.refusals) - 1
             raise MismatchError(
@@ -108,19 +113,22 @@ class WeightsReader:
         return fitting + len(reading.refusals)
 
     def _place(self, reading: Reading, name: str, key: str) -> None:
-        """Of two tensors for one key, the one that is called so gets it. The other is a stray."""
-        if key in reading.made and name == key:
-            other = str(reading.made.pop(key).source)
-            reading.strays[other] = other
-        if key in self._keys and key not in reading.made:
-            reading.made[key] = self._symbol(name, key)
+        """Of several tensors for one key, the one that is called so gets it, or else the first."""
+        if key not in self._keys:
+            reading.strays[name] = key
+        elif key in reading.made and name != key:
+            reading.repeats[name] = key
         else:
-            reading.strays[name] = name if key in self._keys else key
+            if key in reading.made:
+                reading.repeats[str(reading.made[key].source)] = key
+            reading.made[key] = self._symbol(name, key)
 
     def _plain(self) -> Reading:
         reading = Reading()
         for name in self._names:
-            self._place(reading, name, name if name in self._keys else self._library.with_prefix(name))
+            self._place(
+                reading, name, name if name in self._keys else self._library.with_prefix(name)
+            )
         return reading
 
     def _converted(self) -> Reading:
@@ -186,6 +194,7 @@ class WeightsReader:
         called = reading.strays | {key: key for key in reading.made if key not in self._keys}
         reading.missing, ignored = library.ignored(self._model, absent, set(called.values()))
         reading.ignored = {name for name, key in called.items() if key in ignored}
+        reading.ignored |= reading.repeats.keys()
         reading.ignored |= {s for n in reading.ignored if (s := f"{n}_scale_inv") in self._stored}
         start = f"{self._model.base_model_prefix}."
         if is_model_folder and any(name.startswith(start) for name in self._names):
@@ -204,5 +213,8 @@ class WeightsReader:
         # Without its prefix, a name may still be one of the base model's, such as a further layer.
         top, owner = key.partition(".")[0], key.rpartition(".")[0]
         if hasattr(self._model.base_model, top):
+            return False
+        # Nor is a further layer of a head that the model has.
+        if hasattr(self._model, top) and any(map(str.isdigit, owner.split("."))):
             return False
         return bool(owner) and not any(k.startswith(f"{owner}.") for k in self._keys)

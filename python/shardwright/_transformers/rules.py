@@ -4,6 +4,7 @@ A rule takes a pass over all names, so one for each layer and expert would be sl
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -22,6 +23,10 @@ Column = tuple[int, int]
 
 def _is_number(part: str) -> bool:
     return part.isascii() and part.isdigit()
+
+
+def _can_be_spelled(name: str) -> bool:
+    return not any(sign in name.replace(NUMBER, "") for sign in "*{}")
 
 
 def _outline(parts: Iterable[str]) -> tuple[str | None, ...]:
@@ -44,7 +49,7 @@ class Patterns:
         alike = defaultdict(list)
         for names in rows:
             for name in names:
-                if any(sign in name.replace(NUMBER, "") for sign in "*{}"):
+                if not _can_be_spelled(name):
                     raise Untranslatable(f"no pattern can spell the name {name!r}")
             row = [name.split(".") for name in names]
             alike[tuple(map(_outline, row))].append(row)
@@ -107,11 +112,12 @@ def rules_of(steps: Sequence[Step], patterns: Patterns) -> list[dict[str, Any]]:
         kinds[step.rule, json.dumps(step.settings), len(step.inputs)].append(step)
     rules: list[dict[str, Any]] = []
     for (rule, _, count), alike in kinds.items():
-        found = list(patterns.for_rows(([*s.inputs, *s.outputs] for s in alike), count))
-        settings = alike[0].settings
+        rows, settings = [[*step.inputs, *step.outputs] for step in alike], alike[0].settings
         if rule == "rename":
-            rules.append({rule: [{"from": old, "to": new} for old, new in found]})
-        elif rule == "drop":
+            rules.append({rule: list(_renamings(rows, patterns))})
+            continue
+        found = list(patterns.for_rows(rows, count))
+        if rule == "drop":
             rules.append({rule: [names[0] for names in found], "only": "forward"})
         elif not alike[0].outputs:
             rules.append({rule: {"match": _one_or_all([names[0] for names in found]), **settings}})
@@ -120,6 +126,14 @@ def rules_of(steps: Sequence[Step], patterns: Patterns) -> list[dict[str, Any]]:
                 ends = {"from": _one_or_all(names[:count]), "to": _one_or_all(names[count:])}
                 rules.append({rule: ends | settings})
     return rules
+
+
+def _renamings(pairs: list[list[str]], patterns: Patterns) -> Iterator[dict[str, str]]:
+    """Some models are saved with a `*` in a name, which only a regex can stand for."""
+    plain = [pair for pair in pairs if all(map(_can_be_spelled, pair))]
+    yield from ({"from": old, "to": new} for old, new in patterns.for_rows(plain, inputs=1))
+    for old, new in (pair for pair in pairs if not all(map(_can_be_spelled, pair))):
+        yield {"regex": f"^{re.escape(old)}$", "to": new.replace("\\", "\\\\").replace("$", "$$")}
 
 
 def _one_or_all(names: list[str]) -> str | list[str]:
