@@ -55,9 +55,8 @@ def assert_same_model(found, expected):
     ],
 )
 def test_a_model_goes_from_its_folder_into_meta_and_back(tmp_path, model_type, auto):
-    if not HAS_CONVERTERS and model_type in ("gemma2", "opt", "deepseek_v3", "bert", "llava"):
-        # Version 4 makes some of their buffers only in constructors.
-        needs_converters()
+    if model_type in ("gpt2", "bert", "llava"):
+        needs_converters()  # Version 4 makes some of their buffers only in constructors.
     check_round_trip(tiny(model_type, auto), tmp_path)
     for file in (tmp_path / "theirs").iterdir():
         assert (tmp_path / "ours" / file.name).read_bytes() == file.read_bytes(), file.name
@@ -278,7 +277,7 @@ def test_the_printed_policy_works_without_python(tmp_path, mixtral, capsys):
     said = run(sys.executable, "-m", "shardwright", "policy", folder).stdout
     (policy := tmp_path / "policy.yaml").write_text(said)
     shardwright("convert", folder, tmp_path / "a.pt", "--policy", policy)
-    assert_same_tensors(torch.load(tmp_path / "a.pt"), dict(model.state_dict()))
+    assert_same_tensors(torch.load(tmp_path / "a.pt", weights_only=True), dict(model.state_dict()))
     shardwright("convert", tmp_path / "a.pt", tmp_path / "b", "--policy", policy, "--reverse")
     assert_same_tensors(sw.read(tmp_path / "b"), weights_in(folder))
     assert "python -m shardwright policy" in refusal("policy", folder)
@@ -384,7 +383,7 @@ def test_a_save_takes_a_policy(tmp_path):
     rules = [{"transpose": "weight"}, {"cast": {"match": "bias", "to": "float16"}}]
     report = sw.save(state, tmp_path / "a.pt", policy={"select": "model", "rules": rules})
     expected = {"weight": state["model"].weight.T, "bias": state["model"].bias.half()}
-    assert_same_tensors(torch.load(tmp_path / "a.pt"), {k: v.detach() for k, v in expected.items()})
+    assert_same_tensors(torch.load(tmp_path / "a.pt", weights_only=True), {k: v.detach() for k, v in expected.items()})
     assert report.tensors == 2
     # A save that reuses the plan of the one before must not reuse its names.
     for number, policy in enumerate([None, {"rules": [{"add_prefix": "x"}]}, None]):

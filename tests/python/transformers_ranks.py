@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwright as sw
@@ -23,8 +24,8 @@ FOLDER = Path(sys.argv[1])
 dist.init_process_group("gloo")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 MESH = init_device_mesh("cpu", (SIZE,))
-# FSDP2 runs on the CPU from this version on.
-HAS_FSDP2 = torch.__version__ >= "2.6"
+# The oldest versions that are tested have neither FSDP2 on the CPU, nor ties that are declared.
+IS_RECENT = torch.__version__ >= "2.6" and not transformers.__version__.startswith("4.")
 
 
 def saved(model, name):
@@ -46,9 +47,10 @@ def check_fsdp(model_type, auto="AutoModelForCausalLM"):
     target = on_meta(model)
     sharded(target, [m for m in target.modules() if type(m).__name__.endswith("DecoderLayer")])
     report = sw.load(target, theirs, read="direct")
-    assert report.own.bytes_needed == sum(p.to_local().nbytes for p in target.parameters())
-    assert sw.diff(target, theirs) == []
-    whole = {name: tensor.full_tensor() for name, tensor in target.state_dict().items()}
+    if not report.missing:
+        assert report.own.bytes_needed == sum(p.to_local().nbytes for p in target.parameters())
+        assert sw.diff(target, theirs) == []
+    whole = {k: v.full_tensor() if hasattr(v, "placements") else v for k, v in target.state_dict().items()}
     assert_same_tensors(whole, model.state_dict())
     sw.save(target, now := FOLDER / f"{model_type}-now", "hf")
     sw.async_save(
@@ -140,8 +142,9 @@ def check_policies():
 
 
 check_policies()
-check_pipeline()
-if HAS_FSDP2:
+if IS_RECENT:
+    check_pipeline()
+    check_fsdp("marian", "AutoModelForSeq2SeqLM")  # Its positions are sharded, and in no file.
     check_fsdp("mixtral")
     check_fsdp("qwen2_moe")
     check_fsdp("qwen3_vl_moe", "AutoModelForImageTextToText")

@@ -119,7 +119,10 @@ def unsaved_keys(model: Any) -> set[str]:
 def ignored(model: Any, missing: set[str], unexpected: set[str]) -> tuple[set[str], set[str]]:
     """Those of the missing and of the unexpected names that from_pretrained() passes over."""
     if _conversions() is None:
-        left = model._adjust_missing_and_unexpected_keys([*missing], [*unexpected], False)
+        # It also passes over the buffers that were persistent when the file was saved.
+        buffers = {name for name, _ in model.named_buffers()}
+        buffers |= {name.removeprefix(f"{model.base_model_prefix}.") for name in buffers}
+        left = model._adjust_missing_and_unexpected_keys([*missing], [*unexpected - buffers], False)
     else:
         lists = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
         model._adjust_missing_and_unexpected_keys(lists)
