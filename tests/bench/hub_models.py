@@ -5,7 +5,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from harness import shardwright
+from programs import program, run
 from python_loads import NEW_PAGES
 from runs import Run, slowest, spread, take_turns, warm_up
 from summary import growth, mebibytes
@@ -36,17 +36,16 @@ def measure(name: str, workload: Workload, rounds: int, peers: bool) -> list[dic
     contenders = [LOAD, *(PEERS if peers else ())]
     request = {"folder": folder, "scale": workload.scale, "contenders": contenders}
     runs = take_turns(HUB_RANK, NEW_PAGES, rounds=rounds, **request)
-    sums = {who: {tuple(rank["crc"] for rank in run) for run in runs[who]} for who in contenders}
+    sums = {who: {tuple(rank["crc"] for rank in one) for one in runs[who]} for who in contenders}
     if len(set().union(*sums.values())) > 1:
         raise RuntimeError(f"{name}: the contenders loaded different bytes: {sums}")
-    shardwright(
-        "diff", folder / "model.safetensors", folder.with_name("export") / "model.safetensors"
-    )
-    shutil.rmtree(folder.with_name("export"))
+    export = folder.with_name("export")
+    run(program("shardwright"), "diff", folder / "model.safetensors", export / "model.safetensors")
+    shutil.rmtree(export)
     ours = statistics.median(slowest(runs[LOAD]))
 
     def cells(who: str, results: list[Run]) -> dict[str, str]:
-        read = max(rank.get("read", 0) for run in results for rank in run)
+        read = max(rank.get("read", 0) for one in results for rank in one)
         median = statistics.median(slowest(results))
         return {
             "Row": name,

@@ -104,6 +104,10 @@ def test_a_real_difference_is_still_refused(tmp_path, mixtral):
         sw.load(transformers.MixtralForSequenceClassification(model.config), folder)
     with pytest.raises(sw.MismatchError, match=r"layers\.1\..*experts"):
         sw.load(on_meta(model), folder, {"rules": [{"drop": "*.layers.1.*.experts.2.*"}]})
+    snapshot = {"model": model, "optimizer": {"state": {0: torch.ones(1)}}}
+    sw.save(snapshot, tmp_path / "snapshot")
+    with pytest.raises(sw.MismatchError, match="select: model"):
+        sw.load(model, tmp_path / "snapshot")
     # Without its prefix, a further layer must not pass for another task's head.
     model.model.save_pretrained(tmp_path)
     with pytest.raises(sw.MismatchError, match=r"(?s)Unexpected.*layers\.3\."):
@@ -383,7 +387,10 @@ def test_a_save_takes_a_policy(tmp_path):
     rules = [{"transpose": "weight"}, {"cast": {"match": "bias", "to": "float16"}}]
     report = sw.save(state, tmp_path / "a.pt", policy={"select": "model", "rules": rules})
     expected = {"weight": state["model"].weight.T, "bias": state["model"].bias.half()}
-    assert_same_tensors(torch.load(tmp_path / "a.pt", weights_only=True), {k: v.detach() for k, v in expected.items()})
+    assert_same_tensors(
+        torch.load(tmp_path / "a.pt", weights_only=True),
+        {k: v.detach() for k, v in expected.items()},
+    )
     assert report.tensors == 2
     # A save that reuses the plan of the one before must not reuse its names.
     for number, policy in enumerate([None, {"rules": [{"add_prefix": "x"}]}, None]):

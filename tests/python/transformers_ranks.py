@@ -50,7 +50,10 @@ def check_fsdp(model_type, auto="AutoModelForCausalLM"):
     if not report.missing:
         assert report.own.bytes_needed == sum(p.to_local().nbytes for p in target.parameters())
         assert sw.diff(target, theirs) == []
-    whole = {k: v.full_tensor() if hasattr(v, "placements") else v for k, v in target.state_dict().items()}
+    whole = {
+        k: v.full_tensor() if hasattr(v, "placements") else v
+        for k, v in target.state_dict().items()
+    }
     assert_same_tensors(whole, model.state_dict())
     sw.save(target, now := FOLDER / f"{model_type}-now", "hf")
     sw.async_save(

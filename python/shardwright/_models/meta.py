@@ -103,7 +103,7 @@ class Materialised:
 
     def _install_provided(self, model: Any, device: Any) -> None:
         """Those values go where the parameters are, or will be."""
-        first = next(model.parameters(), None)
+        first: Any = next(model.parameters(), None)
         if device is None and is_dtensor(first):
             device = first.device_mesh.device_type
         elif device is None:

@@ -144,6 +144,9 @@ class Translator:
         is_exact = stored.keys() == model.keys.keys()
         if not stored or (is_exact and format in _STATE_FORMATS):
             return None
+        # A training snapshot's key "model" is no prefix of a base model. The load advises a select.
+        if any(name.startswith("optim") for name in stored.keys() - model.keys.keys()):
+            return None
         is_model_folder = format == "hf" or (
             format not in _STATE_FORMATS and _has_config(folder, format)
         )

@@ -172,7 +172,7 @@ class WeightsReader:
 
     def _tie(self, reading: Reading) -> None:
         """A tie is declared, or shown by the tensors. to_empty() and pipelines undo the second."""
-        groups = defaultdict(list)
+        groups: defaultdict[int | str, list[str]] = defaultdict(list)
         for key, tensor in self._tensors.items():
             groups[id(tensor)].append(key)
         for copy, source in library.declared_ties(self._model).items():
@@ -182,7 +182,7 @@ class WeightsReader:
             present.setdefault(key, name)
             present.setdefault(f"{self._model.base_model_prefix}.{key}", name)
         for group in groups.values():
-            if source := next((present[key] for key in group if key in present), None):
+            if source := next((present[key] for key in group if key in present), ""):
                 for key in group:
                     if key in self._keys and key not in reading.made:
                         reading.ties.setdefault(key, source)

@@ -23,7 +23,7 @@ def adapter_of(stages: list[Any], path: str) -> tuple[dict[str, Any], dict[str, 
         return None
     bare = BareNames(stages)
     state = {bare.of_key(key): value for key, value in state_dict_of(stages, "")[0].items()}
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for stage in stages:
         keys, files = adapters.export(Skeleton(stage).model, path)
         tensors |= {name: state[key] for name, key in keys.items()}

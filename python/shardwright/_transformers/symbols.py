@@ -45,7 +45,7 @@ _FUNCTIONS = frozenset(
 )
 
 
-class Symbol(torch.Tensor):
+class Symbol(torch.Tensor):  # type: ignore[misc]
     """Stands for the stored tensor called `source`, or for output `place` of `operation`."""
 
     source: str | None = None
@@ -69,17 +69,17 @@ class Symbol(torch.Tensor):
             return getattr(args[0], name)(*args[1:], **(kwargs or {}))
         raise Untranslatable(f"it uses {name}(), and rules only rearrange elements", *args)
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         return f"Symbol({list(self.shape)})"
 
     @property
-    def ndim(self) -> int:  # type: ignore[override]
+    def ndim(self) -> int:
         return len(self.shape)
 
     def dim(self) -> int:
         return len(self.shape)
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> int:
@@ -95,10 +95,10 @@ class Symbol(torch.Tensor):
             raise Untranslatable("it changes the dtype on the way", self)
         return self
 
-    def new_zeros(self, *size: Any) -> "Symbol":  # type: ignore[override]
+    def new_zeros(self, *size: Any) -> "Symbol":
         return _apply("zeros", {}, [], [_sizes(size)], self.dtype)[0]
 
-    def reshape(self, *shape: Any) -> "Symbol":  # type: ignore[override]
+    def reshape(self, *shape: Any) -> "Symbol":
         sizes = list(_sizes(shape))
         if -1 in sizes:
             sizes[sizes.index(-1)] = self.numel() // max(-math.prod(sizes), 1)
@@ -111,9 +111,9 @@ class Symbol(torch.Tensor):
             return base
         return _apply("reshape", {"from": list(base.shape), "to": sizes}, [base], [sizes])[0]
 
-    view = reshape  # type: ignore[assignment]
+    view = reshape
 
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "Symbol":  # type: ignore[override]
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "Symbol":
         start, end = self._axis(start_dim), self._axis(end_dim) + 1
         return self.reshape(*self.shape[:start], -1, *self.shape[end:])
 
@@ -124,7 +124,7 @@ class Symbol(torch.Tensor):
         dim = range(self.ndim + 1)[dim]
         return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
 
-    def squeeze(self, dim: int | None = None) -> "Symbol":  # type: ignore[override]
+    def squeeze(self, dim: int | None = None) -> "Symbol":
         if dim is None:
             return self.reshape([size for size in self.shape if size != 1])
         dim, split = self._axis(dim), self.operation
@@ -137,18 +137,18 @@ class Symbol(torch.Tensor):
                 return split.squeezed[self.place]
         return self.reshape(self._replacing(dim))
 
-    def permute(self, *dims: Any) -> "Symbol":  # type: ignore[override]
+    def permute(self, *dims: Any) -> "Symbol":
         order = [self._axis(dim) for dim in _sizes(dims)]
         if order == list(range(self.ndim)):
             return self
         return _apply("permute", {"dims": order}, [self], [[self.shape[d] for d in order]])[0]
 
-    def transpose(self, dim0: int, dim1: int) -> "Symbol":  # type: ignore[override]
+    def transpose(self, dim0: int, dim1: int) -> "Symbol":
         order = list(range(self.ndim))
         order[dim0], order[dim1] = order[dim1], order[dim0]
         return self.permute(order)
 
-    def narrow(self, dim: int, start: int, length: int) -> "Symbol":  # type: ignore[override]
+    def narrow(self, dim: int, start: int, length: int) -> "Symbol":
         dim = self._axis(dim)
         if start == 0 and length == self.shape[dim]:
             return self
@@ -170,7 +170,7 @@ class Symbol(torch.Tensor):
     def chunk(self, chunks: int, dim: int = 0) -> Any:
         return self.split(-(-self.shape[dim] // chunks), dim)
 
-    def unbind(self, dim: int = 0) -> Any:  # type: ignore[override]
+    def unbind(self, dim: int = 0) -> Any:
         dim = self._axis(dim)
         shapes = [self._replacing(dim)] * self.shape[dim]
         return tuple(_apply("unstack", {"dim": dim}, [self], shapes))
@@ -207,7 +207,7 @@ class Symbol(torch.Tensor):
 
 
 def symbol_for(source: str | None, shape: Sequence[int], dtype: Any) -> Symbol:
-    symbol = _NOTHING.as_subclass(Symbol)
+    symbol: Symbol = _NOTHING.as_subclass(Symbol)
     symbol.source, symbol.shape, symbol.dtype = source, torch.Size(shape), dtype
     return symbol
 
