@@ -106,7 +106,7 @@ def test_a_real_difference_is_still_refused(tmp_path, mixtral):
         sw.load(on_meta(model), folder, {"rules": [{"drop": "*.layers.1.*.experts.2.*"}]})
     snapshot = {"model": model, "optimizer": {"state": {0: torch.ones(1)}}}
     sw.save(snapshot, tmp_path / "snapshot")
-    with pytest.raises(sw.MismatchError, match="select: model"):
+    with pytest.raises(sw.MismatchError, match='"select": "model"'):
         sw.load(model, tmp_path / "snapshot")
     # Without its prefix, a further layer must not pass for another task's head.
     model.model.save_pretrained(tmp_path)

@@ -1,6 +1,7 @@
 """`shardwright policy FOLDER`, which prints a load's implied rules for use without Python."""
 
 import argparse
+import contextlib
 import os
 import sys
 
@@ -59,8 +60,11 @@ def main(arguments: list[str]) -> int:
     )
     given = parser.parse_args(arguments)
     try:
-        sys.stdout.write(policy_text(os.path.expanduser(given.folder), given.class_name))
+        # Some libraries that Transformers imports log to the standard output.
+        with contextlib.redirect_stdout(sys.stderr):
+            text = policy_text(os.path.expanduser(given.folder), given.class_name)
     except Error as error:
         print(f"shardwright: error: {error}", file=sys.stderr)
         return 2
+    sys.stdout.write(text)
     return 0
