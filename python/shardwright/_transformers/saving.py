@@ -12,7 +12,7 @@ from .._models.wrappers import BareNames
 from . import adapters, library
 from .listing import Listed, is_block_scale, read_listing
 from .rules import ORIGIN, Patterns, as_yaml, rules_of
-from .skeleton import Skeleton, unwrapped
+from .skeleton import Skeleton, tensors_of, unwrapped
 from .steps import Step, Steps
 from .symbols import Symbol, Untranslatable, symbol_for
 
@@ -39,6 +39,7 @@ def policy_for(model: Any, path: str, rows: Any) -> _core.Policy:
     """`rows` lists the union of the ranks' states, of which `model` may be only one stage."""
     listing = read_listing(rows)
     skeleton = Skeleton(model).model
+    _refuse_parted(skeleton, listing, path)
     dropped = _left_out(skeleton, listing)
     state = {
         name: symbol_for(name, listed.shape, getattr(torch, listed.dtype, None))
@@ -62,6 +63,15 @@ def policy_for(model: Any, path: str, rows: Any) -> _core.Policy:
             f"{error}. With whole_snapshot=True, the tensors are written as they are in memory"
         ) from error
     return _core.Policy.parse(text, ORIGIN)
+
+
+def _refuse_parted(model: Any, listing: dict[str, Listed], path: str) -> None:
+    """A tensor subclass, such as a quantised weight, is saved as its parts, under its own name."""
+    if parents := {name.rpartition(".")[0] for name in listing} & tensors_of(model).keys():
+        raise UsageError(
+            f"{path}: {min(parents)!r} is a tensor subclass, whose parts from_pretrained() would "
+            "not find. Use save_pretrained(), or choose another format, which holds it as it is"
+        )
 
 
 def _left_out(model: Any, listing: dict[str, Listed]) -> set[str]:

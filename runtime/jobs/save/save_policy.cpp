@@ -36,8 +36,9 @@ class OwnBoxes final : public Entry {
 // piece starts at byte `start`.
 std::optional<Chunk> chunk_of(const Piece& piece, std::int64_t start, const Shape& shape,
                               const Strides& strides) {
-  Chunk chunk{{{}, Shape(shape.size(), 1)},
-              {.source = piece.source, .offset = piece.offset, .strides = Strides(shape.size())}};
+  Chunk chunk{
+      Box{Shape(), Shape(shape.size(), 1)},
+      StoredView{.source = piece.source, .offset = piece.offset, .strides = Strides(shape.size())}};
   for (std::size_t d = 0; d < shape.size(); ++d)
     chunk.box.offset.push_back(start / strides[d] % shape[d]);
   for (const Axis& axis : piece.axes) {
