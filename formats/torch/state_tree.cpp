@@ -9,6 +9,7 @@
 #include "formats/common/malformed.h"
 #include "formats/common/ranks/rank_part.h"
 #include "formats/torch/pickled_modules.h"
+#include "formats/torch/pickled_subclasses.h"
 #include "formats/torch/shard_record.h"
 #include "shard/dtype_traits.h"
 #include "shard/entry.h"
@@ -50,7 +51,10 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
   };
 
   std::optional<Value> interpret(Ref ref, int depth) override {
-    if (EntryPtr entry = entry_of(ref, Role::plain)) return StoredTensor(std::move(entry));
+    if (EntryPtr entry = entry_of(ref, Role::plain)) {
+      if (auto parts = subclass_parts(ref, *entry, depth)) return *std::move(parts);
+      return StoredTensor(std::move(entry));
+    }
     if (const auto fields = module_fields(ref)) {
       Dict state;
       state.set_kind(Dict::Kind::ordered);
@@ -60,6 +64,20 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
     }
     if (graph.type_of(ref) == Global{"collections", "defaultdict"}) return default_dict(ref, depth);
     return std::nullopt;
+  }
+
+  // For a subclass that has no elements of its own, and is not a sharded tensor.
+  std::optional<Dict> subclass_parts(Ref ref, const Entry& entry, int depth) {
+    const Ref args = graph.parts(ref).args;
+    const Ref attributes = graph.item(args, 3);
+    if (graph.kind(attributes) != Kind::dict ||
+        graph.global(graph.item(args, 0)).name != "_rebuild_wrapper_subclass" ||
+        dynamic_cast<const RankPart*>(&entry) != nullptr || entry.defect().empty()) {
+      return std::nullopt;
+    }
+    const Value converted = convert(attributes, depth);
+    if (!converted.is<Dict>()) return std::nullopt;
+    return as_parts(graph.global(graph.item(args, 1)), entry, converted.as<Dict>());
   }
 
   // One that holds tensors gives them the names that a plain dict would.
@@ -81,7 +99,8 @@ class StateTreeBuilder final : public pickle::TreeBuilder {
     if (role != Role::plain) tensor->role = role;
     auto shards = parse_shards(graph, ref, tensor->shape, shard_budget_);
     if (shards) return by_node_[ref] = make_part(*tensor, *std::move(shards));
-    const bool is_marked = tensor->unreadable.empty() && has_tensor_attributes(ref);
+    const bool is_marked =
+        tensor->unreadable.empty() && !tensor->is_unwrapped && has_tensor_attributes(ref);
     return by_node_[ref] = is_marked ? mark_as_attributed(make(*tensor)) : make(*tensor);
   }
 

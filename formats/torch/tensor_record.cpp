@@ -19,6 +19,8 @@ using pickle::Ref;
 
 // A parameter around a subclass around a device copy is as deep as real tensors go.
 constexpr int kMaxWrappers = 8;
+// A subclass's attributes may lead anywhere in the graph, also in circles.
+constexpr int kMostSettings = 256;
 
 struct StorageClass {
   std::string_view name;
@@ -153,6 +155,59 @@ class TensorParser {
     return tensor;
   }
 
+  // Whether a value is made of flags, texts, dtypes and the like. A number may be a scale.
+  bool is_setting(Ref ref, int& steps_left) const {
+    if (--steps_left < 0) return false;
+    const auto all_are = [&](std::span<const Ref> refs) {
+      return std::ranges::all_of(refs, [&](Ref one) { return is_setting(one, steps_left); });
+    };
+    switch (graph_.kind(ref)) {
+      case Kind::absent:
+      case Kind::none:
+      case Kind::boolean:
+      case Kind::text:
+      case Kind::global:
+        return true;
+      case Kind::tuple:
+      case Kind::list:
+      case Kind::dict:
+        return all_are(graph_.items(ref));
+      case Kind::call:
+      case Kind::instance: {
+        const pickle::Parts parts = graph_.parts(ref);
+        return all_are(
+            std::array{parts.args, parts.state, parts.kwargs, parts.items, parts.entries});
+      }
+      default:
+        return false;
+    }
+  }
+
+  // The elements of a subclass that has one tensor of its own dtype and shape among `attributes`,
+  // and otherwise only settings, as a weight in float8 training has.
+  std::optional<TensorRecord> unwrap(const TensorRecord& wrapper, Ref attributes, int depth) const {
+    if (graph_.kind(attributes) != Kind::dict) return std::nullopt;
+    const std::span<const Ref> items = graph_.items(attributes);
+    Ref only = pickle::kAbsent;
+    int steps_left = kMostSettings;
+    for (std::size_t i = 1; i < items.size(); i += 2) {
+      if (only == pickle::kAbsent && graph_.type_of(items[i]).name.starts_with("_rebuild_")) {
+        only = items[i];
+      } else if (!is_setting(items[i], steps_left)) {
+        return std::nullopt;
+      }
+    }
+    auto elements = parse(only, depth + 1);
+    if (!elements || !elements->unreadable.empty() || elements->cast ||
+        elements->dtype != wrapper.dtype || elements->shape != wrapper.shape) {
+      return std::nullopt;
+    }
+    const bool is_parameter = graph_.find(attributes, "_is_param") == pickle::kTrue;
+    elements->role = is_parameter ? Role::parameter : Role::plain;
+    elements->is_unwrapped = true;
+    return elements;
+  }
+
   std::optional<TensorRecord> construct(const pickle::Parts& call, int depth) const {
     const Global type = graph_.global(call.callable);
     if (!type.module.starts_with("torch.")) return std::nullopt;
@@ -168,6 +223,9 @@ class TensorParser {
         return TensorRecord{.unreadable = "a nested tensor"};
       auto tensor = construct({arg(0), arg(2)}, depth + 1);
       if (!tensor) fail<Malformed>("corrupt: a tensor subclass holds no tensor");
+      if (graph_.global(arg(0)).name == "_rebuild_wrapper_subclass") {
+        if (auto elements = unwrap(*tensor, arg(3), depth)) return elements;
+      }
       return tensor;
     }
     // Before PyTorch 0.4.1 the state is (requires_grad, volatile, hooks), or five items led by

@@ -50,6 +50,8 @@ struct TensorRecord {
   ElementOps ops;
   /// The dtype it had on an accelerator that PyTorch saves through a copy.
   std::optional<DType> cast;
+  /// Whether it was found inside a subclass that holds nothing but these elements.
+  bool is_unwrapped = false;
 };
 
 /// The tensors and storages that the tar form's pickle refers to by number.

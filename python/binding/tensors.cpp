@@ -1,8 +1,10 @@
 // Handles to memory that Python owns, and keeps alive for as long as a call uses them.
 #include <shardwright/cuda.h>
 
-#include "python/binding/wire.h"
+#include "python/binding/call.h"
 #include "runtime/device/gpu.h"
+#include "runtime/state/target/optimizer_hints.h"
+#include "runtime/state/target/subclass_fit.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 
@@ -110,6 +112,20 @@ void mark_as_buffer(const Handle& handle) {
   handle.value.as<ShardedTensor>().set_role(Role::buffer);
 }
 
+// Python keeps `make` alive for the load.
+class PythonSubclassMaker final : public SubclassMaker {
+ public:
+  explicit PythonSubclassMaker(nb::handle make) : make_(make) {}
+  Value make(std::size_t position, const std::string& key, const std::string& saved) override {
+    Value made;
+    with_python([&] { made = from_wire(make_(position, key, saved)); });
+    return made;
+  }
+
+ private:
+  nb::handle make_;
+};
+
 }  // namespace
 
 void bind_tensors(nb::module_& module) {
@@ -129,6 +145,11 @@ void bind_tensors(nb::module_& module) {
   module.def("whole_tensor", whole_tensor);
   module.def("sharded_tensor", sharded_tensor);
   module.def("one_shard", one_shard);
+  module.def("subclass_maker",
+             [](nb::handle make) { return Handle{std::make_shared<PythonSubclassMaker>(make)}; });
+  module.def("subclass_misfit", find_subclass_misfit);
+  module.attr("SUBCLASS_MAKER") = attribute::kSubclassMaker;
+  module.attr("HELD_ELSEWHERE") = attribute::kHeldElsewhere;
 }
 
 }  // namespace shardwright::python

@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._errors import UsageError
 from ._optional import is_instance
@@ -67,8 +67,23 @@ def grad_mode_setter() -> Any:
     return _torch()._C._set_grad_enabled
 
 
-def make_tensor_without_memory(kind: type, shape: Any, dtype: Any) -> Any:
-    return _torch().Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+def make_tensor_without_memory(
+    kind: type, shape: Any, dtype: Any, device: Any = "cpu", strides: Any = None
+) -> Any:
+    make = _torch().Tensor._make_wrapper_subclass
+    return make(kind, shape, strides=strides, dtype=dtype, device=device)
+
+
+def no_torch_function() -> Any:
+    """The __torch_function__ of a subclass that has only a __torch_dispatch__."""
+    return _torch()._C._disabled_torch_function_impl
+
+
+def without_compiler() -> Any:
+    """A context in which torch.compile() compiles nothing. 2.6 made that public."""
+    if _is_before(2, 6):
+        return importlib.import_module("torch._dynamo").config.patch(disable=True)
+    return _torch().compiler.set_stance("force_eager")
 
 
 def has_storage(tensor: Any) -> bool:
@@ -244,6 +259,94 @@ def renew_flat_weights(recurrent: Any) -> None:
     recurrent._init_flat_weights()
 
 
+# FSDP1
+
+FLAT_PARAMETER = "_flat_param"
+_FSDP1 = "torch.distributed.fsdp"
+
+
+class FlatMember(NamedTuple):
+    """An original parameter within a flat one."""
+
+    # Each module that has it, with its name there.
+    places: list[tuple[Any, str]]
+    shape: Sequence[int]
+    strides: Sequence[int] | None  # None if it is flattened in row-major order.
+    # Where this rank's elements start in it, and where they lie in this rank's flat shard.
+    start: int
+    stretch: range
+    original: Any  # None without use_orig_params.
+
+
+class FlatUnit(NamedTuple):
+    flat: Any
+    local: Any  # This rank's shard of it, in full precision.
+    is_sharded: bool
+    members: list[FlatMember]
+
+
+def has_fsdp1() -> bool:
+    return _FSDP1 in sys.modules
+
+
+def is_fsdp1(module: Any) -> bool:
+    return is_instance(module, _FSDP1, "FullyShardedDataParallel")
+
+
+def why_fsdp1_is_opaque(wrapper: Any) -> str | None:
+    """Why the model inside this wrapper does not tell all of its state, or None if it does."""
+    advice = "; pass what PyTorch's get_state_dict() gives"
+    if wrapper.training_state.name == "SUMMON_FULL_PARAMS":
+        return "is within summon_full_params(); leave that first"
+    kinds = ("_state_dict_pre_hooks", "_state_dict_hooks", PRE_HOOKS, POST_HOOKS)
+    hooks = [hook for kind in kinds for hook in vars(wrapper)[kind].values()]
+    code = [*hooks, wrapper.state_dict, wrapper.load_state_dict]
+    homes = (_FSDP1, _torch().nn.Module.__module__)
+    if not all((getattr(one, "__module__", None) or "").startswith(homes) for one in code):
+        return "has state dict hooks or methods of its own; put them on the module inside it"
+    if wrapper._handle and any(
+        one is not None for one in wrapper._handle.flat_param._param_extensions
+    ):
+        return "lies on top of tensor parallelism" + advice
+    return None
+
+
+def fsdp1_unit(wrapper: Any, is_target: bool) -> FlatUnit | None:
+    """None if it has no parameters of its own. A target drops what it has gathered."""
+    if not (handle := wrapper._handle):
+        return None
+    flat = handle.flat_param
+    has_run = hasattr(flat, "_local_shard")
+    # After a forward pass alone, a unit may keep its gathered weights and use them for the next.
+    if is_target and has_run:
+        handle.reshard(handle.uses_sharded_strategy)
+        handle.post_reshard()
+        handle._prefetched = False
+    local = (flat._local_shard if has_run else flat).detach()
+    count = len(flat._param_infos)
+    originals = flat._params or [None] * count
+    # FSDP notices only in the next forward pass that a parameter was given other memory.
+    memory = local.untyped_storage().data_ptr()
+    is_at_rest = flat.data_ptr() == local.data_ptr() and not handle._skipped_use_sharded_views
+    held = [one for one in originals if one is not None and one.numel() > 0]
+    if is_at_rest and any(one.untyped_storage().data_ptr() != memory for one in held):
+        handle._writeback_orig_params()
+        handle._use_sharded_views()
+    is_row_major = getattr(flat, "_contiguities", [True] * count)
+    members = []
+    for i, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        places = [(info.module, info.param_name)] + [
+            (tied.module, tied.param_name)
+            for tied in flat._shared_param_infos
+            if tied.prim_module is info.module and tied.prim_param_name == info.param_name
+        ]
+        at, start = shard.offset_in_shard or 0, shard.intra_param_start_idx or 0
+        stretch = range(at, at + (shard.numel_in_shard or 0))
+        strides = None if is_row_major[i] else flat._strides[i]
+        members.append(FlatMember(places, flat._shapes[i], strides, start, stretch, originals[i]))
+    return FlatUnit(flat, local, handle.uses_sharded_strategy, members)
+
+
 # Optimizers and schedulers
 
 # The key and attribute under which a scheduler holds others.
@@ -257,6 +360,16 @@ def load_hooks_of(optimizer: Any) -> dict[int, Any] | None:
 
 def is_flattened_by_fsdp1(parameter: Any) -> bool:
     return hasattr(parameter, "_fsdp_flattened")
+
+
+def overlaps_with_ddp(zero: Any) -> bool:
+    """Whether a ZeroRedundancyOptimizer learns only in training which parameters it owns."""
+    return bool(zero._overlap_with_ddp)
+
+
+def forget_consolidated_state(zero: Any) -> None:
+    """Else its state_dict() would go on giving what was gathered before a load."""
+    zero._all_state_dicts = []
 
 
 def last_rates(scheduler: Any) -> Sequence[Any]:

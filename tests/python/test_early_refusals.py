@@ -18,7 +18,7 @@ from test_statefuls import Keeper
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("size", [4, 100_000])
 def test_a_tensor_subclass_in_dcp(tmp_path, size):
-    """Float8 training wraps its weights in such a subclass, which DCP pickles as it is."""
+    """Quantised weights are such a subclass of several tensors, which DCP pickles as it is."""
     plain = {f"w{i}": torch.ones(i + 1) for i in range(40)}
     wrapped = TwoTensor(torch.ones(size), torch.ones(size))
     dcp.save(plain | {"wrapped": wrapped}, checkpoint_id=tmp_path)

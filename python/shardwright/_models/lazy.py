@@ -30,12 +30,14 @@ class Source:
     """A tensor that a module has been given under `key`.
 
     It is `stored` in the checkpoint, from where `loader` can read it, or it is a `tensor` already.
+    Or it is a subclass, of which the checkpoint has the `parts`.
     """
 
     key: str
     stored: _core.Handle | None
     loader: Any
     tensor: Any = None
+    parts: dict[str, Any] | None = None
     # Ids of the tensors that the engine has been asked to fill from it.
     awaited_by: set[int] = field(default_factory=set)
 

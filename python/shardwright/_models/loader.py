@@ -26,18 +26,23 @@ from .. import _torch_internals as internals
 from .._collector import collector_resumed
 from .._errors import MismatchError, UsageError
 from .._tensors.pytorch import dtype_named
-from .._tensors.table import BUFFER, PLAIN, Tensors
+from .._tensors.subclasses import has_parts
+from .._tensors.table import BUFFER, PLAIN, SUBCLASS, Parts, Tensors
 from .._values.decoder import Decoder
 from .._values.foreign import Builder, require_no_record
 from .._values.trees import is_extra_state, join
+from .fsdp1 import Unflattened
 from .lazy import Lazy, Source, Watch, memory_of
 from .meta import Materialised, run_fsdp_hooks
 from .pacing import Pacer
+from .parted import gather_parts, leaves_of, require_no_subclass, saved_shape
 from .plain import are_plain
 from .state_dicts import Outcome, accepts, load_through_wrappers
 
 # By the id of a tensor, each model of the target that has it, and its key there.
 TiedNames = dict[int, list[tuple[str, str]]]
+# What stands for the text of a subclass on a side that has none.
+_PLAIN = "a plain tensor"
 
 
 class ModuleLoader:
@@ -47,7 +52,8 @@ class ModuleLoader:
         self, name: str, stages: list[Any], tensors: Tensors, builder: Builder, tied: TiedNames
     ) -> None:
         self.name = name
-        self._stages = stages
+        self._unflattened = Unflattened(stages, name, is_target=True)
+        self._stages = self._unflattened.stages
         self._tensors = tensors
         self._builder = builder
         self._tied = tied
@@ -62,29 +68,42 @@ class ModuleLoader:
         self._calls: list[tuple[str, Outcome]] = []
         self._requested: set[str] = set()
         self._was_plain = False
-        modules = [pair for s in stages for pair in s.named_modules(remove_duplicate=False)]
-        self._paths = list(dict.fromkeys(path for path, _ in modules))
-        for path, module in modules:
-            for key, tensor, _ in _saved_tensors(module):
-                tied.setdefault(id(tensor), []).append((name, join(path, key)))
+        # The subclasses that do not fit what was saved.
+        self._misfits: list[str] = []
+        with self._unflattened.applied():
+            modules = self._modules()
+            self._paths = list(dict.fromkeys(path for path, _ in modules))
+            for path, module in modules:
+                for key, tensor, _ in _saved_tensors(module):
+                    tied.setdefault(id(tensor), []).append((name, join(path, key)))
+
+    def _modules(self) -> list[tuple[str, Any]]:
+        return [pair for s in self._stages for pair in s.named_modules(remove_duplicate=False)]
 
     def handle(self, keys_by_stage: list[list[str]], device: Any) -> _core.Handle:
         """Gives meta tensors memory on `device`, and returns the model's wire in the target."""
         self._keys = keys_by_stage
-        for stage in self._stages:
-            self.materialised.add(stage, device, self.name)
+        with self._unflattened.applied():
+            for stage in self._stages:
+                self.materialised.add(stage, device, self.name)
         keys = list(dict.fromkeys(key for keys in keys_by_stage for key in keys))
         return _core.hosted_module(keys, self._paths, self)
 
     def __call__(self, load: _core.HostedLoad) -> None:
         # Starts afresh, since resume() calls again if a step turns out to be damaged.
         self._load, self._watch, self._absent, self._requested = load, Watch(), {}, set()
+        self._misfits = []
         try:
-            saved = dict(load.state()[2])
-            self._was_plain = self._request_plainly(saved)
-            outcome = Outcome() if self._was_plain else self._load_stages(saved)
-            self._read_what_hooks_kept()
-            self._report(outcome)
+            saved, gathered = gather_parts(dict(load.state()[2]))
+            with self._unflattened.applied():
+                self._was_plain = self._request_plainly(saved)
+                outcome = Outcome() if self._was_plain else self._load_stages(saved)
+                self._read_what_hooks_kept()
+                unexpected = outcome.unexpected_keys
+                outcome.unexpected_keys = [
+                    k for top in unexpected for k in gathered.get(top, [top])
+                ]
+                self._report(outcome)
         finally:
             self._load, self._sources = None, []
 
@@ -104,7 +123,7 @@ class ModuleLoader:
 
     def _request_plainly(self, saved: dict[str, Any]) -> bool:
         """Requests every tensor, if the model is plain and `saved` fits it exactly. Else none."""
-        modules = [pair for s in self._stages for pair in s.named_modules(remove_duplicate=False)]
+        modules = self._modules()
         if not are_plain([module for _, module in modules]):
             return False
         own = [
@@ -151,11 +170,14 @@ class ModuleLoader:
 
     def _decode(self, key: str, wire: Any) -> Any:
         """Extra state is read at once, since any code may use it. Other tensors become lazy."""
+        if isinstance(wire, dict):
+            return Lazy(Source(key, None, self, parts=wire), saved_shape(wire), torch.float32)
         if is_extra_state(key):
             decoder = Decoder(self._builder, partial(self._read_stored, key))
             value = decoder.decode(wire, self._full(key))
             if not self._keeps(key):
                 require_no_record(value, self._full(key))
+                require_no_subclass(wire, self._full(key))
             return value
         if isinstance(wire, _core.Handle):
             return self._lazy(key, wire)
@@ -180,6 +202,8 @@ class ModuleLoader:
         return len(names) > 1 and any(keeps(join(m, key)) and not keeps(m) for m, key in names)
 
     def _catch_up(self) -> None:
+        if self._misfits:  # The load is bound to fail, so the target is left alone.
+            return
         self._watch.expect_nothing()
         with internals.without_overrides():
             self._load.catch_up()
@@ -189,6 +213,11 @@ class ModuleLoader:
         return Lazy(source, stored.shape, dtype_named(stored.dtype))
 
     def read(self, source: Source) -> Any:
+        if source.parts is not None:
+            raise MismatchError(
+                f"{self._full(source.key)!r} was saved as {source.parts[SUBCLASS]}, and a module's "
+                "own code computes on it; it can only be moved to a tensor of that class"
+            )
         if self._load is None:
             raise UsageError(f"{self._full(source.key)!r} was not read, since its load failed")
         return self._read_stored(source.key, source.stored)
@@ -259,6 +288,9 @@ class ModuleLoader:
     def request(self, key: str, target: Any, given: Any, role: int | None = None) -> Any:
         """Has `target` filled from `given`. Returns a stand-in, whose copy into it does nothing."""
         source = given.source if isinstance(given, Lazy) else Source(key, None, self, given)
+        parts = self._tensors.describe_parts(target, self._full(key), role)
+        if parts is not None or source.parts is not None or has_parts(source.tensor):
+            return self._request_parts(key, target, parts, source)
         if target.dim() == 0 and given.shape == (1,):  # PyTorch 0.3 had no scalars.
             source = Source(source.key, None, self, source.read()[0])
         source.awaited_by.add(id(target))
@@ -279,6 +311,43 @@ class ModuleLoader:
             return given
         return Lazy(source, target.shape, given.dtype)
 
+    def _request_parts(self, key: str, target: Any, parts: Parts | None, source: Source) -> Any:
+        """request(), where one side or both are subclasses that are stored as their parts."""
+        is_kept = self._keeps(key) or self._keeps_a_tie(target)
+        if source.tensor is not None and not is_kept:
+            return source.tensor  # A hook has computed it, so the class's own copy_() decides.
+        source.awaited_by.add(id(target))
+        stand_in = Lazy(source, target.shape, target.dtype)
+        if is_kept:
+            self._request_nothing(key, target)
+            return stand_in
+        self._watch.expect(target, None)
+        own = dict(leaves_of(parts)) if parts else {SUBCLASS: _PLAIN}
+        saved = source.parts or {SUBCLASS: _PLAIN}
+        for part, text in reversed(own.items()):
+            if not isinstance(text, str) or (
+                parts and source.parts and self._keeps(f"{key}.{part}")
+            ):
+                continue
+            if misfit := _core.subclass_misfit(self._full(key), text, str(saved.get(part))):
+                self._misfits.append(misfit)
+                return stand_in
+        for part, handle in own.items():
+            if not isinstance(handle, str):
+                request = self._load.request(f"{key}.{part}", handle, "", saved.get(part))
+                self._watch.expect(target, request.load_now)
+        return stand_in
+
+    def _request_nothing(self, key: str, target: Any) -> None:
+        """For a tensor that is kept or missing."""
+        name = self._full(key)
+        if (parts := self._tensors.describe_parts(target, name)) is None:
+            self._load.request(key, self._tensors.describe(target, name), "", None)
+            return
+        for part, handle in leaves_of(parts):
+            if not isinstance(handle, str):
+                self._load.request(f"{key}.{part}", handle, "", None)
+
     def _read_what_hooks_kept(self) -> None:
         """Reads the lazy tensors that are still referred to, since they will outlive the load."""
         if any(source() is not None for source in self._sources):
@@ -292,14 +361,12 @@ class ModuleLoader:
         missing = []
         for key in dict.fromkeys(outcome.missing_keys):
             if key in self._absent:
-                target = self._tensors.describe(self._absent[key], self._full(key))
-                self._load.request(key, target, "", None)
+                self._request_nothing(key, self._absent[key])
             elif not self._keeps(key):
                 missing.append(key)
         complaint = self.materialised.complaint(self._watch.written, self._stages)
-        self._load.report(
-            missing, outcome.unexpected_keys, [*outcome.errors, *filter(None, [complaint])]
-        )
+        errors = [*outcome.errors, *self._misfits, *filter(None, [complaint])]
+        self._load.report(missing, outcome.unexpected_keys, errors)
 
 
 @contextmanager
@@ -316,7 +383,9 @@ def _copying_in_place() -> Iterator[None]:
 def _fits(key: str, wire: Any, target: Any) -> bool:
     """Whether PyTorch's loader would copy what the checkpoint has into `target` as it is."""
     is_tensor = isinstance(wire, _core.Handle) and not is_extra_state(key)
-    return is_tensor and not torch.nn.parameter.is_lazy(target) and wire.shape == target.shape
+    if not is_tensor or torch.nn.parameter.is_lazy(target):
+        return False
+    return bool(wire.shape == target.shape) and not has_parts(target)
 
 
 def _saved_tensors(module: Any) -> Iterator[tuple[str, Any, int | None]]:

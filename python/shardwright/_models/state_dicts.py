@@ -10,6 +10,7 @@ import torch
 
 from .. import _torch_internals as internals
 from .._errors import UsageError
+from .fsdp1 import Unflattened
 from .pacing import Pacer
 from .wrappers import wrapped_child
 
@@ -35,14 +36,21 @@ def accepts(method: Any, keyword: str) -> bool:
 
 def state_dict_of(stages: list[Any], name: str) -> tuple[Any, list[list[str]]]:
     """The stages' state dicts as one, and the keys of each."""
+    plain = Unflattened(stages, name, is_target=False)
+    with plain.applied():
+        return plain_state_dict_of(plain.stages, name)
+
+
+def plain_state_dict_of(stages: list[Any], name: str) -> tuple[Any, list[list[str]]]:
+    """The same, for stages without FSDP1."""
     whole: Any = OrderedDict()
     internals.set_metadata(whole, metadata := OrderedDict[str, Any]())
     keys = []
     for stage in stages:
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in stage.modules()):
             raise UsageError(
-                f"{name!r}: FSDP1 modules are not supported; use fully_shard, or pass what "
-                "torch.distributed.checkpoint.state_dict.get_state_dict() gives"
+                f"{name!r} has a FullyShardedDataParallel that is not PyTorch's, which is not "
+                "supported; pass its gathered state dict"
             )
         # The objects themselves show what is tied, and what is a parameter.
         how = {"keep_vars": True} if accepts(stage.state_dict, "keep_vars") else {}

@@ -1,18 +1,21 @@
 """An optimizer's state by parameter name, where PyTorch has it by position."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import _core
 from .. import _torch_internals as internals
-from .._errors import MismatchError, UsageError
+from .._errors import MismatchError, Unsupported, UsageError
 from .._models.live import parameter_namings
+from .._models.parted import wire_of_parts
 from .._reports import logger
-from .._tensors.pytorch import empty_like
-from .._values.trees import leaves
-from .recognition import innermost, is_optimizer_state, parameters_of
+from .._tensors.pytorch import empty_like, plain_stand_in
+from .._values.trees import join, leaves
+from .partitioned import as_ordinary
+from .recognition import innermost, is_optimizer_state
+from .subclass_state import SubclassState
 
 # By the id of a parameter, its name in each model that has it. The model "" is the whole state.
 Owners = dict[int, dict[str, str]]
@@ -30,17 +33,15 @@ _REQUIRED_STATE = {
 class NamedOptimizer:
     """Has an optimizer's `state` dict with names for keys, and installs one of that form."""
 
-    def __init__(self, optimizer: Any, name: str, owners: Owners) -> None:
-        self._optimizer = optimizer
+    def __init__(
+        self, optimizer: Any, name: str, owners: Owners, flattened: dict[int, Any]
+    ) -> None:
+        """`flattened` is what the state's models know of FSDP1, as in Unflattened."""
+        self._ordinary = as_ordinary(optimizer, name, flattened, owners)
+        self._optimizer = self._ordinary.optimizer
         self._name = name
-        self._parameters = parameters_of(optimizer)
-        is_flat = any(map(internals.is_flattened_by_fsdp1, self._parameters))
-        if is_flat or type(optimizer).__name__ == "ZeroRedundancyOptimizer":
-            raise UsageError(
-                f"{name!r}: the optimizers of FSDP1 and ZeroRedundancyOptimizer are not supported; "
-                "pass the state dict that PyTorch consolidates for them"
-            )
-        self.state = optimizer.state_dict()
+        self._parameters = self._ordinary.parameters
+        self.state = self._ordinary.state_dict()
         groups = self.state["param_groups"] if is_optimizer_state(self.state) else ()
         self._keys = [key for group in groups for key in group.get("params", ())]
         if len(set(self._keys)) != len(self._parameters):
@@ -50,13 +51,17 @@ class NamedOptimizer:
         self._model = found[0] if found else None
         self._names: list[Any] = found[1] if found else self._keys
         self.state = _with_keys(self.state, self._keys, self._names, name)
+        by_name = dict(zip(self._names, self._parameters, strict=False))
+        self._subclasses = SubclassState(innermost(self._optimizer), by_name)
+        if self._parameters:
+            self.state = self.state | {"state": self._subclasses.even_out(self.state["state"])}
         # The parameters whose state the checkpoint must have, since their own has no data.
         self._needing_state: list[Any] = []
 
-    def prepare_for_load(self, describe: Callable[[Any, str], Any]) -> list[tuple[str, Any]]:
+    def prepare_for_load(self, tensors: Any) -> list[tuple[str, Any]]:
         """Readies `state` to be a target. Returns its attributes, which say how to load it.
 
-        `describe` gives the handle of a parameter, like which the engine makes any missing state.
+        `tensors` gives the handle of a parameter, like which the engine makes any missing state.
         """
         worker = innermost(self._optimizer)
         attributes: list[tuple[str, Any]] = []
@@ -66,13 +71,21 @@ class NamedOptimizer:
             return attributes
         # A lazy parameter has no shape until its module is loaded.
         is_lazy = torch.nn.parameter.is_lazy
-        handles = [None if is_lazy(p) else describe(p, self._name) for p in self._parameters]
+        try:
+            models = [p if is_lazy(p) else plain_stand_in(p) for p in self._parameters]
+        except Unsupported as reason:
+            raise UsageError(f"a parameter of {self._name!r} {reason}") from None
+        handles = [None if is_lazy(p) else tensors.describe(p, self._name) for p in models]
         if self.state["state"]:
             self._replace_meta_state(worker)
         is_known = type(worker).__module__.startswith("torch.optim.")
         required = _REQUIRED_STATE.get(type(worker).__name__, []) if is_known else []
         attributes.append((_core.PARAMETERS, ("list", handles)))
         attributes.append((_core.REQUIRED_STATE, ("list", required)))
+        attributes.append((_core.HELD_ELSEWHERE, ("list", self._ordinary.elsewhere)))
+        # The engine does not keep this alive.
+        self._maker = partial(_make_subclass, self._subclasses, tensors, self._name, self._names)
+        attributes.append((_core.SUBCLASS_MAKER, _core.subclass_maker(self._maker)))
         # Parameters that neither the state's modules nor the optimizer name may have other modules.
         namings = []
         if self._model is not None:
@@ -109,7 +122,12 @@ class NamedOptimizer:
                 f"{self._name!r} has its state for {lacking[0]!r} on the meta device, and none was "
                 "loaded in its place; make the optimizer after the model has been loaded"
             )
-        state = _with_keys(state, self._names, self._keys, self._name)
+        if self._parameters:
+            state = state | {"state": self._subclasses.restore(state["state"])}
+        self._load(self._ordinary.own_form(_with_keys(state, self._names, self._keys, self._name)))
+        self._ordinary.finish()
+
+    def _load(self, state: dict[str, Any]) -> None:
         worker = innermost(self._optimizer)
         if internals.load_hooks_of(worker) is None:
             self._optimizer.load_state_dict(state)
@@ -147,11 +165,30 @@ class NamedOptimizer:
         return state | {"state": placed}
 
 
+def _make_subclass(
+    subclasses: SubclassState,
+    tensors: Any,
+    optimizer: str,
+    keys: list[Any],
+    position: int,
+    part: str,
+    saved_text: str,
+) -> Any:
+    """Called by the engine, with the last three arguments, as its SubclassMaker."""
+    name = join(optimizer, f"state.{keys[position]}.{part}")
+    try:
+        made = subclasses.make(keys[position], part, saved_text)
+    except Unsupported as reason:
+        raise UsageError(f"{name!r} {reason}") from None
+    return made if isinstance(made, str) else wire_of_parts(tensors.describe_each(made, name))
+
+
 def _new_adagrad_state(optimizer: Any, parameter: Any) -> dict[str, Any]:
     """What Adagrad's constructor would have made, had the parameter had memory then."""
     start = optimizer.defaults["initial_accumulator_value"]
     dtype = optimizer.state[parameter]["step"].dtype
-    total = empty_like(parameter).fill_(complex(start, start) if parameter.is_complex() else start)
+    total = empty_like(plain_stand_in(parameter))
+    total.fill_(complex(start, start) if parameter.is_complex() else start)
     return {"step": torch.zeros((), dtype=dtype, device="cpu"), "sum": total}
 
 

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch_internals as internals
 from .._models.lazy import memory_of
 from .._tensors.pytorch import local_tensors
+from .._tensors.subclasses import is_wrapper
 
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
@@ -33,9 +34,10 @@ class CopyOnWrite(TorchFunctionMode):  # type: ignore[misc]
     def lend(self, tensor: Any) -> Any:
         """A guarded view of the tensor, or the tensor itself where a view would not do."""
         # An optimizer knows a parameter by its identity, and a view would lose any attributes.
-        is_plain = internals.is_dtensor(tensor) or (
-            type(tensor) is torch.Tensor and not vars(tensor)
-        )
+        if internals.is_dtensor(tensor):
+            is_plain = not is_wrapper(internals.local_tensor_of(tensor))
+        else:
+            is_plain = type(tensor) is torch.Tensor and not vars(tensor)
         if not is_plain or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             self._unguarded.update(memory_of(tensor))
             return tensor

@@ -4,9 +4,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _core
 from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
+from .._models.parted import wire_of_parts
 from .._optimizers.recognition import is_optimizer, parameters_of
 from .._optional import is_instance
 from .._tensors.table import BUFFER, Tensors
@@ -41,6 +41,8 @@ class Encoder:
         # By the id of a tensor, its first name in the state, and its key in each model that has it.
         self._names: dict[int, str] = {}
         self._owners: dict[int, dict[str, str]] = {}
+        # Each model as it is without FSDP1.
+        self._unflattened: list[Any] = []
         # Optimizers that have been met, each with its name and its still empty wire.
         self._waiting: list[tuple[Any, str, Any]] = []
         # The name and the stages of each model that has been met.
@@ -80,10 +82,13 @@ class Encoder:
     def _note_kind(self, kind: Kind, value: Any, name: str, wire: Any) -> None:
         self.marked[id(wire)] = wire, kind
 
-    def _encode_tensor(self, value: Any, name: str) -> _core.Handle:
+    def _encode_tensor(self, value: Any, name: str) -> Any:
         tensors, identity = self._tensors, id(value)
         self._names.setdefault(identity, name)
-        handle = tensors.describe(value, name, BUFFER if identity in self._buffers else None)
+        role = BUFFER if identity in self._buffers else None
+        if (parts := tensors.describe_parts(value, name, role)) is not None:
+            return wire_of_parts(parts)
+        handle = tensors.describe(value, name, role)
         may_be_array = not tensors.is_target and type(value) not in tensors.torch_classes
         if may_be_array and is_instance(value, "numpy", "ndarray"):
             self._note_kind(ARRAY, value, name, handle)
@@ -136,14 +141,17 @@ class Encoder:
 
     def _read_model(self, stages: list[Any], name: str) -> tuple[Any, list[list[str]]]:
         """Notes what a model owns. Returns its state dict, and the keys of each stage."""
-        from .._models.state_dicts import state_dict_of
+        from .._models.fsdp1 import Unflattened
+        from .._models.state_dicts import plain_state_dict_of
 
-        state_and_keys = state_dict_of(stages, name)
         self.models.append((name, stages))
-        for stage in stages:
-            self._buffers.update(map(id, stage.buffers()))
-            for key, parameter in stage.named_parameters():
-                self._owners.setdefault(id(parameter), {})[name] = key
+        self._unflattened.append(plain := Unflattened(stages, name, self._tensors.is_target))
+        with plain.applied():
+            state_and_keys = plain_state_dict_of(plain.stages, name)
+            for stage in plain.stages:
+                self._buffers.update(map(id, stage.buffers()))
+                for key, parameter in stage.named_parameters():
+                    self._owners.setdefault(id(parameter), {})[name] = key
         return state_and_keys
 
     def _encode_model(self, value: Any, stages: list[Any], name: str) -> Any:
@@ -152,8 +160,9 @@ class Encoder:
         state, _ = self._read_model(stages, name)
         if not (self._drops_wrappers and (bare := BareNames(stages)).has_wrappers):
             return self.encode(state, name)
-        for parameter in {id(p) for stage in stages for p in stage.parameters()}:
-            self._owners[parameter][name] = bare.of_key(self._owners[parameter][name])
+        for keys in self._owners.values():
+            if name in keys:
+                keys[name] = bare.of_key(keys[name])
         # A wrapper's metadata gives way to that of its child, which follows it.
         by_path = internals.metadata_of(state).items()
         internals.set_metadata(state, OrderedDict((bare.of_path(p), one) for p, one in by_path))
@@ -168,4 +177,5 @@ class Encoder:
 
         for identity in self._names.keys() & map(id, parameters_of(optimizer)):
             self._owners.setdefault(identity, {}).setdefault("", self._names[identity])
-        return NamedOptimizer(optimizer, name, self._owners)
+        flattened = {k: one for model in self._unflattened for k, one in model.flattened.items()}
+        return NamedOptimizer(optimizer, name, self._owners, flattened)

@@ -8,7 +8,9 @@ from collections.abc import MutableMapping
 from functools import partial
 from typing import Any
 
+from .._models.parted import is_subclass, require_no_subclass
 from .._optimizers.recognition import is_optimizer
+from .._optional import is_instance
 from .._reports import logger
 from .._types import Foreign, PerRank
 from .._values.decoder import Decoder
@@ -38,6 +40,8 @@ class Merger:
         self._aliases = Aliases(decoder.tensor_of)
         # Each load_state_dict() or the like that is due, with the state that it is to get.
         self._installs: list[tuple[Any, Any]] = []
+        # An optimizer has made its own subclasses, and knows their parts again.
+        self._is_in_optimizer = False
 
     def check(self, records: list[tuple[str, Any]]) -> None:
         """Raises, before the target changes, if run() would have to refuse one of these records.
@@ -95,9 +99,13 @@ class Merger:
                 self._aliases.require_one_value(old, wire, name)
                 if not is_optimizer(old):
                     install = partial(hand_over, install, state, name)
+                outer, self._is_in_optimizer = self._is_in_optimizer, is_optimizer(old)
                 self._installs.append((install, self._merge(state, wire, name, True)))
+                self._is_in_optimizer = outer
             return old
         tag = tag_of(wire)
+        if is_subclass(wire) and is_instance(old, "torch", "Tensor"):
+            return old  # Its parts have been filled.
         if tag == "per_rank" and isinstance(old, PerRank):
             old = self._aliases.place_for(old, wire, name)
             if tag_of(wire[1]) == "dict" and wire[1][1] == DICT_BY_RANK:
@@ -126,6 +134,8 @@ class Merger:
                 return copy.copy(old) if in_object and is_container else old
             if (member := self._member_for(old, wire)) is not None:
                 return member
+        if (in_object and not self._is_in_optimizer) or tag == "object":
+            require_no_subclass(wire, name)
         new = self._decoder.decode(wire, name)
         if in_object:
             require_no_record(new, name)

@@ -87,7 +87,7 @@ class TargetEncoder(Encoder):
         if is_namedtuple(value):
             self.namedtuples[kind] = type(value)
 
-    def _encode_tensor(self, value: Any, name: str) -> _core.Handle:
+    def _encode_tensor(self, value: Any, name: str) -> Any:
         # A new scheduler may hold one scalar under several names, whose saved values differ.
         if (
             self._holder is not None
@@ -150,7 +150,7 @@ class TargetEncoder(Encoder):
 
     def _encode_optimizer(self, optimizer: Any, name: str, wire: Any) -> None:
         named = self._name_parameters(optimizer, name)
-        wire[3].extend(named.prepare_for_load(self._tensors.describe))
+        wire[3].extend(named.prepare_for_load(self._tensors))
         wire[2].extend(self._pairs(named.state, name))
         self.stateful[id(optimizer)] = optimizer, named.state, named.install
         self.objects.append((name, optimizer))

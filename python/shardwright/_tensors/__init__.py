@@ -3,6 +3,7 @@
 It knows single tensors, and nothing of the state around them. It may use `_ranks`. Start with
 table.py, which serves NumPy and never imports PyTorch. torch_table.py extends that to PyTorch's
 tensors, with the helpers in pytorch.py and the arithmetic of shards in layouts.py.
+subclasses.py and parts.py look into tensor subclasses, and flat.py describes FSDP1's stretches.
 reused_table.py makes that quicker for a state that is saved again and again.
 """
 

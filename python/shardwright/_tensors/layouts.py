@@ -15,6 +15,8 @@ _PLACEMENTS = ("Shard", "Replicate", internals.STRIDED_SHARD)
 # The attributes of torch.distributed.checkpoint's CheckpointableTensor.
 _LISTS = ("global_offsets", "local_offsets", "local_sizes")
 _CHECKPOINTABLE = (*_LISTS, "global_shape")
+# What _all_held() has found. A model has few different shapes, but a mesh may have many ranks.
+_shards: dict[Any, tuple[tuple[tuple[range, ...], ...], ...]] = {}
 
 
 class Part(NamedTuple):
@@ -93,6 +95,33 @@ def dtensor_parts(spec: Any, local_shape: Sequence[int]) -> list[Part]:
             itertools.product(*held), itertools.product(*starts), strict=True
         )
     ]
+
+
+def _all_held(spec: Any) -> tuple[tuple[tuple[range, ...], ...], ...]:
+    """What _held_indices() gives for each shard that is not empty, on any rank."""
+    order = getattr(spec, "shard_order", None)
+    if (key := (spec.shape, spec.placements, spec.mesh.shape, order)) not in _shards:
+        sizes = zip(spec.mesh.shape, spec.placements, strict=True)
+        places = itertools.product(*(range(n if hasattr(p, "dim") else 1) for n, p in sizes))
+        every = (tuple(map(tuple, _held_indices(spec, place))) for place in places)
+        _shards[key] = tuple(held for held in every if all(held))
+    return _shards[key]
+
+
+def shard_shapes(spec: Any) -> set[tuple[int, ...]]:
+    """The shapes that a DTensor's shards have, apart from empty ones."""
+    return {tuple(sum(map(len, ranges)) for ranges in held) for held in _all_held(spec)}
+
+
+def shard_bounds(spec: Any) -> tuple[tuple[int, ...], ...] | None:
+    """For each dimension, where a DTensor's shards start and end. None unless each is one box."""
+    bounds: list[set[int]] = [{0, size} for size in spec.shape]
+    for held in _all_held(spec):
+        if any(len(ranges) > 1 for ranges in held):
+            return None
+        for own, (indices,) in zip(bounds, held, strict=True):
+            own.add(indices.start)
+    return tuple(tuple(sorted(own)) for own in bounds)
 
 
 def lists_parts(tensor: Any) -> bool:

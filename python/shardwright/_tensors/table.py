@@ -13,12 +13,16 @@ from .._types import Sharded
 
 # A tensor's role in its module, numbered as the C++ enum Role is.
 PLAIN, PARAMETER, FROZEN_PARAMETER, BUFFER = range(4)
+# The key under which a tensor subclass that is stored as its parts says what it is.
+SUBCLASS = "__subclass__"
 
 
 # An address, a shape, and strides in elements.
 Memory = tuple[int, Sequence[int], Sequence[int]]
 # Where the elements of an unsharded tensor lie: its memory, its dtype, and its GPU or -1.
 View = tuple[Memory, str, int]
+# The parts of a tensor subclass by their names: handles, texts, and more such dicts.
+Parts = dict[str, Any]
 
 
 def has_own_layout(kind: type) -> bool:
@@ -95,6 +99,10 @@ class Tensors:
             raise UsageError(f"{name!r}: {error}") from None
         self.held[handle.identity] = handle, tensor, name
         return handle
+
+    def describe_parts(self, tensor: Any, name: str, role: int | None = None) -> Parts | None:
+        """None unless the tensor is a subclass that is stored as its parts. See parts.py."""
+        return None
 
     def _describe(self, tensor: Any, role: int | None) -> _core.Handle:
         if not isinstance(tensor, Sharded):

@@ -9,7 +9,9 @@ from .. import _torch_internals as internals
 from .._errors import Unsupported, UsageError
 from .._ranks.groups import Call
 from .._torch_internals import is_dtensor, is_sharded_tensor
-from . import layouts
+from . import layouts, subclasses
+from .flat import FlatShard
+from .parts import parts_of
 from .pytorch import (
     ORDINARY,
     dtype_named,
@@ -17,7 +19,16 @@ from .pytorch import (
     replace_data,
     require_only_elements,
 )
-from .table import FROZEN_PARAMETER, PARAMETER, PLAIN, Tensors, View, refuse_own_layout
+from .table import (
+    BUFFER,
+    FROZEN_PARAMETER,
+    PARAMETER,
+    PLAIN,
+    Parts,
+    Tensors,
+    View,
+    refuse_own_layout,
+)
 
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -46,6 +57,10 @@ class TorchTensors(Tensors):
         self._sharded: dict[tuple[int, int], _core.Handle] = {}
         # The identities of the new tensors that the target had nothing like.
         self._new: set[int] = set()
+        # By the id of a subclass that is stored as its parts: it, and those. That keeps ties.
+        self._parts: dict[int, tuple[Any, Parts]] = {}
+        # The subclasses that are stored as their elements.
+        self._wrappers: list[Any] = []
 
     def is_tensor(self, value: Any) -> bool:
         if issubclass(type(value), torch.Tensor):
@@ -57,6 +72,8 @@ class TorchTensors(Tensors):
         if type(tensor) not in ORDINARY:
             if not isinstance(tensor, torch.Tensor):
                 return super().view(tensor)
+            if subclasses.is_wrapper(tensor):
+                return self.view(self._elements_of(tensor))
             tensor = _plain(tensor)
         if not ((is_on_host := tensor.is_cpu) or tensor.is_cuda):
             advice = "; pass its module to have it materialised" if tensor.is_meta else ""
@@ -76,6 +93,44 @@ class TorchTensors(Tensors):
         memory = address, tensor.shape, tensor.stride()
         return memory, _DTYPE_NAMES[tensor.dtype], -1 if is_on_host else tensor.get_device()
 
+    def _elements_of(self, wrapper: Any) -> Any:
+        if (elements := subclasses.elements_of(wrapper)) is None:
+            raise Unsupported(
+                f"is a {type(wrapper).__name__}, which is stored as its parts; only sw.save and "
+                "sw.load take one, as it is or inside a DTensor"
+            )
+        self._wrappers.append(wrapper)
+        return elements
+
+    def describe_parts(self, tensor: Any, name: str, role: int | None = None) -> Parts | None:
+        # This runs for each tensor of a state, so the usual ones leave at once.
+        kind = type(tensor)
+        if kind in ORDINARY or (
+            kind is self._dtensor_class and type(internals.local_tensor_of(tensor)) in ORDINARY
+        ):
+            return None
+        if id(tensor) not in self._parts:
+            try:
+                if not subclasses.has_parts(tensor):
+                    return None
+                parts = parts_of(tensor, self.is_target)
+            except Unsupported as reason:
+                raise UsageError(f"{name!r} {reason}") from None
+            self._parts[id(tensor)] = tensor, self.describe_each(parts, name, role)
+        self.sharded_count += is_dtensor(tensor)
+        return self._parts[id(tensor)][1]
+
+    def describe_each(self, parts: Parts, name: str, role: int | None = None) -> Parts:
+        """What parts_of() gave, with handles for tensors. No part is a parameter by itself."""
+        described: Parts = {}
+        for key, part in parts.items():
+            if isinstance(part, dict):
+                part = self.describe_each(part, f"{name}.{key}", role)
+            elif not isinstance(part, str):
+                part = self.describe(part, f"{name}.{key}", BUFFER if role == BUFFER else PLAIN)
+            described[key] = part
+        return described
+
     def _describe(self, tensor: Any, role: int | None) -> _core.Handle:
         kind = type(tensor)
         if kind not in self.torch_classes and not isinstance(tensor, torch.Tensor):
@@ -93,7 +148,14 @@ class TorchTensors(Tensors):
                 self._sharded[key] = handle
             self.sharded_count += 1
             return handle
-        if is_sharded_tensor(tensor):
+        if subclasses.is_wrapper(tensor):
+            return self._describe(self._elements_of(tensor), role)
+        if kind is FlatShard:
+            if (key := (id(tensor), 0)) not in self._sharded:
+                boxes = [(offset, self.view(box)) for offset, box in tensor.boxes()]
+                dtype = _DTYPE_NAMES[tensor.dtype]
+                self._sharded[key] = self.describe_boxes(tensor.shape, boxes, dtype, role)
+        elif is_sharded_tensor(tensor):
             if (key := (id(tensor), 0)) not in self._sharded:
                 self._sharded[key] = self._describe_shards(tensor, role)
         elif layouts.lists_parts(tensor):
@@ -166,6 +228,8 @@ class TorchTensors(Tensors):
         element = dtype_named(dtype)
         if is_sharded_tensor(like):
             raise UsageError("state cannot be made for a ShardedTensor; step the optimizer first")
+        if subclasses.unwrapped(like) is not like:
+            raise UsageError("a tensor subclass cannot be resized")
         # empty_like() keeps the shards, and also the strides, which fused optimizers need.
         if tuple(like.global_shape if layouts.lists_parts(like) else like.shape) == shape:
             return empty_like(like, dtype=element)
@@ -198,6 +262,10 @@ class TorchTensors(Tensors):
 
     def mark_changed(self) -> None:
         """Tells autograd, and caches that go by a tensor's version."""
+        for wrapper in self._wrappers:
+            # Such as a scale that was computed ahead, from the old elements.
+            for name in subclasses.caches_of(wrapper):
+                setattr(wrapper, name, None)
         internals.mark_changed(self._viewed)
 
 
@@ -210,7 +278,10 @@ def _plain(tensor: Any) -> Any:
     if torch.nn.parameter.is_lazy(tensor):
         raise Unsupported("belongs to a lazy module, and has no shape until that has been run")
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise Unsupported(f"is a {kind.__name__}, which is not supported")
+        raise Unsupported(
+            f"is a {kind.__name__}, which is not supported: it has a dispatch of its own, and no "
+            "__tensor_flatten__() that says what it holds"
+        )
     return tensor
 
 

@@ -9,6 +9,7 @@
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/names.h"
+#include "shard/subclasses.h"
 
 namespace shardwright {
 namespace {
@@ -33,6 +34,18 @@ std::vector<std::string> weights_beside(std::string_view own) {
   return weights;
 }
 
+// Whatever a subclass calls its parts, the narrow ones mean nothing without the wider ones.
+void pair_parts(const std::string& name, const Dict& parts,
+                std::vector<std::pair<std::string, std::string>>& pairs) {
+  for (const DictItem& codes : parts) {
+    if (!is_narrow_tensor(codes.value)) continue;
+    for (const DictItem& scale : parts) {
+      if (is_tensor(scale.value) && !is_narrow_tensor(scale.value))
+        pairs.emplace_back(child_name(name, codes.key), child_name(name, scale.key));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::pair<std::string, std::string>> find_scaled_weights(const Value& root) {
@@ -42,6 +55,7 @@ std::vector<std::pair<std::string, std::string>> find_scaled_weights(const Value
   std::vector<std::string> others;
   walk(root, [&](const std::string& name, const Value& node) {
     if (is_narrow_tensor(node)) quantised.insert(name);
+    if (subclass_of(node) != nullptr) pair_parts(name, node.as<Dict>(), pairs);
     // A scale may be a Python float, or have one byte itself.
     if (is_tensor(node) || node.is<double>()) others.push_back(name);
     return true;

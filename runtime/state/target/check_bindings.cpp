@@ -1,13 +1,18 @@
 #include <algorithm>
 #include <span>
+#include <unordered_set>
 
+#include "runtime/names/match/wrappers.h"
 #include "runtime/state/target/matching.h"
+#include "runtime/state/target/subclass_fit.h"
 #include "shard/any_tensor.h"
 #include "shard/binary.h"
 #include "shard/dtype_traits.h"
 #include "shard/fail.h"
 #include "shard/hash_index.h"
 #include "shard/labels.h"
+#include "shard/subclasses.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace {
@@ -143,6 +148,23 @@ void note_match(const Binding& binding, const MatchContext& context, LoadReport&
   ++report.tensors;
 }
 
+// A subclass of the target whose parts are not in the checkpoint may be there as one tensor. It is
+// not missing then, whatever the policy allows.
+void refuse_plain_for_parts(Matching& matching, const Catalog& catalog) {
+  std::unordered_set<std::string> lacking;
+  const auto add = [&](const std::string& name) {
+    if (last_component(name) == kSubclassKey) lacking.insert(without_wrappers(parent_name(name)));
+  };
+  for (const DescribedName& missing : matching.mismatch.missing) add(missing.name);
+  for (const std::string& name : matching.report.missing) add(name);
+  if (lacking.empty()) return;
+  for (const NamedEntry& tensor : stored_tensors(catalog.root)) {
+    if (lacking.contains(without_wrappers(tensor.name)))
+      matching.mismatch.other.push_back(
+          find_subclass_misfit(tensor.name, "a subclass", kPlainTensor));
+  }
+}
+
 }  // namespace
 
 void require_distinct_elements(const Tensor& target, const std::string& name) {
@@ -213,6 +235,7 @@ void check_bindings(Matching& matching, const MatchContext& context) {
   for (Tie* tie : in_order) {
     binding = is_needed(*binding, *tie) ? std::next(binding) : matching.bindings.erase(binding);
   }
+  refuse_plain_for_parts(matching, context.catalog);
 }
 
 }  // namespace shardwright

@@ -7,10 +7,12 @@
 #include <utility>
 
 #include "runtime/names/match/target_attributes.h"
+#include "runtime/state/target/optimizer_hints.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/labels.h"
 #include "shard/names.h"
+#include "shard/subclasses.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -29,11 +31,14 @@ class OptimizerMatcher {
     const StatePairs pairs = pair_state(optimizer_, parameters.positions, context_.policy);
     if (!pairs.fault.empty()) return matching_.mismatch.other.push_back(pairs.fault);
 
-    for (const StatePair& entry : pairs.own_entries) match_state(entry, nullptr, {});
+    for (const StatePair& entry : pairs.own_entries) match_state(entry, {}, {});
     const Value* hint = hints_.find(attribute::kRequiredState);
     const List required = hint != nullptr ? hint->as<List>() : List();
-    for (std::size_t i = 0; i < pairs.of_parameters.size(); ++i)
-      match_state(pairs.of_parameters[i], parameters.tensors[i], required);
+    const std::vector<bool> is_elsewhere = held_elsewhere(pairs.of_parameters.size());
+    for (std::size_t i = 0; i < pairs.of_parameters.size(); ++i) {
+      if (!is_elsewhere[i])
+        match_state(pairs.of_parameters[i], {parameters.tensors[i], i}, required);
+    }
     match_groups(pairs);
 
     if (parameters.is_unchecked && !in_file_.state->empty()) {
@@ -50,6 +55,21 @@ class OptimizerMatcher {
   }
 
  private:
+  // The parameter that a state belongs to. An entry of the optimizer as a whole has neither field.
+  struct Owner {
+    const Value* tensor = nullptr;
+    std::optional<std::size_t> position;
+  };
+
+  std::vector<bool> held_elsewhere(std::size_t count) const {
+    std::vector<bool> is_elsewhere(count);
+    if (const Value* positions = hints_.find(attribute::kHeldElsewhere)) {
+      for (const Value& position : positions->as<List>())
+        is_elsewhere.at(position.as<std::int64_t>()) = true;
+    }
+    return is_elsewhere;
+  }
+
   // Saved state that no rank takes belongs to a parameter that has been frozen since, and is no
   // error. An empty dict there holds nothing, and so is not even worth reporting as unused.
   void mark_saved_nodes() {
@@ -70,9 +90,8 @@ class OptimizerMatcher {
     note_missing({name, form}, matching_, context_.policy);
   }
 
-  // `parameter` is the target's tensor, or null. `required` has the keys without which the
-  // optimizer could not use the state.
-  void match_state(const StatePair& pair, const Value* parameter, const List& required) {
+  // `required` has the keys without which the optimizer could not use the state.
+  void match_state(const StatePair& pair, const Owner& owner, const List& required) {
     const std::string name = child_name(state_name_, pair.key);
     if (pair.saved_state != nullptr) {
       for (SavedIndex::Node* node : in_file_.state_nodes.at(*pair.saved_key))
@@ -83,7 +102,7 @@ class OptimizerMatcher {
     } else if (!pair.saved_key) {
       note_missing({name, kStateForm}, matching_, context_.policy);
     } else if (pair.saved_state != nullptr) {
-      fill_state(name, pair, parameter, required);
+      fill_state(name, pair, owner, required);
     } else if (state_.contains(pair.key)) {
       never_stepped_.push_back(name);
       matching_.finishers.emplace_back([&state = state_, key = pair.key] { state.erase(key); });
@@ -92,7 +111,7 @@ class OptimizerMatcher {
 
   // What both sides have is loaded in place, what only the checkpoint has gets new memory, and what
   // only the target has stays. The target sees none of that until the finishers run.
-  void fill_state(const std::string& name, const StatePair& pair, const Value* parameter,
+  void fill_state(const std::string& name, const StatePair& pair, const Owner& owner,
                   const List& required) {
     const Value& saved = *pair.saved_state;
     const std::string saved_name = join_name(join_name(in_file_.name, "state"), *pair.saved_key);
@@ -110,10 +129,9 @@ class OptimizerMatcher {
 
     Value only_saved = saved;
     for (const DictItem& item : held) only_saved.as<Dict>().erase(item.key);
-    const auto fresh =
-        std::make_shared<Value>(own != nullptr && !are_dicts
-                                    ? *own
-                                    : allocate(name, saved_name, std::move(only_saved), parameter));
+    const auto fresh = std::make_shared<Value>(
+        own != nullptr && !are_dicts ? *own
+                                     : allocate(name, saved_name, std::move(only_saved), owner));
     for (const DictItem& item : held) {
       if (!only_held.contains(item.key)) fresh->as<Dict>()[item.key] = item.value;
     }
@@ -148,8 +166,13 @@ class OptimizerMatcher {
   // `saved` with new memory, in the saved dtype, in the place of each tensor. Those that have the
   // parameter's shape are sharded and placed as it is.
   Value allocate(const std::string& name, const std::string& saved_name, Value saved,
-                 const Value* parameter) {
+                 const Owner& owner) {
+    const Value* parameter = owner.tensor;
     walk(saved, [&](const std::string& path, Value& node) {
+      if (subclass_of(node) != nullptr) {
+        node = make_subclass(join_name(name, path), node, owner, path);
+        return false;
+      }
       if (!is_tensor(node)) return true;
       const EntryPtr entry = entry_of(node);
       const std::string tensor_name = join_name(name, path);
@@ -165,6 +188,24 @@ class OptimizerMatcher {
       return false;
     });
     return saved;
+  }
+
+  // The parts of the subclass that the optimizer itself would have under `key`. If there is none,
+  // this notes a misfit and gives `saved` without its tensors.
+  Value make_subclass(const std::string& name, const Value& saved, const Owner& owner,
+                      const std::string& key) {
+    const Value* hint = hints_.find(attribute::kSubclassMaker);
+    Value made = "only the optimizer itself can make that class; pass it, and not its state dict";
+    if (hint != nullptr && owner.position) {
+      auto& maker = dynamic_cast<SubclassMaker&>(*hint->as<StatefulPtr>());
+      made = maker.make(*owner.position, key, *subclass_of(saved));
+    }
+    if (subclass_of(made) != nullptr) return made;
+    matching_.mismatch.other.push_back(
+        fmt::format("{} was saved as {}, but {}", quote(name),
+                    printable(subclass_of(saved)->substr(0, subclass_of(saved)->find(" with "))),
+                    made.as<std::string>()));
+    return Dict{{kSubclassKey, *subclass_of(saved)}};
   }
 
   void match_groups(const StatePairs& pairs) {

@@ -7,9 +7,11 @@
 #include "formats/common/annex/kind_marks.h"
 #include "runtime/names/optimizer/optimizer.h"
 #include "runtime/state/target/pickled_arrays.h"
+#include "runtime/state/target/subclass_fit.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/labels.h"
+#include "shard/subclasses.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -75,6 +77,10 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
       std::erase_if(unmet_tensors, [&](const std::string& one) { return is_under(one, path); });
       return false;
     }
+    if (own != nullptr && !fit_subclass(under(name), *own, node)) {
+      std::erase_if(unmet_tensors, [&](const std::string& one) { return is_under(one, path); });
+      return false;
+    }
     if (own != nullptr && is_tensor(*own)) {
       if (EntryPtr array = entry_of_pickled_array(node)) node = StoredTensor(std::move(array));
     } else if (!kinds_.empty()) {
@@ -106,6 +112,38 @@ void Replacer::replace(const std::string& name, Value& target, const std::string
     matching_.report.warnings.push_back(std::move(change));
   }
   matching_.finishers.emplace_back([&target, fresh] { target = std::move(*fresh); });
+}
+
+// Notes a misfit, and returns false, if either value is a tensor subclass or the text of one, and
+// the other is not the same. Where a subclass is stored shard by shard, this also takes the other
+// ranks' shards out of `saved`.
+bool Replacer::fit_subclass(const std::string& name, const Value& own, Value& saved) {
+  const auto fits = [&](const std::string& tensor, std::string_view wanted,
+                        std::string_view found) {
+    std::string misfit = find_subclass_misfit(tensor, wanted, found);
+    if (misfit.empty()) return true;
+    matching_.mismatch.other.push_back(std::move(misfit));
+    return false;
+  };
+  if (own.is<std::string>() && last_component(name) == kSubclassKey) {
+    const auto* text = saved.get_if<std::string>();
+    return fits(std::string(parent_name(name)), own.as<std::string>(),
+                text != nullptr ? *text : form_of(saved));
+  }
+  const std::string* wanted = subclass_of(own);
+  const std::string* found = subclass_of(saved);
+  if (wanted == nullptr)
+    return found == nullptr || !is_tensor(own) || fits(name, kPlainTensor, *found);
+  if (found == nullptr)
+    return fits(name, *wanted, is_tensor(saved) ? kPlainTensor : form_of(saved));
+  if (!context_.policy.keeps(join_name(name, kSubclassKey)) && !fits(name, *wanted, *found))
+    return false;
+  Dict parts;
+  for (const DictItem& item : saved.as<Dict>()) {
+    if (own.as<Dict>().contains(item.key)) parts[item.key] = item.value;
+  }
+  saved = std::move(parts);
+  return true;
 }
 
 // The short way for what an optimizer has for each of its parameters: two dicts with the same keys

@@ -36,6 +36,7 @@ class Replacer {
   void finish();
 
  private:
+  bool fit_subclass(const std::string& name, const Value& own, Value& saved);
   bool replace_items(const std::string& name, Value& target, const std::string& saved_name,
                      const Value& saved);
   void find_kinds(const std::string& name, const Value& saved);
