@@ -382,6 +382,22 @@ def test_a_cast_on_the_way_is_stated_in_the_configuration(tmp_path, mixtral):
     assert transformers.AutoConfig.from_pretrained(tmp_path).dtype == torch.bfloat16
 
 
+def test_float8_training_is_exported_plainly_and_quantised_weights_are_not(tmp_path):
+    float8 = pytest.importorskip("torchao.float8")
+    quantization = pytest.importorskip("torchao.quantization")
+    (model := tiny("gpt_neox")).save_pretrained(theirs := tmp_path / "theirs")
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    sw.load(target := float8.convert_to_float8_training(on_meta(model), config=config), theirs)
+    sw.save(target, tmp_path / "ours", "hf")
+    assert_same_tensors(weights_in(tmp_path / "ours"), weights_in(theirs))
+
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    with pytest.raises(sw.UsageError, match=r"weight.* subclass"):
+        sw.save(model, tmp_path / "never", "hf")
+    sw.save(model, tmp_path / "a.pt")
+    assert sw.load(model, tmp_path / "a.pt").through_rules == []
+
+
 def test_a_save_takes_a_policy(tmp_path):
     state = {"model": nn.Linear(2, 3), "step": 4}
     rules = [{"transpose": "weight"}, {"cast": {"match": "bias", "to": "float16"}}]

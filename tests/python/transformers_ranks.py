@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import shardwright as sw
 from harness import assert_same_tensors
 from shardwright._torch_internals import dtensor_module
-from tiny_models import on_meta, outputs_of, tiny, weights_in
+from tiny_models import TOKENS, on_meta, outputs_of, tiny, weights_in
 
 try:
     from torch.distributed.fsdp import fully_shard
@@ -62,6 +64,25 @@ def check_fsdp(model_type, auto="AutoModelForCausalLM"):
     for ours in (now, later):
         assert_same_tensors(weights_in(ours), weights_in(theirs))
     assert torch.equal(outputs_of(target), outputs_of(model))
+
+
+def check_fsdp1(model_type, auto, use_orig_params):
+    """Its flat parameters hide the shapes and ties by which Transformers' conversions go."""
+    model = tiny(model_type, auto)
+    theirs, ours = FOLDER / model_type, FOLDER / f"{model_type}-flat"
+    layers = {type(m) for m in model.modules() if type(m).__name__.endswith("DecoderLayer")}
+    target = FullyShardedDataParallel(
+        type(model)(model.config),
+        auto_wrap_policy=ModuleWrapPolicy(layers),
+        device_id=torch.device("cpu"),
+        use_orig_params=use_orig_params,
+    )
+    sw.load(target, theirs)
+    sw.save(target, ours, "hf")
+    assert_same_tensors(weights_in(ours), weights_in(theirs))
+    target.eval()
+    with torch.no_grad():
+        assert torch.equal(target(input_ids=TOKENS)[0], outputs_of(model))
 
 
 def check_pipeline():
@@ -151,5 +172,7 @@ if IS_RECENT:
     check_fsdp("mixtral")
     check_fsdp("qwen2_moe")
     check_fsdp("qwen3_vl_moe", "AutoModelForImageTextToText")
+    check_fsdp1("mixtral", "AutoModelForCausalLM", use_orig_params=False)
+    check_fsdp1("qwen3_vl_moe", "AutoModelForImageTextToText", use_orig_params=True)
     check_adapter()
 dist.destroy_process_group()

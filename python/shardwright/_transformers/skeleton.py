@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
+from .._models.fsdp1 import attributes_without_fsdp1
 from .._values.trees import join
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
@@ -58,13 +59,13 @@ class Skeleton:
         module = unwrapped(module)
         if module not in self.copies:
             self.copies[module] = copy = object.__new__(own_class(module))
-            vars(copy).update(vars(module))
+            vars(copy).update(own := attributes_without_fsdp1(module))
             for members, make in (
                 (internals.CHILDREN, self._copy),
                 (internals.PARAMETERS, self._placeholder),
                 (internals.BUFFERS, self._placeholder),
             ):
-                vars(copy)[members] = {k: make(v) for k, v in vars(module)[members].items()}
+                vars(copy)[members] = {k: make(v) for k, v in own[members].items()}
         return self.copies[module]
 
     def _placeholder(self, tensor: Any) -> Any:
