@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include <shardwright/value.h>
+
 #include "formats/common/pickle/graph.h"
 #include "shard/entry.h"
 

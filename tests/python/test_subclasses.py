@@ -179,8 +179,8 @@ def test_a_scale_that_was_computed_ahead_does_not_outlive_its_weights(tmp_path):
         ("int8", "int8 activations", "QuantizeTensorToInt8Kwargs"),
         ("int4", "int6", "target_dtype=int6"),
         ("int8", "float8", "Float8Tensor"),
-        ("int8", None, "Int8Tensor|dict"),
-        (None, "int8", "Int8Tensor|qdata"),
+        ("int8", None, "Int8Tensor"),
+        (None, "int8", "a plain tensor in the checkpoint"),
     ],
 )
 def test_another_quantisation_is_refused_before_anything_changes(tmp_path, saved, wanted, words):
@@ -216,6 +216,25 @@ def test_codes_are_not_cast_without_their_scales(tmp_path):
     rules.append({"cast": {"match": "*.weight", "to": "float32"}})
     with pytest.raises(sw.Error, match="scale"):
         sw.load(plain(1), tmp_path / "a", {"rules": rules})
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_low_bit_state_does_not_follow_a_weight_that_a_rule_rearranges(tmp_path, optimizer):
+    def make():
+        return trainer(nn.Sequential(nn.Linear(64, 64)), optimizer)
+
+    sw.save(train(make()), tmp_path / "a")
+    with pytest.raises(sw.Error, match="exp_avg"):
+        sw.load(make(), tmp_path / "a", {"rules": [{"transpose": {"match": "model.0.weight"}}]})
+
+
+def test_low_bit_state_follows_a_weight_that_a_rule_renames(tmp_path):
+    sw.save(state := train(trainer(plain(0))), tmp_path / "a")
+    target = trainer(nn.ModuleDict({"new": (model := plain(1))}))
+    sw.load(
+        target, tmp_path / "a", {"rules": [{"rename": {"from": "model.*", "to": "model.new.*"}}]}
+    )
+    assert_same_tensors(everything(target | {"model": model}), everything(state))
 
 
 def test_policies_wrappers_and_hooks_move_a_subclass_whole(tmp_path):
@@ -383,3 +402,11 @@ def test_inside_dtensors_on_four_ranks_and_fewer(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/interop"), prepend=":")
     script = Path(__file__).parent / "subclass_ranks.py"
     assert run_on_gloo(script, tmp_path, ranks=4, forked=True).stdout.count("passed") == 4 * 10
+
+
+def test_a_pickled_subclass_that_holds_itself_is_no_plain_tensor(tmp_path):
+    tensor = Times(torch.ones(3), [])
+    tensor.factor.append(vars(tensor))
+    torch.save({"w": tensor}, tmp_path / "a.pt")
+    with pytest.raises(sw.Error, match="Times"):
+        sw.load({"w": torch.zeros(3)}, tmp_path / "a.pt")

@@ -72,7 +72,8 @@ def shard_by_shard(tensor: Any) -> dict[str, Any]:
     local, spec = internals.local_and_spec_of(tensor)
     start = layouts.dtensor_parts(spec, local.shape)[0].offset
     cuts = [
-        f"{size} ways by {placement!r}"
+        f"{size} ways along dimension {placement.dim}"
+        + (f" in {pieces} pieces" if (pieces := getattr(placement, "split_factor", 1)) > 1 else "")
         for size, placement in zip(spec.mesh.shape, spec.placements, strict=True)
         if hasattr(placement, "dim") and size > 1
     ]

@@ -165,6 +165,24 @@ void refuse_plain_for_parts(Matching& matching, const Catalog& catalog) {
   }
 }
 
+// A subclass that does not fit a plain tensor would otherwise be reported as just some dict.
+void name_saved_subclasses(Matching& matching, const Catalog& catalog) {
+  std::vector<Misfit>& misfits = matching.mismatch.misfits;
+  if (misfits.empty()) return;
+  std::unordered_map<std::string, const std::string*> texts;
+  walk(catalog.root, [&](const std::string& name, const Value& node) {
+    if (const std::string* text = subclass_of(node)) texts.emplace(name, text);
+    return true;
+  });
+  std::erase_if(misfits, [&](const Misfit& misfit) {
+    const auto text = texts.find(misfit.saved_name);
+    if (text == texts.end()) return false;
+    matching.mismatch.other.push_back(
+        find_subclass_misfit(misfit.name, misfit.wanted, *text->second));
+    return true;
+  });
+}
+
 }  // namespace
 
 void require_distinct_elements(const Tensor& target, const std::string& name) {
@@ -236,6 +254,7 @@ void check_bindings(Matching& matching, const MatchContext& context) {
     binding = is_needed(*binding, *tie) ? std::next(binding) : matching.bindings.erase(binding);
   }
   refuse_plain_for_parts(matching, context.catalog);
+  name_saved_subclasses(matching, context.catalog);
 }
 
 }  // namespace shardwright
