@@ -73,6 +73,9 @@ struct Catalog {
   Value root;
   /// The format's name as `convert --to` spells it.
   std::string format;
+  /// For the folder of a training step, the tool whose layout it has, such as "Trainer". `format`
+  /// is then that of the model.
+  std::string tool;
   /// Text that the file carries beside the tree, such as safetensors' `__metadata__`.
   std::map<std::string, std::string> metadata;
   /// For each leaf that a policy has moved or made, by its present name.

@@ -20,6 +20,15 @@ inline constexpr std::string_view kBareTensorName = "tensor";
 /// version, by the module's path. The root module's path is "".
 inline constexpr const char* kMetadataAttribute = "_metadata";
 
+/// The attribute of a saved PerRank whose values are by position along a mesh, and not by rank.
+inline constexpr const char* kAlongMeshAttribute = "along_mesh";
+
+/// The attribute of a saved optimizer without names whose positions cannot be paired by the order
+/// of the saved model's keys. It has one of the two values below.
+inline constexpr const char* kParameterOrderAttribute = "parameter_order";
+inline constexpr const char* kGroupsInModelOrder = "groups_in_model_order";
+inline constexpr const char* kUnknownOrder = "unknown";
+
 /// Whether it is a Tensor, a ShardedTensor or a StoredTensor.
 bool is_tensor(const Value& value);
 /// The items of a list or tuple, or null for any other value.

@@ -37,6 +37,18 @@ bool same(const PerRank& a, const PerRank& b) { return a.value() == b.value(); }
 }  // namespace
 
 PerRank::PerRank(Value value) { value_.push_back(std::move(value)); }
+PerRank::PerRank(Value value, PerRankOptions options) : PerRank(std::move(value)) {
+  if (options.position < 0 || options.position >= std::max(options.positions, 1)) {
+    fail<UsageError>("PerRank: {} is not one of {} positions", options.position, options.positions);
+  }
+  options_ = std::make_shared<const PerRankOptions>(std::move(options));
+}
+
+const PerRankOptions& PerRank::options() const {
+  static const PerRankOptions by_rank;
+  return options_ != nullptr ? *options_ : by_rank;
+}
+
 Value& PerRank::value() { return value_.at(0); }
 const Value& PerRank::value() const { return value_.at(0); }
 

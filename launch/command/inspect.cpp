@@ -8,6 +8,7 @@
 #include "launch/command/commands.h"
 #include "launch/command/text.h"
 #include "runtime/jobs/open/open_together.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/names/match/wrappers.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "shard/any_tensor.h"
@@ -118,6 +119,7 @@ std::string inspect_text(const std::string& path, const Catalog& catalog, const 
   std::string text =
       fmt::format("{}: {}, {}, {}\n", printable(path), catalog.format,
                   count_of(facts.tensors.size(), "tensor"), format_bytes(facts.bytes));
+  if (!catalog.tool.empty()) text += fmt::format("a step of {}\n", catalog.tool);
   for (const auto& [wrapper, count] : facts.wrappers) {
     text += fmt::format("wrapper: {} ({})\n", printable(wrapper), count_of(count, "tensor"));
   }
@@ -170,6 +172,7 @@ std::string inspect_json(const std::string& path, const Catalog& catalog, const 
   });
   return format_json({{"path", path},
                       {"format", catalog.format},
+                      {"step_of", catalog.tool.empty() ? Json() : Json(catalog.tool)},
                       {"bytes", facts.bytes},
                       {"wrappers", facts.wrappers},
                       {"foreign_classes", facts.foreign_classes},
@@ -183,7 +186,7 @@ std::string inspect_json(const std::string& path, const Catalog& catalog, const 
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group) {
   Output output;
   Job job(group.communicator(), {}, {.paths = {arguments.source}});
-  Catalog catalog = open_together(job, arguments.source);
+  Catalog catalog = open_together(job, arguments.source, scope_for(policy.rules()));
   group.communicator().together("applying the policy", [&] {
     if (group.rank() != 0) return;
     catalog = policy.rules().apply(std::move(catalog));

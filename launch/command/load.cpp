@@ -10,6 +10,7 @@
 #include "runtime/jobs/load/agreement.h"
 #include "runtime/jobs/load/load.h"
 #include "runtime/jobs/open/open_together.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "shard/fail.h"
 
 namespace shardwright::command {
@@ -146,9 +147,10 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
   Communicator& communicator = group.communicator();
   const Device device = arguments.device == "cuda" ? cuda_device(group) : Device();
   Job job(communicator, {}, {.paths = {arguments.source}});
-  Catalog model = open_together(job, arguments.source);
+  Catalog model =
+      open_together(job, arguments.source, scope_for(policy.rules(), !arguments.like.empty()));
   if (!arguments.like.empty()) {
-    Value like = open_together(job, arguments.like).root;
+    Value like = open_together(job, arguments.like, StepScope::weights).root;
     require_match(communicator, model, like, arguments.source, policy.rules());
     model.root = std::move(like);
   }

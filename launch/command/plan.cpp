@@ -9,6 +9,7 @@
 #include "runtime/engine/local/engine.h"
 #include "runtime/jobs/convert/shape_like.h"
 #include "runtime/jobs/open/open_together.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/names/policy/suggest.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -144,7 +145,9 @@ std::string plan_json(const std::vector<PlannedTensor>& tensors,
   return format_json(json);
 }
 
-Catalog open_path(const std::string& path) { return open_alone(Stores().files(), path); }
+Catalog open_path(const std::string& path, StepScope scope = StepScope::weights) {
+  return open_alone(Stores().files(), path, scope);
+}
 
 Output suggest(const Arguments& arguments) {
   if (arguments.like.empty() || !arguments.policy.empty() || !arguments.select.empty())
@@ -161,7 +164,8 @@ Output suggest(const Arguments& arguments) {
 }
 
 Output plan_alone(const Arguments& arguments, const PolicyRules& policy, int ranks) {
-  const Catalog source = policy.apply(open_path(arguments.source));
+  const Catalog source =
+      policy.apply(open_path(arguments.source, scope_for(policy, !arguments.like.empty())));
   Output output;
   const Group alone;
   const int threads = std::max(arguments.threads, 1);

@@ -7,6 +7,7 @@
 #include "runtime/jobs/diff/diff.h"
 #include "runtime/jobs/load/load.h"
 #include "runtime/jobs/open/open_together.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/jobs/save/background_save.h"
 #include "runtime/state/target/allocator.h"
 #include "shard/fail.h"
@@ -178,7 +179,8 @@ nb::list diff_two(const Caller& caller, nb::handle first, nb::handle second, con
 
 // What a load's `translate` is told of a checkpoint: its tensors, its format and its folder. None
 // unless some rank `wants` that.
-nb::object list_tensors(const Caller& caller, nb::handle given, const Policy& policy, bool wants) {
+nb::object list_tensors(const Caller& caller, nb::handle given, const Policy& policy, bool wants,
+                        bool wants_a_model) {
   const std::string path = from_text(given);
   std::optional<Catalog> catalog;
   run_without_python(caller, [&] {
@@ -186,7 +188,7 @@ nb::object list_tensors(const Caller& caller, nb::handle given, const Policy& po
     if (!group.any("reading the state", wants)) return;
     BackgroundSave::finish_saves_to(caller.group, path);
     Job job(group, {}, {.paths = {path}});
-    Catalog opened = open_together(job, path);
+    Catalog opened = open_together(job, path, scope_for(policy.rules(), wants_a_model));
     group.together("applying the policy",
                    [&] { catalog = policy.rules().apply(std::move(opened)); });
   });

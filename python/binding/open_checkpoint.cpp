@@ -3,6 +3,7 @@
 #include "runtime/engine/job.h"
 #include "runtime/jobs/open/apply_policy.h"
 #include "runtime/jobs/open/open_together.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/names/scales/scaled_weights.h"
 #include "runtime/state/target/matching.h"
 #include "shard/any_tensor.h"
@@ -35,7 +36,9 @@ class OpenCheckpoint {
     const Caller alone;
     run_without_python(alone, [&] {
       Job job(alone.group.communicator(), stores_, {.paths = {path_}});
-      catalog_ = open_together(job, path_);
+      // DCP's callers name what they want as the folder's own checkpoint does.
+      const bool selects = !policy.rules().select_label().empty();
+      catalog_ = open_together(job, path_, selects ? scope_for(policy.rules()) : StepScope::top);
       apply_and_check(policy, catalog_, job);
     });
   }

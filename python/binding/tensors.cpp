@@ -149,6 +149,8 @@ void bind_tensors(nb::module_& module) {
              [](nb::handle make) { return Handle{std::make_shared<PythonSubclassMaker>(make)}; });
   module.def("subclass_misfit", find_subclass_misfit);
   module.attr("SUBCLASS_MAKER") = attribute::kSubclassMaker;
+  module.attr("FROZEN") = attribute::kFrozen;
+  module.attr("MAY_SPLIT_GROUP") = attribute::kMaySplitGroup;
   module.attr("HELD_ELSEWHERE") = attribute::kHeldElsewhere;
 }
 

@@ -66,11 +66,34 @@ Sequence sequence_from(nb::handle items) {
   return sequence;
 }
 
+constexpr const char* kToRedistribute = "<to redistribute>";
+
+// Python runs its hook itself, once the load has ended. So the one here only passes on what it got.
+PerRank per_rank_from(nb::handle wire) {
+  PerRankOptions options{nb::cast<int>(wire[2]), nb::cast<int>(wire[3])};
+  if (nb::cast<bool>(wire[4])) {
+    options.redistribute = [](const List& saved, int position, int positions) {
+      return Object{.name = kToRedistribute,
+                    .parts = {{"saved", saved}, {"position", position}, {"positions", positions}}};
+    };
+  }
+  return {from_wire(wire[1]), std::move(options)};
+}
+
+nb::object per_rank_to_wire(const Value& own) {
+  const auto* passed = own.get_if<Object>();
+  if (passed == nullptr || passed->name != kToRedistribute)
+    return nb::make_tuple("per_rank", to_wire(own));
+  return nb::make_tuple("redistribute", to_wire(passed->parts.at("saved")),
+                        to_wire(passed->parts.at("position")),
+                        to_wire(passed->parts.at("positions")));
+}
+
 Value container_from(nb::handle wire) {
   const auto tag = nb::cast<std::string_view>(wire[0]);
   if (tag == "list") return sequence_from<List>(wire[1]);
   if (tag == "tuple") return sequence_from<Tuple>(wire[1]);
-  if (tag == "per_rank") return PerRank(from_wire(wire[1]));
+  if (tag == "per_rank") return per_rank_from(wire);
   if (tag == "object") {
     return Object{static_cast<Object::Kind>(nb::cast<int>(wire[1])), from_text(wire[2]),
                   from_text(wire[3]), items_from(wire[4])};
@@ -131,8 +154,7 @@ nb::object to_wire(const Value& value) {
                                           nb::arg("signed") = true);
   if (const auto* list = value.get_if<List>()) return sequence_of("list", *list);
   if (const auto* tuple = value.get_if<Tuple>()) return sequence_of("tuple", *tuple);
-  if (const auto* own = value.get_if<PerRank>())
-    return nb::make_tuple("per_rank", to_wire(own->value()));
+  if (const auto* own = value.get_if<PerRank>()) return per_rank_to_wire(own->value());
   if (const auto* dict = value.get_if<Dict>())
     return nb::make_tuple("dict", static_cast<int>(dict->kind()), pairs_of(*dict),
                           pairs_of(dict->attributes()));

@@ -13,6 +13,7 @@
 #include "formats/store/urls.h"
 #include "runtime/checkpointer/damage.h"
 #include "runtime/checkpointer/first_start.h"
+#include "runtime/checkpointer/other_tools.h"
 #include "runtime/group/communicator.h"
 #include "runtime/jobs/load/load.h"
 #include "runtime/jobs/save/background_save.h"
@@ -249,6 +250,13 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
         fail<IoError>("{}: its steps were removed while one was being read{}", printable(folder_),
                       kPartlyOverwritten);
       }
+      resumption = resume_other_tools_step(stores_, folder_, names, whole_state, options,
+                                           loading(options.policy));
+      if (!resumption.path.empty()) {
+        remember(steps);
+        history_->base = *resumption.step;
+        return resumption;
+      }
       if (options.step) fail_no_such_step(folder_, *options.step, steps);
       return start_afresh(target, options, names);
     }
@@ -265,6 +273,9 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       remember(steps);
       history_->base = step->number;
       history_->base_version = version;
+      if (std::string later = describe_later_step_of_other_tool(names, step->number);
+          !options.step && !later.empty())
+        resumption.report.warnings.push_back(std::move(later));
       break;
     } catch (const Error& error) {
       const bool is_io_error = dynamic_cast<const IoError*>(&error) != nullptr;

@@ -56,14 +56,18 @@ class Adapter(StateDictAdapter):
         return {name.removeprefix("model."): value for name, value in state.items()}
 
 
+def new_model(dropout=0.0):
+    layers = torch.nn.Linear(6, 96), torch.nn.Tanh(), torch.nn.Linear(96, 96)
+    return torch.nn.Sequential(torch.nn.Dropout(dropout), *layers)
+
+
 def train(
     *, own=False, steps=20, dropout=0.0, by_rank=True, kill=None, full=None, exempt=None, **options
 ):
     """Saves every 4 steps."""
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    layers = torch.nn.Linear(6, 96), torch.nn.Tanh(), torch.nn.Linear(96, 96)
-    model = fully_shard(torch.nn.Sequential(torch.nn.Dropout(dropout), *layers))
+    model = fully_shard(new_model(dropout))
     torch.manual_seed(dist.get_rank())
     adam = AdamW.Config(pattern=".*", lr=0.01, fused=False)
     optimizers = OptimizersContainer.Config(optimizers=[adam]).build(model_parts=[model])

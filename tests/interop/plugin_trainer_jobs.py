@@ -15,7 +15,7 @@ from shardwright.integrations.transformers import Trainer
 SAMPLES = 72
 
 
-def new_model(dropout=0.0):
+def new_model(dropout=0.0, lora=False):
     torch.manual_seed(0)
     sizes = {"hidden_size": 24, "intermediate_size": 24, "num_attention_heads": 2}
     config = LlamaConfig(
@@ -25,7 +25,9 @@ def new_model(dropout=0.0):
         tie_word_embeddings=True,
         **sizes,
     )
-    return LlamaForCausalLM(config)
+    model = LlamaForCausalLM(config)
+    adapter = peft.LoraConfig(r=2, lora_dropout=dropout, modules_to_save=["model.norm"])
+    return peft.get_peft_model(model, adapter) if lora else model
 
 
 def samples():
@@ -41,8 +43,11 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 class Trouble(transformers.TrainerCallback):
-    def __init__(self, kill, full):
-        self.kill, self.full = kill, full
+    def __init__(self, kill, full, stop):
+        self.kill, self.full, self.stop = kill, full, stop
+
+    def on_save(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.stop
 
     def on_step_begin(self, args, state, control, **_):
         if self.kill and state.global_step == self.kill[0]:
@@ -86,6 +91,7 @@ def train(
     step_size=12,
     kill=None,
     full=None,
+    stop=None,
     resume="last",
     export=False,
     plugin=None,
@@ -97,11 +103,8 @@ def train(
         options |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": fsdp}}
     batches = int(os.environ["WORLD_SIZE"]) * options.get("gradient_accumulation_steps", 1)
     args = arguments(per_device_train_batch_size=step_size // batches, **options)
-    model = new_model(dropout)
-    if lora:
-        adapter = peft.LoraConfig(r=2, lora_dropout=dropout, modules_to_save=["model.norm"])
-        model = peft.get_peft_model(model, adapter)
-    trouble = Trouble(kill, full)
+    model = new_model(dropout, lora)
+    trouble = Trouble(kill, full, stop)
     trouble.trainer = trainer = type(
         "Mine", (Noting, transformers.Trainer if own else Trainer), {}
     )(

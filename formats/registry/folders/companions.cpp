@@ -141,6 +141,7 @@ class CompanionFinder {
   std::vector<Companion> find() && {
     release_named_as_copies(files_.list(top_));
     for (const std::string& name : catalog_.copies) add(name, Companion::Kind::checkpoint, true);
+    if (is_step()) add_exported_weights();
     for (const std::string& folder : folders_) look_into(folder);
     std::ranges::sort(found_, {}, &Companion::name);
     return std::move(found_);
@@ -160,7 +161,9 @@ class CompanionFinder {
 
   // Data files are not opened with the catalog, nor is an index that another rank has read. So
   // those are known by their names.
-  bool is_of_checkpoint(const std::string& name) const {
+  bool is_of_checkpoint(const std::string& folder, const std::string& name) const {
+    // A step's parts in subfolders may each have another format than its model.
+    if (is_step() && !folder.empty() && all_formats().is_data_file(name)) return true;
     const Format* format = all_formats().named(catalog_.format);
     return format != nullptr && format->is_data_file != nullptr &&
            (format->is_data_file(name) || format->entry_point(name) != EntryPoint::no);
@@ -175,7 +178,8 @@ class CompanionFinder {
     const std::string latest = folder.empty() ? latest_among(names) : "";
     for (const std::string& name : names) {
       const std::string relative = name_in(folder, name);
-      if (name.starts_with('.') || taken_.contains(relative) || is_of_checkpoint(name)) continue;
+      if (name.starts_with('.') || taken_.contains(relative) || is_of_checkpoint(folder, name))
+        continue;
       look_at(name, [&] {
         const PathKind kind = files_.kind(path_of(relative));
         if (kind == PathKind::file) add_file(folder, name, names);
@@ -183,7 +187,10 @@ class CompanionFinder {
         if (kind == PathKind::missing && names_checkpoint_file(name) && !is_optional_name(name))
           add(relative, Companion::Kind::unusable, false);
         // Beside a checkpoint that is itself in a subfolder, the other subfolders are other steps.
-        if (kind != PathKind::directory || folders_.size() > 1) return;
+        if (kind != PathKind::directory) return;
+        if (is_step() ? has_part_of_step(relative) : folders_.size() > 1) return;
+        // verl exports the model into this one.
+        if (is_step() && name == "huggingface") return add_if_checkpoint(relative);
         if (path_of(relative) == latest) return add(relative, Companion::Kind::checkpoint, false);
         look_below(relative, kDeepestState);
       });
@@ -218,6 +225,28 @@ class CompanionFinder {
     }
   }
 
+  bool is_step() const { return !catalog_.tool.empty(); }
+
+  bool has_part_of_step(const std::string& folder) const {
+    return std::ranges::any_of(folders_, [&](const std::string& one) {
+      return one == folder || one.starts_with(folder + '/');
+    });
+  }
+
+  void add_if_checkpoint(const std::string& folder) {
+    if (!all_formats().checkpoint_names(files_.list(path_of(folder))).empty())
+      add(folder, Companion::Kind::checkpoint, true);
+  }
+
+  // Beside the shards that they resume from, some tools write the weights for from_pretrained().
+  void add_exported_weights() {
+    for (const std::string& name : all_formats().checkpoint_names(files_.list(top_))) {
+      if (taken_.contains(name)) continue;
+      name.ends_with(".index.json") ? add_index("", name, true)
+                                    : add(name, Companion::Kind::checkpoint, true);
+    }
+  }
+
   // These were opened only to be compared with the checkpoint.
   void release_named_as_copies(const std::vector<std::string>& names) {
     const std::vector<std::string> own = all_formats().checkpoint_names(names);
@@ -234,7 +263,7 @@ class CompanionFinder {
     return {};  // That folder is large, and often left out of a copy.
   }
 
-  void add_index(const std::string& folder, const std::string& name) {
+  void add_index(const std::string& folder, const std::string& name, bool is_optional = false) {
     const std::string relative = name_in(folder, name);
     if (taken_.contains(relative)) return;
     std::set<std::string> listed;
@@ -249,7 +278,7 @@ class CompanionFinder {
       return files_.kind(path_inside(top_, file, path_of(relative))) == PathKind::file;
     };
     if (std::ranges::any_of(listed, is_there))
-      add(relative, Companion::Kind::checkpoint, is_optional_name(name));
+      add(relative, Companion::Kind::checkpoint, is_optional || is_optional_name(name));
     taken_.merge(listed);
   }
 

@@ -13,6 +13,7 @@
 #include "formats/native/tables.h"
 #include "formats/registry/open/model_folder.h"
 #include "formats/registry/registry.h"
+#include "formats/registry/steps/open_step.h"
 #include "formats/store/paths.h"
 #include "formats/store/urls.h"
 #include "formats/torch/pickled_modules.h"
@@ -44,19 +45,12 @@ Catalog open_file(const OpenContext& context, const std::string& path) {
       path, list_briefly(directory.names));
 }
 
-// Looks for the surest sign first: the steps of a run, an entry point, a framework's `latest` file,
-// a layout that some format knows, and last a set of files that are numbered like ranks.
-Catalog open_directory(const OpenContext& context, const std::string& path,
-                       bool follows_latest = true) {
-  const Directory directory{context.files, path, context.files.list(path)};
+// A directory with one checkpoint. Looks for the surest sign first: an entry point, a layout that
+// some format knows, and last a set of files that are numbered like ranks.
+Catalog open_single(const OpenContext& context, const Directory& directory) {
   refuse_interrupted_replacement(directory);
-  if (const std::string step = newest_step_of(directory); !step.empty())
-    return open_checkpoint(context.files, step, context.payload);
   if (!all_formats().checkpoint_names(directory.names).empty())
     return open_model_folder(context, directory, open_file);
-  // One level only, since a link could lead back here.
-  if (const std::string latest = follows_latest ? latest_in(directory) : ""; !latest.empty())
-    return open_directory(context, latest, false);
   for (const Format& format : all_formats()) {
     if (format.open_directory == nullptr) continue;
     if (auto catalog = format.open_directory(context, directory)) return *std::move(catalog);
@@ -64,7 +58,24 @@ Catalog open_directory(const OpenContext& context, const std::string& path,
   const Format* format = all_formats().by_rank_files(directory.names);
   if (format == nullptr) refuse_directory(directory);
   return format->open_rank_files(context, directory.paths_of(format->rank_files(directory.names)),
-                                 path);
+                                 directory.path);
+}
+
+// Before that come the steps of a run, the layout of a tool's step, and a `latest` file.
+Catalog open_directory(const OpenContext& context, const std::string& path, StepScope scope,
+                       bool follows_latest = true) {
+  const Directory directory{context.files, path, context.files.list(path)};
+  refuse_interrupted_replacement(directory);
+  if (const std::string step = newest_step_of(directory); !step.empty())
+    return open_checkpoint(context.files, step, context.payload, scope);
+  if (auto step = open_step(context, directory, scope, {open_file, open_single, latest_in}))
+    return *std::move(step);
+  // One level only, since a link could lead back here.
+  if (follows_latest && all_formats().checkpoint_names(directory.names).empty()) {
+    if (const std::string latest = latest_in(directory); !latest.empty())
+      return open_directory(context, latest, scope, false);
+  }
+  return open_single(context, directory);
 }
 
 bool is_emptied(Store& files, const std::string& path) {
@@ -90,7 +101,7 @@ std::vector<std::string> expand_wildcards(Store& files, const std::string& patte
   return paths;
 }
 
-Catalog open_matches(const OpenContext& context, const std::string& pattern) {
+Catalog open_matches(const OpenContext& context, const std::string& pattern, StepScope scope) {
   const std::vector<std::string> paths = expand_wildcards(context.files, pattern);
   if (paths.empty()) fail<IoError>("{}: no file has this name or matches it", printable(pattern));
   std::vector<std::string> names;
@@ -98,20 +109,22 @@ Catalog open_matches(const OpenContext& context, const std::string& pattern) {
   const Format* format = all_formats().by_rank_files(names);
   if (format != nullptr && format->rank_files(names).size() == names.size())
     return format->open_rank_files(context, paths, pattern);
-  if (paths.size() == 1) return open_checkpoint(context.files, paths[0], context.payload);
+  if (paths.size() == 1) return open_checkpoint(context.files, paths[0], context.payload, scope);
   // A user gives torch.save's files any name at all.
   return open_torch_ranks(context, paths, pattern);
 }
 
 }  // namespace
 
-Catalog open_checkpoint(Store& files, const std::string& given_path, PayloadReader& payload) {
+Catalog open_checkpoint(Store& files, const std::string& given_path, PayloadReader& payload,
+                        StepScope scope) {
   const OpenContext context{files, payload};
   const std::string path = expand_path(given_path);
   const PathKind kind = files.kind(path);
-  Catalog catalog = kind == PathKind::directory ? open_directory(context, path)
-                    : kind == PathKind::missing && has_wildcard(path) ? open_matches(context, path)
-                                                                      : open_file(context, path);
+  Catalog catalog = kind == PathKind::directory ? open_directory(context, path, scope)
+                    : kind == PathKind::missing && has_wildcard(path)
+                        ? open_matches(context, path, scope)
+                        : open_file(context, path);
   catalog.surroundings.folder = kind == PathKind::directory ? path : parent_directory(path);
   list_pickled_modules(catalog);
   return catalog;
@@ -177,6 +190,9 @@ std::string latest_in(const Directory& directory) {
     const std::string text = file->read_string(0, std::min(file->size(), kLongest));
     std::string tag(skip_text_lead(text));
     tag.erase(tag.find_last_not_of(" \t\r\n") + 1);
+    // verl writes Megatron's file too, and names its steps otherwise.
+    if (name == kMegatron && directory.has("global_step_" + tag))
+      return directory.path_of("global_step_" + tag);
     if (name == kMegatron && tag != "release") tag = fmt::format("iter_{:0>7}", tag);
     if (directory.has(tag)) return directory.path_of(tag);
     fail<FormatError>("{}: names {}, which is not beside it", printable(file->path()), quote(tag));

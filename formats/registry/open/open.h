@@ -3,6 +3,7 @@
 #include <string>
 
 #include "formats/common/format.h"
+#include "formats/registry/steps/step_scope.h"
 
 // From a path to a catalog. This decides which file or files of a directory are the checkpoint, and
 // which format reads them. Nothing here is collective.
@@ -12,7 +13,8 @@ namespace shardwright {
 /// does not exist may be a pattern of the shell, for per-rank files. `payload` reads from `files`,
 /// and is asked only where a format must know whether tensors are equal. Throws IoError or
 /// FormatError, naming the file and the cause.
-Catalog open_checkpoint(Store& files, const std::string& path, PayloadReader& payload);
+Catalog open_checkpoint(Store& files, const std::string& path, PayloadReader& payload,
+                        StepScope scope = StepScope::whole);
 
 /// The names in a run folder, without the steps that have a StepMark and no index: those are still
 /// being saved, or are on their way out.

@@ -13,8 +13,9 @@ from .._models.parted import wire_of_parts
 from .._reports import logger
 from .._tensors.pytorch import empty_like, plain_stand_in
 from .._values.trees import join, leaves
-from .partitioned import as_ordinary
+from .partitioned import Ordinary, as_ordinary
 from .recognition import innermost, is_optimizer_state
+from .splitting import GroupSplitter
 from .subclass_state import SubclassState
 
 # By the id of a parameter, its name in each model that has it. The model "" is the whole state.
@@ -83,6 +84,8 @@ class NamedOptimizer:
         attributes.append((_core.PARAMETERS, ("list", handles)))
         attributes.append((_core.REQUIRED_STATE, ("list", required)))
         attributes.append((_core.HELD_ELSEWHERE, ("list", self._ordinary.elsewhere)))
+        frozen = [i for i, p in enumerate(self._parameters) if not getattr(p, "requires_grad", 1)]
+        attributes.append((_core.FROZEN, ("list", frozen)))
         # The engine does not keep this alive.
         self._maker = partial(_make_subclass, self._subclasses, tensors, self._name, self._names)
         attributes.append((_core.SUBCLASS_MAKER, _core.subclass_maker(self._maker)))
@@ -94,6 +97,14 @@ class NamedOptimizer:
             namings = parameter_namings(self._parameters)
         wires = [("list", [("list", names) for names in naming]) for naming in namings]
         return [*attributes, (_core.PARAMETER_NAMES, ("list", wires))]
+
+    def splitter(self) -> GroupSplitter | None:
+        """None unless it has one group, and is so ordinary that this can be made into several."""
+        worker = innermost(self._optimizer)
+        is_ordinary = type(self._ordinary) is Ordinary and not internals.load_hooks_of(worker)
+        if not is_ordinary or not self._parameters or len(worker.param_groups) != 1:
+            return None
+        return GroupSplitter(worker, dict(zip(self._names, self._parameters, strict=True)))
 
     def _has_own_loader(self) -> bool:
         """PyTorch's loader reads only "state" and "param_groups"; other code may want more keys."""

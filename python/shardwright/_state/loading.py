@@ -103,7 +103,8 @@ def with_implied_rules(
         return policy.followed_by(implied[0]) if implied else policy
 
     call.together("reading the state", find_models)
-    listed = _core.list_tensors(call.core, path, policy, bool(translator and translator.models))
+    translates, is_bare = bool(translator and translator.models), "" in dict(models)
+    listed = _core.list_tensors(call.core, path, policy, translates, is_bare)
     return policy if listed is None else call.together("applying the policy", translate)
 
 

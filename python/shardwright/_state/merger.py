@@ -3,6 +3,7 @@
 import copy
 import enum
 import itertools
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import MutableMapping
 from functools import partial
@@ -18,13 +19,18 @@ from .._values.foreign import TrialBuilder, require_no_record
 from .._values.generators import GENERATORS
 from .._values.kinds import kind_in
 from .._values.trees import is_under, join
-from .._values.wire import DICT_BY_RANK, holds_tensor, is_same_wire, tag_of
+from .._values.wire import holds_tensor, is_same_wire, tag_of
 from .aliases import Aliases
 from .handover import hand_over
 from .per_rank import redistribute
 from .target import TargetEncoder
 
 _PLAIN_DICTS = (dict, OrderedDict, defaultdict)
+
+
+def _is_generator_to_redistribute(name: str, wire: Any) -> bool:
+    """A hook gets those as states. The engine calls the values to redistribute "name[0]" and on."""
+    return not set(kind_in(wire)).isdisjoint(GENERATORS) and bool(re.search(r"\[\d+\]", name))
 
 
 class Merger:
@@ -49,6 +55,7 @@ class Merger:
         `records` are by name the saved foreign objects, and also the kinds of the saved values for
         which the target has nothing to fill. The decoder learns those kinds here.
         """
+        records = [record for record in records if not _is_generator_to_redistribute(*record)]
         saved = {name: kind_in(wire) for name, wire in records if wire[0] != "object"}
         builder = TrialBuilder(self._decoder.builder.allowed.values())
         for one in (builder, self._decoder.builder):
@@ -102,18 +109,21 @@ class Merger:
                 outer, self._is_in_optimizer = self._is_in_optimizer, is_optimizer(old)
                 self._installs.append((install, self._merge(state, wire, name, True)))
                 self._is_in_optimizer = outer
+                if id(old) in self._encoder.splitters:
+                    self._encoder.splitters[id(old)][0].fit_to(self._installs[-1][1])
             return old
         tag = tag_of(wire)
         if is_subclass(wire) and is_instance(old, "torch", "Tensor"):
             return old  # Its parts have been filled.
         if tag == "per_rank" and isinstance(old, PerRank):
             old = self._aliases.place_for(old, wire, name)
-            if tag_of(wire[1]) == "dict" and wire[1][1] == DICT_BY_RANK:
-                self._installs.append(
-                    (partial(redistribute, old, *wire[2:4]), self._all(wire, name))
-                )
-            else:
-                old.value = self._merge(old.value, wire[1], name, in_object)
+            old.value = self._merge(old.value, wire[1], name, in_object)
+            return old
+        if tag == "redistribute":
+            old = self._aliases.place_for(old, wire, name)
+            values = [self._decoder.decode(one, f"{name}[{i}]") for i, one in enumerate(wire[1][1])]
+            require_no_record(values, name)
+            self._installs.append((partial(redistribute, old, *wire[2:4]), values))
             return old
         if tag == "dict" and isinstance(old, MutableMapping):
             if not in_object:
@@ -145,16 +155,6 @@ class Merger:
                 *(name, f"{new.module}.{new.name}"),
             )
         return new
-
-    def _all(self, wire: Any, name: str) -> list[Any]:
-        """The values of all the ranks that saved a PerRank. A generator's stays a state."""
-        kinds = self._decoder.builder.kinds
-        for marked in [n for n, kind in kinds.items() if set(kind) & set(GENERATORS)]:
-            if is_under(marked, name):
-                del kinds[marked]
-        values = list(self._decoder.decode(wire[1], name).values())
-        require_no_record(values, name)
-        return values
 
     def _merge_dict(self, old: Any, wire: Any, name: str, in_object: bool) -> Any:
         # DCP turns keys into text. Unless numbers become numbers again, a schedule's milestones

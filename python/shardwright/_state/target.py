@@ -13,6 +13,7 @@ from .._optimizers.recognition import (
     optimizers_of,
     parameters_of,
 )
+from .._optimizers.splitting import GroupSplitter
 from .._tensors.table import Tensors
 from .._types import PerRank
 from .._values.kinds import Kind, kind_of
@@ -37,6 +38,8 @@ class TargetEncoder(Encoder):
         self._attributes: list[tuple[Any, list[Any]]] = []
         # The state dicts of fresh optimizers: name, holder, sizes of the groups, and attributes.
         self._fresh: list[tuple[str, Any, list[int], list[Any]]] = []
+        # By the id of an optimizer with one group: what would split that, and its attributes.
+        self.splitters: dict[int, tuple[GroupSplitter, list[Any]]] = {}
         # By the id of a model, optimizer or stateful object: the object, the state that it gave,
         # and the function that takes one back. A model has neither, since its loader does that.
         self.stateful: dict[int, tuple[Any, Any, Any]] = {}
@@ -59,6 +62,9 @@ class TargetEncoder(Encoder):
         for holder, attributes in self._attributes:
             if optimizers := [names.get(id(optimizer)) for optimizer in optimizers_of(holder)]:
                 attributes.append((_core.SCHEDULED_OPTIMIZERS, ("list", optimizers)))
+        for splitter, attributes in self.splitters.values():
+            if splitter.is_possible_among(holder for holder, _ in self._attributes):
+                attributes.append((_core.MAY_SPLIT_GROUP, True))
         for fresh in self._fresh:
             self._describe_parameters(*fresh)
         return wire
@@ -151,6 +157,8 @@ class TargetEncoder(Encoder):
     def _encode_optimizer(self, optimizer: Any, name: str, wire: Any) -> None:
         named = self._name_parameters(optimizer, name)
         wire[3].extend(named.prepare_for_load(self._tensors))
+        if splitter := named.splitter():
+            self.splitters[id(optimizer)] = splitter, wire[3]
         wire[2].extend(self._pairs(named.state, name))
         self.stateful[id(optimizer)] = optimizer, named.state, named.install
         self.objects.append((name, optimizer))

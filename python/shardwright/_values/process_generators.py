@@ -31,7 +31,7 @@ class ProcessGenerators:
             importlib.import_module("numpy.random").set_state(state["numpy"])
         if (torch := sys.modules.get("torch")) and "cpu" in state:
             torch.set_rng_state(state["cpu"])
-            if "cuda" in state and torch.cuda.is_available():
+            if state.get("cuda") is not None and torch.cuda.is_available():
                 torch.cuda.set_rng_state(_of_own_gpu(state["cuda"]))
 
 
@@ -50,5 +50,5 @@ def redistribute_generators(saved: list[dict[str, Any]], position: int, _: int) 
         kinds["cpu"] = torch.Generator()
         if torch.cuda.is_available():
             kinds["cuda"] = torch.Generator("cuda")
-    common = {key: kind for key, kind in kinds.items() if all(key in one for one in saved)}
+    common = {key: kind for key, kind in kinds.items() if all(s.get(key) is not None for s in saved)}
     return state_for(common, saved, position)

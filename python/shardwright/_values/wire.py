@@ -5,12 +5,13 @@ A wire is None, a bool, int, float, str or bytes, a `_core.Handle`, or a tuple w
     ("list", items)
     ("tuple", items)
     ("per_rank", wire, position, positions, redistributes)
+    ("redistribute", list_wire, position, positions)
     ("dict", dict_kind, pairs, attribute_pairs)
     ("object", object_kind, module, name, part_pairs)
 
 Items, and both halves of a pair, are wires. A handle stands for a tensor, a model's loader or a
 packed value. A dict's attributes are PyTorch's `_metadata`, the marks of kinds.py, and hints on how
-to load the dict. A loaded PerRank that is to be redistributed holds a dict by rank of all the saved
+to load the dict. A loaded PerRank has only its wire, or else is a "redistribute" with all the saved
 values. binding/wire.cpp is the other side.
 """
 

@@ -5,11 +5,13 @@
 #include <set>
 
 #include "formats/registry/registry.h"
+#include "formats/store/paths.h"
 #include "runtime/jobs/convert/former_ties.h"
 #include "runtime/jobs/convert/left_behind.h"
 #include "runtime/jobs/convert/shape_like.h"
 #include "runtime/jobs/open/apply_policy.h"
 #include "runtime/jobs/open/open_folder.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/jobs/save/background_save.h"
 #include "runtime/jobs/write/write_job.h"
 #include "runtime/names/export/export.h"
@@ -116,7 +118,12 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
   request.source = source;
   request.model.weights_dtype = options.dtype;
 
-  OpenedFolder folder = open_folder_together(job, source, destination);
+  // A conversion in place rewrites the folder's own checkpoint, and leaves the other files alone.
+  const bool is_in_place =
+      group.on_root("starting", [&] { return is_same_file(source, destination); });
+  OpenedFolder folder = open_folder_together(
+      job, source, destination,
+      is_in_place ? StepScope::top : scope_for(options.policy.rules(), !options.like.empty()));
   std::vector<std::string> warnings;
   group.together("looking for what would be lost", [&] {
     // A selection, or a model to go by, says which part of the source is wanted.

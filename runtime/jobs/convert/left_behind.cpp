@@ -54,6 +54,12 @@ std::vector<std::string> require_nothing_left_behind(const OpenedFolder& folder,
     if (companion.is_optional) continue;
     (companion.kind == Companion::Kind::unusable ? unusable : state).push_back(companion.name);
   }
+  if (!state.empty() && !folder.catalog.tool.empty()) {
+    fail<UsageError>(
+        "{}: has state that is no part of a step of {}, which a conversion would leave behind: {}. "
+        "Move that out of the folder, or select one part of the step, such as 'model'",
+        printable(source), folder.catalog.tool, list_briefly(state));
+  }
   if (!state.empty()) {
     fail<UsageError>(
         "{}: has more state beside the checkpoint, which a conversion would leave behind: {}. Give "

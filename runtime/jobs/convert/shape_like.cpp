@@ -21,7 +21,7 @@ Likeness shape_like(Job& job, const Catalog& source, const std::string& path,
   Matching matching;
   group.together("matching names", [&] {
     model =
-        target_like(open_alone(job.stores().files(), like).root,
+        target_like(open_alone(job.stores().files(), like, StepScope::weights).root,
                     [](const std::string&, const EntryPtr& entry) { return StoredTensor(entry); });
     matching = match_target({&model.as<Dict>()}, context);
   });

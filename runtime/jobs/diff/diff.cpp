@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "formats/registry/steps/open_step.h"
 #include "runtime/jobs/diff/companion_pairs.h"
 #include "runtime/jobs/diff/leaf_pairs.h"
 #include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/jobs/save/background_save.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "runtime/state/union/live_state.h"
@@ -16,14 +18,18 @@ namespace {
 // Collective. The checkpoints, and the other state that their folders hold.
 std::vector<TreePair> open_both(Job& job, const std::string& first, const std::string& second,
                                 const Policy& policy, std::vector<Difference>& differences) {
-  OpenedFolder a = open_folder_together(job, first, second);
-  OpenedFolder b = open_folder_together(job, second, first);
+  // A selection asks about one part of the checkpoint, and about nothing beside it.
+  const bool selects = job.group().any("comparing names", !policy.rules().select_label().empty());
+  OpenedFolder a = open_folder_together(job, first, second, scope_for(policy.rules()));
+  OpenedFolder b =
+      open_folder_together(job, second, first, selects ? StepScope::top : StepScope::whole);
+  if (is_just_a_model(b.catalog.root) && !selects) lift_weights(a.catalog);
+  if (is_just_a_model(a.catalog.root) && !selects) lift_weights(b.catalog);
+  if (policy.rules().select() == "model") keep_only_weights(b.catalog);
   apply_and_check(policy, a.catalog, job);
   apply_and_check({}, b.catalog, job);
   std::vector<TreePair> trees;
-  // A selection asks about one part of the checkpoint, and about nothing beside it.
-  if (!job.group().any("comparing names", !policy.rules().select_label().empty()))
-    trees = pair_companions(job, a.companions, b.companions, differences);
+  if (!selects) trees = pair_companions(job, a.companions, b.companions, differences);
   trees.push_back({"", std::move(a.catalog.root), std::move(b.catalog.root)});
   return trees;
 }
@@ -52,7 +58,9 @@ TreePair unite_sides(Job& job, const DiffSide& first, const DiffSide& second, co
     const Dict& both = live->root().as<Dict>();
     return {"", both.at("first"), both.at("second")};
   }
-  Catalog saved = open_together(job, (first.state ? second : first).path);
+  const bool is_model = is_just_a_model(first.state ? *first.state : *second.state);
+  Catalog saved =
+      open_together(job, (first.state ? second : first).path, scope_for(policy.rules(), is_model));
   apply_and_check(policy, saved, job);
   const Dict& state = better_naming(job.group(), first.state ? first : second, saved.root);
   live.emplace(job, [&] { return state; });

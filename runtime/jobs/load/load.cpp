@@ -10,6 +10,7 @@
 #include "runtime/jobs/load/agreement.h"
 #include "runtime/jobs/open/apply_policy.h"
 #include "runtime/jobs/open/open_together.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/jobs/save/background_save.h"
 #include "runtime/state/fill/fill.h"
 #include "shard/any_tensor.h"
@@ -135,7 +136,9 @@ LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
 LoadReport load_target(Stores stores, const Target& target, const std::string& path,
                        const LoadOptions& options, const BeforeWriting& before_writing) {
   BackgroundSave::finish_saves_to(options.group, path);
-  const auto open = [&](Job& job) { return open_together(job, path); };
+  const auto open = [&](Job& job) {
+    return open_together(job, path, scope_for(options.policy.rules(), target));
+  };
   return load_catalog(stores, open, target, path, options, before_writing);
 }
 

@@ -7,6 +7,7 @@
 #include <shardwright/error.h>
 
 #include "runtime/engine/differing_slots.h"
+#include "runtime/jobs/open/step_parts.h"
 #include "runtime/names/optimizer/optimizer.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "shard/binary.h"
@@ -78,6 +79,7 @@ Policy apply_for_target(const Policy& policy, const Target& target, Catalog& cat
   Policy both = policy;
   const auto apply_both = [&] {
     catalog = policy.rules().apply(std::move(catalog));
+    fit_usual_names(catalog, target);
     const std::optional<ImpliedPolicy> implied = target.allocator->implied_policy(target, catalog);
     if (!implied) return;
     both = policy.followed_by(implied->policy);

@@ -61,12 +61,12 @@ void drop_companion_at(Communicator& group, const std::string& path,
 }  // namespace
 
 OpenedFolder open_folder_together(Job& job, const std::string& path,
-                                  const std::string& other_operand) {
+                                  const std::string& other_operand, StepScope scope) {
   Communicator& group = job.group();
   RememberingStore files(job.stores().files());
   FileVersions earlier = std::exchange(job.versions, {});
   OpenedFolder folder;
-  folder.catalog = open_together(job, files, path);
+  folder.catalog = open_together(job, files, path, scope);
   std::set<std::string> opened;
   for (const auto& file : job.versions) opened.insert(file.first);
   job.versions.merge(earlier);

@@ -5,6 +5,7 @@
 #include <shardwright/error.h>
 
 #include "formats/registry/open/open.h"
+#include "formats/registry/steps/open_step.h"
 #include "formats/store/forwarding_store.h"
 #include "formats/store/paths.h"
 #include "runtime/jobs/open/pooled_store.h"
@@ -99,7 +100,9 @@ struct Attempt {
 };
 
 // The step of a run, or else the path itself; and its tables, if it is a native checkpoint.
-std::pair<std::string, std::string> look_first(Store& files, const std::string& path) {
+using FirstLook = std::pair<std::string, std::string>;
+
+FirstLook look_first(Store& files, const std::string& path) {
   if (is_url(path) || files.kind(path) != PathKind::directory) return {path, ""};
   const std::vector<std::string> names = files.list(path);
   const std::string step = newest_step_of({files, path, names});
@@ -111,35 +114,16 @@ std::pair<std::string, std::string> look_first(Store& files, const std::string& 
   }
 }
 
-}  // namespace
-
-Catalog open_alone(Store& files, const std::string& path) {
-  EnginePayload payload(files);
-  return open_checkpoint(files, path, payload);
-}
-
-std::string newest_step_together(Communicator& group, Store& files, const std::string& path) {
-  std::string own_path;
-  const std::string step = group.agree(
-      kOpening, [&] { return own_path = expand_path(path); }, Communicator::kMayDiffer,
-      [&] { return newest_step_in(files, own_path); });
-  return step.empty() ? own_path : step;
-}
-
 // Rank 0 reads a native index, or all headers behind a URL, and passes that on. Any other
 // checkpoint all ranks first open on their own, and compare a digest of what they read. If any
 // fails or differs, they open it again together, through a store on which every call is collective.
-Catalog open_together(Job& job, Store& files, const std::string& given_path) {
+Catalog open_as_found(Job& job, Store& files, const std::string& path, const FirstLook& found,
+                      StepScope scope) {
   Communicator& group = job.group();
-  std::string own_path;
-  const std::pair<std::string, std::string> found = group.agree(
-      kOpening, [&] { return own_path = expand_path(given_path); }, Communicator::kMayDiffer,
-      [&] { return look_first(files, own_path); });
-  const std::string& path = found.first.empty() ? own_path : found.first;
   Catalog catalog;
   if (is_url(found.first)) {
     read_once(job, [&](const OpenContext& once) {
-      catalog = open_checkpoint(once.files, path, once.payload);
+      catalog = open_checkpoint(once.files, path, once.payload, scope);
     });
     job.reads_remotely = true;
     return catalog;
@@ -155,7 +139,7 @@ Catalog open_together(Job& job, Store& files, const std::string& given_path) {
     Attempt own{path};
     try {
       WitnessStore witness(files, job.versions);
-      catalog = open_alone(witness, path);
+      catalog = open_alone(witness, path, scope);
       own.digest = witness.digest();
     } catch (const Error&) {
       failure = std::current_exception();
@@ -168,11 +152,43 @@ Catalog open_together(Job& job, Store& files, const std::string& given_path) {
     if (all.is_one_path && group.size() > 1) {
       PooledStore pooled(group, files);
       WitnessStore witness(pooled, job.versions);
-      catalog = open_alone(witness, path);
+      catalog = open_alone(witness, path, scope);
     } else if (failure) {
       std::rethrow_exception(failure);
     }
   });
+  return catalog;
+}
+
+}  // namespace
+
+Catalog open_alone(Store& files, const std::string& path, StepScope scope) {
+  EnginePayload payload(files);
+  return open_checkpoint(files, path, payload, scope);
+}
+
+std::string newest_step_together(Communicator& group, Store& files, const std::string& path) {
+  std::string own_path;
+  const std::string step = group.agree(
+      kOpening, [&] { return own_path = expand_path(path); }, Communicator::kMayDiffer,
+      [&] { return newest_step_in(files, own_path); });
+  return step.empty() ? own_path : step;
+}
+
+Catalog open_together(Job& job, Store& files, const std::string& given_path, StepScope scope) {
+  std::string own_path;
+  const auto look = [&](StepScope wanted) -> FirstLook {
+    return job.group().agree(
+        kOpening, [&] { return (own_path = expand_path(given_path)) + static_cast<char>(wanted); },
+        Communicator::kMayDiffer, [&] { return look_first(files, own_path); });
+  };
+  if (const FirstLook found = look(scope); !found.first.empty())
+    return open_as_found(job, files, found.first, found, scope);
+  // The ranks differ in their paths, or in what they want of a step. Then all open it whole.
+  const FirstLook found = look(StepScope::whole);
+  if (found.first.empty()) return open_as_found(job, files, own_path, found, scope);
+  Catalog catalog = open_as_found(job, files, found.first, found, StepScope::whole);
+  if (scope == StepScope::top || scope == StepScope::weights) keep_only_weights(catalog);
   return catalog;
 }
 

@@ -25,6 +25,12 @@ inline constexpr const char* kRequiredState = "shardwright.required_state";
 /// optimizer's order, and the same names in the model's order.
 inline constexpr const char* kParameterNames = "shardwright.parameter_names";
 
+/// On an optimizer's dict: a list of the positions of its parameters that are not trained.
+inline constexpr const char* kFrozen = "shardwright.frozen";
+
+/// On an optimizer's dict: it has one group, and would accept its parameters in several.
+inline constexpr const char* kMaySplitGroup = "shardwright.may_split_group";
+
 /// On the state of an object that holds optimizers, as a scheduler does: a list of their names in
 /// the target. None stands for an optimizer that the target has only as a state dict, or not at
 /// all.

@@ -61,6 +61,13 @@ void unflatten_state(const std::string& prefix, const OptimizerInFile::Nodes& le
   }
 }
 
+std::string order_of(const Value& optimizer) {
+  const auto* dict = optimizer.get_if<Dict>();
+  const Value* order =
+      dict != nullptr ? dict->attributes().find(kParameterOrderAttribute) : nullptr;
+  return order != nullptr ? key_name(*order) : "";
+}
+
 // Makes up groups for a state that was saved without any. State that is keyed by name gets one.
 // State that is keyed by position can only be assumed to have had the target's.
 List groups_for(const Dict& state, const Value& own_groups) {
@@ -94,6 +101,7 @@ std::optional<OptimizerInFile> find_optimizer(const std::string& name, const Val
   if (groups != nullptr && !groups->value->is<Dict>()) {
     optimizer.name = parent_name(groups->name);
     optimizer.group_nodes = {groups};
+    optimizer.order = order_of(*saved.nodes()[groups->parent].value);
     optimizer.groups = *groups->value;
     parameters = parameters_of(optimizer.groups);
     optimizer.has_settings = parameters.has_value();

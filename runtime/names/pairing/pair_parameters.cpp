@@ -5,9 +5,10 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "runtime/names/match/target_attributes.h"
-#include "runtime/names/pairing/parameter_order.h"
+#include "runtime/names/pairing/interleaving.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -141,7 +142,8 @@ std::vector<OrderedParameter> in_both_orders(const Positions& in_target,
 class ParameterPairer {
  public:
   ParameterPairer(const TargetOptimizer& optimizer, const ModelEvidence& models)
-      : name_(optimizer.name),
+      : target_(optimizer),
+        name_(optimizer.name),
         optimizer_(*optimizer.dict),
         in_file_(optimizer.in_file),
         models_(models),
@@ -268,7 +270,57 @@ class ParameterPairer {
     return found;
   }
 
+  // Trainer makes two groups, of which the second has what is not decayed. Any other groups are
+  // those of an optimizer that its user made.
+  bool has_groups_of_trainer() const {
+    const List& groups = in_file_.groups.as<List>();
+    if (in_file_.order != kGroupsInModelOrder || groups.size() != 2) return false;
+    const Value* decay = groups[1].as<Dict>().find("weight_decay");
+    return decay != nullptr && (*decay == Value(0.0) || *decay == Value(0));
+  }
+
+  // Nothing unless the shapes leave one way to deal the model's parameters out to the saved groups.
+  std::optional<Positions> positions_by_interleaving() const {
+    const std::vector<bool> is_left_out = left_out_as_frozen(target_);
+    std::vector<std::size_t> trained;
+    for (std::size_t i = 0; i < wanted_.size(); ++i) {
+      if (!owner_.tensors[i]) return std::nullopt;
+      if (!is_left_out[i] || wanted_.size() == saved_.size()) trained.push_back(i);
+    }
+    std::ranges::sort(trained, {}, [&](std::size_t i) { return *owner_.tensors[i]; });
+    std::vector<const Shape*> shapes;
+    for (const std::size_t i : trained)
+      shapes.push_back(pairs_.tensors[i] != nullptr ? &shape_of(*pairs_.tensors[i]) : nullptr);
+    const auto found = find_only_interleaving(shapes, saved_positions());
+    if (!found) return std::nullopt;
+    Positions positions(wanted_.size());
+    for (std::size_t i = 0; i < trained.size(); ++i) positions[trained[i]] = (*found)[i];
+    return positions;
+  }
+
+  // The saved model's keys are in no order that means anything, so only the shapes can be evidence.
+  void pair_without_saved_order() {
+    const auto proven = has_groups_of_trainer() ? positions_by_interleaving() : std::nullopt;
+    if (!proven) return pair_in_order(false);
+    const bool are_groups_alike =
+        group_sizes(optimizer_.at("param_groups")) == group_sizes(in_file_.groups);
+    const auto is_swapped_within_group = [&](std::size_t i) {
+      return (*proven)[i] != i && saved_[(*proven)[i].value_or(i)].group == wanted_[i].group;
+    };
+    // The target may then be the very optimizer that its user gave Trainer.
+    for (std::size_t i = 0; are_groups_alike && i < wanted_.size(); ++i) {
+      if (!is_swapped_within_group(i)) continue;
+      pairs_.fault = fmt::format(
+          "{} can only be matched by position, and lists its parameters in another order than its "
+          "model, as Trainer's own does not; list them in the model's order. If this very "
+          "optimizer was saved, load it in a call of its own, from the file optimizer.pt",
+          quote(name_));
+    }
+    pairs_.positions = *proven;
+  }
+
   void pair_with_nameless() {
+    if (!in_file_.order.empty()) return pair_without_saved_order();
     const std::vector<OrderedParameter> parameters = places_of_parameters();
     if (!is_reordered(parameters)) {
       const auto has_place = [](const OrderedParameter& one) { return one.places.has_value(); };
@@ -413,6 +465,7 @@ class ParameterPairer {
     });
   }
 
+  const TargetOptimizer& target_;
   const std::string& name_;
   const Dict& optimizer_;
   const OptimizerInFile& in_file_;
@@ -426,6 +479,15 @@ class ParameterPairer {
 };
 
 }  // namespace
+
+std::vector<bool> left_out_as_frozen(const TargetOptimizer& optimizer) {
+  std::vector<bool> is_left_out(optimizer.parameters.size());
+  const Value* frozen = std::as_const(*optimizer.dict).attributes().find(attribute::kFrozen);
+  if (frozen == nullptr || optimizer.in_file.order != kGroupsInModelOrder) return is_left_out;
+  for (const Value& position : frozen->as<List>())
+    is_left_out.at(position.as<std::int64_t>()) = true;
+  return is_left_out;
+}
 
 ParameterPairs pair_parameters(const TargetOptimizer& optimizer, const ModelEvidence& models) {
   return ParameterPairer(optimizer, models).run();

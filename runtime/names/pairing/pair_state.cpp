@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "runtime/names/match/target_attributes.h"
 #include "shard/fail.h"
 #include "shard/hash_index.h"
 #include "shard/tree.h"
@@ -25,6 +26,42 @@ std::optional<std::string> find_conflict(const std::string& group_name, const Di
     }
   }
   return std::nullopt;
+}
+
+// A tool has chosen the saved groups, so the target's author cannot be asked to know them.
+// But a setting that the policy keeps would stay in the first group only.
+bool may_split_group(const TargetOptimizer& optimizer, const PolicyRules& policy) {
+  const Dict& own = *optimizer.dict;
+  const auto is_kept = [&](const DictItem& setting) {
+    return policy.keeps(child_name(join_name(optimizer.name, "param_groups.0"), setting.key));
+  };
+  return optimizer.in_file.order == kGroupsInModelOrder &&
+         own.attributes().contains(attribute::kMaySplitGroup) &&
+         std::ranges::none_of(own.at("param_groups").as<List>().at(0).as<Dict>(), is_kept);
+}
+
+// Deals the parameters of the target's one group out to the saved groups. Those that were not saved
+// go with the first.
+void split_group(const TargetOptimizer& optimizer, const Positions& positions, StatePairs& result) {
+  const Dict& whole = optimizer.dict->at("param_groups").as<List>().at(0).as<Dict>();
+  std::map<std::size_t, Dict> groups;
+  for (std::size_t i = 0; i < positions.size(); ++i) {
+    const std::size_t source = optimizer.in_file.parameters[positions[i].value_or(0)].group;
+    const auto [group, is_new] = groups.try_emplace(source);
+    if (is_new)
+      group->second = hyperparameters_of(optimizer.in_file.groups.as<List>()[source].as<Dict>());
+    for (const auto& [key, list] : whole) {
+      if (!lists_parameters(key)) continue;
+      if (is_new) group->second[key] = List();
+      group->second[key].as<List>().push_back(list.as<List>().at(i));
+    }
+  }
+  result.groups = List();
+  result.sources.clear();
+  for (auto& [source, group] : groups) {
+    result.groups.as<List>().emplace_back(std::move(group));
+    result.sources.emplace_back(source);
+  }
 }
 
 // Each group of the target takes the settings that its first parameter was saved with. Its other
@@ -55,6 +92,7 @@ void pair_groups(const TargetOptimizer& optimizer, const Positions& positions,
     const auto conflict = find_conflict(child_name(groups_name, wanted[i].group),
                                         saved_groups[first->group].as<Dict>(), source, policy);
     if (!conflict) continue;
+    if (may_split_group(optimizer, policy)) return split_group(optimizer, positions, result);
     result.fault = fmt::format(
         "{} and {} share a group in the target, but were saved with different values for {}; "
         "`keep` leaves the target's",

@@ -37,6 +37,8 @@ struct OptimizerInFile {
   /// Whether it was saved as keys such as "state.fc.weight.exp_avg". State in that form does not
   /// follow its parameter through a rule.
   bool is_flat = false;
+  /// Its kParameterOrderAttribute, or empty.
+  std::string order;
   /// The nodes of the checkpoint that `groups` was made from.
   Nodes group_nodes;
   /// The same for `state`, by key_name() of its keys.
@@ -57,6 +59,10 @@ struct TargetOptimizer {
   Parameters parameters;
   OptimizerInFile in_file;
 };
+
+/// For each of its parameters, whether it is one that a tool left out of the optimizer that it
+/// built, since it is not trained.
+std::vector<bool> left_out_as_frozen(const TargetOptimizer& optimizer);
 
 /// A tensor of the target outside its optimizers, or a key of one of its modules.
 struct ModelTensor {
@@ -110,7 +116,8 @@ struct StatePairs {
   std::vector<StatePair> of_parameters;
   /// The entries that belong to the optimizer as a whole, such as a count of its steps.
   std::vector<StatePair> own_entries;
-  /// The target's groups, with the hyperparameters that their parameters were saved with.
+  /// The target's groups, with the hyperparameters that their parameters were saved with. There are
+  /// more than the target has if its one group had to be split.
   Value groups;
   /// For each of those, the position of the saved group that they come from, if there is one.
   Positions sources;

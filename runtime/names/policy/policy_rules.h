@@ -59,6 +59,7 @@ class PolicyRules {
 
   /// Replaces `select`. `label` is as in Origin::rule.
   void set_select(std::string subtree, std::string label);
+  const std::string& select() const { return select_; }
   const std::string& select_label() const { return select_label_; }
 
   /// Applies `select` and the rules, reading no payload, and records the origin of each moved name.

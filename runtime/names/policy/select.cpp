@@ -1,4 +1,5 @@
 
+#include "runtime/names/match/usual_names.h"
 #include "runtime/names/policy/policy_rules.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -36,6 +37,7 @@ Value* sole_node(Value& root, const std::string& subtree) {
 }  // namespace
 
 void select_subtree(Catalog& catalog, const std::string& subtree, const std::string& label) {
+  give_usual_names(catalog, {std::string(components_of(subtree)[0])});
   // A nested subtree simply becomes the root. Flat keys with that prefix are renamed one by one.
   if (Value* node = sole_node(catalog.root, subtree)) {
     catalog.root = Value(std::move(*node));

@@ -35,8 +35,9 @@ class OptimizerMatcher {
     const Value* hint = hints_.find(attribute::kRequiredState);
     const List required = hint != nullptr ? hint->as<List>() : List();
     const std::vector<bool> is_elsewhere = held_elsewhere(pairs.of_parameters.size());
+    const std::vector<bool> is_left_out = left_out_as_frozen(optimizer_);
     for (std::size_t i = 0; i < pairs.of_parameters.size(); ++i) {
-      if (!is_elsewhere[i])
+      if (!is_elsewhere[i] && (parameters.positions[i] || !is_left_out[i]))
         match_state(pairs.of_parameters[i], {parameters.tensors[i], i}, required);
     }
     match_groups(pairs);
@@ -211,6 +212,11 @@ class OptimizerMatcher {
   void match_groups(const StatePairs& pairs) {
     const std::string name = join_name(optimizer_.name, "param_groups");
     if (!in_file_.has_settings) return keep_or_miss(name, "list");
+    if (pairs.sources.size() > optimizer_.dict->at("param_groups").as<List>().size()) {
+      matching_.report.warnings.push_back(fmt::format(
+          "{} now has the {} parameter groups that were saved, since their settings differ",
+          quote(optimizer_.name), pairs.sources.size()));
+    }
     results_.schedules.note_regrouping({optimizer_.name, hints_.contains(attribute::kParameters),
                                         in_file_.groups.as<List>(), pairs.sources});
     results_.replacer.replace(name, optimizer_.dict->at("param_groups"),

@@ -9,6 +9,7 @@
 #include "runtime/state/target/leftovers.h"
 #include "runtime/state/target/match_module.h"
 #include "runtime/state/target/match_optimizer.h"
+#include "runtime/state/target/per_rank.h"
 #include "runtime/state/target/pickled_arrays.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -345,20 +346,10 @@ class TargetMatcher {
 
   void match_per_rank(const std::string& name, Value& target, const Node& node,
                       const Dict& by_rank) {
-    const Value* saved_size = by_rank.attributes().find("world_size");
-    const Value* own = by_rank.find(context_.rank);
-    const bool is_same_size = saved_size != nullptr && *saved_size == Value(context_.world_size);
-    if (!is_same_size && context_.policy.keeps_per_rank()) {
-      matching_.report.kept.push_back(name);
-      matching_.report.warnings.push_back(fmt::format(
-          "{} was saved by another number of ranks, and each rank keeps its own", printable(name)));
-    } else if (!is_same_size) {
-      note_misfit(
-          name, target, node,
-          fmt::format("PerRank of {} ranks", saved_size != nullptr ? repr(*saved_size) : "?"),
-          fmt::format("this job has {}; name it under `keep`, or set `per_rank: keep`, to go "
-                      "on without it",
-                      context_.world_size));
+    const PerRankFit fit(target.as<PerRank>(), by_rank, context_.rank, context_.world_size);
+    const Value* own = by_rank.find(fit.position);
+    if (!fit.is_exact) {
+      match_other_number(name, target, node.name, by_rank, fit, context_, results_);
     } else if (own == nullptr) {
       note_missing({name, form_of(target)}, matching_, context_.policy);
     } else {

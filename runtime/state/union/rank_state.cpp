@@ -39,8 +39,11 @@ void flatten(const Trail& trail, Value& node, int rank, int world_size, bool pac
   } else if (auto* own = node.get_if<PerRank>()) {
     Dict by_rank;
     by_rank.set_kind(Dict::Kind::per_rank);
-    by_rank.attributes()["world_size"] = world_size;
-    by_rank[rank] = std::move(own->value());
+    // Ranks at one position use one key, and so their values are compared as any replicas are.
+    const PerRankOptions& along = own->options();
+    by_rank.attributes()["world_size"] = along.positions > 0 ? along.positions : world_size;
+    if (along.positions > 0) by_rank.attributes()[kAlongMeshAttribute] = true;
+    by_rank[along.positions > 0 ? along.position : rank] = std::move(own->value());
     node = std::move(by_rank);
   } else if (node.is<StoredTensor>()) {
     fail<UsageError>("{} has not been read, so it cannot be saved", quote(trail.name()));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <functional>
 #include <initializer_list>
 #include <list>
 #include <memory>
@@ -158,19 +159,36 @@ class StoredTensor {
   std::shared_ptr<const Entry> entry_;
 };
 
+/// Whom the values of a PerRank belong to, and what becomes of them when their number changes.
+struct PerRankOptions {
+  /// This rank's position along a mesh dimension, such as its data-parallel rank.
+  int position = 0;
+  /// How many positions there are, or 0 for a value on each rank. Ranks at one position must hold
+  /// equal values, and get that value back whatever the mesh's other dimensions have become.
+  int positions = 0;
+  /// Gives this rank's value where another number of ranks, or of positions, was saved. It gets all
+  /// the saved values, with their tensors in host memory. Without it, such a load is an error.
+  std::function<Value(const List& saved, int position, int positions)> redistribute;
+};
+
 /// Marks state that differs from rank to rank and returns to its own rank, such as a random
 /// generator's.
 class PerRank {
  public:
   /// Marks this rank's `value`.
   explicit PerRank(Value value);
+  /// Likewise. Throws UsageError if the position is not one of the positions.
+  PerRank(Value value, PerRankOptions options);
   /// This rank's value, which a load fills or replaces.
   Value& value();
   /// This rank's value.
   const Value& value() const;
+  /// The options that it was made with.
+  const PerRankOptions& options() const;
 
  private:
   List value_;  // One element: Value is incomplete here.
+  std::shared_ptr<const PerRankOptions> options_;
 };
 
 /// An object that takes part in a state, such as a module or an optimizer.

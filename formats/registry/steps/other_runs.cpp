@@ -1,0 +1,111 @@
+#include "formats/registry/steps/other_runs.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "formats/native/tables.h"
+#include "formats/registry/steps/layouts.h"
+#include "formats/torch/torch_file.h"
+
+namespace shardwright {
+namespace {
+
+using steps::FilePattern;
+
+struct Naming {
+  std::string_view pattern;
+  bool is_counted = false;
+};
+
+constexpr std::array kNamings{
+    Naming{"checkpoint-{n}"},        // Trainer
+    Naming{"checkpoint_{n}", true},  // Accelerate
+    Naming{"epoch_{n}", true},       // Accelerate's examples
+    Naming{"step-{n}"},              // torchtitan
+    Naming{"global_step_{n}"},       // verl
+    Naming{"step{n}"},               // OLMo
+};
+constexpr std::string_view kLightningEnding = ".ckpt";
+
+// A step that has none of these was cut short, if it is of a known tool at all.
+constexpr std::array<std::string_view, 5> kWrittenLast{"trainer_state.json",
+                                                       "random_states_{rank}.pkl", ".metadata",
+                                                       ".metadata.json", native::kIndexName};
+
+// Lightning's names are the user's choice, as "last.ckpt" is, so only the content tells the step.
+// Gives -1 if it has none.
+std::int64_t lightning_step(const Directory& run, const std::string& name) try {
+  std::string path = run.path_of(name);
+  if (run.files.kind(path) == PathKind::directory) path = path_inside(path, "meta.pt", path);
+  if (run.files.kind(path) != PathKind::file) return -1;
+  const Value root = open_torch_file(*run.files.open(path)).root;
+  if (!root.is<Dict>() || !root.as<Dict>().contains("pytorch-lightning_version")) return -1;
+  const Value* step = root.as<Dict>().find("global_step");
+  return step != nullptr && step->is<std::int64_t>() ? step->as<std::int64_t>() : -1;
+} catch (const FormatError&) {
+  return -1;
+}
+
+// verl notes its newest whole step beside the steps.
+bool is_noted_as_whole(const Directory& run, std::int64_t number) {
+  constexpr std::string_view kNote = "latest_checkpointed_iteration.txt";
+  if (!run.has(kNote)) return false;
+  const auto file = run.open(kNote);
+  const std::string text = file->read_string(0, std::min<std::int64_t>(file->size(), 32));
+  return number <= std::strtoll(text.c_str(), nullptr, 10);
+}
+
+}  // namespace
+
+std::vector<OtherStep> other_steps_in(const Directory& run) {
+  std::vector<OtherStep> found;
+  std::set<std::string_view> patterns;
+  const auto add = [&](OtherStep step, std::string_view own_pattern) {
+    patterns.insert(own_pattern);
+    found.push_back(std::move(step));
+  };
+  for (const std::string& name : run.names) {
+    if (name.ends_with(kLightningEnding)) add({name, lightning_step(run, name)}, kLightningEnding);
+    for (const Naming& naming : kNamings) {
+      if (const auto match = FilePattern{naming.pattern}.match(name))
+        add({name, match->n.value_or(0), naming.is_counted}, naming.pattern);
+    }
+  }
+  if (patterns.size() > 1) return {};
+  // One whose step is not known may be the newest.
+  std::ranges::stable_sort(
+      found, {}, [](const OtherStep& step) { return std::pair(step.number < 0, step.number); });
+  return found;
+}
+
+std::int64_t step_in_other_name(std::string_view name) {
+  for (const Naming& naming : kNamings) {
+    const auto match = FilePattern{naming.pattern}.match(name);
+    if (match && !naming.is_counted) return match->n.value_or(-1);
+  }
+  return -1;
+}
+
+OtherStep::State state_of(const Directory& run, const OtherStep& step) {
+  using enum OtherStep::State;
+  const std::string path = run.path_of(step.name);
+  const bool is_lightnings = step.name.ends_with(kLightningEnding);
+  if (is_lightnings && step.number >= 0) return known;
+  if (run.files.kind(path) != PathKind::directory) return unknown;
+  const Directory folder{run.files, path, run.files.list(path)};
+  if (is_lightnings) {
+    return folder.has("meta.pt") || folder.has(native::kIndexName) ? unknown : unfinished;
+  }
+  const auto is_there = [&](std::string_view pattern) {
+    return !FilePattern{pattern}.find_in(folder).empty();
+  };
+  const bool is_finished = step.name.starts_with("global_step_")
+                               ? is_noted_as_whole(run, step.number)
+                               : std::ranges::any_of(kWrittenLast, is_there);
+  if (!is_finished) return unfinished;
+  const bool is_titans = step.name.starts_with("step-") && folder.has(".metadata");
+  return is_titans || steps::layout_of(folder) != nullptr ? known : unknown;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,117 @@
+#include "runtime/checkpointer/other_tools.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "formats/registry/folders/other_checkpoints.h"
+#include "formats/registry/steps/other_runs.h"
+#include "formats/store/paths.h"
+#include "runtime/engine/job.h"
+#include "runtime/jobs/load/load.h"
+#include "runtime/jobs/open/open_together.h"
+#include "shard/any_tensor.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
+
+namespace shardwright {
+namespace {
+
+struct Choice {
+  /// Empty if there is nothing to go on from.
+  std::string name;
+  std::int64_t number = 0;
+  bool is_counted = false;
+  std::vector<std::pair<std::int64_t, std::string>> unfinished;
+};
+
+Choice choose_step(const Directory& run, const ResumeOptions& options) {
+  const std::optional<std::int64_t>& wanted = options.step;
+  // Whoever starts from one of the folder's own steps has chosen among them.
+  if (!wanted && !options.init_from.empty() &&
+      is_named_as_progress(path_from(run.path, expand_path(options.init_from))))
+    return {};
+  Choice choice;
+  const std::vector<OtherStep> steps = other_steps_in(run);
+  for (const OtherStep& step : std::views::reverse(steps)) {
+    if (wanted && (step.is_counted || step.number != *wanted)) continue;
+    const OtherStep::State state = state_of(run, step);
+    if (state == OtherStep::State::unknown) break;
+    if (state == OtherStep::State::known)
+      return {step.name, step.number, step.is_counted, std::move(choice.unfinished)};
+    choice.unfinished.emplace_back(step.number, step.name);
+  }
+  return {};
+}
+
+// The step counts of the saved optimizer's parameters, as float64 tensors or as numbers.
+Catalog open_step_counts(Job& job, const std::string& path) {
+  const Value root = open_together(job, path).root;
+  List counts;
+  if (const Value* optimizer = root.is<Dict>() ? root.as<Dict>().find("optimizer") : nullptr) {
+    walk(*optimizer, [&](const std::string& name, const Value& node) {
+      if (last_component(name) != "step") return true;
+      if (node.is<std::int64_t>()) counts.push_back(node);
+      if (is_tensor(node) && shape_of(node).empty())
+        counts.emplace_back(StoredTensor(make_cast_entry(entry_of(node), DType::float64)));
+      return false;
+    });
+  }
+  return {Dict{{"counts", std::move(counts)}}};
+}
+
+// Collective. Accelerate numbers its saves, and records no step. The optimizer has counted them.
+std::int64_t count_steps(Stores stores, const std::string& path, const Group& group) {
+  Value whole;
+  load_catalog(stores, [&](Job& job) { return open_step_counts(job, path); },
+               {nullptr, nullptr, &whole}, path, {group});
+  std::int64_t most = -1;
+  for (const Value& count : whole.as<Dict>().at("counts").as<List>()) {
+    most = std::max(most, count.is<Tensor>()
+                              ? static_cast<std::int64_t>(count.as<Tensor>().values<double>()[0])
+                              : count.as<std::int64_t>());
+  }
+  if (most < 0) {
+    fail<UsageError>(
+        "{}: does not say which step it is, since its name counts saves and its optimizer counts "
+        "nothing. To go on from it, give its path as init_from",
+        printable(path));
+  }
+  return most;
+}
+
+}  // namespace
+
+Resumption resume_other_tools_step(Stores stores, const std::string& folder,
+                                   const std::vector<std::string>& names, const Target& target,
+                                   const ResumeOptions& which, const LoadOptions& options) {
+  if (names.empty()) return {};
+  const Choice choice = options.group.communicator().on_root("looking for other tools' steps", [&] {
+    return choose_step({stores.files(), folder, names}, which);
+  });
+  if (choice.name.empty()) return {};
+  Resumption resumption;
+  resumption.path = path_inside(folder, choice.name, folder);
+  resumption.step =
+      choice.is_counted ? count_steps(stores, resumption.path, options.group) : choice.number;
+  resumption.report = load_target(stores, target, resumption.path, options);
+  for (const auto& [number, name] : choice.unfinished) {
+    const std::string reason = quote(name) + " was never finished";
+    resumption.passed_over.push_back({number, reason});
+    resumption.report.warnings.push_back("a step was passed over: " + reason);
+  }
+  return resumption;
+}
+
+std::string describe_later_step_of_other_tool(const std::vector<std::string>& names,
+                                              std::int64_t number) {
+  for (const std::string& name : names) {
+    if (step_in_other_name(name) <= number) continue;
+    return fmt::format(
+        "step {} is the run's newest, though another tool has left the later {} in its folder; to "
+        "go on from that, give it as init_from in a new folder",
+        number, quote(name));
+  }
+  return {};
+}
+
+}  // namespace shardwright
