@@ -50,7 +50,7 @@ def launcher(module):
                 print(json.dumps(request), file=server.stdin, flush=True)
                 status, printed = int(server.stdout.readline()), log.read()
             wanted = {"well": "", "killed": "SIGKILL"}.get(ends, ends)
-            assert (status == 0) == (ends == "well") and wanted in printed, printed[-5000:]
+            assert (status == 0) == (ends == "well") and wanted in printed, printed[:3000] + printed[-3000:]
             return printed
 
         yield launch
@@ -130,6 +130,15 @@ def _launch(module, job, options, ranks, folder, env, log):
     torch.distributed.run.main([*how, f"--nproc-per-node={ranks}", *rank])
 
 
+def _leave_group():
+    """A process that exits while it is in a group may abort."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 def _serve(module):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -154,3 +163,4 @@ if __name__ == "__main__":
         _serve(sys.argv[1])
     else:
         getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(**json.loads(sys.argv[3]))
+        _leave_group()

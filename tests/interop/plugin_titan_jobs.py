@@ -12,6 +12,7 @@ from torchtitan.components.optim.optimizer import AdamW
 from torchtitan.config import Function
 from torchtitan.models.base.state_dict_adapter import StateDictAdapter
 
+import shardwright as sw
 from plugin_launcher import fill_the_disk, keep_outcome, kill_once_there, note_samples
 from shardwright.integrations.torchtitan import CheckpointManager
 
@@ -62,7 +63,7 @@ def new_model(dropout=0.0):
 
 
 def train(
-    *, own=False, steps=20, dropout=0.0, by_rank=True, kill=None, full=None, exempt=None, **options
+    *, own=False, steps=20, dropout=0.0, by_rank=True, kill=None, full=None, exempt=None, load=None, **options
 ):
     """Saves every 4 steps."""
     dist.init_process_group("gloo")
@@ -89,7 +90,11 @@ def train(
         sd_adapter=Adapter(None, None),
         base_folder=os.getcwd(),
     )
-    manager.load(config.load_step)
+    if load:
+        parts = {"optimizer": optimizers, "lr_scheduler": schedulers, "ema": ema}
+        sw.load({"model": model, "train_state": progress, "dataloader": loader} | parts, load)
+    else:
+        manager.load(config.load_step)
     while progress.step < steps:
         if kill and progress.step == kill[0]:
             kill_once_there(kill[1])

@@ -69,8 +69,8 @@ def allow_fsdp_on_the_cpu():
 
     def with_fsdp(self, *arguments, fsdp_plugin=None, **named):
         start(self, *arguments, fsdp_plugin=fsdp_plugin, **named)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+        if plugin := fsdp_plugin or self._shared_state.get("fsdp_plugin"):
+            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
 
     accelerate.state.AcceleratorState.__init__ = with_fsdp
 

@@ -34,8 +34,8 @@ def by_lightning(steps, **options):
     lightning_jobs.fit(own=True, max_steps=steps, saving={"filename": "{step}"}, **options)
 
 
-def by_torchtitan(steps):
-    titan_jobs.train(own=True, steps=steps, last_save_model_only=False)
+def by_torchtitan(steps, load=None):
+    titan_jobs.train(own=True, steps=steps, last_save_model_only=False, by_rank=False, load=load)
 
 
 def by_accelerate(steps, fsdp=None):
@@ -81,6 +81,7 @@ def sharded_llama():
 
 def by_verl(steps):
     loop, *parts = sharded_llama()
+    torch.jit.script = lambda function: function  # PyTorch has dropped it.
     from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
     def save(step):

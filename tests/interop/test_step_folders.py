@@ -78,6 +78,14 @@ def test_one_call_resumes_on_other_ranks(launch, saved, tmp_path, name):
     assert set(os.listdir(run)) - before == {os.path.basename(newest_own_step(run))}
 
 
+def test_torchtitans_own_classes_are_targets(launch, saved, tmp_path):
+    launch("by_torchtitan", 2, whole := tmp_path / "whole", steps=12)
+    for steps, expected in (8, saved("torchtitan")), (12, whole):
+        launch("by_torchtitan", 3, tmp_path, steps=steps, load=str(step_of(saved, "torchtitan")))
+        assert_same_run(tmp_path, expected, to_rounding=steps > 8)
+    torch.testing.assert_close(outcome(tmp_path)["ema"], outcome(whole)["ema"])
+
+
 def newest_own_step(run):
     (own,) = (path for path in run.iterdir() if (path / "index.h5").exists())
     assert sw.Checkpointer(run).steps() == [12]

@@ -6,6 +6,7 @@
 #include "formats/common/json/json.h"
 #include "formats/common/malformed.h"
 #include "formats/common/ranks/rank_files.h"
+#include "formats/common/recognize/recognize.h"
 #include "formats/registry/registry.h"
 #include "formats/registry/steps/layouts.h"
 #include "formats/torch/torch_file.h"
@@ -75,15 +76,12 @@ class StepOpener {
         openers_(openers) {}
 
   Catalog open() && {
+    const auto may_have_model = [](const Part& part) { return part.key.empty() || part.key == "model"; };
     for (const Part& part : layout_.parts) {
-      if (is_model_only_ && !part.key.empty() && part.key != "model") continue;
-      std::map<std::int64_t, Matches> by_number;
-      for (auto& match : find(part)) by_number[match.n.value_or(0)].push_back(std::move(match));
-      for (const auto& [number, matches] : by_number) {
-        if (number == 0) add(part, std::string(part.key), matches);
-        if (number > 0 && !is_model_only_)
-          add(part, fmt::format("{}_{}", part.key, number), matches);
-      }
+      if (may_have_model(part)) add_all_numbers(part);
+    }
+    for (const Part& part : layout_.parts) {
+      if (!may_have_model(part) && !is_model_only_) add_all_numbers(part);
     }
     note_parameter_order();
     step_.root = std::move(root_);
@@ -92,6 +90,15 @@ class StepOpener {
   }
 
  private:
+  void add_all_numbers(const Part& part) {
+    std::map<std::int64_t, Matches> by_number;
+    for (auto& match : find(part)) by_number[match.n.value_or(0)].push_back(std::move(match));
+    for (const auto& [number, matches] : by_number) {
+      if (number == 0) add(part, std::string(part.key), matches);
+      if (number > 0 && !is_model_only_) add(part, fmt::format("{}_{}", part.key, number), matches);
+    }
+  }
+
   Matches find(const Part& part) const {
     if (part.files == steps::kTop) {
       const bool has_own = !all_formats().checkpoint_names(directory_.names).empty();
@@ -232,9 +239,11 @@ std::optional<Catalog> open_step(const OpenContext& context, const Directory& di
     return std::nullopt;
   const bool is_model_only = scope == StepScope::model || scope == StepScope::weights;
   Catalog step = StepOpener(context, directory, *layout, is_model_only, openers).open();
-  if (scope != StepScope::weights) return step;
-  if (!step.root.as<Dict>().contains("model")) return std::nullopt;
-  keep_only_weights(step);
+  if (is_model_only && step.root.as<Dict>().empty()) {
+    fail<FormatError>("{}: is a step of {}, but has no model under the usual names. It holds {}",
+                      printable(directory.path), layout->tool, list_briefly(directory.names));
+  }
+  if (scope == StepScope::weights) keep_only_weights(step);
   return step;
 }
 

@@ -107,10 +107,14 @@ class Merger:
                 if not is_optimizer(old):
                     install = partial(hand_over, install, state, name)
                 outer, self._is_in_optimizer = self._is_in_optimizer, is_optimizer(old)
-                self._installs.append((install, self._merge(state, wire, name, True)))
+                loaded = self._merge(state, wire, name, True)
                 self._is_in_optimizer = outer
                 if id(old) in self._encoder.splitters:
-                    self._encoder.splitters[id(old)][0].fit_to(self._installs[-1][1])
+                    self._encoder.splitters[id(old)][0].fit_to(loaded)
+                # torchtitan saves a schedule's step alone, and LambdaLR insists on its other keys.
+                if is_instance(old, "torch.optim.lr_scheduler", "LambdaLR"):
+                    loaded.setdefault("lr_lambdas", [])
+                self._installs.append((install, loaded))
             return old
         tag = tag_of(wire)
         if is_subclass(wire) and is_instance(old, "torch", "Tensor"):
