@@ -13,7 +13,7 @@ jobs:
       matrix:
         # All of .ci/full but s3fs, fuse, nfs, smb, slurm and wheel, which need a privileged
         # container, and gpu-bundle, which needs a CUDA toolkit.
-        part: [address, thread, kills, places, buckets, workers, huge, packaging, pytorch, toolchains, by-file, ranks, bench, docs, fuzz]
+        part: [address, thread, kills, places, buckets, workers, huge, frameworks, packaging, pytorch, toolchains, by-file, ranks, bench, docs, fuzz]
     container:
       image: debian:12
       # MPI's ranks talk through shared memory.

@@ -50,7 +50,9 @@ def launcher(module):
                 print(json.dumps(request), file=server.stdin, flush=True)
                 status, printed = int(server.stdout.readline()), log.read()
             wanted = {"well": "", "killed": "SIGKILL"}.get(ends, ends)
-            assert (status == 0) == (ends == "well") and wanted in printed, printed[:3000] + printed[-3000:]
+            assert (status == 0) == (ends == "well") and wanted in printed, (
+                printed[:3000] + printed[-3000:]
+            )
             return printed
 
         yield launch

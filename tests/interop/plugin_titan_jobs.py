@@ -63,7 +63,16 @@ def new_model(dropout=0.0):
 
 
 def train(
-    *, own=False, steps=20, dropout=0.0, by_rank=True, kill=None, full=None, exempt=None, load=None, **options
+    *,
+    own=False,
+    steps=20,
+    dropout=0.0,
+    by_rank=True,
+    kill=None,
+    full=None,
+    exempt=None,
+    load=None,
+    **options,
 ):
     """Saves every 4 steps."""
     dist.init_process_group("gloo")

@@ -76,9 +76,15 @@ def allow_fsdp_on_the_cpu():
 
 
 def arguments(**options):
-    usual = {"output_dir": "run", "max_steps": 20, "save_steps": 4, "learning_rate": 0.01}
+    usual = {
+        "use_cpu": True,
+        "output_dir": "run",
+        "max_steps": 20,
+        "save_steps": 4,
+        "learning_rate": 0.01,
+    }
     quiet = {"report_to": "none", "disable_tqdm": True, "logging_steps": 5}
-    return transformers.TrainingArguments(use_cpu=True, **quiet, **usual | options)
+    return transformers.TrainingArguments(**quiet, **usual | options)
 
 
 def train(

@@ -43,9 +43,11 @@ def by_accelerate(steps, fsdp=None):
     if fsdp:
         trainer_jobs.allow_fsdp_on_the_cpu()
         plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=fsdp)
-    naming = accelerate.utils.ProjectConfiguration("run", automatic_checkpoint_naming=True)
     accelerator = accelerate.Accelerator(
-        cpu=True, fsdp_plugin=plugin, project_config=naming, step_scheduler_with_optimizer=False
+        cpu=True,
+        fsdp_plugin=plugin,
+        project_config=numbered_saves(),
+        step_scheduler_with_optimizer=False,
     )
     loop = llama()
     model, optimizer, scheduler = accelerator.prepare(
@@ -54,6 +56,62 @@ def by_accelerate(steps, fsdp=None):
     assert bool(fsdp) == any(hasattr(p, "placements") for p in model.parameters())
     loop.train(model, optimizer, scheduler, steps, lambda _: accelerator.save_state())
     keep_outcome(accelerator.unwrap_model(model), [optimizer])
+
+
+def with_deepspeed(steps, by):
+    """ZeRO stage 2, through Trainer or through Accelerate alone."""
+    os.environ |= {"DS_ACCELERATOR": "cpu", "ACCELERATE_USE_DEEPSPEED": "true"}
+    import deepspeed
+
+    # An optional speed-up, which would take a minute to compile.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    # Accelerate would otherwise take each rank for the only one.
+    on_cpus = "gloo", accelerate.DistributedType.MULTI_CPU
+    accelerate.PartialState._prepare_backend = lambda *_, **__: on_cpus
+    dist.init_process_group("gloo")
+    config = {"zero_optimization": {"stage": 2}, "gradient_clipping": 1.0}
+    config["train_micro_batch_size_per_gpu"] = 6
+
+    def keep(engine):
+        engine.optimizer._relink_hp_params_optimizer_state()
+        whole = deepspeed.utils.safe_get_full_optimizer_state
+        state = {
+            p: {key: whole(p, key) for key in ("exp_avg", "exp_avg_sq")}
+            | {"step": torch.tensor(float(steps))}
+            for p in engine.module.parameters()
+        }
+        keep_outcome(engine.module, [SimpleNamespace(state=state)])
+
+    class Stop(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.global_step == steps:
+                keep(trainer.deepspeed)
+                control.should_training_stop = True
+
+    if by == "trainer":
+        options = {"deepspeed": config, "use_cpu": False, "per_device_train_batch_size": 6}
+        trainer = type("Noting", (trainer_jobs.Noting, transformers.Trainer), {})(
+            trainer_jobs.new_model(),
+            trainer_jobs.arguments(weight_decay=0.1, **options),
+            train_dataset=trainer_jobs.samples(),
+            callbacks=[Stop()],
+        )
+        trainer.train()
+    else:
+        accelerator = accelerate.Accelerator(
+            deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config),
+            project_config=numbered_saves(),
+            step_scheduler_with_optimizer=False,
+        )
+        loop = llama()
+        loop.backward, loop.clips = accelerator.backward, False
+        engine, *others = accelerator.prepare(loop.model, *loop.optimizer_and_scheduler(loop.model))
+        loop.train(engine, *others, steps, lambda _: accelerator.save_state())
+        keep(engine)
+
+
+def numbered_saves():
+    return accelerate.utils.ProjectConfiguration("run", automatic_checkpoint_naming=True)
 
 
 class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -121,6 +179,7 @@ class Loop:
     schedule: Any
     sharded: Any = None
     clips: bool = False
+    backward: Any = staticmethod(torch.Tensor.backward)
 
     def optimizer_and_scheduler(self, model):
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -128,7 +187,7 @@ class Loop:
 
     def step(self, model, optimizer, scheduler, samples):
         optimizer.zero_grad()
-        self.loss(model, samples).backward()
+        self.backward(self.loss(model, samples))
         if self.clips:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

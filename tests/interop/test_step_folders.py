@@ -6,6 +6,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 import shardwright as sw
 from harness import assert_same_tensors, refusal, shardwright, shardwright_json
@@ -21,6 +22,8 @@ CASES = {
     "trainer-fsdp": ("by_trainer", SHARDED, *TRAINER),
     "trainer-fsdp-whole": ("by_trainer", WHOLE, *TRAINER),
     "trainer-lora": ("by_trainer", {"lora": True}, *TRAINER),
+    "trainer-deepspeed": ("with_deepspeed", {"by": "trainer"}, *TRAINER),
+    "accelerate-deepspeed": ("with_deepspeed", {"by": "accelerate"}, *ACCELERATE),
     "accelerate": ("by_accelerate", {}, *ACCELERATE),
     "accelerate-fsdp": ("by_accelerate", SHARDED, *ACCELERATE),
     "accelerate-fsdp-whole": ("by_accelerate", WHOLE, *ACCELERATE),
@@ -72,8 +75,9 @@ def test_one_call_resumes_on_other_ranks(launch, saved, tmp_path, name):
         assert_same_run(tmp_path / way / "loaded", saved(name))
         assert_same_run(tmp_path / way, whole, to_rounding=True)
     if "rng" in keys:
-        assert outcome(tmp_path / "load/loaded")["draws"] == (
-            outcome(tmp_path / "resume/loaded")["draws"]
+        assert (
+            outcome(tmp_path / "load/loaded")["draws"]
+            == (outcome(tmp_path / "resume/loaded")["draws"])
         )
     assert set(os.listdir(run)) - before == {os.path.basename(newest_own_step(run))}
 
@@ -100,7 +104,9 @@ def test_every_command_sees_the_whole_step(saved, tmp_path, name):
     assert shardwright("verify", step).stderr == ""
     shardwright("convert", step, tmp_path / "native", ranks=2)
     assert sw.diff(step, tmp_path / "native") == []
-    assert names == [one["name"] for one in shardwright_json("inspect", tmp_path / "native")["tensors"]]
+    assert names == [
+        one["name"] for one in shardwright_json("inspect", tmp_path / "native")["tensors"]
+    ]
     shardwright("plan", step, "--ranks", "3")
     assert shardwright_json("load", step, ranks=2)["tensors"] == len(names)
 
@@ -121,6 +127,66 @@ def test_a_model_alone_loads_from_the_folder(saved, name):
         model = getattr(step_folder_jobs, loop)(*["lora"] * ("lora" in options)).model
         sw.load(target_of(model), step_of(saved, name))
         assert_same_tensors(model.state_dict(), {key: expected[key] for key in model.state_dict()})
+
+
+def trainers_state(*, groups=None, schedule=None, **options):
+    import step_folder_jobs
+
+    loop = step_folder_jobs.llama(**options)
+    optimizer = torch.optim.AdamW(groups(loop.model) if groups else loop.model.parameters())
+    scheduler = (schedule or loop.schedule)(optimizer)
+    return {"model": loop.model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def by_dimensions(*dimensions, order=1):
+    return lambda model: [
+        {"params": [p for p in model.parameters() if p.dim() == n][::order]} for n in dimensions
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"groups": lambda model: [*model.parameters()][::-1]},
+        {"groups": lambda model: model.named_parameters()},
+        {"groups": by_dimensions(2, 1)},
+        {"groups": by_dimensions(1, 2, order=-1)},
+        {"schedule": lambda optimizer: LambdaLR(optimizer, lambda step: 1 - step / 20)},
+    ],
+    ids=["one", "backwards", "named", "trainers", "swapped", "plain-function"],
+)
+def test_trainers_positions_find_their_parameters_in_any_groups(saved, options):
+    state = trainers_state(**options)
+    sw.load(state, step_of(saved, "trainer"))
+    model, optimizer, scheduler = state.values()
+    expected = outcome(saved("trainer"))["tensors"]
+    for name, parameter in model.named_parameters():
+        assert torch.equal(optimizer.state[parameter]["exp_avg"], expected[f"{name}.exp_avg"])
+    scheduler.step()
+    for group in optimizer.param_groups:
+        assert {p.dim() for p in group["params"]} == {2 if group["weight_decay"] else 1}
+        assert group["lr"] == pytest.approx(0.01 * 11 / 20)
+
+
+def test_trainers_groups_are_not_guessed(saved, tmp_path):
+    step = step_of(saved, "trainer")
+    # A scheduler that is not loaded would go on to set the rate of one group only.
+    state = trainers_state()
+    del state["scheduler"]
+    with pytest.raises(sw.MismatchError, match="share a group in the target"):
+        sw.load(state, step)
+    with pytest.raises(sw.MismatchError, match="share a group in the target"):
+        sw.load(trainers_state(), step, {"keep": ["*.param_groups.*.lr"]})
+    assert len(state["optimizer"].param_groups) == 1
+    # This could be an optimizer that the user gave Trainer, or one to take Trainer's own state.
+    with pytest.raises(sw.MismatchError, match="in another order than its model"):
+        sw.load(trainers_state(groups=by_dimensions(2, 1, order=-1)), step)
+    # What is known of the positions outlasts a conversion.
+    shardwright("convert", step, tmp_path / "native")
+    assert "now has the 2 parameter groups" in "".join(
+        sw.load(trainers_state(), tmp_path / "native").warnings
+    )
 
 
 def test_a_damaged_part_stops_only_what_needs_it(saved, tmp_path):

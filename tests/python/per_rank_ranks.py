@@ -96,13 +96,20 @@ def check_a_hook_shares_the_saved_values_out():
     with pytest.raises(sw.MismatchError, match="`redistribute` hook"):
         sw.load({"data": sw.PerRank(Loader())}, "three")
     with pytest.raises(Exception, match="division by zero"):
-        sw.load({"data": sw.PerRank(Loader(), redistribute=lambda *_: deal(*_) if RANK else 1 / 0)}, "three")
+        sw.load(
+            {"data": sw.PerRank(Loader(), redistribute=lambda *_: deal(*_) if RANK else 1 / 0)},
+            "three",
+        )
 
 
 def new_generators(seed):
     random.seed(seed), numpy.random.seed(seed), torch.manual_seed(seed)
     own = [random.Random(seed), numpy.random.default_rng(seed), numpy.random.RandomState(seed)]
-    state = {"one": torch.Generator().manual_seed(seed), "list": own, "dict": {"a": random.Random(seed)}}
+    state = {
+        "one": torch.Generator().manual_seed(seed),
+        "list": own,
+        "dict": {"a": random.Random(seed)},
+    }
     return {key: sw.PerRank(value) for key, value in state.items()} | {"all": sw.GlobalGenerators()}
 
 

@@ -50,5 +50,7 @@ def redistribute_generators(saved: list[dict[str, Any]], position: int, _: int) 
         kinds["cpu"] = torch.Generator()
         if torch.cuda.is_available():
             kinds["cuda"] = torch.Generator("cuda")
-    common = {key: kind for key, kind in kinds.items() if all(s.get(key) is not None for s in saved)}
+    common = {
+        key: kind for key, kind in kinds.items() if all(s.get(key) is not None for s in saved)
+    }
     return state_for(common, saved, position)

@@ -92,7 +92,7 @@ TEST_F(Resuming, AnotherToolsStepIsPassedOverOnlyIfItIsDamaged) {
 TEST_F(Resuming, AFolderWithCheckpointsIsNoFirstStart) {
   const std::string weights = read_file(saved(marked(5), ".pt"));
   for (const std::string name :
-       {"step-1000/.metadata", "checkpoint-1000/model.safetensors", "1000/_CHECKPOINT_METADATA",
+       {"step-1000/__0_0.distcp", "checkpoint-1000/model.safetensors", "1000/_CHECKPOINT_METADATA",
         "global_step1000/mp_rank_00_model_states.pt", "iter_0001000/mp_rank_00/model_optim_rng.pt",
         "last.ckpt", "epoch=3.pt", "net.pth", "model_best.pth.tar", "checkpoint_1000", "weights",
         "lightning_logs/version_0/checkpoints/epoch=0-step=9.ckpt", "checkpoints/a.pt",
@@ -107,6 +107,36 @@ TEST_F(Resuming, AFolderWithCheckpointsIsNoFirstStart) {
               HasSubstr("init_from"));
   std::filesystem::create_symlink(new_path(), folder);
   EXPECT_THAT(error_of<IoError>([&] { resumed_mark(folder); }), HasSubstr("link"));
+}
+
+TEST_F(Resuming, AFrameworksNewestFinishedStepIsTakenUntilTheRunHasItsOwn) {
+  save(marked(5), folder + "/step-500", {.format = "dcp"});
+  save(marked(9), folder + "/step-1000", {.format = "dcp"});
+  put(folder + "/step-1500/__0_0.distcp");
+  const Resumption resumption = Checkpointer(folder).resume(state);
+  EXPECT_EQ(resumption.step, 1000);
+  EXPECT_THAT(resumption.report.warnings, ElementsAre(HasSubstr("step-1500")));
+  EXPECT_EQ(resumed_mark(folder), 9);
+  EXPECT_EQ(resumed_mark(folder, {.init_from = saved(marked(1))}), 9);
+  EXPECT_EQ(resumed_mark(folder, {.init_from = folder + "/step-500"}), 5);
+  EXPECT_EQ(resumed_mark(folder, {.step = 500}), 5);
+  EXPECT_THROW(resumed_mark(folder, {.step = 1500}), UsageError);
+
+  // A finished step that is damaged is no reason to go back, or to start afresh.
+  put(folder + "/step-1500/.metadata");
+  EXPECT_THROW(resumed_mark(folder), FormatError);
+
+  Checkpointer(folder, {.keep = 1}).save(1200, marked(12));
+  EXPECT_EQ(resumed_mark(folder), 12);
+  EXPECT_THAT(Checkpointer(folder).resume(state).report.warnings,
+              ElementsAre(HasSubstr("step-1500")));
+  EXPECT_EQ(resumed_mark(folder, {.step = 1000}), 9);
+}
+
+TEST_F(Resuming, TheStepsOfTwoFrameworksAreNotCompared) {
+  save(marked(5), folder + "/step-500", {.format = "dcp"});
+  put(folder + "/checkpoint-900/trainer_state.json");
+  EXPECT_THROW(resumed_mark(folder), UsageError);
 }
 
 TEST_F(Resuming, LogsSettingsAndDataAreAFirstStart) {
