@@ -47,14 +47,15 @@ class PythonAllocator final : public Allocator {
         state_(state),
         part_(std::move(part)) {}
 
-  std::optional<ImpliedPolicy> implied_policy(const Target& target,
-                                              const Catalog& catalog) override {
+  std::optional<ImpliedPolicy> implied_policy(const Target& target, const Catalog& catalog,
+                                              const Policy& users) override {
     std::optional<ImpliedPolicy> implied;
     if (translate_.is_none()) return implied;
     with_python([&] {
       const bool is_whole = target.state == state_.get_if<Dict>();
-      const nb::object result = translate_(listing_of(catalog), is_whole ? std::string() : part_,
-                                           catalog.format, catalog.surroundings.folder);
+      const nb::object result =
+          translate_(listing_of(catalog), is_whole ? std::string() : part_, catalog.format,
+                     catalog.surroundings.folder, Policy(users));
       if (!result.is_none()) implied = {nb::cast<Policy>(result[0]), nb::cast<bool>(result[1])};
     });
     return implied;
@@ -215,6 +216,10 @@ void bind_jobs(nb::module_& module) {
   using nb::arg;
   nb::class_<Policy>(module, "Policy")
       .def(nb::init<>())
+      .def("allows_missing",
+           [](const Policy& policy, const std::string& name) {
+             return policy.rules().if_missing(name) != Severity::error;
+           })
       .def_static("open", [](nb::handle name) { return Policy::open(from_text(name)); })
       .def_static(
           "parse",

@@ -99,6 +99,11 @@ def is_buffer_object(tensor: Any) -> bool:
     return is_instance(tensor, "torch.nn", "Buffer")
 
 
+def was_never_written(tensor: Any) -> bool:
+    """In place, that is. A tensor of inference mode keeps no count."""
+    return tensor.is_inference() or tensor._version == 0
+
+
 def mark_changed(tensors: Sequence[Any]) -> None:
     increment_version = _torch().autograd.graph.increment_version
     if not _is_before(2, 5):

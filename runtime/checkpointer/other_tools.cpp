@@ -17,11 +17,11 @@ namespace shardwright {
 namespace {
 
 struct Choice {
-  /// Empty if there is nothing to go on from.
-  std::string name;
-  std::int64_t number = 0;
-  bool is_counted = false;
-  std::vector<std::pair<std::int64_t, std::string>> unfinished;
+  /// The steps to try, newest first. There are several only where their names do not tell which is
+  /// the one that was asked for.
+  std::vector<OtherStep> candidates;
+  std::vector<OtherStep> unfinished;
+  std::vector<std::string> unnumbered;
 };
 
 Choice choose_step(const Directory& run, const ResumeOptions& options) {
@@ -32,15 +32,31 @@ Choice choose_step(const Directory& run, const ResumeOptions& options) {
     return {};
   Choice choice;
   const std::vector<OtherStep> steps = other_steps_in(run);
+  bool has_unknown = false;
   for (const OtherStep& step : std::views::reverse(steps)) {
-    if (wanted && (step.is_counted || step.number != *wanted)) continue;
+    if (wanted && !step.is_counted && step.number != *wanted) continue;
     const OtherStep::State state = state_of(run, step);
-    if (state == OtherStep::State::unknown) break;
-    if (state == OtherStep::State::known)
-      return {step.name, step.number, step.is_counted, std::move(choice.unfinished)};
-    choice.unfinished.emplace_back(step.number, step.name);
+    has_unknown = has_unknown || (state == OtherStep::State::unknown && step.number >= 0);
+    if (state == OtherStep::State::unfinished && !wanted) choice.unfinished.push_back(step);
+    if (state != OtherStep::State::known || has_unknown) continue;
+    choice.candidates.push_back(step);
+    if (wanted) continue;
+    std::vector<OtherStep> finished = steps;
+    std::erase_if(finished, [&](const OtherStep& one) {
+      return std::ranges::count(choice.unfinished, one.name, &OtherStep::name) > 0;
+    });
+    require_sure_order(run, finished, step);
+    choice.unnumbered = steps_under_other_names(run);
+    break;
   }
-  return {};
+  return choice;
+}
+
+std::string may_be_later(const std::string& name) {
+  return fmt::format(
+      "the name of {} does not say whether it is a later step; to go on from that, give it as "
+      "init_from in a new folder",
+      quote(name));
 }
 
 // The step counts of the saved optimizer's parameters, as float64 tensors or as numbers.
@@ -88,23 +104,29 @@ Resumption resume_other_tools_step(Stores stores, const std::string& folder,
   const Choice choice = options.group.communicator().on_root("looking for other tools' steps", [&] {
     return choose_step({stores.files(), folder, names}, which);
   });
-  if (choice.name.empty()) return {};
-  Resumption resumption;
-  resumption.path = path_inside(folder, choice.name, folder);
-  resumption.step =
-      choice.is_counted ? count_steps(stores, resumption.path, options.group) : choice.number;
-  resumption.report = load_target(stores, target, resumption.path, options);
-  for (const auto& [number, name] : choice.unfinished) {
-    const std::string reason = quote(name) + " was never finished";
-    resumption.passed_over.push_back({number, reason});
-    resumption.report.warnings.push_back("a step was passed over: " + reason);
+  for (const OtherStep& step : choice.candidates) {
+    Resumption resumption;
+    resumption.path = path_inside(folder, step.name, folder);
+    resumption.step =
+        step.is_counted ? count_steps(stores, resumption.path, options.group) : step.number;
+    if (which.step && which.step != resumption.step) continue;
+    resumption.report = load_target(stores, target, resumption.path, options);
+    std::vector<std::string>& warnings = resumption.report.warnings;
+    for (const OtherStep& unfinished : choice.unfinished) {
+      const std::string reason = quote(unfinished.name) + " was never finished";
+      resumption.passed_over.push_back({unfinished.number, reason});
+      warnings.push_back("a step was passed over: " + reason);
+    }
+    for (const std::string& name : choice.unnumbered) warnings.push_back(may_be_later(name));
+    return resumption;
   }
-  return resumption;
+  return {};
 }
 
 std::string describe_later_step_of_other_tool(const std::vector<std::string>& names,
-                                              std::int64_t number) {
-  for (const std::string& name : names) {
+                                              std::int64_t number, bool is_other_tools) {
+  for (const std::string& name : std::views::reverse(names)) {
+    if (is_other_tools && is_counted_name(name)) return may_be_later(name);
     if (step_in_other_name(name) <= number) continue;
     return fmt::format(
         "step {} is the run's newest, though another tool has left the later {} in its folder; to "

@@ -16,7 +16,8 @@ Resumption resume_other_tools_step(Stores stores, const std::string& folder,
                                    const ResumeOptions& which, const LoadOptions& options);
 
 /// A warning if `names` have such a step beyond the run's own step `number`, or else empty.
+/// `is_other_tools` says that another tool wrote that step too, under a name like ours.
 std::string describe_later_step_of_other_tool(const std::vector<std::string>& names,
-                                              std::int64_t number);
+                                              std::int64_t number, bool is_other_tools);
 
 }  // namespace shardwright

@@ -273,7 +273,8 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
       remember(steps);
       history_->base = step->number;
       history_->base_version = version;
-      if (std::string later = describe_later_step_of_other_tool(names, step->number);
+      if (std::string later = describe_later_step_of_other_tool(
+              names, step->number, resumption.report.format != default_format().name);
           !options.step && !later.empty())
         resumption.report.warnings.push_back(std::move(later));
       break;

@@ -1,4 +1,4 @@
-"""What the ranks of test_step_folders.py run: each framework's own loop, and a plain one after it."""
+"""What the ranks of test_step_folders.py run: each framework's own loop, and then a plain one."""
 
 import importlib.abc
 import importlib.machinery
@@ -159,7 +159,8 @@ def by_olmo(steps):
 
     def state_dict_to_save():
         flat = StateDictOptions(flatten_optimizer_state_dict=True)
-        return dict(zip(("model", "optim"), get_state_dict(model, optimizer, options=flat)))
+        weights, moments = get_state_dict(model, optimizer, options=flat)
+        return {"model": weights, "optim": moments}
 
     def save(step):
         module = SimpleNamespace(state_dict_to_save=state_dict_to_save)
@@ -179,7 +180,7 @@ class Loop:
     schedule: Any
     sharded: Any = None
     clips: bool = False
-    backward: Any = staticmethod(torch.Tensor.backward)
+    backward: Any = torch.Tensor.backward
 
     def optimizer_and_scheduler(self, model):
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)

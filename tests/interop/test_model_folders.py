@@ -148,7 +148,7 @@ def save_torch(number, path):
 COMPANIONS = {
     "optimizer.pt": save_torch,
     "scheduler.bin": save_torch,
-    "random_states_0.pkl": save_torch,
+    "random_states.pkl": save_torch,
     "no_extension": save_torch,
     "ema.safetensors": lambda number, path: save_file({"w": torch.full([99], number)}, path),
     "adapter_config.json": save_json,
@@ -190,19 +190,19 @@ def test_state_beside_the_weights_is_never_passed_over(tmp_path, name):
 def test_every_kind_of_folder_has_its_companions_also_on_several_ranks(tmp_path, kind):
     folder = tmp_path / "folder"
     sw.save(weights(), folder, kind)
-    save_torch(1, folder / "meta.pt")
+    save_torch(1, folder / "extra.pt")
     (folder / "loader.pkl").write_bytes(pickle.dumps({"position": 3}))
-    assert "meta.pt" in refusal("convert", folder, tmp_path / "out.pt")
+    assert "extra.pt" in refusal("convert", folder, tmp_path / "out.pt")
     shardwright("convert", folder, folder, "--to", kind, "--overwrite")
     other = shutil.copytree(folder, tmp_path / "other")
     (other / "loader.pkl").write_bytes(pickle.dumps({"position": 4}))
     assert [difference.name for difference in sw.diff(folder, other)] == ["loader.pkl:bytes"]
 
-    content = bytearray((folder / "meta.pt").read_bytes())
+    content = bytearray((folder / "extra.pt").read_bytes())
     content[content.index(torch.ones(99).numpy().tobytes())] ^= 1
-    (folder / "meta.pt").write_bytes(content)
+    (folder / "extra.pt").write_bytes(content)
     [problem] = shardwright_json("verify", folder, ranks=2, status=1)["problems"]
-    assert "meta.pt" in problem and "checksum" in problem
+    assert "extra.pt" in problem and "checksum" in problem
 
 
 def test_a_hub_folder_converts_and_compares_with_no_option(tmp_path):

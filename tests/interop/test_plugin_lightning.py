@@ -6,6 +6,7 @@ import os
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch import callbacks
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy
@@ -185,7 +186,7 @@ def fit_here(tmp_path, monkeypatch):
     def fit(model=None, *, callbacks=(), resume=None, save_last=True, max_epochs=1, **options):
         callbacks = [ModelCheckpoint("run", save_last=save_last), *callbacks]
         trainer = Trainer(
-            accelerator="cpu", max_epochs=max_epochs, callbacks=callbacks, **QUIET, **options
+            accelerator="cpu", max_epochs=max_epochs, callbacks=callbacks, **QUIET | options
         )
         trainer.fit(model or Model(), loader(12), ckpt_path=resume)
         return trainer
@@ -257,3 +258,58 @@ def test_what_is_not_supported_is_refused_by_name(fit_here):
     model.hparams["backbone"] = torch.nn.Linear(1, 1)
     with pytest.raises(sw.UsageError, match=r"hyper_parameters\.backbone is a Linear"):
         fit_here(model)
+
+
+def test_a_logger_is_told_of_a_file_that_is_there(fit_here):
+    class Uploading(L.pytorch.loggers.CSVLogger):
+        def after_save_checkpoint(self, callback):
+            found.append(os.path.exists(callback.best_model_path))
+
+    found = []
+    fit_here(logger=Uploading("logs"), max_epochs=2)
+    assert found == [True] * 4
+
+
+def test_a_kill_before_the_first_last_file_does_not_stop_the_run(fit_here):
+    fit_here()
+    os.remove("run/last.ckpt")
+    samples_by_step(".")
+    fit_here(resume="last", max_epochs=2)
+    assert min(samples_by_step(".")) == 7
+
+
+class Thawing(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[1])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.make_trainable(module.net[1])
+
+
+@pytest.mark.parametrize(
+    ("saved_at", "make"),
+    [
+        (1, lambda: callbacks.GradientAccumulationScheduler({0: 3})),
+        (8, Thawing),
+        (12, lambda: callbacks.EarlyStopping("score", mode="max", patience=2)),
+        (12, lambda: ModelCheckpoint(monitor="score", filename="{step}")),
+    ],
+    ids=["accumulation", "finetuning", "early-stopping", "best"],
+)
+def test_lightnings_callbacks_go_on_as_if_unbroken(fit_here, saved_at, make):
+    def fit(kind, folder, resume=None):
+        L.seed_everything(0, verbose=False)
+        each = ModelCheckpoint(f"{folder}/each", "{step}", save_top_k=-1, every_n_train_steps=1)
+        how = {"callbacks": [each, own := make()], "default_root_dir": folder, "max_epochs": 4}
+        (trainer := kind(accelerator="cpu", **QUIET, **how)).fit(
+            model := Model(), loader(12), loader(72), ckpt_path=resume
+        )
+        best = os.path.basename(getattr(own, "best_model_path", ""))
+        return model.state_dict(), trainer.global_step, best
+
+    weights, *expected = fit(L.Trainer, "whole")
+    fit(Trainer, "first")
+    found_weights, *found = fit(Trainer, "second", f"first/each/step={saved_at}.ckpt")
+    assert found == expected
+    torch.testing.assert_close(found_weights, weights, rtol=0, atol=0)

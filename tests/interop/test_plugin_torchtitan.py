@@ -52,6 +52,7 @@ def test_a_killed_run_goes_on_bit_equal(launch, tmp_path):
     assert sorted(os.listdir(run / "run")) == sorted(os.listdir(whole / "run"))
     assert sorted(os.listdir(run / "run")) == ["step-16", "step-20", "step-4"]
     assert sw.diff(run / "run/step-20", whole / "run/step-20") == []
+    launch("train", 1, run, ends="is an export of the model alone")
 
 
 def test_a_run_in_a_bucket_goes_on_with_other_ranks(launch, unbroken, tmp_path):

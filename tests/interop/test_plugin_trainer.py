@@ -1,5 +1,6 @@
 """shardwright.integrations.transformers, with the real Trainer under torchrun."""
 
+import contextlib
 import json
 import os
 
@@ -12,6 +13,7 @@ import bucket_servers
 import shardwright as sw
 from plugin_launcher import assert_same_run, launcher, on_demand, outcome, samples_by_step
 from plugin_trainer_jobs import arguments, new_model, samples
+from shardwright.integrations import _folders
 from shardwright.integrations.transformers import Seq2SeqTrainer, Trainer
 
 FSDP = {"fsdp": "SHARDED_STATE_DICT"}
@@ -233,3 +235,57 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, name, value):
     setattr(args := arguments(output_dir=str(tmp_path)), name, value)
     with pytest.raises(sw.UsageError, match=f"(?i)does not support {name}"):
         Seq2SeqTrainer(new_model(), args)
+
+
+def trainer_in(folder, model=None, kind=Trainer, **options):
+    args = arguments(output_dir=str(folder), **options)
+    return kind(model or new_model(), args, train_dataset=samples())
+
+
+def test_embeddings_that_were_resized_for_an_adapter_are_saved(tmp_path):
+    def adapted(seed):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(80, mean_resizing=False)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2))
+
+    new_model().save_pretrained(tmp_path / "base")
+    trainer_in(tmp_path / "run", first := adapted(1), max_steps=2).train()
+    trainer_in(tmp_path / "run", second := adapted(2), max_steps=2).train(True)
+    sw.load({"model": (third := adapted(3))}, tmp_path / "run/checkpoint-2")
+    for model in second, third:
+        torch.testing.assert_close(model.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("place", ["disk", pytest.param("bucket", marks=on_demand)])
+def test_a_restart_does_not_jump_to_the_run_that_was_replaced(tmp_path, monkeypatch, place):
+    with contextlib.ExitStack() as stack:
+        folder = tmp_path
+        if place == "bucket":
+            server = stack.enter_context(bucket_servers.start(bucket_servers.KINDS[0]))
+            for name, value in server.env.items():
+                monkeypatch.setenv(name, value)
+            folder = f"s3://{server.new_bucket()}/run"
+        trainer_in(folder, max_steps=4, save_steps=2).train()
+        (second := trainer_in(folder, max_steps=1)).train(False)
+        assert second.last_checkpoint() == f"{folder}/checkpoint-1"
+        aside = [name for name in _folders.names_in(str(folder)) if ".aside-" in name]
+        assert [sw.read(f"{folder}/{name}")["step"] for name in aside] == [2, 4]
+
+
+def test_a_subclass_is_called_or_refused(tmp_path):
+    class Library(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            (tmp_path / "card.md").touch()
+            super()._save_checkpoint(model, trial)
+
+    class Exporting(transformers.Trainer):
+        def _save(self, *arguments, **named):
+            pass
+
+    trainer_in(tmp_path, kind=type("Mine", (Library, Trainer), {}), max_steps=1).train()
+    assert (tmp_path / "card.md").exists() and (tmp_path / "checkpoint-1/index.h5").exists()
+    with pytest.raises(sw.UsageError, match=r"class Mine\(Library, Trainer\)"):
+        trainer_in(tmp_path, kind=type("Mine", (Trainer, Library), {}))
+    with pytest.raises(sw.UsageError, match="Exporting overrides _save,"):
+        trainer_in(tmp_path, kind=type("Mine", (Exporting, Trainer), {}))

@@ -33,7 +33,7 @@ CASES = {
     "verl": ("by_verl", {}, "run", "global_step_8", "llama", ["scheduler", "rng"]),
     "olmo": ("by_olmo", {}, "run", "step8", "llama", ["step", "rng"]),
 }
-QUICK = "trainer trainer-lora accelerate-fsdp lightning-sharded torchtitan verl olmo".split()
+QUICK = "trainer", "accelerate-fsdp", "lightning-sharded", "torchtitan", "verl", "olmo"
 ALL = [pytest.param(name, marks=[] if name in QUICK else [on_demand]) for name in CASES]
 
 
@@ -174,7 +174,7 @@ def test_trainers_groups_are_not_guessed(saved, tmp_path):
     # A scheduler that is not loaded would go on to set the rate of one group only.
     state = trainers_state()
     del state["scheduler"]
-    with pytest.raises(sw.MismatchError, match="share a group in the target"):
+    with pytest.raises(sw.MismatchError, match=r'"model.embed_tokens.weight" and .* share a group'):
         sw.load(state, step)
     with pytest.raises(sw.MismatchError, match="share a group in the target"):
         sw.load(trainers_state(), step, {"keep": ["*.param_groups.*.lr"]})
@@ -201,8 +201,15 @@ def test_a_damaged_part_stops_only_what_needs_it(saved, tmp_path):
         sw.load({"model": model, "step": 0}, step)
     assert "optimizer.pt" in shardwright("verify", step, status=1).stdout
     os.remove(step / "optimizer.pt")
+    assert "no optimizer" in shardwright("verify", step, status=1).stdout
     with pytest.raises(sw.MismatchError, match="optimizer"):
         sw.load({"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, step)
+    # Other weights in the folder do not pass for the model.
+    os.rename(step / "model.safetensors", step / "ema.safetensors")
+    with pytest.raises(sw.MismatchError, match="missing"):
+        sw.load({"model": model, "step": 0}, step)
+    os.remove(step / "ema.safetensors")
+    assert "no model" in shardwright("verify", step, status=1).stdout
     os.remove(step / "rng_state_0.pth")
     assert "rank 0" in refusal("inspect", step)
 
@@ -221,3 +228,129 @@ def test_a_step_beside_other_checkpoints(saved, tmp_path):
     assert_same_tensors(sw.read(step, {"select": "."}), safetensors.torch.load_file(weights))
     torch.save({"w": torch.ones(2)}, step / "ema.pt")
     assert "ema.pt" in refusal("convert", step, tmp_path / "out")
+
+
+def test_a_run_folder_that_does_not_show_its_newest_step(saved, tmp_path):
+    run = shutil.copytree(saved("trainer") / "run", tmp_path / "run")
+    assert "such as" in refusal("inspect", run)
+    shutil.copytree(run / "checkpoint-8", run / "best")
+    assert (checkpoints := sw.Checkpointer(run)).resume({"step": 0}) == 8
+    assert '"best" does not say' in "".join(checkpoints.report.warnings)
+    os.rename(run / "checkpoint-4", run / "checkpoint-900")
+    with pytest.raises(sw.FormatError, match="is of step 4"):
+        sw.Checkpointer(run).resume({"step": 0})
+
+
+def test_accelerates_saves_are_found_by_the_optimizers_steps(saved):
+    checkpoints = sw.Checkpointer(saved("accelerate-fsdp") / "run/checkpoints")
+    state = trainers_state()
+    assert checkpoints.resume(state, step=4) == state["scheduler"].last_epoch == 4
+    with pytest.raises(sw.UsageError, match="has no step 1"):
+        checkpoints.resume(state, step=1)
+
+
+def fit_lightning(folder, seed, steps, *callbacks):
+    import lightning as L
+
+    from plugin_lightning_jobs import Model, loader
+
+    L.seed_everything(seed, verbose=False)
+    saving = L.pytorch.callbacks.ModelCheckpoint(folder, save_last=True, every_n_train_steps=2)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving, *callbacks], **quiet)
+    trainer.fit(model := Model(), loader(12))
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_files_of_several_runs_and_averaged_weights(tmp_path, monkeypatch):
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RANK", "0")
+    target = fit_lightning("run", 0, 4)
+    second = fit_lightning("run", 1, 4)
+    assert sw.Checkpointer("run", group="alone").resume({"model": target}) == 4
+    assert_same_tensors(target.state_dict(), second.state_dict())
+    fit_lightning("run", 2, 2)
+    with pytest.raises(sw.FormatError, match=r"last-v2\.ckpt: is of a later run"):
+        sw.Checkpointer("run", group="alone").resume({"model": target})
+    os.truncate("run/last-v2.ckpt", 100)
+    with pytest.raises(sw.FormatError, match=r"last-v2\.ckpt: is damaged"):
+        sw.Checkpointer("run", group="alone").resume({"model": target})
+
+    fit_lightning("averaged", 0, 4, WeightAveraging())
+    stored = torch.load("averaged/last.ckpt")
+    assert not torch.equal(
+        *(stored[k]["net.1.bias"] for k in ("state_dict", "current_model_state"))
+    )
+    sw.load(target, "averaged/last.ckpt", group="alone")
+    assert_same_tensors(target.state_dict(), stored["state_dict"])
+    # Several optimizers go by Lightning's own name, in a list.
+    for key, wrap in ("optimizer", lambda one: one), ("optimizer_states", lambda one: [one]):
+        optimizer = torch.optim.AdamW(target.parameters())
+        sw.load({"model": target, key: wrap(optimizer)}, "averaged/last.ckpt", group="alone")
+        assert_same_tensors(target.state_dict(), stored["current_model_state"])
+        assert_same_tensors(
+            optimizer.state[target.net[1].bias], stored["optimizer_states"][0]["state"][1]
+        )
+
+
+def train_here(folder, model, **named):
+    import transformers
+
+    from plugin_trainer_jobs import arguments, samples
+
+    args = arguments(output_dir=str(folder), max_steps=2, save_steps=2)
+    transformers.Trainer(model, args, train_dataset=samples(), **named).train()
+    return folder / "checkpoint-2"
+
+
+def test_an_optimizer_that_trainer_was_given_goes_by_position(tmp_path):
+    def state():
+        made = trainers_state(groups=by_dimensions(2, 1, order=-1))
+        made["optimizer"].param_groups[1]["weight_decay"] = 0.0
+        return made
+
+    model, optimizer, scheduler = state().values()
+    step = train_here(tmp_path, model, optimizers=(optimizer, scheduler))
+    sw.load(target := state(), step)
+    for own, loaded in zip(model.parameters(), target["model"].parameters(), strict=True):
+        assert_same_tensors(target["optimizer"].state[loaded], optimizer.state[own])
+    with pytest.raises(sw.MismatchError, match="only be matched by position"):
+        sw.load(trainers_state(), step)
+
+
+@pytest.mark.parametrize("names", [("default",), ("sft",), ("default", "dpo")])
+def test_each_adapter_of_a_step_goes_to_the_one_of_its_name(tmp_path, names):
+    import peft
+
+    from plugin_trainer_jobs import new_model
+
+    def adapted(seed):
+        model = new_model()
+        torch.manual_seed(seed)
+        config = {"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
+        model = peft.get_peft_model(model, peft.LoraConfig(**config), names[0])
+        for name in names[1:]:
+            model.add_adapter(name, peft.LoraConfig(**config))
+        model.set_adapter(names[-1])
+        return model
+
+    step = train_here(tmp_path, model := adapted(1))
+    optimizer = torch.optim.AdamW((target := adapted(2)).parameters())
+    sw.load({"model": target, "optimizer": optimizer}, step)
+    assert_same_tensors(target.state_dict(), model.state_dict())
+    assert set(optimizer.state) == {p for p in target.parameters() if p.requires_grad}
+    shardwright("convert", step, tmp_path / "native")
+    if len(names) > 1:
+        with pytest.raises(sw.MismatchError, match="'dpo' is in a folder of its own"):
+            sw.load(target, step)
+
+
+def test_a_loader_that_lacks_its_position_says_so(tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(range(12), batch_size=2)
+    sw.save({"data": loader.state_dict() | {"_sampler_iter_state": None}}, tmp_path / "a")
+    assert sw.load({"data": loader}, tmp_path / "a").missing == ["data._sampler_iter_state"]

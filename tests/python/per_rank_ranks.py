@@ -61,6 +61,8 @@ def check_ranks_at_one_position_must_agree():
     for value in RANK, torch.tensor([RANK]), bytes([RANK]) * 100_000:
         with pytest.raises(sw.MismatchError, match=r"data\.0"):
             sw.save({"data": sw.PerRank(value, mesh_dim=(RANK // 2, 2))}, "unequal")
+    with pytest.raises(sw.MismatchError, match="seed them alike"):
+        sw.save({"data": sw.PerRank({"seed": RANK}, mesh_dim=(RANK // 2, 2))}, "unequal")
     with pytest.raises(sw.UsageError, match="mesh_dim"):
         sw.save({"data": sw.PerRank(0, mesh_dim="dp")}, "unequal")
     assert not os.path.exists("unequal")

@@ -16,8 +16,18 @@ OF_OTHERS = {
     *("_getframe", "_exit"),  # sys, os
     *("_IGNORED_SIGNALS", "_target", "_start_method"),  # multiprocessing
     "_hf_hook",  # Accelerate
-    *("_lr", "_lrs", "_momentums"),  # The endings of any scheduler's keys.
+    *("_lr", "_lrs", "_lambdas", "_momentums", "_values"),  # The endings of any scheduler's keys.
+    "_scale_inv",  # The ending of a block scale's name.
 }
+
+
+def is_about_another_library(path):
+    return path.parent.name == "integrations" or path.match("_transformers/library.py")
+
+
+def is_pytorchs(name):
+    holders = torch, torch.ones(1), torch.nn.Linear(1, 1), torch.optim.SGD([torch.ones(1)])
+    return name.startswith("torch") or any(hasattr(holder, name) for holder in holders)
 
 
 def private_names_in(source):
@@ -39,7 +49,8 @@ def test_one_module_has_all_of_pytorchs_private_names():
     users = {
         path.name
         for path in (ROOT / "python/shardwright").rglob("*.py")
-        if set(private_names_in(path.read_text())) - OF_OTHERS
+        for name in set(private_names_in(path.read_text())) - OF_OTHERS
+        if is_pytorchs(name) or not is_about_another_library(path)
     }
     assert users == {"_torch_internals.py"}
 

@@ -410,3 +410,11 @@ def test_a_pickled_subclass_that_holds_itself_is_no_plain_tensor(tmp_path):
     torch.save({"w": tensor}, tmp_path / "a.pt")
     with pytest.raises(sw.Error, match="Times"):
         sw.load({"w": torch.zeros(3)}, tmp_path / "a.pt")
+
+
+def test_an_optimizer_whose_rate_is_a_tensor_takes_a_saved_number(tmp_path):
+    model = nn.Linear(2, 2)
+    sw.save({"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.5)}, tmp_path)
+    optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.1), foreach=False)
+    sw.load({"model": model, "optimizer": optimizer}, tmp_path)
+    assert optimizer.param_groups[0]["lr"].item() == 0.5

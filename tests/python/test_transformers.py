@@ -374,6 +374,96 @@ def test_an_adapter_that_would_be_wrong_or_cost_a_model_is_refused(tmp_path):
         sw.save(model, tmp_path / "out", "hf")
 
 
+def test_an_adapter_that_means_something_else_is_refused(tmp_path):
+    def lora(**options):
+        return peft.get_peft_model(
+            tiny("llama"), peft.LoraConfig(target_modules=["q_proj"], **options)
+        )
+
+    lora().save_pretrained(tmp_path / "plain")
+    sw.load(lora(init_lora_weights="gaussian"), tmp_path / "plain")
+    with pytest.raises(sw.MismatchError, match="init_lora_weights"):
+        sw.load(lora(init_lora_weights="pissa"), tmp_path / "plain")
+    lora(trainable_token_indices=[3, 4]).save_pretrained(tmp_path / "tokens")
+    sw.load(lora(trainable_token_indices=[3, 4]), tmp_path / "tokens")
+    with pytest.raises(sw.MismatchError, match="trainable_token_indices"):
+        sw.load(lora(trainable_token_indices=[7, 8]), tmp_path / "tokens")
+    (merged := lora()).merge_adapter()
+    with pytest.raises(sw.MismatchError, match="unmerge_adapter"):
+        sw.load(merged, tmp_path / "plain")
+    (unfrozen := lora()).base_model.model.model.norm.requires_grad_()
+    assert "norm.weight" in sw.load(unfrozen, tmp_path / "plain").warnings[0]
+
+
+def test_an_adapter_on_a_quantised_base(tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+
+    def quantised(seed):
+        model = adapted("lora", seed)
+        config = quantization.Int8WeightOnlyConfig()
+        quantization.quantize_(model, config, lambda _, name: name.endswith("up_proj"))
+        return model
+
+    sw.save(model := quantised(1), tmp_path, "hf")
+    sw.load(target := quantised(2), tmp_path)
+    assert torch.equal(outputs_of(target), outputs_of(model))
+
+
+def test_the_folders_generation_config_is_kept(tmp_path):
+    (model := tiny("llama")).generation_config.eos_token_id = [2, 5, 7]
+    model.save_pretrained(base := tmp_path / "base")
+
+    def stop_tokens(exported, **how):
+        sw.save(exported, tmp_path / "out", "hf", overwrite=True, **how)
+        return transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
+
+    assert stop_tokens(tiny("llama"), assets=base) == [2, 5, 7]
+    sw.load(target := on_meta(tiny("llama")), base)
+    assert target.generation_config.eos_token_id == stop_tokens(target) == [2, 5, 7]
+    target.generation_config.eos_token_id = 9
+    sw.load(target, base)
+    assert stop_tokens(target, assets=base) == 9
+
+
+def test_buffers_that_to_empty_left_without_data_are_made(mixtral):
+    model, folder = mixtral
+    target = on_meta(model).to_empty(device="cpu")
+    target.model.rotary_emb.inv_freq.numpy()[:] = 7  # As garbage, which PyTorch has not written.
+    assert "inv_freq" in sw.load(target, folder).warnings[0]
+    assert_same_model(target, model)
+    # What the user has put there stays.
+    for own in copy.deepcopy(model), on_meta(model).to_empty(device="cpu"):
+        own.model.rotary_emb.inv_freq.fill_(3)
+        sw.load(own, folder)
+        assert set(own.model.rotary_emb.inv_freq.tolist()) == {3}
+
+
+def test_a_new_head_on_meta_is_initialised_if_the_policy_allows_it(mixtral):
+    model, folder = mixtral
+    with torch.device("meta"):
+        target = transformers.AutoModelForSequenceClassification.from_config(model.config)
+    with pytest.raises(sw.MismatchError, match=r"score\.weight"):
+        sw.load(target, folder)
+    assert sw.load(target, folder, {"missing": ["score.*"]}).missing == ["score.weight"]
+    assert 0 < target.score.weight.abs().max() < 10 * model.config.initializer_range
+    assert_same_tensors(target.model.state_dict(), model.model.state_dict())
+
+
+def test_a_head_that_only_the_file_unties_gets_advice_that_works(tmp_path):
+    def untie(model):
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter(torch.randn_like(head.weight))
+        return model
+
+    (model := untie(tiny("t5", "AutoModelForSeq2SeqLM"))).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(sw.MismatchError, match="Give the head a weight of its own"):
+        sw.load(on_meta(model), tmp_path)
+    sw.load(target := untie(on_meta(model)), tmp_path)
+    assert_same_model(target, model)
+
+
 def test_a_cast_on_the_way_is_stated_in_the_configuration(tmp_path, mixtral):
     halved = {"rules": [{"cast": {"match": "*", "to": "bfloat16"}}]}
     sw.save(mixtral[0], tmp_path, "hf", policy=halved)

@@ -15,6 +15,7 @@
 #include "formats/registry/open/open.h"
 #include "formats/registry/open/weight_copies.h"
 #include "formats/registry/registry.h"
+#include "formats/registry/steps/layouts.h"
 #include "formats/torch/torch_file.h"
 
 namespace shardwright {
@@ -142,6 +143,7 @@ class CompanionFinder {
     release_named_as_copies(files_.list(top_));
     for (const std::string& name : catalog_.copies) add(name, Companion::Kind::checkpoint, true);
     if (is_step()) add_exported_weights();
+    taken_.erase("training_args.bin");  // A step looks into it, and takes nothing from it.
     for (const std::string& folder : folders_) look_into(folder);
     std::ranges::sort(found_, {}, &Companion::name);
     return std::move(found_);
@@ -163,7 +165,11 @@ class CompanionFinder {
   // those are known by their names.
   bool is_of_checkpoint(const std::string& folder, const std::string& name) const {
     // A step's parts in subfolders may each have another format than its model.
-    if (is_step() && !folder.empty() && all_formats().is_data_file(name)) return true;
+    if (is_step() && !folder.empty() &&
+        (all_formats().is_data_file(name) || name == "adapter_config.json"))
+      return true;
+    // Of the files at the top, only those that the step has opened or listed are its own.
+    if (is_step() && !all_formats().is_data_file(name)) return false;
     const Format* format = all_formats().named(catalog_.format);
     return format != nullptr && format->is_data_file != nullptr &&
            (format->is_data_file(name) || format->entry_point(name) != EntryPoint::no);
@@ -240,7 +246,9 @@ class CompanionFinder {
 
   // Beside the shards that they resume from, some tools write the weights for from_pretrained().
   void add_exported_weights() {
-    for (const std::string& name : all_formats().checkpoint_names(files_.list(top_))) {
+    const Directory folder{files_, top_, files_.list(top_)};
+    if (!steps::has_model_at_top(folder)) return;
+    for (const std::string& name : all_formats().checkpoint_names(folder.names)) {
       if (taken_.contains(name)) continue;
       name.ends_with(".index.json") ? add_index("", name, true)
                                     : add(name, Companion::Kind::checkpoint, true);

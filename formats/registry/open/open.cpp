@@ -14,6 +14,7 @@
 #include "formats/registry/open/model_folder.h"
 #include "formats/registry/registry.h"
 #include "formats/registry/steps/open_step.h"
+#include "formats/registry/steps/other_runs.h"
 #include "formats/store/paths.h"
 #include "formats/store/urls.h"
 #include "formats/torch/pickled_modules.h"
@@ -37,6 +38,12 @@ Catalog open_file(const OpenContext& context, const std::string& path) {
   const std::string path = printable(directory.path);
   if (directory.names.empty())
     fail<FormatError>("{}: not a checkpoint: the directory is empty", path);
+  if (const std::vector<OtherStep> steps = other_steps_in(directory); !steps.empty()) {
+    fail<FormatError>(
+        "{}: not a checkpoint, but a training tool's run folder; give the path of a step, such as "
+        "{}",
+        path, quote(steps.back().name));
+  }
   if (const std::string what = describe_other_directory(directory); !what.empty())
     fail<FormatError>("{}: not a checkpoint in a known format: {}", path, what);
   fail<FormatError>(

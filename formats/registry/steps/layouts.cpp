@@ -1,6 +1,7 @@
 #include "formats/registry/steps/layouts.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "formats/native/tables.h"
@@ -38,6 +39,7 @@ Layout trainer() {
            {"optimizer.pt", "scheduler.pt", "rng_state.pth", "rng_state_{rank}.pth"}},
           sharded_by_accelerate() + Parts{{"model", kTop},
                                           {"model", "adapter_model.bin"},
+                                          {"model", "adapter_model.safetensors", adapters},
                                           {"optimizer", "optimizer.pt"},
                                           {"scheduler", "scheduler.pt"},
                                           {"scaler", "scaler.pt"},
@@ -135,6 +137,20 @@ const Layout* layout_of(const Directory& directory) {
       return &layout;
   }
   return nullptr;
+}
+
+bool has_model_at_top(const Directory& directory) {
+  // Shards count even without their index, so that opening them says what is wrong.
+  constexpr std::array<std::string_view, 8> kNames{"model.safetensors",
+                                                   "model.safetensors.index.json",
+                                                   "model-{n}-of-{size}.safetensors",
+                                                   "pytorch_model.bin",
+                                                   "pytorch_model.bin.index.json",
+                                                   "pytorch_model-{n}-of-{size}.bin",
+                                                   "adapter_model.safetensors",
+                                                   ".metadata"};
+  return std::ranges::any_of(
+      kNames, [&](std::string_view name) { return !FilePattern{name}.find_in(directory).empty(); });
 }
 
 bool is_key_of_a_step(std::string_view key) {

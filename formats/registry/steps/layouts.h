@@ -23,7 +23,8 @@ struct Part {
     shards,      ///< A file for each rank, with that rank's shards.
     per_rank,    ///< PerRank state. One file without a rank in its name holds for every rank.
     json,
-    step,  ///< A subfolder that is a step itself.
+    step,      ///< A subfolder that is a step itself.
+    adapters,  ///< Each subfolder that has this file joins the part, under the subfolder's name.
   };
   /// Its key in the tree. Without one, its own keys join the tree.
   std::string_view key;
@@ -48,6 +49,9 @@ struct Layout {
 
 /// The layout that a folder has, or null.
 const Layout* layout_of(const Directory& directory);
+/// Whether the folder itself holds a model under a name that these tools give one. Any other file
+/// of weights, such as an average of them, must not pass for the model.
+bool has_model_at_top(const Directory& directory);
 /// Whether some layout gives this key, with or without a number.
 bool is_key_of_a_step(std::string_view key);
 

@@ -22,12 +22,22 @@ using steps::Layout;
 using steps::Part;
 using Matches = std::vector<FilePattern::Match>;
 
+constexpr std::string_view kArguments = "training_args.bin";
+
 const Value* find_inside(const Value& root, std::string_view name) {
   const Value* node = &root;
   if (name.empty()) return node;
   for (const std::string_view key : components_of(name))
     node = node != nullptr && node->is<Dict>() ? node->as<Dict>().find(std::string(key)) : nullptr;
   return node;
+}
+
+std::optional<double> number_in(const Value& root, std::string_view name) {
+  const Value* found = find_inside(root, name);
+  if (found != nullptr && found->is<std::int64_t>())
+    return static_cast<double>(found->as<std::int64_t>());
+  return found != nullptr && found->is<double>() ? std::optional(found->as<double>())
+                                                 : std::nullopt;
 }
 
 // What a part takes of a file. None if the file lacks it.
@@ -42,15 +52,6 @@ Value take(const Part& part, const Value& root) {
     value.as<Dict>()[std::string(key)] = std::move(moved);
   }
   return value;
-}
-
-// A long run's log makes trainer_state.json larger than read_json_state() takes.
-Value read_long_json(const File& file) try {
-  constexpr std::int64_t kLongest = 1 << 30;
-  if (file.size() > kLongest) fail<Malformed>("is over 1 GiB, which is too long for JSON");
-  return parse_json(file.read_string(0, file.size()));
-} catch (const Malformed& fault) {
-  fault.blame(file.path());
 }
 
 std::vector<std::string> paths_by_rank(const Matches& matches, const std::string& folder) {
@@ -76,7 +77,9 @@ class StepOpener {
         openers_(openers) {}
 
   Catalog open() && {
-    const auto may_have_model = [](const Part& part) { return part.key.empty() || part.key == "model"; };
+    const auto may_have_model = [](const Part& part) {
+      return part.key.empty() || part.key == "model";
+    };
     for (const Part& part : layout_.parts) {
       if (may_have_model(part)) add_all_numbers(part);
     }
@@ -90,7 +93,22 @@ class StepOpener {
   }
 
  private:
+  // PEFT puts each adapter but "default" into a subfolder.
+  void add_adapters(const Part& part) {
+    if (step_.format == "dcp" || step_.format == "deepspeed") return;  // Those have all adapters.
+    for (const std::string& name : directory_.names) {
+      if (name.find_first_of(".{") != name.npos) continue;
+      const std::string pattern = fmt::format("{}/{}", name, part.files);
+      for (const FilePattern::Match& match : FilePattern{pattern}.find_in(directory_)) {
+        Value& whole = root_[std::string(part.key)];
+        if (whole.is<None>()) whole = Dict();
+        whole.as<Dict>()[name] = tree_of(part, match.path);
+      }
+    }
+  }
+
   void add_all_numbers(const Part& part) {
+    if (part.kind == Part::Kind::adapters) return add_adapters(part);
     std::map<std::int64_t, Matches> by_number;
     for (auto& match : find(part)) by_number[match.n.value_or(0)].push_back(std::move(match));
     for (const auto& [number, matches] : by_number) {
@@ -100,10 +118,8 @@ class StepOpener {
   }
 
   Matches find(const Part& part) const {
-    if (part.files == steps::kTop) {
-      const bool has_own = !all_formats().checkpoint_names(directory_.names).empty();
-      return has_own ? Matches{{directory_.path}} : Matches();
-    }
+    if (part.files == steps::kTop)
+      return steps::has_model_at_top(directory_) ? Matches{{directory_.path}} : Matches();
     if (part.files != steps::kLatest) return FilePattern{part.files}.find_in(directory_);
     try {
       const std::string latest = openers_.latest(directory_);
@@ -203,6 +219,26 @@ class StepOpener {
     return std::move(part.root);
   }
 
+  // Trainer may also have been given an optimizer. One that it built has two groups, of which the
+  // first has the settings of its arguments, and the second no weight decay.
+  bool is_built_from_arguments(const Value& optimizer) const try {
+    const Value* groups = find_inside(optimizer, "param_groups");
+    if (!directory_.has(kArguments) || groups == nullptr || !groups->is<List>() ||
+        groups->as<List>().size() != 2)
+      return false;
+    const Value pickled = open_torch_file(*directory_.open(kArguments)).root;
+    const Value* arguments =
+        pickled.is<Object>() ? pickled.as<Object>().parts.find("state") : nullptr;
+    if (arguments == nullptr) return false;
+    const Value& first = groups->as<List>()[0];
+    const std::optional<double> rate = number_in(first, "initial_lr");
+    return (!rate || rate == number_in(*arguments, "learning_rate")) &&
+           number_in(first, "weight_decay") == number_in(*arguments, "weight_decay") &&
+           number_in(groups->as<List>()[1], "weight_decay") == 0.0;
+  } catch (const FormatError&) {
+    return false;
+  }
+
   // An optimizer that has only positions is paired by the order of the saved model's keys. But
   // safetensors sorts those, so the optimizer must say what is known instead.
   void note_parameter_order() {
@@ -211,7 +247,8 @@ class StepOpener {
     for (DictItem& item : root_) {
       if (key_name(item.key).starts_with("optimizer") && item.value.is<Dict>()) {
         item.value.as<Dict>().attributes()[kParameterOrderAttribute] =
-            layout_.builds_optimizer ? kGroupsInModelOrder : kUnknownOrder;
+            layout_.builds_optimizer && is_built_from_arguments(item.value) ? kGroupsInModelOrder
+                                                                            : kUnknownOrder;
       }
     }
   }
@@ -230,6 +267,14 @@ class StepOpener {
 
 }  // namespace
 
+Value read_long_json(const File& file) try {
+  constexpr std::int64_t kLongest = 1 << 30;
+  if (file.size() > kLongest) fail<Malformed>("is over 1 GiB, which is too long for JSON");
+  return parse_json(file.read_string(0, file.size()));
+} catch (const Malformed& fault) {
+  fault.blame(file.path());
+}
+
 std::optional<Catalog> open_step(const OpenContext& context, const Directory& directory,
                                  StepScope scope, const PartOpeners& openers) {
   const Layout* layout = steps::layout_of(directory);
@@ -245,6 +290,16 @@ std::optional<Catalog> open_step(const OpenContext& context, const Directory& di
   }
   if (scope == StepScope::weights) keep_only_weights(step);
   return step;
+}
+
+std::string find_gap_in(const Catalog& step, bool has_other_checkpoints) {
+  if (step.tool.empty()) return {};
+  const Dict& parts = step.root.as<Dict>();
+  if (!parts.contains("model") && !parts.contains("state_dict") && !has_other_checkpoints)
+    return "it has no model";
+  return parts.contains("scheduler") && !parts.contains("optimizer")
+             ? "it has a scheduler, but no optimizer"
+             : "";
 }
 
 void keep_only_weights(Catalog& step) {

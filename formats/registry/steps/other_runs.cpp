@@ -6,7 +6,10 @@
 
 #include "formats/native/tables.h"
 #include "formats/registry/steps/layouts.h"
+#include "formats/registry/steps/open_step.h"
 #include "formats/torch/torch_file.h"
+#include "shard/fail.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace {
@@ -47,6 +50,13 @@ std::int64_t lightning_step(const Directory& run, const std::string& name) try {
   return -1;
 }
 
+// Lightning calls a file "last-v2.ckpt" if earlier ones have taken the name.
+std::int64_t version_of(std::string_view name) {
+  const auto match =
+      FilePattern{"-v{n}.ckpt"}.match(name.substr(std::min(name.rfind("-v"), name.size())));
+  return match ? match->n.value_or(0) : 0;
+}
+
 // verl notes its newest whole step beside the steps.
 bool is_noted_as_whole(const Directory& run, std::int64_t number) {
   constexpr std::string_view kNote = "latest_checkpointed_iteration.txt";
@@ -74,9 +84,60 @@ std::vector<OtherStep> other_steps_in(const Directory& run) {
   }
   if (patterns.size() > 1) return {};
   // One whose step is not known may be the newest.
-  std::ranges::stable_sort(
-      found, {}, [](const OtherStep& step) { return std::pair(step.number < 0, step.number); });
+  std::ranges::stable_sort(found, {}, [](const OtherStep& step) {
+    return std::tuple(step.number < 0, step.number, version_of(step.name));
+  });
   return found;
+}
+
+void require_sure_order(const Directory& run, const std::vector<OtherStep>& steps,
+                        const OtherStep& chosen) {
+  const auto refuse = [&](const OtherStep& step, std::string_view why) {
+    fail<FormatError>(
+        "{}: {}, so it is not known which step is the newest. Put that right, or give the path of "
+        "one as init_from",
+        printable(run.path_of(step.name)), why);
+  };
+  for (const OtherStep& step : steps) {
+    if (step.number < 0) refuse(step, "is damaged, or is no checkpoint of Lightning's");
+    const auto is_earlier_run = [&](const OtherStep& other) {
+      return other.name.starts_with("last") && version_of(other.name) < version_of(step.name) &&
+             other.number > step.number;
+    };
+    if (step.name.starts_with("last") && std::ranges::any_of(steps, is_earlier_run))
+      refuse(step, "is of a later run than a checkpoint beside it that has more steps");
+  }
+  const std::string state = path_inside(run.path_of(chosen.name), "trainer_state.json", run.path);
+  if (!chosen.name.starts_with("checkpoint-") || run.files.kind(state) != PathKind::file) return;
+  const Value root = read_long_json(*run.files.open(state));
+  const Value* step = root.is<Dict>() ? root.as<Dict>().find("global_step") : nullptr;
+  if (step != nullptr && *step != Value(chosen.number))
+    refuse(chosen, fmt::format("its trainer_state.json is of step {}", repr(*step)));
+}
+
+std::vector<std::string> steps_under_other_names(const Directory& run) {
+  std::vector<std::string> names;
+  for (const std::string& name : run.names) {
+    const auto names_it = [&](const Naming& naming) {
+      return FilePattern{naming.pattern}.match(name).has_value();
+    };
+    if (name.find('.') != name.npos || std::ranges::any_of(kNamings, names_it)) continue;
+    const std::string path = run.path_of(name);
+    try {
+      if (run.files.kind(path) == PathKind::directory &&
+          steps::layout_of({run.files, path, run.files.list(path)}) != nullptr)
+        names.push_back(name);
+    } catch (const IoError&) {
+      // A folder such as lost+found need not be readable.
+    }
+  }
+  return names;
+}
+
+bool is_counted_name(std::string_view name) {
+  return std::ranges::any_of(kNamings, [&](const Naming& naming) {
+    return naming.is_counted && FilePattern{naming.pattern}.match(name);
+  });
 }
 
 std::int64_t step_in_other_name(std::string_view name) {

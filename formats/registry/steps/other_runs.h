@@ -25,6 +25,13 @@ struct OtherStep {
 /// they are named in several ways, since the numbers of two tools cannot be compared.
 std::vector<OtherStep> other_steps_in(const Directory& run);
 OtherStep::State state_of(const Directory& run, const OtherStep& step);
+/// Throws a FormatError if the folder shows that `chosen` may not be the newest of its `steps`.
+void require_sure_order(const Directory& run, const std::vector<OtherStep>& steps,
+                        const OtherStep& chosen);
+/// The subfolders that have the layout of a step, under a name that no tool gives one.
+std::vector<std::string> steps_under_other_names(const Directory& run);
+/// Whether it names a step by the count of saves or of epochs.
+bool is_counted_name(std::string_view name);
 /// The step that such a name gives by itself, or -1.
 std::int64_t step_in_other_name(std::string_view name);
 

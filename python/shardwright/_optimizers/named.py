@@ -135,6 +135,14 @@ class NamedOptimizer:
             )
         if self._parameters:
             state = state | {"state": self._subclasses.restore(state["state"])}
+        # Some optimizers insist that their rate stays a tensor, and others save it as a number.
+        for group, own in (
+            zip(state.get("param_groups", ()), self._optimizer.param_groups, strict=False)
+            if self._parameters
+            else ()
+        ):
+            if isinstance(own.get("lr"), torch.Tensor) and isinstance(group.get("lr"), float):
+                group["lr"] = torch.full_like(own["lr"], group["lr"])
         self._load(self._ordinary.own_form(_with_keys(state, self._names, self._keys, self._name)))
         self._ordinary.finish()
 

@@ -11,7 +11,7 @@ _BY_GROUP = ("_lr", "_lrs", "_lambdas", "_momentums", "_values")
 
 class GroupSplitter:
     def __init__(self, optimizer: Any, by_key: dict[Any, Any]) -> None:
-        """`by_key` has the optimizer's parameters under the keys that its loaded state will have."""
+        """`by_key` has the optimizer's parameters under the keys of its loaded state."""
         self._optimizer = optimizer
         self._by_key = by_key
         self._holders: list[Any] = []

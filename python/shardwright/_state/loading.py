@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _core
 from .._collector import collector_paused
-from .._errors import add_note
+from .._errors import MismatchError, add_note
 from .._optimizers.schedules import NewRates, find_new_rates
 from .._ranks.groups import Call
 from .._reports import LoadReport, log_warnings
@@ -60,6 +60,8 @@ def load_into(
         try:
             for loader in loaders:
                 loader.finish()
+            if translator is not None:
+                translator.finish()
             merger.run(target, loaded)
             for rates in new_rates:
                 rates.replay()
@@ -81,6 +83,10 @@ def load_into(
             if translator is not None:
                 report.warnings.extend(translator.warnings(report))
             log_warnings(report, call.rank)
+    except MismatchError as error:
+        for note in translator.advice_on(error) if translator is not None else ():
+            add_note(error, note)
+        raise
     finally:
         for loader in [] if is_loaded else loaders:
             loader.materialised.undo()
@@ -99,7 +105,7 @@ def with_implied_rules(
 
     def translate() -> _core.Policy:
         rows, format, folder = listed
-        implied = translator(rows, "", format, folder) if translator else None
+        implied = translator(rows, "", format, folder, policy) if translator else None
         return policy.followed_by(implied[0]) if implied else policy
 
     call.together("reading the state", find_models)

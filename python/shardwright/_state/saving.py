@@ -82,7 +82,7 @@ def _encode_for_hf(encoder: Encoder, state: Any, options: dict[str, Any]) -> Any
     if not (sys.modules.get("torch") and "transformers.modeling_utils" in sys.modules):
         return encoder.encode_state(state)
     from .._models.pretrained import assets_of
-    from .._transformers import saving
+    from .._transformers import finishing, saving
 
     path, stages = options["path"], stages_of(state)
     if stages and (adapter := saving.adapter_of(stages, path)):
@@ -94,6 +94,9 @@ def _encode_for_hf(encoder: Encoder, state: Any, options: dict[str, Any]) -> Any
         model, assets = assets_of(encoder.models, keys, path, bool(options["assets"]))
         if model is not None:
             options["translate"] = partial(saving.policy_for, model, path)
+            # The assets' file is better than the one that a constructor has derived.
+            if options["assets"] and finishing.has_default_generation(model):
+                del assets[finishing.GENERATION_CONFIG]
     if assets:
         wire[3].append((_OWN_ASSETS, ("dict", PLAIN_DICT, list(assets.items()), [])))
     return wire

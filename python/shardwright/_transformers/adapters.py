@@ -4,19 +4,27 @@ import copy
 import json
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from .. import _core
-from .._errors import Error, MismatchError, UsageError
+from .._errors import MismatchError, UsageError
 from . import library
+from .finishing import settings_in
 from .skeleton import own_class, tensors_of
 
 CONFIG = "adapter_config.json"
 # What a PeftModel puts before its model's names, and Transformers does in files to match.
 _PREFIX = "base_model.model."
 # These settings change what the same weights compute.
-_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
+_MEANING = {
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "use_dora",
+    "init_lora_weights",
+    "trainable_token_indices",
+}
 
 
 def model_class() -> Any:
@@ -32,6 +40,30 @@ def active_adapter(model: Any) -> str | None:
     """The adapter that a folder is loaded into. None if several are active."""
     names = model.active_adapters if _is_peft(model) else model.active_adapters()
     return names[0] if len(names) == 1 else None
+
+
+def places_of(model: Any, names: Iterable[str], folder: str) -> dict[str, str]:
+    """The adapters that a checkpoint with these names fills, each with the prefix of its names.
+
+    A step of Trainer's has each adapter under its own name, but for "default". Any other
+    checkpoint has one, which goes into the active adapter.
+    """
+    tops = {name.partition(".")[0] for name in names}
+    if named := {name: f"{name}." for name in model.peft_config if name in tops}:
+        return named | ({"default": ""} if "default" in model.peft_config else {})
+    active = active_adapter(model)
+    if active is not None and settings_in(f"{folder}/{active}/{CONFIG}"):
+        raise MismatchError(
+            f"the active adapter {active!r} is in a folder of its own; give the path "
+            f"{_core.printable(f'{folder}/{active}')}"
+        )
+    return {} if active is None else {active: ""}
+
+
+def keys_saved_by_peft(model: Any, with_embeddings: Any) -> set[str]:
+    """Those of all the adapters of a skeleton."""
+    found = (saved_names(model, name, with_embeddings).values() for name in model.peft_config)
+    return {key for keys in found for key in keys if key is not None}
 
 
 def without_prefix(name: str) -> str:
@@ -63,24 +95,30 @@ def saved_names(model: Any, adapter: str, with_embeddings: Any) -> dict[str, str
     return {prefix + name: keys.get(id(tensor)) for name, tensor in saved.items()}
 
 
-def require_same_scaling(model: Any, adapter: str, folder: str) -> None:
+def require_same_meaning(model: Any, adapter: str, folder: str) -> None:
     """Compares with the folder's configuration, where this rank can read one."""
-    try:
-        saved = json.loads(_core.read_settings(path := f"{folder}/{CONFIG}"))
-    except (Error, ValueError):
-        return
-    config = model.peft_config[adapter]
-    for key in _SCALING if isinstance(saved, Mapping) else ():
-        if (
-            key in saved
-            and hasattr(config, key)
-            and (saved[key] or 0) != (getattr(config, key) or 0)
-        ):
+    if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+        raise MismatchError(
+            "an adapter is merged into the model's weights, where a load cannot replace it. Call "
+            "unmerge_adapter() first"
+        )
+    saved = settings_in(path := f"{folder}/{CONFIG}")
+    own = json.loads(json.dumps(model.peft_config[adapter].to_dict(), default=sorted))
+    for key in saved.keys() & own.keys() & _MEANING:
+        if _meaning_of(key, saved[key]) != _meaning_of(key, own[key]):
             raise MismatchError(
                 f"{_core.printable(path)} has {key}={saved[key]!r}, and the model's adapter has "
-                f"{getattr(config, key)!r}, so the same weights would compute something else. "
+                f"{own[key]!r}, so the same weights would compute something else. "
                 "Build the adapter from that configuration"
             )
+
+
+def _meaning_of(key: str, value: Any) -> Any:
+    """Of the ways to initialise an adapter, only those matter that change the base's weights."""
+    if key != "init_lora_weights":
+        return value or None
+    kinds = "pissa", "olora", "corda", "loftq", "lora_ga"
+    return next(filter(str(value).lower().startswith, kinds), None)
 
 
 def config_text(model: Any, adapter: str) -> str:

@@ -38,7 +38,7 @@ def policy_text(folder: str, class_name: str | None) -> str:
         raise UsageError(f"{folder}: Transformers {lack}; name one with --class")
     with torch.device("meta"):
         model = kind(config)
-    rows, format, found = _core.list_tensors(Call("alone").core, folder, _core.Policy(), True)
+    rows, format, found = _core.list_tensors(Call("alone").core, folder, _core.Policy(), True, True)
     translator = Translator()
     translator.add("", [model])
     text, _ = translator.translate(read_listing(rows), "", format, found, drops=True)

@@ -11,8 +11,9 @@ from .._errors import Error, MismatchError
 from .._models.state_dicts import state_dict_of
 from .._models.wrappers import BareNames
 from .._reports import LoadReport
+from .._tensors.subclasses import has_parts
 from .._values.trees import is_under, join
-from . import adapters, library
+from . import adapters, finishing, library
 from .initialiser import initial_values, unsaved_members
 from .listing import Listed, read_listing
 from .reading import Reading, WeightsReader, read_adapter
@@ -37,6 +38,8 @@ class _Model:
     stages: list[Any]
     keys: dict[str, str]
     materialised: Any
+    # Each Transformers model in it, with the buffers that to_empty() may have left with garbage.
+    unsure_buffers: list[Any]
 
 
 class Translator:
@@ -47,6 +50,10 @@ class Translator:
         # By the last checkpoint's names: other tasks' heads, and weights that stay untrained.
         self._heads: set[str] = set()
         self._untrained: list[str] = []
+        # The models that it fills, each with its folder if that is a model's.
+        self._filled: list[tuple[_Model, str]] = []
+        self._renewed: list[str] = []
+        self._users = _core.Policy()
 
     def add(
         self,
@@ -70,18 +77,26 @@ class Translator:
         bare = BareNames(stages)
         by_bare = {bare.of_key(key) if bare.has_wrappers else key: key for key in keys}
         for path, models in found.items():
-            self.models.append(_Model(name, path, models, _below(by_bare, path), materialised))
+            unsure = [
+                (inner, finishing.buffers_from_to_empty(inner))
+                for model in (models if materialised is not None else ())
+                for _, inner in outermost(model, library.model_class() or ())
+            ]
+            below = _below(by_bare, path)
+            self.models.append(_Model(name, path, models, below, materialised, unsure))
         for stage in stages if materialised is not None else ():
             for _, model in outermost(stage, library.model_class() or ()):
                 values = initial_values(model, [*dict.fromkeys(unsaved_members(model))])
                 for member, value in values.items():
                     materialised.provide(getattr(*member), value)
 
-    def __call__(self, rows: Any, part: str, format: str, folder: str) -> Any:
+    def __call__(self, rows: Any, part: str, format: str, folder: str, users: _core.Policy) -> Any:
         """The policy and whether optimizers follow it, or None if the names need no rules.
 
-        The load fills only what lies under `part`, and its names start from there.
+        The load fills only what lies under `part`, and its names start from there. `users` is the
+        policy that has been applied.
         """
+        self._users = users
         text, moves_optimizers = self.translate(read_listing(rows), part, format, folder)
         return (_core.Policy.parse(text, ORIGIN), moves_optimizers) if text else None
 
@@ -89,7 +104,7 @@ class Translator:
         self, listing: dict[str, Listed], part: str, format: str, folder: str, drops: bool = False
     ) -> tuple[str, bool]:
         """The same as text, which is empty for no rules. It may drop what it would ignore."""
-        self._heads, self._untrained = set(), []
+        self._heads, self._untrained, self._filled = set(), [], []
         results: dict[str, Symbol] = {}
         ties: list[Step] = []
         missing: list[str] = []
@@ -103,7 +118,10 @@ class Translator:
             top = ".".join(filter(None, (outer, model.path)))
             all_keys += [join(outer, key) for key in model.keys.values()]
             full = _stored_under(listing, top, model.keys)
-            reading = self._read(model, {n: listing[full[n]] for n in full}, format, folder)
+            if full:
+                self._filled.append((model, folder if _is_model_folder(format, folder) else ""))
+            stored = {name: listing[full[name]] for name in full}
+            reading = self._read(model, outer, stored, format, folder)
             if reading is None:
                 continue
             final = {}
@@ -131,15 +149,25 @@ class Translator:
                 stages, ignored = [*stages, [Step("drop", {}, [name]) for name in ignored]], []
             text = as_yaml(
                 [rule for stage in stages for rule in rules_of(stage, patterns)],
-                missing=Patterns(all_keys).covering(missing) if missing else [],
+                missing=self._patterns_for(missing, all_keys),
                 unexpected=patterns.covering(ignored),
             )
         except Untranslatable as error:
             raise MismatchError(f"{ORIGIN} cannot be translated into rules: {error}") from None
         return text, moves_optimizers
 
+    def _patterns_for(self, missing: list[str], keys: list[str]) -> list[str]:
+        """A tensor subclass, such as a quantised weight, is missing part by part."""
+        if not missing:
+            return []
+        patterns = Patterns(keys).covering(missing)
+        stages = (stage for model in self.models for stage in model.stages)
+        if any(has_parts(parameter) for stage in stages for parameter in stage.parameters()):
+            patterns += [f"{pattern}.*" for pattern in patterns]
+        return patterns
+
     def _read(
-        self, model: _Model, stored: dict[str, Listed], format: str, folder: str
+        self, model: _Model, outer: str, stored: dict[str, Listed], format: str, folder: str
     ) -> Reading | None:
         is_exact = stored.keys() == model.keys.keys()
         if not stored or (is_exact and format in _STATE_FORMATS):
@@ -147,19 +175,26 @@ class Translator:
         # A training snapshot's key "model" is no prefix of a base model. The load advises a select.
         if any(name.startswith("optim") for name in stored.keys() - model.keys.keys()):
             return None
-        is_model_folder = format == "hf" or (
-            format not in _STATE_FORMATS and _has_config(folder, format)
-        )
+        is_model_folder = _is_model_folder(format, folder)
         if is_exact and not is_model_folder and _have_same_shapes(model, stored):
             return None
         skeletons = [Skeleton(stage) for stage in model.stages]
         first = skeletons[0].model
         if adapters.has_adapter(first):
-            return read_adapter(first, model.keys.keys(), stored, folder)
+            adapter = read_adapter(first, model.keys.keys(), stored, folder)
+            absent = adapter.missing if adapter is not None else ()
+            tensors = tensors_of(first).items()
+            self._untrained += [key for key, one in tensors if key in absent and one.requires_grad]
+            return adapter
         reader = WeightsReader([one.model for one in skeletons], model.keys.keys(), stored)
         reading = reader.read(is_model_folder)
+        new_heads = {
+            key
+            for key in reader.heads_without_data(reading)
+            if self._users.allows_missing(join(outer, model.keys[key]))
+        }
         for stage, skeleton in zip(model.stages, skeletons, strict=True):
-            self._initialise(model, stage, skeleton, reading.missing)
+            self._initialise(model, stage, skeleton, reading.missing | new_heads)
         return reading
 
     def _initialise(self, model: _Model, stage: Any, skeleton: Skeleton, keys: set[str]) -> None:
@@ -178,15 +213,36 @@ class Translator:
         for (module, last), value in initial_values(stage, members).items():
             model.materialised.fill(getattr(module, last), value)
 
+    def finish(self) -> None:
+        """Called once the weights are in place."""
+        for model, folder in self._filled:
+            for inner, buffers in model.unsure_buffers:
+                self._renewed += finishing.initialise_buffers(inner, buffers)
+            for stage in model.stages if folder else ():
+                if not adapters.has_adapter(stage):
+                    finishing.take_generation_config(stage, folder)
+
+    def advice_on(self, error: MismatchError) -> Iterator[str]:
+        """Some classes tie their head whatever the configuration says, until a file unties it."""
+        for _, folder in self._filled if "are one tensor in the target" in str(error) else ():
+            if folder and not finishing.settings_in(f"{folder}/config.json").get(
+                "tie_word_embeddings", True
+            ):
+                yield (
+                    "This model's config.json unties them, so drop neither. Give the head a weight "
+                    "of its own before you shard the model or make its optimizer: "
+                    "head = model.get_output_embeddings(); "
+                    "head.weight = torch.nn.Parameter(torch.empty_like(head.weight))"
+                )
+
     def warnings(self, report: LoadReport) -> Iterator[str]:
         """What from_pretrained() would also have gone on with, and may surprise."""
         if heads := sorted(self._heads.intersection(report.unexpected)):
             yield f"the model has no place for a head that the checkpoint has: {_some(heads)}"
         if self._untrained:
-            yield (
-                "not in the checkpoint, which the model's class allows, and so not loaded: "
-                + _some(self._untrained)
-            )
+            yield f"trainable, but not in the checkpoint: {_some(self._untrained)}"
+        if self._renewed:
+            yield f"left without data by to_empty(), and so initialised: {_some(self._renewed)}"
 
 
 def _some(names: list[str]) -> str:
@@ -242,6 +298,10 @@ def _optimized_names(listing: Iterable[str]) -> Iterator[str]:
     for name in listing:
         if ".state." in name:
             yield _without_wrappers(name.partition(".state.")[2].rpartition(".")[0])
+
+
+def _is_model_folder(format: str, folder: str) -> bool:
+    return format == "hf" or (format not in _STATE_FORMATS and _has_config(folder, format))
 
 
 def _has_config(folder: str, format: str) -> bool:

@@ -46,24 +46,48 @@ def read_adapter(
     model: Any, keys: Collection[str], stored: Mapping[str, Listed], folder: str
 ) -> Reading | None:
     """For the skeleton of a model with an adapter. None unless the file has an adapter's names."""
-    if (adapter := adapters.active_adapter(model)) is None:
+    if stored.keys() <= set(keys):
+        return _read_adapters_own_keys(model, keys, stored)
+    reading, wanted, has_any = Reading(), set(), False
+    for adapter, start in adapters.places_of(model, stored, folder).items():
+        saved = adapters.saved_names(model, adapter, with_embeddings=False)
+        wanted.update(saved.values())
+        own = {n: n.removeprefix(start) for n in stored if n.startswith(start)}
+        if not any(short in saved and name not in keys for name, short in own.items()):
+            continue
+        has_any = True
+        if computed := [name for name, key in saved.items() if key is None]:
+            raise MismatchError(
+                f"PEFT computes {computed[0]!r} as it saves and loads, which no rule can do; use "
+                "its own load_adapter()"
+            )
+        adapters.require_same_meaning(model, adapter, f"{folder}/{adapter}" if start else folder)
+        for name, short in own.items():
+            key = saved.get(short) or (short if short in keys else adapters.without_prefix(short))
+            if key in keys and key not in reading.made:
+                reading.made[key] = symbol_for(name, stored[name].shape, None)
+            elif key in keys and start + short != reading.made[key].source:
+                reading.repeats[name] = key  # Each adapter's file may have the embeddings.
+    reading.missing = set(keys).difference(wanted, reading.made)
+    reading.ignored = set(reading.repeats)
+    return reading if has_any else None
+
+
+def _read_adapters_own_keys(
+    model: Any, keys: Collection[str], stored: Mapping[str, Listed]
+) -> Reading | None:
+    """A state dict from which the frozen base has been left out, as Trainer's plug-in saves it."""
+    tensors = tensors_of(model)
+    adapted = adapters.keys_saved_by_peft(model, with_embeddings=False)
+    frozen = {
+        key
+        for key in tensors.keys() - adapters.keys_saved_by_peft(model, with_embeddings=True)
+        if isinstance(tensors[key], torch.nn.Parameter) and not tensors[key].requires_grad
+    }
+    if not adapted or not adapted <= stored.keys() or not frozen.isdisjoint(stored):
         return None
-    key_of = adapters.saved_names(model, adapter, with_embeddings=False)
-    if not any(name in key_of and name not in keys for name in stored):
-        return None
-    if computed := [name for name, key in key_of.items() if key is None]:
-        raise MismatchError(
-            f"PEFT computes {computed[0]!r} as it saves and loads, which no rule can do; use its "
-            "own load_adapter()"
-        )
-    adapters.require_same_scaling(model, adapter, folder)
-    reading = Reading()
-    for name, listed in stored.items():
-        key = key_of.get(name) or (name if name in keys else adapters.without_prefix(name))
-        if key in keys and key not in reading.made:
-            reading.made[key] = symbol_for(name, listed.shape, None)
-    reading.missing = set(keys).difference(key_of.values(), reading.made)
-    return reading
+    absent = set(keys) - stored.keys()
+    return Reading(missing={k for k in absent if k in tensors and not tensors[k].requires_grad})
 
 
 class WeightsReader:
@@ -98,6 +122,14 @@ class WeightsReader:
         self._tie(reading)
         self._excuse(reading, is_model_folder)
         return reading
+
+    def heads_without_data(self, reading: Reading) -> set[str]:
+        """The keys outside the base model, or of its pooler, that a reading does not fill."""
+        start = f"{self._model.base_model_prefix}."
+        if self._model.base_model is self._model:
+            return set()
+        absent = set(self._keys).difference(reading.made, reading.ties)
+        return {k for k in absent if not k.startswith(start) or k.startswith(f"{start}pooler.")}
 
     def _symbol(self, name: str, key: str) -> Symbol:
         """Transformers gives each tensor the model's dtype first, as a load does in the end."""

@@ -118,7 +118,7 @@ class Symbol(torch.Tensor):  # type: ignore[misc]
         return self.reshape(*self.shape[:start], -1, *self.shape[end:])
 
     def unflatten(self, dim: int, sizes: Any) -> "Symbol":
-        return self.reshape(self._replacing(self._axis(dim), *sizes))
+        return self.reshape(self.replacing(self._axis(dim), *sizes))
 
     def unsqueeze(self, dim: int) -> "Symbol":
         dim = range(self.ndim + 1)[dim]
@@ -135,7 +135,7 @@ class Symbol(torch.Tensor):  # type: ignore[misc]
                 split.squeezed = split.inputs[0].unbind(dim)
             if split.squeezed:
                 return split.squeezed[self.place]
-        return self.reshape(self._replacing(dim))
+        return self.reshape(self.replacing(dim))
 
     def permute(self, *dims: Any) -> "Symbol":
         order = [self._axis(dim) for dim in _sizes(dims)]
@@ -153,7 +153,7 @@ class Symbol(torch.Tensor):  # type: ignore[misc]
         if start == 0 and length == self.shape[dim]:
             return self
         settings = {"dim": dim, "start": start, "stop": start + length}
-        return _apply("slice", settings, [self], [self._replacing(dim, length)])[0]
+        return _apply("slice", settings, [self], [self.replacing(dim, length)])[0]
 
     def split(self, split_size: Any, dim: int = 0) -> Any:
         dim = self._axis(dim)
@@ -164,7 +164,7 @@ class Symbol(torch.Tensor):  # type: ignore[misc]
             raise ValueError(f"dim {dim} of {list(self.shape)} has no parts of {list(parts)}")
         if len(parts) == 1:
             return (self,)
-        shapes = [self._replacing(dim, part) for part in parts]
+        shapes = [self.replacing(dim, part) for part in parts]
         return tuple(_apply("split", {"dim": dim, "parts": list(parts)}, [self], shapes))
 
     def chunk(self, chunks: int, dim: int = 0) -> Any:
@@ -172,7 +172,7 @@ class Symbol(torch.Tensor):  # type: ignore[misc]
 
     def unbind(self, dim: int = 0) -> Any:
         dim = self._axis(dim)
-        shapes = [self._replacing(dim)] * self.shape[dim]
+        shapes = [self.replacing(dim)] * self.shape[dim]
         return tuple(_apply("unstack", {"dim": dim}, [self], shapes))
 
     def __getitem__(self, index: Any) -> "Symbol":
@@ -188,7 +188,7 @@ class Symbol(torch.Tensor):  # type: ignore[misc]
                 continue
             span = range(result.shape[dim])
             if type(item) is int:
-                result = result.narrow(dim, span[item], 1).reshape(result._replacing(dim))
+                result = result.narrow(dim, span[item], 1).reshape(result.replacing(dim))
                 continue
             if isinstance(item, slice) and span[item].step == 1:
                 result = result.narrow(dim, span[item].start, len(span[item]))
@@ -202,7 +202,7 @@ class Symbol(torch.Tensor):  # type: ignore[misc]
     def _axis(self, dim: int) -> int:
         return range(self.ndim)[dim]
 
-    def _replacing(self, dim: int, *sizes: int) -> list[int]:
+    def replacing(self, dim: int, *sizes: int) -> list[int]:
         return [*self.shape[:dim], *sizes, *self.shape[dim + 1 :]]
 
 

@@ -3,6 +3,7 @@
 It goes through fsspec, which comes with PyTorch. No checkpoint is read or written this way.
 """
 
+import os
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -64,6 +65,18 @@ def remove(path: str, marks: Collection[str] = ()) -> None:
         files.rm_file(inside(path, name))
     if files.exists(path):
         files.rm(path, recursive=True)
+
+
+def set_aside(path: str, marks: Collection[str]) -> str:
+    """Gives a checkpoint a name that no run looks for, and returns that."""
+    files, aside = file_system(path), f"{path}.aside-{os.urandom(4).hex()}"
+    if not is_url(path):
+        files.mv(path, aside)
+        return aside
+    # A bucket has no rename, so the copy is whole before the original stops being a checkpoint.
+    files.copy(f"{path}/", f"{aside}/", recursive=True)
+    remove(path, marks)
+    return aside
 
 
 def prune(

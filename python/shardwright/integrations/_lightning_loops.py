@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch import callbacks
 from lightning.pytorch.loops import _FitLoop, _Loop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.fit_loop import RestartStage
@@ -21,7 +22,7 @@ from .._errors import MismatchError
 from .._generators import GlobalGenerators
 from .._types import PerRank
 from ._positions import ResumeData, doubt, steps_after
-from ._saves import generator_states, set_generators
+from ._saves import generator_states, set_generators, warn
 
 KEY = "shardwright"
 
@@ -92,6 +93,9 @@ class FitLoop(_FitLoop):  # type: ignore[misc]
             "places": self._place()[1],
             "layout": list(map(_layout_of, self.loaders)),
         }
+        if any(isinstance(one, callbacks.BaseFinetuning) for one in trainer.callbacks):
+            parameters = trainer.lightning_module.named_parameters()
+            shared["trainable"] = [name for name, one in parameters if one.requires_grad]
         return (shared if trainer.is_global_zero else {}) | {"ranks": PerRank(own)}
 
     # Resuming
@@ -193,6 +197,27 @@ class FitLoop(_FitLoop):  # type: ignore[misc]
             doubt(self.choice, self._path, "the loaders have not all changed alike")
         return int(min(counts) * accumulation)
 
+    def redo_start_of_epoch(self, is_over: bool) -> None:
+        """Restores what Lightning's callbacks did as the saved epoch began.
+
+        Their hooks are not simply called again, since most would then act twice.
+        """
+        trainer, saved = self.trainer, self.saved
+        for callback in trainer.callbacks:
+            if isinstance(callback, callbacks.GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer)
+            is_averaging = isinstance(callback, callbacks.StochasticWeightAveraging)
+            if is_averaging and not is_over and saved["epoch"] >= callback.swa_start:
+                problem = "StochasticWeightAveraging takes up its rates only as an epoch begins"
+                doubt(self.choice, self._path, problem)
+        trainable = set(saved.get("trainable", ()))
+        for path, module in trainer.lightning_module.named_modules() if trainable else ():
+            own = module.named_parameters(path, recurse=False)
+            if any(name in trainable and not one.requires_grad for name, one in own):
+                callbacks.BaseFinetuning.make_trainable(module)
+        if not is_over and (lost := saved["batches"] % trainer.accumulate_grad_batches):
+            warn(f"{self._path} is from within a step, and lacks the gradients of {lost} batches")
+
     def reset(self) -> None:
         super().reset()
         if self.saved:
@@ -204,11 +229,17 @@ class FitLoop(_FitLoop):  # type: ignore[misc]
             super().on_advance_end()
             return
         # The epoch had no batch left. As in Lightning, the hooks for its end are not called then:
-        # they may have run already, and they expect the outputs of some batch.
-        loop = self.epoch_loop
+        # they may have run already, and they expect the outputs of some batch. But the choice of
+        # the best checkpoint, and early stopping, must not miss an epoch.
+        loop, metrics = self.epoch_loop, self.trainer.callback_metrics
         self.epoch_progress.increment_processed()
+        for callback in (
+            self.trainer.callbacks if saved["in_step"] or saved["in_validation"] else ()
+        ):
+            is_monitor = isinstance(callback, callbacks.Checkpoint | callbacks.EarlyStopping)
+            if is_monitor and getattr(callback, "monitor", None) in (None, *metrics):
+                callback.on_train_epoch_end(self.trainer, self.trainer.lightning_module)
         plateaus = [one for one in self.trainer.lr_scheduler_configs if one.reduce_on_plateau]
-        metrics = self.trainer.callback_metrics
         if saved["in_epoch"] and all(one.monitor in metrics for one in plateaus):
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         self.epoch_progress.increment_completed()
@@ -255,6 +286,7 @@ class EpochLoop(_TrainingEpochLoop):  # type: ignore[misc]
     def _go_on(self, fit: FitLoop, fetcher: Any) -> None:
         trainer, saved, own = self.trainer, fit.saved, fit.own
         is_over = self.batch_progress.is_last_batch
+        fit.redo_start_of_epoch(is_over)
         fit.epoch = own.get("epoch") or {
             "number": saved["epoch"],
             "at_setup": fit.epoch["at_setup"],

@@ -16,7 +16,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch import strategies
+from lightning.pytorch import loggers, strategies
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -119,6 +119,13 @@ def _refuse_unsupported(strategy: Any) -> None:
         )
 
 
+def _takes_checkpoints(logger: Any) -> bool:
+    """Whether it may upload the file that it is told of."""
+    idle = loggers.Logger.after_save_checkpoint, loggers.TensorBoardLogger.after_save_checkpoint
+    is_told = getattr(type(logger), "after_save_checkpoint", idle[0]) not in idle
+    return is_told and bool(getattr(logger, "_log_model", True))
+
+
 def _is_sharded_folder(path: str) -> bool:
     """Whether it is one of ModelParallelStrategy's own checkpoints."""
     return "meta.pt" in _folders.names_in(path)
@@ -162,8 +169,10 @@ class _CheckpointFiles:
 
     def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
         own = type(self._callback)._save_checkpoint
-        # A subclass's own version may go on to use the file.
-        trainer._saves_in_background = own is ModelCheckpoint._save_checkpoint
+        # A subclass's own version may go on to use the file, and so may a logger.
+        is_used_at_once = own is not ModelCheckpoint._save_checkpoint
+        is_used_at_once |= any(map(_takes_checkpoints, trainer.loggers))
+        trainer._saves_in_background = not is_used_at_once
         try:
             own(self._callback, trainer, filepath)
         finally:
@@ -263,6 +272,11 @@ class _Connector(_CheckpointConnector):  # type: ignore[misc]
         self.seen = []
         with _adapted(self.trainer.checkpoint_callbacks):
             path = super()._parse_ckpt_path(state_fn, ckpt_path, *more, **named)
+        saves_last = any(
+            getattr(one, "save_last", None) for one in self.trainer.checkpoint_callbacks
+        )
+        if path is None and ckpt_path == "last" and saves_last and len(set(self.seen)) == 1:
+            return self.seen[0]  # A kill came between the run's first file and its `last.ckpt`.
         if path is None and ckpt_path == "last" and self.seen:
             raise UsageError(
                 f'ckpt_path="last" finds no last checkpoint, but there is {max(self.seen)}. To go '

@@ -261,6 +261,11 @@ def _require_same_loaders(loader: Any, path: str) -> None:
     own = loader.state_dict() if hasattr(loader, "state_dict") else None
     wanted = set().union(*_gathered(rank_keys(own)))
     if saved is None and any(_gathered(bool(own))):
+        if _saved_under(LR_SCHEDULER, path) is None:
+            raise MismatchError(
+                f"{path}: is an export of the model alone. To go on, name an earlier step as "
+                "load_step. To start from it, give it as initial_load_path, with a new folder"
+            )
         problem = "has no data loader's state"
     elif wanted and wanted != rank_keys(saved):
         count = len(rank_keys(saved))

@@ -24,6 +24,9 @@ from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 from .._api import async_save, load, read, save
 from .._errors import MismatchError, UsageError
 from .._generators import GlobalGenerators
+from .._models.wrappers import BareNames
+from .._transformers import adapters
+from .._transformers.skeleton import Skeleton
 from .._types import PerRank
 from . import _folders
 from ._positions import ResumeData, checked, doubt, steps_after
@@ -39,6 +42,15 @@ _INDEX = "index.h5"
 _STATE = "trainer_state.json"
 # The files that show a step to be whole. Transformers' own Trainer writes its state last.
 _MARKS = (_INDEX, _STATE)
+# The methods by which Transformers' own Trainer writes and reads the parts of a checkpoint.
+_REPLACED = {
+    *("save_model", "_save", "_load_from_checkpoint"),
+    *(
+        f"_{verb}_{part}"
+        for verb in ("save", "load")
+        for part in ("optimizer_and_scheduler", "scaler", "rng_state")
+    ),
+}
 
 
 @dataclasses.dataclass
@@ -58,23 +70,26 @@ class _Resumption:
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Takes the place of `transformers.Trainer`, and has its arguments.
 
-    For a subclass of that, list this class first: `class Mine(Trainer, SFTTrainer)`.
+    For a subclass of that, list this class last: `class Mine(SFTTrainer, Trainer)`.
 
     Args:
         resume_data: What to do where a resumed run cannot keep its exact position in the data.
             `"exact"` fails. `"approximate"` skips as many samples as the epoch had taken. `"off"`
-            never skips any.
+            never skips any. A subclass may set it as an attribute of the class.
     """
+
+    resume_data: ResumeData = "exact"
 
     def __init__(
         self,
         model: Any = None,
         args: Any = None,
         *more: Any,
-        resume_data: ResumeData = "exact",
+        resume_data: ResumeData | None = None,
         **named: Any,
     ) -> None:
-        self._resume_data = checked(resume_data)
+        _refuse_skipped_overrides(type(self))
+        self.resume_data = checked(resume_data or self.resume_data)
         self._saves = Saves()
         self._resumption: _Resumption | None = None
         self._epoch: dict[str, Any] = {}
@@ -130,14 +145,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.store_flos()
         folder, step = self._get_output_dir(trial), self.state.global_step
         path = _folders.inside(folder, f"{_PREFIX}{step}")
-        on_root(lambda: _make_room(path))
+        on_root(lambda: _make_room(folder, step))
         if best := self.state.best_global_step:
             best_path = _folders.inside(folder, f"{_PREFIX}{best}")
             if best == step or on_root(lambda: _is_whole(best_path)):
                 self.state.best_model_checkpoint = best_path
 
         state = {"model": self.model, "step": step, "data": self._data_position()}
-        if base := _base_weights(self.model):
+        if base := self._weights_to_leave_out:
             state["model"] = {k: v for k, v in self.model.state_dict().items() if k not in base}
         if not self.args.save_only_model:
             state |= self._training_state()
@@ -148,6 +163,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._saves.then(partial(_rotate, folder, step, self.args.save_total_limit, self._best))
         if not self.is_in_train:
             self._saves.wait()
+
+    @property
+    def _weights_to_leave_out(self) -> set[str]:
+        """PEFT saves frozen embeddings if they were resized, since each start draws new rows."""
+        if not (base := _base_weights(self.model)):
+            return base
+        bare = BareNames([self.model])
+        saved = adapters.keys_saved_by_peft(Skeleton(self.model).model, with_embeddings="auto")
+        return {name for name in base if bare.of_key(name) not in saved}
 
     @property
     def _best(self) -> int | None:
@@ -248,7 +272,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _find_position(self, resumption: _Resumption, per_epoch: int, length: int | None) -> int:
         """Settles where the data goes on, and returns how many of that epoch's steps are done."""
         saved, now, path = resumption.data, self._layout, resumption.path
-        choice = "off" if self.args.ignore_data_skip else self._resume_data
+        choice = "off" if self.args.ignore_data_skip else self.resume_data
         if "samples" not in saved:
             saved |= _position_from_counters(resumption.state, saved, now, length)
         if saved["step_size"] != now["step_size"] and self.args.max_steps <= 0:
@@ -363,6 +387,25 @@ def _refuse_unsupported(args: Any, accelerator: Any = None) -> None:
             )
 
 
+def _refuse_skipped_overrides(kind: type) -> None:
+    """What such a method saves would be missing from each checkpoint, and no resume would tell."""
+    classes = kind.__mro__[: kind.__mro__.index(transformers.Trainer)]
+    for position, one in enumerate(classes):
+        if one in (Trainer, transformers.Seq2SeqTrainer):
+            continue
+        if skipped := sorted(vars(one).keys() & _REPLACED):
+            raise UsageError(
+                f"{one.__name__} overrides {skipped[0]}, which has no part in the checkpoints of "
+                "Shardwright's Trainer. Write further files in a callback's on_save, or use "
+                "Transformers' own Trainer"
+            )
+        if "_save_checkpoint" in vars(one) and position > classes.index(Trainer):
+            raise UsageError(
+                f"{one.__name__} overrides _save_checkpoint, which would never be called. List "
+                f"Shardwright's class last: class {kind.__name__}({one.__name__}, Trainer)"
+            )
+
+
 def _base_weights(model: Any) -> set[str]:
     """In a model with PEFT's adapters, the names of the frozen weights that belong to none."""
     adapters = set(getattr(model, "peft_config", ()))
@@ -417,16 +460,22 @@ def _whole_one_for(path: str) -> str | None:
     return _newest_in(_parent(path))
 
 
-def _make_room(path: str) -> None:
-    """Callbacks expect the folder. Files of Transformers' own Trainer must not mix with ours."""
-    files, names = _folders.file_system(path), _folders.names_in(path)
+def _make_room(folder: str, step: int) -> None:
+    """Callbacks expect the step's folder, where Transformers' own files must not mix with ours.
+
+    Later steps are of a run that this one replaces, and a restart must not jump forward to them.
+    """
     theirs = (_STATE, ".safetensors", ".bin", ".pt", ".pth", "_fsdp_0")
-    if _INDEX not in names and any(name.endswith(theirs) for name in names):
-        aside = f"{path}.aside-{os.urandom(4).hex()}"
-        files.mv(path, aside, recursive=True)
-        warn(f"{path} is saved anew, and what it held is set aside as {aside}")
-    if not _folders.is_url(path):
-        files.makedirs(path, exist_ok=True)
+    for number, path in _folders.steps_in(folder, _PREFIX).items():
+        names = _folders.names_in(path) if number >= step else []
+        is_theirs = _INDEX not in names and any(name.endswith(theirs) for name in names)
+        if is_theirs or (number > step and _INDEX in names):
+            aside = _folders.set_aside(path, _MARKS)
+            warn(f"step {step} supersedes {path}, which is set aside as {aside}")
+    if not _folders.is_url(folder):
+        _folders.file_system(folder).makedirs(
+            _folders.inside(folder, f"{_PREFIX}{step}"), exist_ok=True
+        )
 
 
 def _rotate(folder: str, step: int, limit: int, best: int | None) -> None:

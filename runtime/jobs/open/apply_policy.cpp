@@ -80,7 +80,8 @@ Policy apply_for_target(const Policy& policy, const Target& target, Catalog& cat
   const auto apply_both = [&] {
     catalog = policy.rules().apply(std::move(catalog));
     fit_usual_names(catalog, target);
-    const std::optional<ImpliedPolicy> implied = target.allocator->implied_policy(target, catalog);
+    const std::optional<ImpliedPolicy> implied =
+        target.allocator->implied_policy(target, catalog, policy);
     if (!implied) return;
     both = policy.followed_by(implied->policy);
     // What the user has declared to be no scale must not be found again.

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "formats/registry/steps/open_step.h"
 #include "formats/store/paths.h"
 #include "runtime/engine/job.h"
 #include "runtime/engine/local/slot_share.h"
@@ -163,6 +164,13 @@ VerifyReport verify_checkpoint(Stores stores, const std::string& path,
     report.problems.emplace_back(error.what());
   }
   if (report.problems.empty()) {
+    const bool has_others = std::ranges::any_of(folder.companions, [](const Companion& one) {
+      return one.kind == Companion::Kind::checkpoint && !one.is_optional;
+    });
+    if (const std::string gap = find_gap_in(folder.catalog, has_others); !gap.empty()) {
+      report.problems.push_back(
+          fmt::format("{}: is no whole step of {}: {}", printable(path), folder.catalog.tool, gap));
+    }
     std::vector<Catalog> catalogs;
     catalogs.push_back(std::move(folder.catalog));
     for (const Companion& one : folder.companions) {

@@ -17,6 +17,8 @@ struct Alias {
   std::string_view key;
   /// A key below that, if the part lies there.
   std::string_view inner;
+  /// The start of a key that must be asked for too.
+  std::string_view along_with;
 };
 
 struct Dialect {
@@ -28,7 +30,9 @@ struct Dialect {
 const Dialect* dialect_of(const Value& root) {
   static const std::vector<Dialect> dialects{
       {{"pytorch-lightning_version"},
-       {{"model", "state_dict"},
+       // Under WeightAveraging, "state_dict" has the average, and training goes on from these.
+       {{"model", "current_model_state", "", "optimizer"},
+        {"model", "state_dict"},
         {"optimizer", "optimizer_states"},
         {"optimizer", "optimizer_0"},
         {"scheduler", "lr_schedulers"},
@@ -86,6 +90,10 @@ void give_usual_names(Catalog& catalog, const std::vector<std::string>& keys) {
     const std::string usual(alias.usual);
     const auto has_it = [&](const DictItem& item) { return is_under(key_name(item.key), usual); };
     if (!is_asked(usual) || std::ranges::any_of(root, has_it)) continue;
+    const auto is_wanted_too = [&](const std::string& key) {
+      return key.starts_with(alias.along_with);
+    };
+    if (!std::ranges::any_of(keys, is_wanted_too)) continue;
     // A target that has both names gets the part under both.
     const Value* twin = is_asked(alias.key) ? root.find(std::string(alias.key)) : nullptr;
     const Value stored = twin != nullptr ? *twin : Value();

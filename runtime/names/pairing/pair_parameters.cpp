@@ -270,15 +270,6 @@ class ParameterPairer {
     return found;
   }
 
-  // Trainer makes two groups, of which the second has what is not decayed. Any other groups are
-  // those of an optimizer that its user made.
-  bool has_groups_of_trainer() const {
-    const List& groups = in_file_.groups.as<List>();
-    if (in_file_.order != kGroupsInModelOrder || groups.size() != 2) return false;
-    const Value* decay = groups[1].as<Dict>().find("weight_decay");
-    return decay != nullptr && (*decay == Value(0.0) || *decay == Value(0));
-  }
-
   // Nothing unless the shapes leave one way to deal the model's parameters out to the saved groups.
   std::optional<Positions> positions_by_interleaving() const {
     const std::vector<bool> is_left_out = left_out_as_frozen(target_);
@@ -300,23 +291,31 @@ class ParameterPairer {
 
   // The saved model's keys are in no order that means anything, so only the shapes can be evidence.
   void pair_without_saved_order() {
-    const auto proven = has_groups_of_trainer() ? positions_by_interleaving() : std::nullopt;
-    if (!proven) return pair_in_order(false);
-    const bool are_groups_alike =
-        group_sizes(optimizer_.at("param_groups")) == group_sizes(in_file_.groups);
-    const auto is_swapped_within_group = [&](std::size_t i) {
-      return (*proven)[i] != i && saved_[(*proven)[i].value_or(i)].group == wanted_[i].group;
-    };
-    // The target may then be the very optimizer that its user gave Trainer.
-    for (std::size_t i = 0; are_groups_alike && i < wanted_.size(); ++i) {
-      if (!is_swapped_within_group(i)) continue;
-      pairs_.fault = fmt::format(
-          "{} can only be matched by position, and lists its parameters in another order than its "
-          "model, as Trainer's own does not; list them in the model's order. If this very "
-          "optimizer was saved, load it in a call of its own, from the file optimizer.pt",
-          quote(name_));
+    const bool is_trainers = in_file_.order == kGroupsInModelOrder;
+    const auto proven = is_trainers ? positions_by_interleaving() : std::nullopt;
+    if (!proven) {
+      pair_in_order(false);
+      if (pairs_.fault.empty() || !is_trainers) return;
+      pairs_.fault +=
+          ". The saved shapes do not prove which is which, so load it with its model, and give it "
+          "Trainer's two groups: the trainable parameters that get_decay_parameter_names() lists, "
+          "and then the others, each in the model's order";
+      return;
     }
     pairs_.positions = *proven;
+    pairs_.is_by_trainers_rule = has_state_of_one_shape_twice();
+    if (group_sizes(optimizer_.at("param_groups")) != group_sizes(in_file_.groups)) return;
+    // The target may be the very optimizer that a script of its user's gave Trainer.
+    for (std::size_t i = 0; i < wanted_.size(); ++i) {
+      const std::size_t position = (*proven)[i].value_or(i);
+      if (position == i || saved_[position].group != wanted_[i].group) continue;
+      pairs_.fault = fmt::format(
+          "{} can only be matched by position, and lists its parameters in another order than its "
+          "model. If your own code built the saved optimizer in this very way, load it in a call "
+          "of "
+          "its own, from the file optimizer.pt. If Trainer built it, give yours the model's order",
+          quote(name_));
+    }
   }
 
   void pair_with_nameless() {
@@ -483,7 +482,7 @@ class ParameterPairer {
 std::vector<bool> left_out_as_frozen(const TargetOptimizer& optimizer) {
   std::vector<bool> is_left_out(optimizer.parameters.size());
   const Value* frozen = std::as_const(*optimizer.dict).attributes().find(attribute::kFrozen);
-  if (frozen == nullptr || optimizer.in_file.order != kGroupsInModelOrder) return is_left_out;
+  if (frozen == nullptr || optimizer.in_file.order.empty()) return is_left_out;
   for (const Value& position : frozen->as<List>())
     is_left_out.at(position.as<std::int64_t>()) = true;
   return is_left_out;

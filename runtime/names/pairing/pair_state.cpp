@@ -35,8 +35,7 @@ bool may_split_group(const TargetOptimizer& optimizer, const PolicyRules& policy
   const auto is_kept = [&](const DictItem& setting) {
     return policy.keeps(child_name(join_name(optimizer.name, "param_groups.0"), setting.key));
   };
-  return optimizer.in_file.order == kGroupsInModelOrder &&
-         own.attributes().contains(attribute::kMaySplitGroup) &&
+  return !optimizer.in_file.order.empty() && own.attributes().contains(attribute::kMaySplitGroup) &&
          std::ranges::none_of(own.at("param_groups").as<List>().at(0).as<Dict>(), is_kept);
 }
 
@@ -74,6 +73,12 @@ void pair_groups(const TargetOptimizer& optimizer, const Positions& positions,
   List& groups = result.groups.as<List>();
   std::vector<const GroupedParameter*> firsts(groups.size());
   result.sources.resize(groups.size());
+  // One that was saved by position goes by its name in the target.
+  const auto name_of = [&](const GroupedParameter& saved) {
+    const std::size_t position = &saved - optimizer.in_file.parameters.data();
+    const std::size_t own = std::ranges::find(positions, position) - positions.begin();
+    return quote(saved.name.empty() ? wanted[own].name : saved.name);
+  };
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (!positions[i]) continue;
     const GroupedParameter& own = optimizer.in_file.parameters[*positions[i]];
@@ -95,8 +100,8 @@ void pair_groups(const TargetOptimizer& optimizer, const Positions& positions,
     if (may_split_group(optimizer, policy)) return split_group(optimizer, positions, result);
     result.fault = fmt::format(
         "{} and {} share a group in the target, but were saved with different values for {}; "
-        "`keep` leaves the target's",
-        quote(first->name), quote(own.name), quote(*conflict));
+        "`keep` leaves the target's. To have the saved ones, build the saved groups",
+        name_of(*first), name_of(own), quote(*conflict));
     return;
   }
 }

@@ -91,6 +91,8 @@ struct ParameterPairs {
   std::vector<const Value*> tensors;
   /// Whether they are paired by position, with nothing to show that the order is the saved one.
   bool is_unchecked = false;
+  /// Whether some are told apart only by the order in which Trainer lists the trainable ones.
+  bool is_by_trainers_rule = false;
   /// Why they cannot be paired, or empty. With a fault, the other fields mean nothing.
   std::string fault;
 };

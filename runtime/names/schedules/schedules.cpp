@@ -174,7 +174,9 @@ std::optional<List> Schedules::rearrange(const std::string& name, const List* ow
   Candidates candidates = candidates_for(holder);
   std::erase_if(candidates,
                 [&](const Regrouping* one) { return one->saved_groups.size() != saved.size(); });
-  if (candidates.empty() && is_known && own != nullptr && is_other_arrangement(*own, saved)) {
+  // If the optimizer itself has been refused, that is the cause.
+  if (candidates.empty() && is_known && own != nullptr && mismatch_.other.empty() &&
+      is_other_arrangement(*own, saved)) {
     mismatch_.other.push_back(fmt::format(
         "{} was saved for other parameter groups, or for another order of them; load the scheduler "
         "in one call with its optimizer and model, or name that value under `keep`",

@@ -33,7 +33,8 @@ class Allocator {
   virtual void install(const Value& target, const Value& resized);
   /// Called once the user's policy has been applied, for the rules that are to follow it.
   virtual std::optional<ImpliedPolicy> implied_policy(const Target& /*target*/,
-                                                      const Catalog& /*catalog*/) {
+                                                      const Catalog& /*catalog*/,
+                                                      const Policy& /*users*/) {
     return std::nullopt;
   }
   /// Called before the target changes, so that a binding can throw if it could not finish the load.

@@ -128,7 +128,10 @@ void GrowingState::gain_values(const std::string& name, Dict& dict, SavedIndex::
 
 void GrowingState::compare(const std::string& name, const Value& declared,
                            SavedIndex::Node& saved) {
-  if (!declared.is<Dict>() || declared.as<Dict>().empty() || !saved.value->is<Dict>()) return;
+  if (!declared.is<Dict>() || declared.as<Dict>().empty()) return;
+  // A loader that another library had wrapped saves None in the place of its sampler's position.
+  if (saved.value->is<None>()) return report_lacking(name, false);
+  if (!saved.value->is<Dict>()) return;
   // Some formats turn a number that is a key into text.
   std::unordered_map<std::string, const Value*> own;
   for (const DictItem& item : declared.as<Dict>()) own.emplace(key_name(item.key), &item.value);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/names/match/target_attributes.h"
 #include "runtime/names/match/wrappers.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -14,7 +15,10 @@ bool is_stateful(const Value& value) {
 }
 
 bool has_live_parts(const Value& value) {
-  return any_node(value, [](const Value& node) { return is_tensor(node) || is_stateful(node); });
+  return any_node(value, [](const Value& node) {
+    return is_tensor(node) || is_stateful(node) ||
+           (node.is<Dict>() && node.as<Dict>().attributes().contains(attribute::kParameters));
+  });
 }
 
 void LeftoverSorter::claim_keys_of(const Dict& state) {

@@ -48,6 +48,14 @@ class OptimizerMatcher {
                       "the saved order",
                       printable(state_name_)));
     }
+    if (parameters.is_by_trainers_rule) {
+      matching_.report.warnings.push_back(fmt::format(
+          "{} was saved by position, and is matched as Trainer lists a model's parameters, so the "
+          "same ones must be frozen. If your own code built that optimizer, build it alike, and "
+          "load "
+          "it from the file optimizer.pt",
+          printable(state_name_)));
+    }
     if (!never_stepped_.empty()) {
       matching_.report.warnings.push_back(
           fmt::format("never stepped before the save, and so cleared: {}",

@@ -31,11 +31,14 @@ std::string brief(const Value& value) {
   return text.size() > kLongest ? form_of(value) : text;
 }
 
-[[noreturn]] void fail_differing(const std::string& name, const Holding& a, const Holding& b) {
-  fail<MismatchError>(
-      "cannot save {}: it is {} on rank {} but {} on rank {}. Mark state that belongs to one rank "
-      "PerRank, and give each pipeline stage its own names",
-      quote(name), brief(*a.value), a.rank, brief(*b.value), b.rank);
+[[noreturn]] void fail_differing(const std::string& name, const Holding& a, const Holding& b,
+                                 bool is_along_mesh) {
+  fail<MismatchError>("cannot save {}: it is {} on rank {} but {} on rank {}. {}", quote(name),
+                      brief(*a.value), a.rank, brief(*b.value), b.rank,
+                      is_along_mesh ? "Ranks at one position along a PerRank's mesh must hold "
+                                      "equal values, so seed them alike"
+                                    : "Mark state that belongs to one rank PerRank, and give each "
+                                      "pipeline stage its own names");
 }
 
 bool same_form(const Value& a, const Value& b) {
@@ -77,7 +80,7 @@ class Uniter {
                             [](const Holding& own) { return are_named_groups(*own.value); }))
       return unite_groups(name, holdings);
     for (const Holding& other : holdings) {
-      if (!same_form(first, *other.value)) fail_differing(name, holdings[0], other);
+      if (!same_form(first, *other.value)) fail_differing(name, holdings[0], other, is_along_mesh_);
     }
     if (is_tensor(first)) return unite_tensor(name, holdings);
     if (first.is<List>()) return unite_sequence<List>(name, holdings);
@@ -91,9 +94,12 @@ class Uniter {
     if (!first.is<Dict>()) return first;
     const bool outer = stands_for_all_;
     stands_for_all_ = outer && first.as<Dict>().kind() != Dict::Kind::per_rank;
+    const bool was_along_mesh = is_along_mesh_;
+    is_along_mesh_ = was_along_mesh || first.as<Dict>().attributes().contains(kAlongMeshAttribute);
     Dict dict = unite_items(
         name, holdings, [](const Value& v) -> auto& { return v.as<Dict>(); });
     stands_for_all_ = outer;
+    is_along_mesh_ = was_along_mesh;
     dict.set_kind(first.as<Dict>().kind());
     dict.attributes() = unite_items(
         name, holdings, [](const Value& v) -> auto& { return v.as<Dict>().attributes(); });
@@ -217,6 +223,7 @@ class Uniter {
   Balancer balancer_;
   Mesh all_;
   bool stands_for_all_;
+  bool is_along_mesh_ = false;
   std::map<std::vector<const TensorNote*>, Value> tensors_;
 };
 

@@ -1,0 +1,70 @@
+"""What from_pretrained() does for a model besides loading its weights."""
+
+import json
+from typing import Any
+
+import torch
+
+from .. import _core
+from .. import _torch_internals as internals
+from .._errors import Error
+from .._values.trees import join
+from . import library
+from .initialiser import initial_values
+
+GENERATION_CONFIG = "generation_config.json"
+
+
+def settings_in(path: str) -> dict[str, Any]:
+    """Empty where this rank cannot read such a file of JSON."""
+    try:
+        settings = json.loads(_core.read_settings(path))
+    except (Error, ValueError):
+        return {}
+    return settings if isinstance(settings, dict) else {}
+
+
+def has_default_generation(model: Any) -> bool:
+    """Whether it generates, by the settings that its constructor derives from the configuration."""
+    own = getattr(model, "generation_config", None)
+    if own is None or not model.can_generate():
+        return False
+    return bool(own.to_diff_dict() == type(own).from_model_config(model.config).to_diff_dict())
+
+
+def take_generation_config(model: Any, folder: str) -> None:
+    """A model that was built from its configuration alone lacks its stop tokens, for instance."""
+    if has_default_generation(model) and (saved := settings_in(f"{folder}/{GENERATION_CONFIG}")):
+        model.generation_config = type(model.generation_config).from_dict(saved)
+
+
+def buffers_from_to_empty(model: Any) -> list[tuple[str, Any, str]]:
+    """The non-persistent buffers that may hold garbage, each as its name, its module and its key.
+
+    Those are in a model that was built on the meta device, and so never initialised, and that has
+    memory now. Nothing has written to them since.
+    """
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return []
+    return [
+        (join(path, key), module, key)
+        for path, module in model.named_modules()
+        for key in internals.unsaved_buffer_names(module)
+        if not vars(module).get(library.INITIALISED)
+        and type(buffer := internals.own_buffers(module).get(key)) is torch.Tensor
+        and not buffer.is_meta
+        and internals.was_never_written(buffer)
+    ]
+
+
+def initialise_buffers(model: Any, buffers: list[tuple[str, Any, str]]) -> list[str]:
+    """Returns the names of those that had other values than the model's initialiser gives."""
+    values = initial_values(model, [(module, key) for _, module, key in buffers])
+    changed = []
+    for name, module, key in buffers:
+        own, value = getattr(module, key), values.get((module, key))
+        if value is not None and not torch.equal(own.cpu(), value.to(own.dtype)):
+            with torch.no_grad():
+                own.copy_(value)
+            changed.append(name)
+    return changed
