@@ -98,6 +98,12 @@ void FreshPages::survey(Addresses run) {
   if (advise_huge_pages(at_address(first), blocks_.back().end - first)) ++advised_runs_;
 }
 
+bool FreshPages::starts_in_fresh_page(const Piece& piece) const {
+  const auto begin = reinterpret_cast<std::uintptr_t>(piece.target);
+  const auto block = std::ranges::upper_bound(blocks_, begin, {}, &Addresses::end);
+  return piece.target_device.is_host() && block != blocks_.end() && block->begin <= begin;
+}
+
 void FreshPages::fault_in(const Piece& piece) {
   if (blocks_.empty() || !piece.target_device.is_host()) return;
   const auto begin = reinterpret_cast<std::uintptr_t>(piece.target);

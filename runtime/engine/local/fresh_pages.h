@@ -23,6 +23,8 @@ class FreshPages {
   /// Finds the fresh pages of the tensors that were added since the last call, if there are any.
   /// It then forgets earlier ones. `threads` are going to fill them.
   void survey(std::size_t threads);
+  /// Whether the survey found the page fresh at which a piece starts to write. Thread-safe.
+  bool starts_in_fresh_page(const Piece& piece) const;
   /// Gets the blocks that a piece writes to, unless another thread has. Thread-safe.
   void fault_in(const Piece& piece);
 

@@ -85,9 +85,16 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching,
   }
   std::ranges::sort(joints_);
 
+  const ReadPart& first = read.parts[0];
+  const bool is_verbatim = read.parts.size() == 1 && first.is_verbatim();
+  // Pages that the kernel has just zeroed are in the cache, where its own copy is the quickest.
+  const bool is_left_to_kernel = is_verbatim &&
+                                 first.piece.source.checksum.kind == Checksum::Kind::none &&
+                                 shared_.fresh_pages.starts_in_fresh_page(first.piece);
+  const bool may_map = size >= kLeastMapped && !is_left_to_kernel;
   if (fetched != nullptr) {
     serve_parts(read, Window(file, read, fetched), caching);
-  } else if (const auto mapped = size >= kLeastMapped ? file.map(read.begin, size) : nullptr) {
+  } else if (const auto mapped = may_map ? file.map(read.begin, size) : nullptr) {
     is_mapped_ = true;
     // Only touching a mapped page shows that it can be read.
     if (caching == Caching::discarded) caching = Caching::cached;
@@ -104,7 +111,7 @@ void ReadRunner::run(const Read& read, const File& file, Caching caching,
       throw;
     }
     require_sound();
-  } else if (const ReadPart& first = read.parts[0]; read.parts.size() == 1 && first.is_verbatim()) {
+  } else if (is_verbatim) {
     shared_.fresh_pages.fault_in(first.piece);
     mover_.fill(first.piece, [&](const Piece& piece) {
       file.read(read.begin, {piece.target, static_cast<std::size_t>(size)});
