@@ -101,7 +101,7 @@ def is_buffer_object(tensor: Any) -> bool:
 
 def was_never_written(tensor: Any) -> bool:
     """In place, that is. A tensor of inference mode keeps no count."""
-    return tensor.is_inference() or tensor._version == 0
+    return bool(tensor.is_inference() or tensor._version == 0)
 
 
 def mark_changed(tensors: Sequence[Any]) -> None:

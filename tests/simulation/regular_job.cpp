@@ -114,7 +114,7 @@ JobTraffic simulate_regular_job(int ranks, const std::string& path, bool interle
   const RegularState saved(ranks, ranks);
   const auto save = [&](const Group& group, Store& files) {
     const auto state = [&] { return saved.make(group.rank(), true); };
-    save_now({files, state, path, {.group = group, .sync = false}});
+    save_now({files, state, path, SaveOptions{.group = group, .sync = false}});
   };
   const int loaders = ranks / 4 * 3;
   const auto load_on = [&](int replicas, ReadMode mode) {

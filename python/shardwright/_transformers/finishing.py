@@ -49,11 +49,10 @@ def buffers_from_to_empty(model: Any) -> list[tuple[str, Any, str]]:
     return [
         (join(path, key), module, key)
         for path, module in model.named_modules()
-        for key in internals.unsaved_buffer_names(module)
         if not vars(module).get(library.INITIALISED)
-        and type(buffer := internals.own_buffers(module).get(key)) is torch.Tensor
-        and not buffer.is_meta
-        and internals.was_never_written(buffer)
+        for key, buffer in internals.own_buffers(module).items()
+        if key in internals.unsaved_buffer_names(module) and type(buffer) is torch.Tensor
+        if not buffer.is_meta and internals.was_never_written(buffer)
     ]
 
 

@@ -48,7 +48,8 @@ def read_adapter(
     """For the skeleton of a model with an adapter. None unless the file has an adapter's names."""
     if stored.keys() <= set(keys):
         return _read_adapters_own_keys(model, keys, stored)
-    reading, wanted, has_any = Reading(), set(), False
+    reading, has_any = Reading(), False
+    wanted: set[str | None] = set()
     for adapter, start in adapters.places_of(model, stored, folder).items():
         saved = adapters.saved_names(model, adapter, with_embeddings=False)
         wanted.update(saved.values())

@@ -1,7 +1,8 @@
 """Transformers' `Trainer`, saving by Shardwright. docs/guides/trainer.md shows its use.
 
 A step is a native checkpoint in `checkpoint-N`. It has the keys that the folders of Transformers'
-own Trainer have when they are opened, so one load serves for both.
+own Trainer have when they are opened, so one load serves for both. _trainer_folder.py looks after
+the run's folder, and _trainer_data.py finds the position in the data.
 """
 
 import dataclasses
@@ -9,19 +10,16 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
 from transformers.trainer_callback import ExportableState
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from .._api import async_save, load, read, save
+from .._api import async_save, load, save
 from .._errors import MismatchError, UsageError
 from .._generators import GlobalGenerators
 from .._models.wrappers import BareNames
@@ -29,19 +27,23 @@ from .._transformers import adapters
 from .._transformers.skeleton import Skeleton
 from .._types import PerRank
 from . import _folders
+from . import _trainer_folder as run_folder
 from ._positions import ResumeData, checked, doubt, steps_after
 from ._saves import Saves, generator_states, group, on_root, set_generators, warn
+from ._trainer_data import (
+    Resumption,
+    length_of,
+    open_checkpoint,
+    order_of,
+    position_from_counters,
+    source_of,
+)
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
 if not hasattr(transformers.Trainer, "_run_epoch"):
     raise ImportError(f"Transformers {transformers.__version__} is too old for the plug-in")
 
-_PREFIX = "checkpoint-"
-_INDEX = "index.h5"
-_STATE = "trainer_state.json"
-# The files that show a step to be whole. Transformers' own Trainer writes its state last.
-_MARKS = (_INDEX, _STATE)
 # The methods by which Transformers' own Trainer writes and reads the parts of a checkpoint.
 _REPLACED = {
     *("save_model", "_save", "_load_from_checkpoint"),
@@ -51,20 +53,6 @@ _REPLACED = {
         for part in ("optimizer_and_scheduler", "scaler", "rng_state")
     ),
 }
-
-
-@dataclasses.dataclass
-class _Resumption:
-    """A checkpoint, and what is kept of it until the training loop gets to use that."""
-
-    path: str
-    source: str
-    state: dict[str, Any]
-    data: dict[str, Any]
-    epoch: int = 0
-    batches: int = 0
-    epoch_generators: dict[str, Any] | None = None
-    generators: dict[str, Any] | None = None
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -91,18 +79,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         _refuse_skipped_overrides(type(self))
         self.resume_data = checked(resume_data or self.resume_data)
         self._saves = Saves()
-        self._resumption: _Resumption | None = None
+        self._resumption: Resumption | None = None
         self._epoch: dict[str, Any] = {}
         if args is not None:
             _refuse_unsupported(args)
-        with _small_files_of(args):
+        with run_folder.small_files_of(args):
             super().__init__(model, args, *more, **named)
         _refuse_unsupported(self.args, self.accelerator)
 
     def last_checkpoint(self) -> str | None:
         """The newest whole checkpoint in `output_dir`, or None on a first start. Collective."""
         self._saves.wait()
-        return on_root(lambda: _newest_in(self.args.output_dir))
+        return on_root(lambda: run_folder.newest_in(self.args.output_dir))
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **named: Any) -> Any:
         """As in Transformers. It returns once the last checkpoint is committed."""
@@ -111,11 +99,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         with self._saves.awaited(), tempfile.TemporaryDirectory() as folder:
             if not path:
                 return super().train(None, *more, **named)
-            self._resumption = _open(path)
+            self._resumption = open_checkpoint(path)
             try:
                 # Trainer reads its counters from a local file. The methods below load the rest.
                 state = self._resumption.state | {"best_model_checkpoint": None}
-                Path(folder, _STATE).write_text(json.dumps(state))
+                Path(folder, run_folder.STATE).write_text(json.dumps(state))
                 return super().train(folder, *more, **named)
             finally:
                 self._resumption = None
@@ -127,7 +115,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 return newest
             raise ValueError(f"No valid checkpoint found in output directory ({folder})")
         if given:
-            return on_root(lambda: _whole_one_for(os.fsdecode(given)))
+            return on_root(lambda: run_folder.whole_one_for(os.fsdecode(given)))
         # Scripts look for checkpoints with os.path, which finds none in a bucket.
         is_unaware = given is None and _folders.is_url(folder) and not self.state.global_step
         if is_unaware and (newest := self.last_checkpoint()):
@@ -144,11 +132,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         folder, step = self._get_output_dir(trial), self.state.global_step
-        path = _folders.inside(folder, f"{_PREFIX}{step}")
-        on_root(lambda: _make_room(folder, step))
+        path = _folders.inside(folder, f"{run_folder.PREFIX}{step}")
+        on_root(lambda: run_folder.make_room(folder, step))
         if best := self.state.best_global_step:
-            best_path = _folders.inside(folder, f"{_PREFIX}{best}")
-            if best == step or on_root(lambda: _is_whole(best_path)):
+            best_path = _folders.inside(folder, f"{run_folder.PREFIX}{best}")
+            if best == step or on_root(lambda: run_folder.is_whole(best_path)):
                 self.state.best_model_checkpoint = best_path
 
         state = {"model": self.model, "step": step, "data": self._data_position()}
@@ -160,7 +148,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             state["trainer_state"] = self._trainer_state()
         self._saves.pending[path] = async_save(state, path, overwrite=True, group=group())
         if (self.args.save_total_limit or 0) > 0:
-            self._saves.then(partial(_rotate, folder, step, self.args.save_total_limit, self._best))
+            self._saves.then(
+                partial(run_folder.rotate, folder, step, self.args.save_total_limit, self._best)
+            )
         if not self.is_in_train:
             self._saves.wait()
 
@@ -176,7 +166,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     @property
     def _best(self) -> int | None:
         """The step of the best checkpoint, if there is one."""
-        number = (self.state.best_model_checkpoint or "").rpartition(_PREFIX)[2]
+        number = (self.state.best_model_checkpoint or "").rpartition(run_folder.PREFIX)[2]
         return int(number) if number.isdigit() else None
 
     def _training_state(self) -> dict[str, Any]:
@@ -200,7 +190,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._saves.wait()
         if self.args.save_total_limit == 1 and (best := self._best) is not None:
             # Trainer would remove the last one itself, but neither atomically nor from a bucket.
-            on_root(partial(_keep_only, self._get_output_dir(trial), best, self.state.global_step))
+            on_root(
+                partial(
+                    run_folder.keep_only, self._get_output_dir(trial), best, self.state.global_step
+                )
+            )
         return super()._finalize_training(trial, *more, **named)
 
     # Loading
@@ -208,7 +202,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """While training, the weights are loaded with the optimizer, in one call."""
         if self._resumption is None:
-            self._load({}, _source_of(resume_from_checkpoint))
+            self._load({}, source_of(resume_from_checkpoint))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or self._resumption is None:
@@ -230,7 +224,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             set_generators(self._resumption.generators)
 
     def _load_best_model(self) -> None:
-        self._load({}, _source_of(self.state.best_model_checkpoint))
+        self._load({}, source_of(self.state.best_model_checkpoint))
 
     def _load(self, others: dict[str, Any], source: str) -> None:
         for module in self.model.modules():
@@ -248,11 +242,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "batch_size": self._train_batch_size,
             "accumulation": args.gradient_accumulation_steps,
             "ranks": args.world_size,
-            "order": _order_of(dataloader),
+            "order": order_of(dataloader),
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }
         if resumption := self._resumption:
-            steps = self._find_position(resumption, per_epoch, _length_of(dataloader))
+            steps = self._find_position(resumption, per_epoch, length_of(dataloader))
             if args.max_steps > 0:  # Steps of another size have used up another number of epochs.
                 left = max_steps - resumption.state["global_step"] + steps
                 epochs = max(epochs, resumption.epoch + math.ceil(left / per_epoch))
@@ -269,12 +263,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "generators": PerRank(epoch["generators"]),
         }
 
-    def _find_position(self, resumption: _Resumption, per_epoch: int, length: int | None) -> int:
+    def _find_position(self, resumption: Resumption, per_epoch: int, length: int | None) -> int:
         """Settles where the data goes on, and returns how many of that epoch's steps are done."""
         saved, now, path = resumption.data, self._layout, resumption.path
         choice = "off" if self.args.ignore_data_skip else self.resume_data
         if "samples" not in saved:
-            saved |= _position_from_counters(resumption.state, saved, now, length)
+            saved |= position_from_counters(resumption.state, saved, now, length)
         if saved["step_size"] != now["step_size"] and self.args.max_steps <= 0:
             raise MismatchError(
                 f"{path}: a step took {saved['step_size']} samples, and now takes "
@@ -306,8 +300,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return position
         if best := resumption.state.get("best_model_checkpoint"):
             # The run's folder may have been moved, or copied into a bucket.
-            beside = _folders.inside(_parent(resumption.path), best.rpartition("/")[2])
-            found = on_root(lambda: next(filter(_is_whole, (beside, best)), None))
+            beside = _folders.inside(run_folder.parent(resumption.path), best.rpartition("/")[2])
+            found = on_root(lambda: next(filter(run_folder.is_whole, (beside, best)), None))
             self.state.best_model_checkpoint = found
             if found is None:
                 warn(f"the best checkpoint so far, {best}, is no longer there")
@@ -319,7 +313,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._load_rng_state(resumption.path)
         elif resumption and resumption.epoch_generators:
             set_generators(resumption.epoch_generators)  # The sampler then shuffles as it did.
-        has_length = _length_of(loop["train_dataloader"]) is not None
+        has_length = length_of(loop["train_dataloader"]) is not None
         self._epoch = {
             "number": loop["epoch"],
             "first_step": self.state.global_step,
@@ -342,7 +336,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             save(model, path, "hf", overwrite=True, group=group() if is_sharded else "alone")
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             if self.args.should_save:
-                with _copied_to(path) as folder:
+                with run_folder.copied_to(path) as folder:
                     torch.save(self.args, Path(folder, "training_args.bin"))
                     if processor is not None:
                         processor.save_pretrained(folder)
@@ -350,15 +344,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def save_metrics(self, *arguments: Any, **named: Any) -> None:
-        with _small_files_of(self.args, "all_results.json"):
+        with run_folder.small_files_of(self.args, "all_results.json"):
             super().save_metrics(*arguments, **named)
 
     def save_state(self) -> None:
-        with _small_files_of(self.args):
+        with run_folder.small_files_of(self.args):
             super().save_state()
 
     def create_model_card(self, *arguments: Any, **named: Any) -> None:
-        with _small_files_of(self.args, "README.md"):
+        with run_folder.small_files_of(self.args, "README.md"):
             super().create_model_card(*arguments, **named)
 
 
@@ -420,186 +414,3 @@ def _base_weights(model: Any) -> set[str]:
         if adapters.isdisjoint(name.split("."))
     }
     return frozen | {name for name in state if name.partition(".weight.")[0] + ".weight" in frozen}
-
-
-# The run's folder
-
-
-def _parent(path: str) -> str:
-    return os.path.dirname(path.rstrip("/")) or "."
-
-
-def _is_whole(path: str) -> bool:
-    return not set(_MARKS).isdisjoint(_folders.names_in(path))
-
-
-def _newest_in(folder: str) -> str | None:
-    unexplained = None
-    for path in _folders.steps_in(folder, _PREFIX).values():
-        names = _folders.names_in(path)
-        if not set(_MARKS).isdisjoint(names):
-            return path
-        warn(f"{path} is passed over, since its save was never finished")
-        if names and not any(name.startswith(".shardwright-") for name in names):
-            unexplained = path
-    if unexplained:
-        raise UsageError(
-            f"{unexplained}: has neither {_INDEX} nor {_STATE}, and there is no other checkpoint "
-            "to go on from. To start afresh, move it away"
-        )
-    return None
-
-
-def _whole_one_for(path: str) -> str | None:
-    """Transformers' get_last_checkpoint() also gives a folder whose save a kill has cut short."""
-    if _is_whole(path):
-        return path
-    newest = next(iter(_folders.steps_in(_parent(path), _PREFIX).values()), "")
-    if os.path.basename(newest) != os.path.basename(path.rstrip("/")):
-        raise ValueError(f"Can't find a valid checkpoint at {path}")
-    return _newest_in(_parent(path))
-
-
-def _make_room(folder: str, step: int) -> None:
-    """Callbacks expect the step's folder, where Transformers' own files must not mix with ours.
-
-    Later steps are of a run that this one replaces, and a restart must not jump forward to them.
-    """
-    theirs = (_STATE, ".safetensors", ".bin", ".pt", ".pth", "_fsdp_0")
-    for number, path in _folders.steps_in(folder, _PREFIX).items():
-        names = _folders.names_in(path) if number >= step else []
-        is_theirs = _INDEX not in names and any(name.endswith(theirs) for name in names)
-        if is_theirs or (number > step and _INDEX in names):
-            aside = _folders.set_aside(path, _MARKS)
-            warn(f"step {step} supersedes {path}, which is set aside as {aside}")
-    if not _folders.is_url(folder):
-        _folders.file_system(folder).makedirs(
-            _folders.inside(folder, f"{_PREFIX}{step}"), exist_ok=True
-        )
-
-
-def _rotate(folder: str, step: int, limit: int, best: int | None) -> None:
-    """The best checkpoint counts towards the limit, as it does for Transformers' own Trainer."""
-    steps = _folders.steps_in(folder, _PREFIX)
-    newest = [n for n, path in steps.items() if n <= step and _is_whole(path)][:limit]
-    keep = limit - (best in steps and best not in newest)
-    _folders.prune(folder, _PREFIX, _MARKS, step=step, keep=keep, is_spared=lambda n: n == best)
-
-
-def _keep_only(folder: str, best: int, last: int) -> None:
-    steps = _folders.steps_in(folder, _PREFIX)
-    if best in steps and _is_whole(steps.pop(best)):
-        for path in (path for number, path in steps.items() if number <= last):
-            _folders.remove(path, _MARKS)
-
-
-@contextmanager
-def _copied_to(destination: str) -> Iterator[str]:
-    """A local folder for Transformers to write small files into."""
-    files = _folders.file_system(destination)
-    with tempfile.TemporaryDirectory() as folder:
-        yield folder
-        for file in filter(Path.is_file, Path(folder).rglob("*")):
-            path = _folders.inside(destination, file.relative_to(folder).as_posix())
-            if not _folders.is_url(path):
-                files.makedirs(_parent(path), exist_ok=True)
-            files.put_file(str(file), path)
-
-
-@contextmanager
-def _small_files_of(args: Any, updated: str = "") -> Iterator[None]:
-    """Trainer takes `output_dir` for a local path, and would make a folder named `s3:`."""
-    url = getattr(args, "output_dir", "")
-    if not _folders.is_url(url):
-        yield
-        return
-    with _copied_to(url) as folder:
-        if updated and args.should_save and updated in _folders.names_in(url):
-            _folders.file_system(url).get_file(_folders.inside(url, updated), f"{folder}/{updated}")
-        args.output_dir = folder
-        try:
-            yield
-        finally:
-            args.output_dir = url
-
-
-# What a checkpoint says of the data
-
-
-def _source_of(path: str) -> str:
-    """By its index, a checkpoint is told from whatever callbacks have written beside it."""
-    is_native = on_root(lambda: _INDEX in _folders.names_in(path))
-    return _folders.inside(path, _INDEX) if is_native else path
-
-
-def _open(path: str) -> _Resumption:
-    source = _source_of(path)
-
-    def part(source: str, name: str = ".") -> Any:
-        return read(source, {"select": name}, group=group(), progress="none")
-
-    if source != path:
-        return _Resumption(path, source, part(source, "trainer_state"), part(source, "data"))
-    state = part(source, "trainer_state")
-    names = on_root(lambda: _folders.names_in(path))
-    data = {"batch_size": state["train_batch_size"]}
-    if ranks := sum(name.startswith("rng_state") for name in names):
-        data["ranks"] = ranks
-    if "training_args.bin" in names:
-        args = part(_folders.inside(path, "training_args.bin")).parts["state"]
-        data["accumulation"] = args["gradient_accumulation_steps"]
-        data["seed"] = args["seed"] if args["data_seed"] is None else args["data_seed"]
-    return _Resumption(path, source, state, data)
-
-
-def _length_of(dataloader: Any) -> int | None:
-    try:
-        return len(dataloader)
-    except TypeError:
-        return None
-
-
-def _order_of(dataloader: Any) -> str | None:
-    """Names the order of an epoch's samples, if it is the same for any ranks and batch sizes."""
-    dataset = getattr(dataloader, "dataset", None)
-    if isinstance(dataset, torch.utils.data.IterableDataset):
-        # Workers take turns by batches, and a data set with shards may deal those out to the ranks.
-        is_dealt_out = hasattr(dataset, "num_shards") and not isinstance(
-            dataloader, DataLoaderDispatcher
-        )
-        return None if dataloader.num_workers > 1 or is_dealt_out else "stream"
-    sampler: Any = getattr(dataloader, "batch_sampler", None)
-    while isinstance(sampler, BatchSamplerShard):
-        sampler = sampler.batch_sampler
-    if type(sampler) is not torch.utils.data.BatchSampler:
-        return None
-    kind = type(sampler.sampler).__name__
-    is_fixed = kind in ("SeedableRandomSampler", "SequentialSampler")
-    return f"{kind} of {len(sampler.sampler)}" if is_fixed else None
-
-
-def _position_from_counters(
-    state: dict[str, Any], known: dict[str, Any], now: dict[str, Any], length: int | None
-) -> dict[str, Any]:
-    """What Transformers' own Trainer does not save. It notes the epoch as a fraction."""
-    saved = now | known
-    # Ranks that share a batch, as under tensor parallelism, are taken to have done so before.
-    sharing = now["ranks"] * now["batch_size"] * now["accumulation"] // now["step_size"]
-    per_batch = max(saved["ranks"] // sharing, 1) * saved["batch_size"]
-    epoch, fraction = divmod(state["epoch"], 1)
-    if length is None:
-        batches = state["max_steps"] * saved["accumulation"]
-        if not fraction and state["global_step"] == state["max_steps"]:
-            epoch, fraction = epoch - 1, 1
-    else:
-        # The fraction is so many of the old batches. Their number follows from the new one's only
-        # up to the last, short batch, so the nearest that makes the fraction whole is the one.
-        estimate = length * now["step_size"] / now["accumulation"] / per_batch
-        slack = math.ceil(now["step_size"] / per_batch)
-        near = range(max(int(estimate) - slack, 1), int(estimate) + slack + 1)
-        batches = min(
-            near, key=lambda n: (abs(n * fraction - round(n * fraction)) > 1e-6, abs(n - estimate))
-        )
-    samples = round(fraction * batches) * per_batch
-    step_size = per_batch * saved["accumulation"]
-    return saved | {"epoch": int(epoch), "samples": samples, "step_size": step_size}

@@ -82,7 +82,9 @@ SaveMemory& SaveMemory::of(const Group& group) {
 
 SavePlan plan_save(const SaveTask& task, Engine& engine, UnionCache& cache) {
   Communicator& group = task.options.group.communicator();
-  SavePlan plan{WriteRequest{task.path, Catalog{}, group.size()}};
+  SavePlan plan;
+  plan.request.path = task.path;
+  plan.request.shards = group.size();
   const auto make_entry = [&](std::size_t, const UnitedTensor& tensor) {
     // A rank is never asked for the elements of a tensor that it does not have.
     EntryPtr entry = tensor.own.is<None>() ? tensor.note : entry_of(tensor.own);
