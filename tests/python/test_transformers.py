@@ -464,6 +464,14 @@ def test_a_head_that_only_the_file_unties_gets_advice_that_works(tmp_path):
     assert_same_model(target, model)
 
 
+def test_an_export_that_contradicts_its_configuration_is_refused(tmp_path, mixtral):
+    (target := copy.deepcopy(mixtral[0])).resize_token_embeddings(300, mean_resizing=False)
+    sw.save(target, tmp_path / "resized", "hf")
+    sw.load(target, mixtral[1], {"resize": ["*embed_tokens.weight", "lm_head.weight"]})
+    with pytest.raises(sw.UsageError, match="was built with 300"):
+        sw.save(target, tmp_path / "shrunk", "hf")
+
+
 def test_a_cast_on_the_way_is_stated_in_the_configuration(tmp_path, mixtral):
     halved = {"rules": [{"cast": {"match": "*", "to": "bfloat16"}}]}
     sw.save(mixtral[0], tmp_path, "hf", policy=halved)

@@ -38,6 +38,13 @@ def take_generation_config(model: Any, folder: str) -> None:
         model.generation_config = type(model.generation_config).from_dict(saved)
 
 
+def _was_built_on_meta(module: Any) -> bool:
+    """Transformers 4 calls such a module initialised, but to_empty() leaves plain attributes."""
+    attributes = vars(module)
+    is_meta = (type(value) is torch.Tensor and value.is_meta for value in attributes.values())
+    return not attributes.get(library.INITIALISED) or any(is_meta)
+
+
 def buffers_from_to_empty(model: Any) -> list[tuple[str, Any, str]]:
     """The non-persistent buffers that may hold garbage, each as its name, its module and its key.
 
@@ -49,7 +56,7 @@ def buffers_from_to_empty(model: Any) -> list[tuple[str, Any, str]]:
     return [
         (join(path, key), module, key)
         for path, module in model.named_modules()
-        if not vars(module).get(library.INITIALISED)
+        if _was_built_on_meta(module)
         for key, buffer in internals.own_buffers(module).items()
         if key in internals.unsaved_buffer_names(module) and type(buffer) is torch.Tensor
         if not buffer.is_meta and internals.was_never_written(buffer)

@@ -40,6 +40,7 @@ def policy_for(model: Any, path: str, rows: Any) -> _core.Policy:
     listing = read_listing(rows)
     skeleton = Skeleton(model).model
     _refuse_parted(skeleton, listing, path)
+    _refuse_resized(skeleton, path)
     dropped = _left_out(skeleton, listing)
     state = {
         name: symbol_for(name, listed.shape, getattr(torch, listed.dtype, None))
@@ -72,6 +73,17 @@ def _refuse_parted(model: Any, listing: dict[str, Listed], path: str) -> None:
             f"{path}: {min(parents)!r} is a tensor subclass, whose parts from_pretrained() would "
             "not find. Use save_pretrained(), or choose another format, which holds it as it is"
         )
+
+
+def _refuse_resized(model: Any, path: str) -> None:
+    """A load's `resize` changes a weight, and neither its module nor the configuration."""
+    for name, module in model.named_modules():
+        if type(module) is torch.nn.Embedding and len(module.weight) != module.num_embeddings:
+            raise UsageError(
+                f"{path}: {name!r} has {len(module.weight)} rows, and was built with "
+                f"{module.num_embeddings}, so from_pretrained() would refuse it. Load first, and "
+                "call resize_token_embeddings() afterwards"
+            )
 
 
 def _left_out(model: Any, listing: dict[str, Listed]) -> set[str]:
