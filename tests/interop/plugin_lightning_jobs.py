@@ -5,6 +5,7 @@ import os
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import MPIEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch.distributed.fsdp import fully_shard
@@ -17,6 +18,8 @@ from plugin_launcher import fill_the_disk, keep_outcome, kill_once_there, note_s
 from shardwright.integrations.lightning import Trainer
 
 SAMPLES = 72
+# Lightning would start MPI to look for mpirun, and later tests would inherit that.
+MPIEnvironment.detect = staticmethod(lambda: False)
 
 
 class Model(L.LightningModule):
