@@ -89,6 +89,11 @@ def samples_by_step(folder):
     return dict(sorted(steps.items()))
 
 
+def assert_went_on(folder, samples, *, after):
+    """The steps since the last look are the ones after a checkpoint, each with its own samples."""
+    assert samples_by_step(folder) == {step: samples[step] for step in samples if step > after}
+
+
 def keep_outcome(model, optimizers, **more):
     """For all ranks: stores the whole weights and moments, by PyTorch's own means."""
     import torch

@@ -14,7 +14,14 @@ from lightning.pytorch.tuner import Tuner
 
 import bucket_servers
 import shardwright as sw
-from plugin_launcher import assert_same_run, launcher, on_demand, outcome, samples_by_step
+from plugin_launcher import (
+    assert_same_run,
+    assert_went_on,
+    launcher,
+    on_demand,
+    outcome,
+    samples_by_step,
+)
 from plugin_lightning_jobs import Model, loader
 from shardwright.integrations.lightning import Trainer
 
@@ -35,11 +42,6 @@ def unbroken(launch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     launch("fit", 2, folder, own=True)
     return folder, samples_by_step(folder)
-
-
-def assert_went_on(folder, samples, *, after):
-    """The steps since the last look are the ones after a checkpoint, each with its own samples."""
-    assert samples_by_step(folder) == {step: samples[step] for step in samples if step > after}
 
 
 def case(name, ranks, saved_at, *, slow=True, **options):

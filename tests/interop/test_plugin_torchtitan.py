@@ -10,7 +10,14 @@ from torchtitan.components import checkpointer
 
 import bucket_servers
 import shardwright as sw
-from plugin_launcher import assert_same_run, launcher, on_demand, outcome, samples_by_step
+from plugin_launcher import (
+    assert_same_run,
+    assert_went_on,
+    launcher,
+    on_demand,
+    outcome,
+    samples_by_step,
+)
 from shardwright.integrations.torchtitan import CheckpointManager
 
 WHOLE = {"last_save_model_only": False}
@@ -28,10 +35,6 @@ def unbroken(launch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     launch("train", 2, folder, own=True)
     return folder, samples_by_step(folder)
-
-
-def assert_went_on(folder, samples, *, after):
-    assert samples_by_step(folder) == {step: samples[step] for step in samples if step > after}
 
 
 def weights_of(folder):

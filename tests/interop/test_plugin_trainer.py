@@ -11,7 +11,14 @@ import transformers
 
 import bucket_servers
 import shardwright as sw
-from plugin_launcher import assert_same_run, launcher, on_demand, outcome, samples_by_step
+from plugin_launcher import (
+    assert_same_run,
+    assert_went_on,
+    launcher,
+    on_demand,
+    outcome,
+    samples_by_step,
+)
 from plugin_trainer_jobs import arguments, new_model, samples
 from shardwright.integrations import _folders
 from shardwright.integrations.transformers import Seq2SeqTrainer, Trainer
@@ -40,10 +47,6 @@ def unbroken(launch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     launch("train", 2, folder, own=True)
     return folder, samples_by_step(folder)
-
-
-def assert_went_on(folder, samples, *, after):
-    assert samples_by_step(folder) == {step: samples[step] for step in samples if step > after}
 
 
 def steps_in(folder):

@@ -118,10 +118,12 @@ class Translator:
             top = ".".join(filter(None, (outer, model.path)))
             all_keys += [join(outer, key) for key in model.keys.values()]
             full = _stored_under(listing, top, model.keys)
-            if full:
-                self._filled.append((model, folder if _is_model_folder(format, folder) else ""))
+            if not full:
+                continue
+            is_model_folder = _is_model_folder(format, folder)
+            self._filled.append((model, folder if is_model_folder else ""))
             stored = {name: listing[full[name]] for name in full}
-            reading = self._read(model, outer, stored, format, folder)
+            reading = self._read(model, outer, stored, format, folder, is_model_folder)
             if reading is None:
                 continue
             final = {}
@@ -167,15 +169,20 @@ class Translator:
         return patterns
 
     def _read(
-        self, model: _Model, outer: str, stored: dict[str, Listed], format: str, folder: str
+        self,
+        model: _Model,
+        outer: str,
+        stored: dict[str, Listed],
+        format: str,
+        folder: str,
+        is_model_folder: bool,
     ) -> Reading | None:
         is_exact = stored.keys() == model.keys.keys()
-        if not stored or (is_exact and format in _STATE_FORMATS):
+        if is_exact and format in _STATE_FORMATS:
             return None
         # A training snapshot's key "model" is no prefix of a base model. The load advises a select.
         if any(name.startswith("optim") for name in stored.keys() - model.keys.keys()):
             return None
-        is_model_folder = _is_model_folder(format, folder)
         if is_exact and not is_model_folder and _have_same_shapes(model, stored):
             return None
         skeletons = [Skeleton(stage) for stage in model.stages]
