@@ -155,6 +155,8 @@ class Server(View):
 
 
 class _Minio(Server):
+    listing_timeout = 10.0
+
     def open_uploads(self, bucket: str) -> list[Upload]:
         """MinIO takes a prefix for an exact key, and with none lists a cache of all its buckets.
 
@@ -163,10 +165,18 @@ class _Minio(Server):
         """
         on_disk = list(self.folder.glob("data/.minio.sys/multipart/*/*/xl.meta"))
         buckets = [entry["Name"] for entry in self.client.list_buckets()["Buckets"]]
-        suggested = {upload.key for upload in self._uploads(bucket)}
-        places = {_minio_folder(one, key): (one, key) for one in buckets for key in suggested}
-        if hidden := [file for file in on_disk if file.parts[-3] not in places and file.exists()]:
-            raise AssertionError(f"MinIO has open uploads that it does not list: {hidden}")
+        # MinIO writes an upload to disk before its cache has it, so one that is just being opened
+        # gets a while to appear.
+        deadline = time.monotonic() + self.listing_timeout
+        while True:
+            suggested = {upload.key for upload in self._uploads(bucket)}
+            places = {_minio_folder(one, key): (one, key) for one in buckets for key in suggested}
+            hidden = [file for file in on_disk if file.parts[-3] not in places and file.exists()]
+            if not hidden:
+                break
+            if time.monotonic() > deadline:
+                raise AssertionError(f"MinIO has open uploads that it does not list: {hidden}")
+            time.sleep(0.05)
         used = {places.get(file.parts[-3], ("", "")) for file in on_disk}
         keys = sorted(key for its_bucket, key in used if its_bucket == bucket)
         return [upload for key in keys for upload in self._uploads(bucket, key)]

@@ -65,8 +65,15 @@ def test_open_uploads_are_all_found_and_only_in_their_own_bucket(server):
         # Should its cache ever forget an upload, the disk still gives that away.
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(server, "_uploads", lambda bucket, prefix="": [])
+            patch.setattr(server, "listing_timeout", 0.2)
             with pytest.raises(AssertionError, match="does not list"):
                 server.open_uploads(bucket)
+
+        # One that is on the disk a moment before it is in the cache is waited for.
+        with pytest.MonkeyPatch.context() as patch:
+            listed, late = server._uploads, [[], []]
+            patch.setattr(server, "_uploads", lambda *where: late.pop() if late else listed(*where))
+            assert server.open_uploads(bucket) == sorted(left)
 
 
 def test_the_settings_are_enough_for_a_client_and_override_the_users(server):
