@@ -59,6 +59,10 @@ struct Surroundings {
   std::string folder;
   /// The numbers that the checkpoint itself holds, such as Megatron's "args.hidden_size".
   std::map<std::string, std::int64_t> numbers;
+  /// The arguments of the run that trained the model, if the checkpoint records them.
+  Dict arguments;
+  /// The text of a `config.json` that the checkpoint itself holds, or empty.
+  std::string config;
 };
 
 /// What a checkpoint holds, known without reading payload.
