@@ -9,12 +9,16 @@
 namespace shardwright {
 
 // renumber: {match: PATTERN with {n}, add: N} or {match: ..., map: {OLD: NEW, ...}}
+//
+// With `to: NAME` it also renames, and so can append one list to another.
 RulePtr parse_renumber(const Setting& argument, bool backwards) {
-  argument.allow_keys({"match", "add", "map"});
-  const Pattern pattern(argument.at("match"));
+  argument.allow_keys({"match", "add", "map", "to"});
+  const bool renames = argument.find("to") != nullptr;
+  const Setting& from = argument.at(renames && backwards ? "to" : "match");
+  const Setting& to = argument.at(renames && !backwards ? "to" : "match");
+  const Pattern pattern(from);
   const auto label = std::ranges::find(pattern.wildcards(), "n");
-  if (label == pattern.wildcards().end())
-    argument.at("match").expected("a pattern with {n} for the number");
+  if (label == pattern.wildcards().end()) from.expected("a pattern with {n} for the number");
   const std::optional<Expression> offset = Expression::find(argument, "add");
   const Setting* listed = argument.find("map");
   if (offset.has_value() == (listed != nullptr))
@@ -33,7 +37,7 @@ RulePtr parse_renumber(const Setting& argument, bool backwards) {
     }
   }
   return rule_from([=, position = label - pattern.wildcards().begin(),
-                    same = NameTemplate(argument.at("match"), pattern)](Scope& scope) {
+                    result = NameTemplate(to, pattern)](Scope& scope) {
     bool has_matched = false;
     for (Leaf* leaf : scope.leaves()) {
       auto captures = pattern.capture(scope.name(*leaf));
@@ -45,11 +49,12 @@ RulePtr parse_renumber(const Setting& argument, bool backwards) {
       if (!offset && !map.contains(old)) continue;
       const std::int64_t number =
           offset ? old + (backwards ? -1 : 1) * scope.numbers(*offset) : map.at(old);
+      if (number < 0 && renames && backwards) continue;  // It was in that list before.
       if (number < 0)
         scope.reject(fmt::format("{} would get the number {}", quote(leaf->name), number));
       const std::string text = std::to_string(number);
       digits = text;
-      scope.rename(*leaf, same.fill(*captures));
+      scope.rename(*leaf, result.fill(*captures));
       has_matched = true;
     }
     if (!has_matched) scope.matched_nothing(pattern.text(), {}, "name with such a number");

@@ -167,6 +167,24 @@ TEST(LayoutRules, RenumberingShiftsOrMapsAllAtOnce) {
       ElementsAre("l.0.w", "l.10.w", "l.norm.w"));
 }
 
+TEST(LayoutRules, RenumberingAppendsOneListToAnotherAndPartsThemAgain) {
+  const Policy policy = Policy::parse("rules: [renumber: {match: 'b.{n}', to: 'a.{n}', add: 2}]");
+  const Catalog joined = policy.rules().apply({flat({"a.0", "a.1", "b.0", "b.1"})});
+  EXPECT_THAT(keys_of(joined.root), ElementsAre("a.0", "a.1", "a.2", "a.3"));
+  EXPECT_THAT(keys_of(policy.reversed().rules().apply(joined).root),
+              ElementsAre("a.0", "a.1", "b.0", "b.1"));
+}
+
+TEST(LayoutRules, ATieForEachNameThatMatches) {
+  const Policy policy = Policy::parse("rules: [tie: {from: e, for_each: '*.n', to: '*.e'}]");
+  const Catalog tied = policy.rules().apply({flat({"e", "a.n", "b.m", "c.n"})});
+  const Dict& dict = tied.root.as<Dict>();
+  EXPECT_EQ(dict.size(), 6);
+  EXPECT_TRUE(dict.at("a.e") == dict.at("e") && dict.at("c.e") == dict.at("e"));
+  EXPECT_THAT(keys_of(policy.reversed().rules().apply(tied).root),
+              ElementsAre("e", "a.n", "b.m", "c.n"));
+}
+
 TEST(LayoutRules, ATieOrALeftoverPartIsNeverPassedOver) {
   const Scratch scratch;
   Tensor ones = Tensor::zeros({2}, DType::uint8);
