@@ -72,7 +72,10 @@ class Report {
         {"Of another shape or type", mismatch_.misfits.size(), &Report::misfit_lines},
         {"Other errors", mismatch_.other.size(), &Report::other_lines}};
     std::erase_if(sections, [](const Section& section) { return section.count == 0; });
-    const Lines advice = advise_on_prefix(mismatch_, catalog_, saved_names_);
+    Lines advice = advise_on_prefix(mismatch_, catalog_, saved_names_);
+    // What is missing may be something that the file has in a form that is not read.
+    if (!mismatch_.missing.empty() && !catalog_.losses.empty())
+      advice.push_back("Note: " + catalog_.losses[0] + ".");
     std::string text = headline(path);
     const std::size_t frame = height(text) + 2 * sections.size() + 1 + height(advice);
     share_lines(sections, kReportLines - std::min(frame, kReportLines));
