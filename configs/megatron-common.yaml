@@ -1,10 +1,5 @@
 # What megatron-llama and megatron-gpt2 share: any Megatron Core GPTModel, from rank files or from
 # torch_dist, becomes whole tensors, layer by layer, under Transformer Engine's names.
-let:
-  vocabulary: vocab_size or args.vocab_size or args.padded_vocab_size
-  # The way back pads the vocabulary to a multiple of this: 128 times the tensor-parallel size.
-  vocabulary_multiple: 128 * tp
-  tp: 1
 rules:
   - expect: {number: args.layernorm_zero_centered_gamma or args.apply_layernorm_1p or 0, is: 0}
   - {drop: ["*_extra_state*", "common_state.*", "rng_state*", "rerun_state*"], optional: true, only: forward}
@@ -20,5 +15,4 @@ rules:
       - {from: "*.pre_mlp_layernorm.*", to: "*.mlp.linear_fc1.layer_norm_*"}
     optional: true
     only: forward
-  - trim: {match: ["*.word_embeddings.weight", output_layer.weight], to: vocabulary, multiple_of: vocabulary_multiple}
-    optional: true
+  - include: megatron-vocabulary

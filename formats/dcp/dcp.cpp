@@ -12,7 +12,6 @@
 #include "formats/common/recognize/recognize.h"
 #include "formats/dcp/chunk_frame.h"
 #include "formats/dcp/metadata.h"
-#include "formats/megatron/megatron.h"
 #include "formats/torch/state_tree.h"
 #include "shard/binary.h"
 #include "shard/tree.h"
@@ -259,11 +258,9 @@ bool is_dcp_directory(Store& files, const std::string& directory) {
 
 Catalog open_dcp(const OpenContext& context, const std::string& directory) {
   const std::string path = path_inside(directory, kMetadataName, directory);
-  Catalog catalog = context.files.kind(path) == PathKind::missing
-                        ? Catalog{read_ranks(context, directory), dcp::kFormatName}
-                        : read_tree(context.files, directory, path, false);
-  complete_torch_dist(context.files, directory, catalog);
-  return catalog;
+  return context.files.kind(path) == PathKind::missing
+             ? Catalog{read_ranks(context, directory), dcp::kFormatName}
+             : read_tree(context.files, directory, path, false);
 }
 
 CheckpointFiles find_dcp_checkpoint(const Directory& directory) {

@@ -162,6 +162,7 @@ ByteChain encode_metadata(const std::vector<FlatItem>& items, const ByteChain& a
     out.op(Opcode::none);
     out.text("version");
     out.text("1.0.0");
+    if (annex.empty()) return;
     // Here and not in a file of its own, which PyTorch would leave behind when it saves over this.
     out.text(kAnnexName);
     out.bytes(annex);

@@ -1,16 +1,43 @@
 #pragma once
 
+#include "formats/common/format.h"
 #include "formats/torch/fields.h"
 
-// Megatron-LM's checkpoints, which are only read: the legacy folders of torch.save files
-// (megatron_ranks.cpp), and `torch_dist`, which is DCP with a little more (torch_dist.cpp).
-namespace shardwright {
+// Megatron-LM's checkpoints. Three kinds are read: the legacy folders of torch.save files
+// (megatron_ranks.cpp), and `torch_dist` and `fsdp_dtensor`, which are DCP with a little more.
+// `torch_dist` is also written (megatron_writer.cpp). Start with megatron.cpp.
+namespace shardwright::megatron {
 
-/// Notes the integers and flags among Megatron's `args` as "args.NAME", for policies.
-void note_megatron_arguments(const frameworks::Field& arguments, Catalog& catalog);
+inline constexpr const char* kFormatName = "megatron";
+inline constexpr const char* kCommonName = "common.pt";
 
-/// Adds what `torch_dist` keeps beside a DCP checkpoint, and gives its optimizer state PyTorch's
-/// form. Leaves any other DCP catalog as it is.
+/// Our own item in the common state, which Megatron passes over. It is a dict of the keys below.
+inline constexpr const char* kOwnItem = "shardwright";
+/// As in Surroundings.
+inline constexpr const char* kArgumentsKey = "arguments";
+inline constexpr const char* kConfigKey = "config";
+/// TorchDistKeys::second_keys.
+inline constexpr const char* kSecondKeysKey = "second_keys";
+
+/// Keeps Megatron's `args` in the catalog's surroundings. The integers and flags among them become
+/// the numbers "args.NAME", for policies.
+void note_arguments(const frameworks::Field& arguments, Catalog& catalog);
+/// Keeps the text of a config.json there too, and its integers and flags as numbers.
+void note_config(const frameworks::Field& text, Catalog& catalog);
+
+/// Gives nothing if the directory has no `mp_rank_*` folders.
+std::optional<Catalog> open_rank_folders(const OpenContext& context, const Directory& directory);
+
+// These two leave any other DCP catalog as it is.
+
+/// Adds what `torch_dist` keeps beside a DCP checkpoint, and gives its optimizer PyTorch's form.
 void complete_torch_dist(Store& files, const std::string& directory, Catalog& catalog);
+/// Gives Megatron-FSDP's tensors the model's own names, and its optimizer PyTorch's form.
+void complete_fsdp_dtensor(const std::string& directory, Catalog& catalog);
 
-}  // namespace shardwright
+/// For complete_torch_dist(): the optimizer's part.
+void nest_optimizer(const frameworks::Field& common, Catalog& catalog);
+
+std::unique_ptr<Writer> make_writer(const WriteRequest& request, const Formats& formats);
+
+}  // namespace shardwright::megatron

@@ -1,4 +1,4 @@
-// Megatron-LM's legacy layout: a file for each tensor-parallel rank of each pipeline stage.
+// Megatron-LM's legacy layout: a file for each tensor- and expert-parallel rank of each stage.
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -6,14 +6,16 @@
 #include "formats/common/ranks/rank_files.h"
 #include "formats/common/ranks/unite.h"
 #include "formats/common/ranks/unjoined.h"
+#include "formats/megatron/expert_names.h"
+#include "formats/megatron/expert_ranks.h"
 #include "formats/megatron/megatron.h"
-#include "formats/torch/fields.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
-namespace shardwright {
-namespace frameworks {
+namespace shardwright::megatron {
 namespace {
+
+using frameworks::Field;
 
 // A virtual stage's state dict, with flat keys.
 Dict flat_chunk(const Value& chunk) {
@@ -90,9 +92,8 @@ bool add_named_state(const Field& optimizer, const std::vector<Parameter>& model
   return named == model.size();
 }
 
-// Of one tensor-parallel rank, from its file in each stage: the model, and the optimizer if its
-// state can be named.
-Dict join_stages(const std::vector<Field>& stages) {
+// Of one rank, from its file in each stage: the model, and the optimizer if its state can be named.
+Dict join_stages(const std::vector<Field>& stages, std::vector<Equality>& equalities) {
   Dict model;
   std::vector<std::vector<Parameter>> parameters(stages.size());
   LayerCounter layers;
@@ -102,7 +103,14 @@ Dict join_stages(const std::vector<Field>& stages) {
       const Field part = stages[stage][is_virtual ? fmt::format("model{}", chunk) : "model"];
       for (DictItem& item : flat_chunk(part.value())) {
         const std::string name = layers.global_name(key_name(item.key));
-        if (model.contains(name)) part.refuse(quote(name) + " is in an earlier stage too");
+        if (const Value* earlier = model.find(name)) {
+          // The stage that predicts several tokens has its own copy of the embedding.
+          if (name != "embedding.word_embeddings.weight" || !is_tensor(*earlier) ||
+              !stages[stage]["args"]["mtp_num_layers"])
+            part.refuse(quote(name) + " is in an earlier stage too");
+          equalities.push_back({earlier->as<StoredTensor>().entry(), part[name].tensor(),
+                                "two stages differ in their copies of " + quote(name)});
+        }
         if (is_tensor(item.value) && !name.ends_with("_extra_state"))
           parameters[stage].push_back({name, item.value.as<StoredTensor>().shape()});
         model[name] = std::move(item.value);
@@ -122,75 +130,128 @@ Dict join_stages(const std::vector<Field>& stages) {
   return joined;
 }
 
-// By tensor-parallel rank, and then by stage.
-std::vector<std::vector<std::string>> list_folders(const std::string& directory,
-                                                   const std::vector<std::string>& names) {
-  std::map<std::string, std::vector<std::string>> by_rank;
+bool is_rank_folder(std::string_view name) {
+  const std::string form = without_numbers(name);
+  return form == "mp_rank_*" || form == "mp_rank_*_*" || form == "mp_rank_*_*_*";
+}
+
+// One rank's folders, by stage.
+struct RankFolders {
+  std::int64_t tensor_rank = 0;
+  std::int64_t expert_rank = 0;
+  std::vector<std::string> stages;
+};
+
+// A name has the tensor-parallel rank, then the stage if there are several, and then the
+// expert-parallel rank if there are several.
+std::vector<RankFolders> list_folders(const std::string& directory,
+                                      const std::vector<std::string>& names,
+                                      std::int64_t expert_ranks) {
+  std::map<std::string, std::map<std::string, std::vector<std::string>>> by_rank;
   for (const std::string& name : names) {
-    const std::string form = without_numbers(name);
-    if (form == "mp_rank_*_*_*")
-      fail<FormatError>("{}: Megatron's expert parallelism is not supported", printable(directory));
-    if (form == "mp_rank_*" || form == "mp_rank_*_*")
-      by_rank[name.substr(0, name.find('_', std::string_view("mp_rank_").size()))].push_back(name);
+    const std::size_t stage =
+        std::min(name.find('_', std::string_view("mp_rank_").size()), name.size());
+    const std::size_t expert = expert_ranks > 1 ? std::max(name.rfind('_'), stage) : name.size();
+    by_rank[name.substr(0, stage)][name.substr(expert)].push_back(
+        name.substr(stage, expert - stage));
   }
   std::vector<std::string> ranks;
   for (const auto& item : by_rank) ranks.push_back(item.first);
-  std::vector<std::vector<std::string>> folders;
-  for (const std::string& rank : ranks.empty() ? ranks : in_rank_order(ranks, directory)) {
-    std::vector<std::string> stages;
-    for (const std::string& name : by_rank[rank]) stages.push_back(name.substr(rank.size()));
-    if (stages != std::vector<std::string>{""})
-      stages = in_rank_order(stages, directory + "/" + rank);
-    for (std::string& stage : stages) stage.insert(0, rank);
-    folders.push_back(std::move(stages));
+  std::vector<RankFolders> folders;
+  std::int64_t tensor_rank = 0;
+  for (const std::string& rank : in_rank_order(ranks, directory)) {
+    for (auto& [expert, stages] : by_rank[rank]) {
+      const auto expert_rank =
+          expert_ranks > 1 ? index_in(expert.substr(expert.empty() ? 0 : 1)) : 0;
+      if (!expert_rank || *expert_rank >= expert_ranks) {
+        fail<FormatError>("{}: {} is the folder of none of the {} expert-parallel ranks",
+                          printable(directory), quote(rank + stages[0] + expert), expert_ranks);
+      }
+      if (stages != std::vector<std::string>{""})
+        stages = in_rank_order(stages, directory + "/" + rank);
+      for (std::string& stage : stages) stage = fmt::format("{}{}{}", rank, stage, expert);
+      folders.push_back({tensor_rank, *expert_rank, std::move(stages)});
+    }
+    ++tensor_rank;
   }
   return folders;
 }
 
-void check_layout(const Field& file, std::int64_t ranks, std::int64_t stages) {
+// A lone number after the tensor-parallel rank may be a stage too, so only the arguments can tell.
+std::int64_t count_expert_ranks(const Field& arguments, const std::string& folder) {
+  const Field size = arguments["expert_model_parallel_size"];
+  const std::int64_t count = size ? size.integer() : 1;
+  if (count < 1 || (count == 1 && without_numbers(folder) == "mp_rank_*_*_*"))
+    size.refuse("must be above 1, since the folders are named by expert-parallel rank");
+  return count;
+}
+
+void check_layout(const Field& file, std::int64_t ranks, std::int64_t stages,
+                  std::int64_t expert_ranks) {
   const Field version = file["checkpoint_version"];
   const double* number = version ? version.value().get_if<double>() : nullptr;
   if (number != nullptr ? *number < 2 : !version || version.integer() < 2)
     version.refuse("versions before 2.0, which order Q, K and V differently, are not supported");
-  const auto require = [&](const char* argument, std::int64_t expected, std::string_view why) {
+  const auto require = [&](const char* argument, std::int64_t expected) {
     const Field size = file["args"][argument];
     if (size && size.integer() != expected)
-      size.refuse(fmt::format("is {}, {}", size.integer(), why));
+      size.refuse(fmt::format("is {}, but there are folders for {}", size.integer(), expected));
   };
-  require("expert_model_parallel_size", 1, "and expert parallelism is not supported");
-  require("tensor_model_parallel_size", ranks, fmt::format("but there are folders for {}", ranks));
-  require("pipeline_model_parallel_size", stages,
-          fmt::format("but there are folders for {}", stages));
+  require("expert_model_parallel_size", expert_ranks);
+  require("tensor_model_parallel_size", ranks);
+  require("pipeline_model_parallel_size", stages);
 }
 
-std::optional<Catalog> open_megatron_ranks(const OpenContext& context, const Directory& listed) {
-  const auto& [files, directory, names] = listed;
-  const auto folders = list_folders(directory, names);
-  if (folders.empty()) return std::nullopt;
-  Catalog catalog{.format = "megatron"};
-  std::vector<Value> joined;
-  std::vector<Value> saved;
-  saved.reserve(names.size());
+}  // namespace
+
+std::optional<Catalog> open_rank_folders(const OpenContext& context, const Directory& listed) {
+  const std::string& directory = listed.path;
+  const std::vector<std::string> names = names_where(listed.names, is_rank_folder);
+  if (names.empty()) return std::nullopt;
+  const auto path_of = [&](const std::string& folder) {
+    return listed.path_of(folder + "/model_optim_rng.pt");
+  };
   std::vector<std::string> paths;
-  for (const std::vector<std::string>& of_rank : folders) {
-    for (const std::string& folder : of_rank)
-      paths.push_back(listed.path_of(folder + "/model_optim_rng.pt"));
-  }
-  read_dicts_ahead(files, paths);
-  for (const std::vector<std::string>& of_rank : folders) {
-    if (of_rank.size() != folders[0].size())
+  std::ranges::transform(names, std::back_inserter(paths), path_of);
+  frameworks::read_dicts_ahead(listed.files, paths);
+  std::map<std::string, Value> by_folder;
+  for (const std::string& name : names)
+    by_folder[name] = frameworks::read_dict(listed.files, path_of(name));
+  const auto file_of = [&](const std::string& folder) {
+    return Field(&by_folder.at(folder), printable(path_of(folder)));
+  };
+
+  Catalog catalog{.format = kFormatName};
+  const Field arguments = file_of(names[0])["args"];
+  note_arguments(arguments, catalog);
+  const std::int64_t expert_ranks = count_expert_ranks(arguments, names[0]);
+  const std::vector<RankFolders> folders = list_folders(directory, names, expert_ranks);
+  const std::int64_t tensor_ranks = folders.back().tensor_rank + 1;
+  std::vector<Value> joined;
+  for (const RankFolders& rank : folders) {
+    if (rank.stages.size() != folders[0].stages.size())
       fail<FormatError>("{}: {} and {} have unequal numbers of stages", printable(directory),
-                        folders[0][0], of_rank[0]);
+                        folders[0].stages[0], rank.stages[0]);
     std::vector<Field> stages;
-    for (const std::string& folder : of_rank) {
-      const std::string path = listed.path_of(folder + "/model_optim_rng.pt");
-      stages.emplace_back(&saved.emplace_back(read_dict(files, path)), printable(path));
-      check_layout(stages.back(), std::ssize(folders), std::ssize(of_rank));
+    for (const std::string& folder : rank.stages) {
+      check_layout(stages.emplace_back(file_of(folder)), tensor_ranks, std::ssize(rank.stages),
+                   expert_ranks);
     }
-    note_megatron_arguments(stages[0]["args"], catalog);
-    joined.emplace_back(join_stages(stages));
+    joined.emplace_back(join_stages(stages, catalog.equalities));
   }
-  catalog.root = pair_parts(joined, directory, catalog.equalities);
+  if (ExpertRanks experts(arguments, tensor_ranks, expert_ranks, directory); experts.is_plain()) {
+    catalog.root = pair_parts(joined, directory, catalog.equalities);
+  } else {
+    for (std::size_t i = 0; i < folders.size(); ++i) {
+      experts.add(joined[i].as<Dict>().at("model").as<Dict>(), folders[i].tensor_rank,
+                  folders[i].expert_rank, catalog.equalities);
+    }
+    catalog.root = Dict{{"model", experts.join(catalog.equalities)}};
+  }
+  std::vector<Value> saved;
+  for (const RankFolders& rank : folders) {
+    for (const std::string& folder : rank.stages) saved.push_back(std::move(by_folder[folder]));
+  }
 
   // The rest stays as it is, for each rank where the ranks differ.
   Dict& root = catalog.root.as<Dict>();
@@ -216,11 +277,4 @@ std::optional<Catalog> open_megatron_ranks(const OpenContext& context, const Dir
   return catalog;
 }
 
-}  // namespace
-}  // namespace frameworks
-
-std::vector<Format> megatron_formats() {
-  return {Format{.name = "megatron", .open_directory = frameworks::open_megatron_ranks}};
-}
-
-}  // namespace shardwright
+}  // namespace shardwright::megatron

@@ -1,25 +1,13 @@
-#include <algorithm>
-
+// Reads what `torch_dist` has beyond DCP: its common state.
 #include "formats/megatron/megatron.h"
-#include "formats/torch/fields.h"
 #include "formats/torch/torch_file.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
 
-namespace shardwright {
-namespace frameworks {
+namespace shardwright::megatron {
 namespace {
 
-// Megatron gives no weight decay to biases and vectors. Layers and experts add a leading axis each.
-bool is_undecayed(const std::string& name, const Shape& shape) {
-  const auto stacks = [&](const std::string& word) {
-    const std::size_t at = ("." + name).rfind(word);
-    return at != name.npos &&
-           std::isdigit(static_cast<unsigned char>(name[at + word.size() - 1])) == 0;
-  };
-  return name.ends_with(".bias") ||
-         std::ssize(shape) - int{stacks(".layers.")} - int{stacks(".experts.")} == 1;
-}
+using frameworks::Field;
 
 // Megatron drops the key "model" when it saves a training state.
 void nest_model(Dict& root) {
@@ -34,64 +22,24 @@ void nest_model(Dict& root) {
   root = std::move(nested);
 }
 
-// From "optimizer.state.KIND.PARAMETER". Leaves the keys as they are unless all can be placed.
-void nest_optimizer(Dict& root, const Field& common) {
-  constexpr std::string_view kPrefix = "optimizer.state.";
-  const Field inner =
-      common["optimizer"]["optimizer"] ? common["optimizer"]["optimizer"] : common["optimizer"];
-  const std::vector<Field> saved = inner["param_groups"].items();
-  List groups;
-  for (const Field& group : saved) groups.emplace_back(group.dict()).as<Dict>()["params"] = List();
-  Dict state;
-  std::vector<Value> placed;
-  for (const auto& [key, value] : root) {
-    const std::string name = key_name(key);
-    const std::size_t dot = name.find('.', kPrefix.size());
-    if (!name.starts_with(kPrefix) || dot == name.npos || !is_tensor(value)) continue;
-    const std::string parameter = name.substr(dot + 1);
-    if (!state.contains(parameter)) {
-      const bool decays = !is_undecayed(parameter, value.as<StoredTensor>().shape());
-      const auto fits = [&](const Field& group) {
-        return group["wd_mult"] && decays == (group["wd_mult"].value() != Value(0.0));
-      };
-      if (std::ranges::count_if(saved, fits) != 1) return;
-      const auto group = std::ranges::find_if(saved, fits);
-      groups[group - saved.begin()].as<Dict>().at("params").as<List>().emplace_back(parameter);
-      Dict& own = (state[parameter] = Dict()).as<Dict>();
-      const Field step = (*group)["step"] ? (*group)["step"] : inner["state"]["common_step"];
-      if (step) {
-        own["step"] = is_tensor(step.value())
-                          ? Value(StoredTensor(make_untied_entry(step.tensor())))
-                          : step.value();
-      }
-    }
-    state.at(parameter).as<Dict>()[name.substr(kPrefix.size(), dot - kPrefix.size())] = value;
-    placed.push_back(key);
+// A tensor that we wrote under two keys is read under one.
+void drop_second_keys(const Field& second_keys, const std::string& directory, Catalog& catalog) {
+  const Field root(&catalog.root, printable(directory));
+  for (const auto& [second, first] : second_keys.dict()) {
+    catalog.equalities.push_back(
+        {root[first].tensor(), root[second].tensor(),
+         fmt::format("{}: {} and {} were written as one tensor, but differ", printable(directory),
+                     quote(key_name(first)), quote(key_name(second)))});
+    catalog.root.as<Dict>().erase(second);
   }
-  if (placed.empty() || root.contains("optimizer")) return;
-  for (const Value& key : placed) root.erase(key);
-  root["optimizer"] = Dict{{"state", std::move(state)}, {"param_groups", std::move(groups)}};
 }
 
 }  // namespace
-}  // namespace frameworks
-
-void note_megatron_arguments(const frameworks::Field& arguments, Catalog& catalog) {
-  if (!arguments || !arguments.value().is<Object>()) return;
-  const Value* state = arguments.value().as<Object>().parts.find("state");
-  if (state == nullptr) return;
-  for_each_child(*state, [&](const Value& key, const Value& value) {
-    if (!value.is<bool>() && !value.is<std::int64_t>()) return;
-    catalog.surroundings.numbers["args." + key_name(key)] =
-        value.is<bool>() ? std::int64_t{value.as<bool>()} : value.as<std::int64_t>();
-  });
-}
 
 void complete_torch_dist(Store& files, const std::string& directory, Catalog& catalog) {
-  using namespace frameworks;
   auto* root = catalog.root.get_if<Dict>();
   if (root == nullptr) return;
-  const std::string path = path_inside(directory, "common.pt", directory);
+  const std::string path = path_inside(directory, kCommonName, directory);
   Value common;
   if (files.kind(path) == PathKind::file) {
     common = open_torch_file(*files.open(path)).root;
@@ -105,10 +53,13 @@ void complete_torch_dist(Store& files, const std::string& directory, Catalog& ca
                       printable(path));
   }
   const Field fields(&common, printable(path));
-  note_megatron_arguments(fields["args"], catalog);
+  note_arguments(fields[kOwnItem][kArgumentsKey], catalog);
+  note_config(fields[kOwnItem][kConfigKey], catalog);
+  drop_second_keys(fields[kOwnItem][kSecondKeysKey], directory, catalog);
+  note_arguments(fields["args"], catalog);
   if (fields["args"] || fields["optimizer"]) nest_model(*root);
-  nest_optimizer(*root, fields);
+  nest_optimizer(fields, catalog);
   (*root)["common_state"] = std::move(common);
 }
 
-}  // namespace shardwright
+}  // namespace shardwright::megatron

@@ -25,7 +25,7 @@ const Formats& all_formats() {
   static const Formats* const formats = [] {
     std::vector<Format> list;
     ADD_FORMATS(deepspeed_formats);
-    ADD_FORMATS(megatron_formats);
+    ADD_FORMATS(megatron_formats);  // It opens any DCP checkpoint, and completes Megatron's.
     ADD_FORMATS(consolidated_formats);
     ADD_FORMATS(dcp_formats);
     ADD_FORMATS(safetensors_formats);  // Its first bytes can pass for a pickle, a zip or JSON.

@@ -132,7 +132,7 @@ def test_uneven_virtual_stages_are_numbered_through_and_moments_follow(tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"expert_model_parallel_size": 2}, "expert parallelism is not supported"),
+        ({"expert_model_parallel_size": 2}, "rank 0 has 0 experts"),
         ({"pipeline_model_parallel_size": 4}, "there are folders for 2"),
     ],
 )

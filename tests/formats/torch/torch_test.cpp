@@ -4,6 +4,7 @@
 #include <random>
 
 #include "formats/dcp/dcp.h"
+#include "formats/megatron/megatron.h"
 #include "formats/torch/torch_file.h"
 #include "shard/geometry.h"
 #include "shard/tree.h"
@@ -326,6 +327,11 @@ TEST_F(Dcp, RefusesAValueThatAnotherWouldReplace) {
 }
 
 TEST_F(Dcp, KeepsMegatronsCommonState) {
+  const auto open = [&] {
+    Catalog catalog{this->open()};
+    megatron::complete_torch_dist(posix_store(), scratch.path(), catalog);
+    return catalog.root;
+  };
   scratch.write("common.pt", saved("}"));
   EXPECT_FALSE(open().as<Dict>().contains("common_state"));
   scratch.write("common.pt", saved(dict(text("iteration") + integer(9))));

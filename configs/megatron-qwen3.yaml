@@ -1,0 +1,7 @@
+# Megatron Core's Qwen3 to Transformers' names. Take a training checkpoint with --select model.
+# With --reverse, the way back. It is a Llama with a norm on each head's Q and K.
+rules:
+  - {expect: {none: "model.*"}, only: reverse}
+  - expect: {number: args.attention_output_gate or 0, is: 0}
+  - include: megatron-llama
+  - expect: {match: ["*.self_attn.q_norm.weight", "*.self_attn.k_norm.weight"], shape: [-1]}
