@@ -11,7 +11,8 @@ target_link_libraries(shardwright_runtime
   PUBLIC shardwright_formats
   PRIVATE yaml-cpp PkgConfig::re2 Threads::Threads ${CMAKE_DL_LIBS})
 # So that the loops vectorise; no code reads the floating-point status flags.
-set_source_files_properties(device/host/cast.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(device/host/cast.cpp device/host/kernels.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 include(jobs/open/shipped_policies.cmake)
 

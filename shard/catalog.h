@@ -16,8 +16,8 @@
 // Start here. Opening a checkpoint gives a Catalog: its state tree (<shardwright/value.h>, tree.h)
 // with an Entry in the place of each tensor (entry.h). An entry says which stored bytes fill a box
 // of the tensor, as a list of Pieces (piece.h), and plan.h turns pieces into reads. views.h wraps
-// entries to transpose, cut or join them without reading anything. For writing, layout.h describes
-// where each byte of a new file comes from.
+// entries to transpose, cut or join them without reading anything, and computation.h to do
+// arithmetic on them. For writing, layout.h describes where each byte of a new file comes from.
 //
 // The rest is small helpers: dotted names (names.h), errors and their wording (fail.h, show.h,
 // caller.h), and the encodings that checkpoints and ranks share (binary.h, tree_codec.h).
@@ -33,6 +33,8 @@ struct Origin {
   std::vector<std::string> earlier_rules;
   /// Whether a rule split the stored tensor, so that this is one of several parts.
   bool is_part = false;
+  /// Whether a layout rule has made it.
+  bool is_rearranged = false;
 };
 
 /// Two tensors that a format or a rule assumes to be equal. A job reads and compares them before it
@@ -51,6 +53,8 @@ struct ConfigValue {
   /// For messages about anything else: what it is, such as `the text "2"`, and its file's path.
   std::string description;
   std::string path;
+  /// As the file has it.
+  Value value;
 };
 
 /// Where a policy finds the numbers that describe the model, such as its count of heads.
@@ -59,6 +63,8 @@ struct Surroundings {
   std::string folder;
   /// The numbers that the checkpoint itself holds, such as Megatron's "args.hidden_size".
   std::map<std::string, std::int64_t> numbers;
+  /// The integers and flags of `config.json` that an adapter has changed, with their new values.
+  std::map<std::string, Value> changes;
   /// The arguments of the run that trained the model, if the checkpoint records them.
   Dict arguments;
   /// The text of a `config.json` that the checkpoint itself holds, or empty.
@@ -101,6 +107,12 @@ struct Catalog {
   /// The names in the file of each quantised tensor and of a scale that belongs to it. Applying a
   /// policy finds them, before a rule can drop either.
   std::vector<std::pair<std::string, std::string>> scaled_weights;
+  /// The weights that have been dequantised, and those that an adapter has changed, by the names
+  /// that they had then.
+  std::vector<std::string> dequantized;
+  std::vector<std::string> merged;
+  /// Sentences for the job's report, about what computing those has done that may surprise.
+  std::vector<std::string> warnings;
 };
 
 }  // namespace shardwright

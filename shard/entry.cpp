@@ -131,13 +131,18 @@ void require_readable(const Entry& entry, std::string_view name) {
     fail<FormatError>("cannot read tensor {}: {}", quote(name), defect);
 }
 
-Conversion conversion_of(const Entry& entry) {
+std::optional<Piece> first_piece_of(const Entry& entry) {
   std::vector<Piece> pieces;
   if (numel(entry.shape) > 0 && entry.defect().empty()) {
     const Shape origin(entry.shape.size(), 0);
     entry.append_pieces({origin, Shape(origin.size(), 1)}, {nullptr, origin}, pieces);
   }
-  return pieces.empty() ? Conversion(entry.dtype) : pieces[0].conversion;
+  return pieces.empty() ? std::nullopt : std::optional(std::move(pieces[0]));
+}
+
+Conversion conversion_of(const Entry& entry) {
+  const std::optional<Piece> first = first_piece_of(entry);
+  return first ? first->conversion : Conversion(entry.dtype);
 }
 
 Chunk memory_chunk(const Box& box, const Tensor& tensor) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -51,6 +52,9 @@ using EntryPtr = std::shared_ptr<const Entry>;
 
 /// Throws FormatError, naming the tensor, if the entry has a defect.
 void require_readable(const Entry& entry, std::string_view name);
+
+/// The piece for its first element. An entry that has no elements, or a defect, has none.
+std::optional<Piece> first_piece_of(const Entry& entry);
 
 /// The casts that lead from the stored dtype to the entry's, judged by its first element. An entry
 /// that has no elements, or a defect, has no casts.

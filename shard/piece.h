@@ -66,6 +66,7 @@ struct Checksum {
 
 class BinaryWriter;
 class Frame;
+struct Computation;
 
 /// A shard of a live tensor, in the memory of some rank.
 struct HeldShard {
@@ -74,8 +75,8 @@ struct HeldShard {
   Box box;
 };
 
-/// Where stored bytes are: in `file`, in `memory`, or `held` by a rank. With zero strides, a few
-/// bytes of memory make a constant.
+/// Where stored bytes are: in `file`, in `memory`, or `held` by a rank, unless they are `computed`.
+/// With zero strides, a few bytes of memory make a constant.
 struct Source {
   std::shared_ptr<const SourceFile> file;
   std::shared_ptr<const std::byte> memory;
@@ -85,6 +86,8 @@ struct Source {
   std::shared_ptr<const Frame> frame;
   /// Offsets and strides likewise refer to a row-major copy, until its holder looks it up.
   std::shared_ptr<const HeldShard> held;
+  /// Offsets and strides likewise refer to a row-major copy of its result. See computation.h.
+  std::shared_ptr<const Computation> computed;
   Device device;  ///< Of `memory`.
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "shard/computation.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 #include "shard/relay.h"
@@ -210,7 +211,7 @@ bool ReadPart::is_verbatim() const {
 }
 
 std::int64_t Plan::bytes_read() const {
-  std::int64_t total = 0;
+  std::int64_t total = bytes_for_computed;
   for (const Read& read : reads) total += read.end - read.begin;
   return total;
 }
@@ -238,6 +239,12 @@ Plan make_plan(std::vector<Piece> pieces, const PlanLimits& limits) {
   Cutter cutter(limits, parts);
   for (Piece& piece : pieces) {
     if (piece.source.file) continue;
+    if (piece.source.computed) {
+      const std::int64_t most = limits.read_size / stored_size(piece);
+      cut_computed(std::move(piece), std::max<std::int64_t>(most, 1),
+                   [&](Piece cut) { plan.computed.push_back(std::move(cut)); });
+      continue;
+    }
     cutter.cut(std::move(piece));
     for (ReadPart& part : parts) plan.copies.push_back(std::move(part.piece));
     parts.clear();

@@ -30,10 +30,14 @@ struct Read {
 struct Plan {
   std::vector<Read> reads;    ///< By file, then by offset.
   std::vector<Piece> copies;  ///< From memory.
+  /// The reads for each of these are planned when its turn comes.
+  std::vector<Piece> computed;
   std::int64_t bytes_needed = 0;
+  /// What the computed pieces will read, once Engine::prepare() has looked ahead.
+  std::int64_t bytes_for_computed = 0;
 
-  /// The reads are numbered first, and then the copies.
-  std::size_t steps() const { return reads.size() + copies.size(); }
+  /// The reads are numbered first, then the copies, and then the computed pieces.
+  std::size_t steps() const { return reads.size() + copies.size() + computed.size(); }
   std::int64_t bytes_read() const;
 };
 

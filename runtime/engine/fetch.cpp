@@ -55,6 +55,12 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
   const auto needs_exchange = [&] {
     return group_.size() > 1 && (shares_all || !all.hidden.empty() || all.has_held);
   };
+  ExchangePlan plan;
+  if (all.computed_bytes > 0 && (needs_exchange() || all.has_held)) {
+    const auto is_computed = [](const Piece& piece) { return piece.source.computed != nullptr; };
+    std::ranges::copy_if(pieces, std::back_inserter(plan.computed.emplace()), is_computed);
+    std::erase_if(pieces, is_computed);
+  }
   // A request costs a remote server far more than its bytes do.
   const std::int64_t stripe =
       all.has_remote_file && all.memory >= kDefaultRemoteMemory ? 2 * all.stripe : all.stripe;
@@ -78,13 +84,13 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
   }
   has_shared_ = has_shared_ || shares_all;
 
-  ExchangePlan plan;
   if (!needs_exchange()) {
     const auto plan_own = [&] {
       return (plan.alone = engine.prepare(std::move(pieces))).bytes_read();
     };
     plan.bytes_of_all = group_.reduce(kPlanningReads, plan_own,
                                       [](std::int64_t& sum, std::int64_t more) { sum += more; });
+    if (plan.computed) plan.bytes_of_all += all.computed_bytes;
     return plan;
   }
 
@@ -122,6 +128,7 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
     snapshots->protect(piece);
   };
   negotiate_rounds(group_, engine, limits, reader_, assign, localize, plan);
+  plan.bytes_of_all += all.computed_bytes;
   return plan;
 }
 
@@ -148,6 +155,9 @@ void Job::run_steps(const ExchangePlan& plan, const std::function<void()>& after
       }
     }
   }
+  if (!plan.computed) return;
+  compute_in_lockstep(*plan.computed);
+  after_step();
 }
 
 // No rank knows how often the others will ask. So each request starts with a vote, and a rank that
@@ -192,9 +202,10 @@ bool Job::may_see_copies() const {
 }
 
 void Job::note_files(const std::vector<Piece>& pieces) {
-  for (const Piece& piece : pieces) {
+  const std::function note = [this](const Piece& piece) {
     if (piece.source.file) files_to_compare_.try_emplace(piece.source.file->path, piece.source);
-  }
+  };
+  for (const Piece& piece : pieces) for_each_stored(piece, note);
 }
 
 void Job::describe(LoadReport& report) const {

@@ -132,6 +132,7 @@ class Job {
   /// If not, `frames` gets the large frames that the sources will read.
   bool needs_lockstep(const Sources& sources, std::vector<Source>& frames);
   void stream_in_lockstep(const BatchSource& next);
+  void compute_in_lockstep(const std::vector<Piece>& pieces);
   void note_files(const std::vector<Piece>& pieces);
   void resolve_own(std::vector<Piece>& pieces) const;
 
@@ -148,6 +149,7 @@ class Job {
   RankCost own_cost_;
   RankCost total_cost_;
   bool is_in_lockstep_ = false;
+  bool streams_computed_ = false;
   // The files whose copies on different hosts are still to be compared, by path. That includes
   // those that were read for a hook, before there was a plan.
   std::map<std::string, Source> files_to_compare_;

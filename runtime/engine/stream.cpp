@@ -28,13 +28,14 @@ struct Preview {
   std::vector<Source> frames;
   /// The bytes that are wanted, and those of the files that they are spread over.
   std::array<std::int64_t, 2> wanted_and_spanned{};
+  bool has_computed = false;
 };
 
 Preview preview_of(const Job::Sources& sources, const Engine& engine) {
   Preview preview;
   std::set<std::string> paths;
 
-  const auto add = [&](const Piece& piece) {
+  const std::function add = [&](const Piece& piece) {
     const SourceFile* file = piece.source.file.get();
     if (file == nullptr) return;
     const std::int64_t element = size_of(piece.conversion.stored());
@@ -49,7 +50,10 @@ Preview preview_of(const Job::Sources& sources, const Engine& engine) {
         std::vector<Piece> pieces;
         collect_pieces(*entry, engine.name_of(*entry), box, {nullptr, Strides(box.shape.size())},
                        pieces);
-        std::ranges::for_each(pieces, add);
+        for (const Piece& piece : pieces) {
+          preview.has_computed |= piece.source.computed != nullptr;
+          for_each_stored(piece, add);
+        }
       }
     }
   });
@@ -64,6 +68,7 @@ bool Job::needs_lockstep(const Sources& sources, std::vector<Source>& frames) {
       survey_reads(group_, stores_, *engine_, mode_, [&]() -> const std::vector<Piece>& {
         return (preview = preview_of(sources, *engine_)).pieces;
       });
+  streams_computed_ = preview.has_computed;
   if (may_see_copies()) {
     note_files(preview.pieces);
     require_equal_copies(group_, stores_, *engine_, std::exchange(files_to_compare_, {}));
@@ -107,9 +112,9 @@ void Job::stream(const BatchSource& next) {
 }
 
 void Job::stream_in_lockstep(const BatchSource& next) {
-  // The exchange's buffers take the other half. Other ranks' memory answers at once, so more than a
-  // little gains nothing there.
-  const std::int64_t capacity = std::min(engine_->options().memory / 2,
+  // The exchange's buffers take half of the memory, and the scratch of computed pieces a quarter.
+  // Other ranks' memory answers at once, so more than a little gains nothing there.
+  const std::int64_t capacity = std::min(engine_->options().memory / (streams_computed_ ? 4 : 2),
                                          find_held ? kMostOfHeldBytes : engine_->options().memory);
   const std::int64_t most = engine_->read_size() / 4;
   Buffer memory;

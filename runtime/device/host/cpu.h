@@ -7,8 +7,10 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define SHARDWRIGHT_AVX2 __attribute__((target("avx2,f16c")))
+#define SHARDWRIGHT_FMA __attribute__((target("avx2,f16c,fma")))
 #else
 #define SHARDWRIGHT_AVX2
+#define SHARDWRIGHT_FMA
 #endif
 
 namespace shardwright {
@@ -27,6 +29,14 @@ inline void prefetch_next_step(const std::byte* line, std::int64_t step = kCache
 inline bool has_avx2() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx2");  // Every such processor has F16C too.
+#else
+  return false;
+#endif
+}
+
+inline bool has_fma() {
+#if defined(__x86_64__)
+  return has_avx2() && __builtin_cpu_supports("fma");
 #else
   return false;
 #endif

@@ -47,6 +47,9 @@ struct ExchangePlan {
   Plan alone;
   /// As many on every rank.
   std::vector<Round> rounds;
+  /// Computed pieces whose inputs may pass between ranks. They come last, and if any rank has some,
+  /// all ranks take part.
+  std::optional<std::vector<Piece>> computed;
   /// What all ranks together read.
   std::int64_t bytes_of_all = 0;
   /// Null unless some rank uses it.

@@ -5,6 +5,7 @@
 
 #include "formats/store/urls.h"
 #include "shard/fail.h"
+#include "shard/strided_loop.h"
 
 namespace shardwright {
 namespace {
@@ -14,6 +15,7 @@ void merge_surveys(ReadSurvey& all, ReadSurvey&& later) {
     fail<UsageError>("ranks {} and {} ask for different read modes", all.rank, later.rank);
   all.stripe = std::min(all.stripe, later.stripe);
   all.memory = std::min(all.memory, later.memory);
+  all.computed_bytes += later.computed_bytes;
   all.has_held |= later.has_held;
   all.has_large_frame |= later.has_large_frame;
   all.has_gpu |= later.has_gpu;
@@ -35,14 +37,23 @@ ReadSurvey survey_reads(Communicator& group, Stores stores, Engine& engine, Read
   const auto survey_own = [&] {
     ReadSurvey own{group.rank(), mode, engine.read_size() / 2, engine.options().memory};
     std::unordered_set<std::string_view> seen;
-    std::vector<const SourceFile*> files;
+    std::vector<std::shared_ptr<const SourceFile>> files;
+    const auto note_source = [&](const Piece& piece) {
+      own.has_held |= piece.source.held != nullptr;
+      const auto& file = piece.source.file;
+      if (file && !seen.contains(file->path)) seen.insert(files.emplace_back(file)->path);
+    };
     for (const Piece& piece : pieces()) {
       engine.use(piece.target_device);
       own.has_gpu |= !piece.target_device.is_host();
       own.has_large_frame |= has_large_frame(piece);
-      own.has_held |= piece.source.held != nullptr;
-      const SourceFile* file = piece.source.file.get();
-      if (file != nullptr && seen.insert(file->path).second) files.push_back(file);
+      note_source(piece);
+      if (!piece.source.computed) continue;
+      for_each_stored(piece, [&](const Piece& input) {
+        engine.use(input.source.device);
+        note_source(input);
+        own.computed_bytes += element_count(input.axes) * size_of(input.conversion.stored());
+      });
     }
     std::mutex mutex;
     engine.overlap(files.size(), [&](std::size_t i) {

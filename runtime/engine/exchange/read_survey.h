@@ -2,6 +2,7 @@
 
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "runtime/engine/local/engine.h"
@@ -18,6 +19,9 @@ struct ReadSurvey {
   std::int64_t stripe = 0;
   std::int64_t memory = 0;
 
+  /// The stored bytes that all ranks' computed pieces are made from.
+  std::int64_t computed_bytes = 0;
+
   // Whether it is so on any rank.
   bool has_held = false;  ///< A source is in another rank's memory.
   bool has_large_frame = false;
@@ -27,6 +31,11 @@ struct ReadSurvey {
 
   /// The files that some rank needs and cannot see.
   std::set<std::string> hidden;
+
+  auto fields() {
+    return std::tie(rank, mode, stripe, memory, computed_bytes, has_held, has_large_frame, has_gpu,
+                    has_network_file, has_remote_file, hidden);
+  }
 };
 
 /// Whether ranks should read the header of this piece's frame together. A compressed frame is left

@@ -56,7 +56,7 @@ Engine::Engine(Stores stores, EngineOptions options)
 }
 
 void Engine::add_workers(std::size_t total) {
-  while (workers_.size() < total) workers_.push_back({ReadRunner(shared_, slab_size()), {}});
+  while (workers_.size() < total) workers_.push_back({ReadRunner(shared_, slab_size()), {}, {}});
 }
 
 std::int64_t Engine::slab_size() const { return std::max(read_size_, kLeastSlab); }
@@ -85,10 +85,11 @@ void Engine::collect(const Entry& entry, std::string_view name, const Box& box,
                      const Destination& destination, std::vector<Piece>& pieces) {
   const std::size_t first = pieces.size();
   collect_pieces(entry, name, box, destination, pieces);
-  for (const Piece& piece : std::span(pieces).subspan(first)) {
-    if (piece.source.memory) continue;
+  const std::function count = [this](const Piece& piece) {
+    if (piece.source.memory) return;
     tally_.bytes_needed += element_count(piece.axes) * size_of(piece.conversion.stored());
-  }
+  };
+  for (const Piece& piece : std::span(pieces).subspan(first)) for_each_stored(piece, count);
 }
 
 void Engine::collect(const Entry& entry, const Box& box, const Tensor& target,
@@ -203,7 +204,26 @@ void Engine::open_files_of(const std::vector<Piece>& pieces) {
   overlap(files.size(), [&](std::size_t i) { files_.get(*files[i]); });
 }
 
+// A local file is mapped, so nothing is gained by reading straight into the target.
+PlanLimits Engine::usual_limits() const {
+  return {.read_size = read_size_, .avoids_staging = files_.limits().in_flight > 1};
+}
+
+// The inputs of computed pieces are planned here only to be checked and counted.
 Plan Engine::prepare(std::vector<Piece> pieces) {
+  std::vector<Piece> inputs;
+  for (const Piece& piece : pieces) {
+    if (piece.source.computed)
+      for_each_stored(piece, [&](const Piece& one) { inputs.push_back(one); });
+  }
+  const Plan of_inputs = inputs.empty() ? Plan() : plan_checked(std::move(inputs));
+  Plan plan = plan_checked(std::move(pieces));
+  plan.bytes_needed += of_inputs.bytes_needed;
+  plan.bytes_for_computed = of_inputs.bytes_read();
+  return plan;
+}
+
+Plan Engine::plan_checked(std::vector<Piece> pieces) {
   open_files_of(pieces);
   // The pieces of one frame are neighbours, and the first finds its header for all.
   std::vector<Source> frames;
@@ -215,9 +235,7 @@ Plan Engine::prepare(std::vector<Piece> pieces) {
       frames.push_back(piece.source);
   }
   resolve_all(frames);
-  // A local file is mapped, so nothing is gained by reading straight into the target.
-  Plan plan = plan_reads(std::move(pieces), {.read_size = read_size_,
-                                             .avoids_staging = files_.limits().in_flight > 1});
+  Plan plan = plan_reads(std::move(pieces), usual_limits());
   require_ranges(plan);
   return plan;
 }
@@ -233,14 +251,18 @@ void Engine::prepare_stripe(std::vector<Piece> pieces, std::int64_t stripe_size,
   options_.pulse();
 }
 
-void Engine::run_step(const Plan& plan, std::size_t step, Worker& worker, Caching caching) {
+void Engine::run_step(const Plan& plan, std::size_t step, const PlanLimits& limits, Worker& worker,
+                      Caching caching) {
+  const auto copy = [&](const Piece& piece) { worker.runner.mover().copy(piece, caching); };
   if (step < plan.reads.size()) {
     const Read& read = plan.reads[step];
+    if (read.end - read.begin > limits.read_size / 2) worker.scratch.shrink_to(0);
     worker.runner.run(read, *files_.get(read.file()), caching);
+  } else if ((step -= plan.reads.size()) < plan.copies.size()) {
+    shared_.fresh_pages.fault_in(plan.copies[step]);
+    copy(plan.copies[step]);
   } else {
-    const Piece& piece = plan.copies[step - plan.reads.size()];
-    shared_.fresh_pages.fault_in(piece);
-    worker.runner.mover().copy(piece, caching);
+    compute(plan.computed[step - plan.copies.size()], limits, worker, copy);
   }
 }
 
@@ -258,7 +280,8 @@ void Engine::produce(const Batch& batch, const PlanLimits& limits, Worker& worke
   }
   const Plan plan = plan_reads(std::move(pieces), limits);
   const Caching caching = batch.consume ? Caching::cached : Caching::discarded;
-  for (std::size_t step = 0; step < plan.steps(); ++step) run_step(plan, step, worker, caching);
+  for (std::size_t step = 0; step < plan.steps(); ++step)
+    run_step(plan, step, limits, worker, caching);
   if (batch.consume) batch.consume(bytes);
 }
 

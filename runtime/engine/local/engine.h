@@ -19,6 +19,7 @@
 #include "runtime/engine/local/frame_edges.h"
 #include "runtime/engine/local/open_files.h"
 #include "runtime/engine/local/read_runner.h"
+#include "runtime/engine/local/tile.h"
 
 namespace shardwright {
 
@@ -89,6 +90,9 @@ class Engine {
   /// For a caller's thread that must not call the options' `pulse`.
   void run(const Plan& plan, const std::function<void()>& pulse);
 
+  /// For tiles whose inputs have been filled.
+  void compute(std::span<const Tile> tiles);
+
   /// Reads each batch that `next` gives, and calls its consumer. On slow storage, further threads
   /// meanwhile read the headers of `frames`, which the batches will need.
   void stream(const BatchSource& next, std::span<const Source> frames = {});
@@ -125,6 +129,7 @@ class Engine {
   struct Worker {
     ReadRunner runner;
     Buffer buffer;
+    Buffer scratch;
   };
   using Step = std::function<bool(std::size_t worker)>;
 
@@ -140,7 +145,12 @@ class Engine {
   std::map<std::string, FrameEdges> fetch_edges(std::span<const Source> frames);
   Plan plan_reads(std::vector<Piece> pieces, PlanLimits limits);
   void require_ranges(const Plan& plan);
-  void run_step(const Plan& plan, std::size_t step, Worker& worker, Caching caching);
+  /// Opens the files of these pieces, takes buffers for their devices, and plans them.
+  Plan plan_checked(std::vector<Piece> pieces);
+  PlanLimits usual_limits() const;
+  void run_step(const Plan& plan, std::size_t step, const PlanLimits& limits, Worker& worker,
+                Caching caching);
+  void compute(const Piece& piece, PlanLimits limits, Worker& worker, const Tile::Store& store);
   void run_in_flight(const Plan& plan, const std::function<void()>& pulse);
   void produce(const Batch& batch, const PlanLimits& limits, Worker& worker);
 

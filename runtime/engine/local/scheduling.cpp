@@ -103,8 +103,9 @@ void Engine::overlap(std::size_t count, const std::function<void(std::size_t)>& 
 void Engine::run(const Plan& plan, const std::function<void()>& pulse) {
   shared_.fresh_pages.survey(threads_);
   if (files_.limits().in_flight > 1) return run_in_flight(plan, pulse);
+  const PlanLimits limits = usual_limits();
   const auto run_one = [&](std::size_t worker, std::size_t step) {
-    run_step(plan, step, workers_[worker], Caching::streaming);
+    run_step(plan, step, limits, workers_[worker], Caching::streaming);
   };
   for_each(plan.steps(), threads_, run_one, pulse);
 }
@@ -120,15 +121,24 @@ void Engine::run_in_flight(const Plan& plan, const std::function<void()>& pulse)
                                      /*reads_into_target=*/gpus_.empty());
   const std::size_t large_workers = std::max<std::int64_t>(options_.memory * 3 / 4 / read_size_, 1);
   std::vector<std::mutex> runner_in_use(threads_);
+  const PlanLimits limits = usual_limits();
   const auto run_one = [&](std::size_t worker, std::size_t step) {
-    if (gpus_.empty()) return run_step(plan, step, workers_[worker], Caching::streaming);
+    if (gpus_.empty()) return run_step(plan, step, limits, workers_[worker], Caching::streaming);
+    Worker& lender = workers_[worker % threads_];
+    if (const std::size_t first = plan.steps() - plan.computed.size();
+        step >= first && worker >= threads_) {
+      return compute(plan.computed[step - first], limits, workers_[worker],
+                     [&](const Piece& store) {
+                       const std::lock_guard lock(runner_in_use[worker % threads_]);
+                       lender.runner.mover().copy(store, Caching::streaming);
+                     });
+    }
     const Read* read = step < plan.reads.size() ? &plan.reads[step] : nullptr;
     const auto file = read != nullptr ? files_.get(read->file()) : nullptr;
     const auto bytes = workers_[worker].buffer.take(file ? read->end - read->begin : 0);
     if (file) file->read(read->begin, bytes);
     const std::lock_guard lock(runner_in_use[worker % threads_]);
-    Worker& lender = workers_[worker % threads_];
-    if (!file) return run_step(plan, step, lender, Caching::streaming);
+    if (!file) return run_step(plan, step, limits, lender, Caching::streaming);
     lender.runner.run(*read, *file, Caching::streaming, bytes.data());
   };
 
@@ -185,6 +195,7 @@ void Engine::stream(const BatchSource& next, std::span<const Source> frames) {
     for (Worker& worker : workers_) {
       worker.buffer.shrink_to(size);
       worker.runner.staging().shrink_to(size);
+      worker.scratch.shrink_to(size / 2);
     }
     work(frames.empty() ? workers : std::max<std::int64_t>(workers, storage.in_flight), take_batch,
          options_.pulse);

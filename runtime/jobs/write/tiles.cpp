@@ -20,7 +20,9 @@ std::int64_t spread_of(const Slot& slot) {
   if (slot.entry->defect().empty()) slot.entry->append_pieces(slot.box, unused, pieces);
   std::int64_t spread = 0;
   for (const Piece& piece : pieces) {
-    if (piece.source.file) spread += source_span(piece.axes, size_of(piece.conversion.stored()));
+    // A computed piece is measured as if it were stored, since several inputs are no reason to cut.
+    if (piece.source.file || piece.source.computed)
+      spread += source_span(piece.axes, size_of(piece.conversion.stored()));
   }
   return spread;
 }
