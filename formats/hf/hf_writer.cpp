@@ -11,6 +11,7 @@
 #include "formats/hf/model_weights.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/caller.h"
+#include "shard/computation.h"
 #include "shard/fail.h"
 
 namespace shardwright::hf {
@@ -306,7 +307,13 @@ class HfWriter final : public DirectoryWriter {
     if (made_.contains(kConfig)) return fit_own_config();
     if (!is_copied && !std::ranges::binary_search(staying, kConfig)) return;
     const std::string& folder = is_copied ? assets_folder_ : request.path;
-    const std::string config = text_of(files, folder, kConfig);
+    const std::string given = text_of(files, folder, kConfig);
+    const std::string config = with_changes(given, !is_same_file(folder, source_folder_));
+    if (config != given) made_[kConfig] = config;
+    if (is_quantized(given) && !is_quantized(config)) {
+      std::erase_if(assets_, is_quantizer_config);
+      refuse_beside(names_where(staying, is_quantizer_config));
+    }
     std::optional<DType> dtype = request.model.weights_dtype;
     // Many programs keep settings of their own in a config.json.
     if (is_copied || !config_text(config, "model_type").empty()) {
@@ -316,9 +323,34 @@ class HfWriter final : public DirectoryWriter {
     if (dtype) made_[kConfig] = config_with_dtype(config, *dtype);
   }
 
-  // A live model's own is right, unless a policy casts the weights.
+  // What dequantising and merging have made untrue. A configuration from elsewhere may be that of
+  // the model from which the source was dequantised earlier.
+  std::string with_changes(std::string config, bool is_from_elsewhere) const {
+    for (const auto& [key, value] : request.catalog.surroundings.changes) {
+      config = config_with(config, key,
+                           value.is<bool>() ? fmt::to_string(value.as<bool>()) : repr(value));
+    }
+    if (!is_quantized(config)) return config;
+    const auto quantized = std::ranges::find_if(tensors_, [](const NamedEntry& tensor) {
+      const Entry& entry = *tensor.entry;
+      return entry.shape.size() > 1 && !is_computable(entry.dtype) && size_of(entry.dtype) <= 4 &&
+             entry.dtype != DType::boolean;
+    });
+    const std::vector<std::string>& dequantized = request.catalog.dequantized;
+    if (quantized != tensors_.end() && !dequantized.empty()) {
+      fail<UsageError>(
+          "{}: {} is dequantised and {} is not, but config.json can only say one for both. "
+          "Dequantise all, or choose another format",
+          printable(request.path), quote(dequantized[0]), quote(quantized->name));
+    }
+    if (quantized != tensors_.end() || (dequantized.empty() && !is_from_elsewhere)) return config;
+    return config_with(config, "quantization_config", "");
+  }
+
+  // A live model's own is right, unless a policy changes the weights.
   void fit_own_config() {
     std::string& config = made_[kConfig];
+    config = with_changes(config, false);
     const auto is_cast = [](const NamedEntry& tensor) {
       return conversion_of(*tensor.entry).stored() != tensor.entry->dtype;
     };

@@ -3,11 +3,60 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
+
 #include "formats/common/json/json.h"
 #include "formats/common/ranks/replicas.h"
 
 namespace shardwright::hf {
+namespace {
+
+// Removes what is left of a member, or of an item of a list, from `json`, and returns it. The comma
+// or bracket that ends it stays.
+std::string_view take_json_member(std::string_view& json) {
+  const std::string_view start = json;
+  for (std::int64_t depth = 0; !json.empty();) {
+    if (depth == 0 && (json[0] == ',' || json[0] == '}')) break;
+    const char first = take_json_token(json)[0];
+    if (first == '{' || first == '[') ++depth;
+    if (first == '}' || first == ']') --depth;
+  }
+  return start.substr(0, start.size() - json.size());
+}
+
+// `text` has an object, with anything around it. Returns whether that had the key.
+bool edit_object(std::string& text, const std::string& key, std::string_view value, bool is_top) {
+  std::string_view rest = text;
+  while (!rest.empty() && take_json_token(rest) != "{") {
+  }
+  std::string edited = text.substr(0, text.size() - rest.size());
+  bool is_found = false;
+  for (const char* comma = ""; !rest.empty() && rest[0] != '}';) {
+    std::string member(take_json_member(rest));
+    if (rest.starts_with(',')) rest.remove_prefix(1);
+    std::string_view after = member;
+    std::string_view name;
+    while (!after.empty() && is_json_filler(name = take_json_token(after))) {
+    }
+    if (is_top && name == "\"text_config\"") is_found |= edit_object(member, key, value, false);
+    if (name == key) {
+      is_found = true;
+      const std::string space = member.substr(member.find_last_not_of(" \t\r\n") + 1);
+      if (value.empty()) {
+        edited += space;
+        continue;
+      }
+      member =
+          fmt::format("{}: {}{}", member.substr(0, member.size() - after.size()), value, space);
+    }
+    edited += std::exchange(comma, ",") + member;
+  }
+  text = edited + std::string(rest);
+  return is_found;
+}
+
+}  // namespace
 
 std::string config_text(std::string_view config, std::string_view key) {
   const std::string quoted = fmt::format("\"{}\"", key);
@@ -67,6 +116,15 @@ std::string config_with_dtype(std::string_view config, DType dtype) {
     edited.insert(start + 1,
                   fmt::format("\n  \"torch_dtype\": {}{}", name, has_members ? "," : ""));
   return edited;
+}
+
+std::string config_with(std::string_view config, std::string_view key, std::string_view value) {
+  std::string text(config);
+  const std::string quoted = fmt::format("\"{}\"", key);
+  const std::size_t start = text.find('{');
+  if (edit_object(text, quoted, value, true) || value.empty() || start == text.npos) return text;
+  const bool has_members = text.find(':', start) != text.npos;
+  return text.insert(start + 1, fmt::format("\n  {}: {}{}", quoted, value, has_members ? "," : ""));
 }
 
 }  // namespace shardwright::hf

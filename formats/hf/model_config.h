@@ -19,4 +19,9 @@ bool is_cut_short(std::string_view json);
 /// cannot build a model in this dtype.
 std::string config_with_dtype(std::string_view config, DType dtype);
 
+/// The text of a `config.json` with `value`, which is JSON, under `key`. That is changed both at
+/// its top level and in its `text_config`, and is added to the top level if neither has it. An
+/// empty `value` removes the key.
+std::string config_with(std::string_view config, std::string_view key, std::string_view value);
+
 }  // namespace shardwright::hf

@@ -65,6 +65,11 @@ class Subcommand {
     option("--like", "MODEL", arguments_.like,
            "A checkpoint whose names, shapes and dtypes stand for the target");
   }
+  void adapter() {
+    option("--adapter", "DIR", arguments_.adapter,
+           "A PEFT LoRA adapter, to merge into the weights as they pass")
+        ->check([](const std::string& given) { return given.empty() ? "it is empty" : ""; });
+  }
   void read_mode() {
     choice("--read", "MODE", arguments_.read, {"auto", "direct", "shared"},
            "direct: each rank reads all it needs. shared: each byte is read once and passed "
@@ -108,6 +113,7 @@ void declare_load(CLI::App& app, CommandLine& line) {
       "  mpirun -n 8 shardwright load sharded --policy tensor-parallel.yaml --json");
   command.source();
   command.policy();
+  command.adapter();
   command.like();
   command.read_mode();
   command.choice("--device", "D", line.arguments.device, {"cpu", "cuda"},
@@ -117,17 +123,7 @@ void declare_load(CLI::App& app, CommandLine& line) {
   command.progress();
 }
 
-void declare_convert(CLI::App& app, CommandLine& line) {
-  Subcommand command(app, line, convert, "convert",
-                     "Write a checkpoint in another format or sharding",
-                     "  shardwright convert model.pt model.safetensors --policy unwrap\n"
-                     "  shardwright convert model.safetensors sharded --shards 4\n"
-                     "  mpirun -n 8 shardwright convert dcp_folder model.pt\n"
-                     "  mpirun -n 8 shardwright convert dcp_folder hub --to hf --select model "
-                     "--dtype bfloat16 --assets base_model");
-  Arguments& arguments = line.arguments;
-  command.source();
-  command.path("DST", arguments.destination, "Where to write");
+void declare_writing(Subcommand& command, Arguments& arguments) {
   command.option(
       "--to", "FORMAT", arguments.format,
       writable_formats() +
@@ -157,12 +153,43 @@ void declare_convert(CLI::App& app, CommandLine& line) {
   command.progress();
 }
 
+void declare_convert(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, convert, "convert",
+                     "Write a checkpoint in another format or sharding",
+                     "  shardwright convert model.pt model.safetensors --policy unwrap\n"
+                     "  shardwright convert model.safetensors sharded --shards 4\n"
+                     "  mpirun -n 8 shardwright convert dcp_folder model.pt\n"
+                     "  mpirun -n 8 shardwright convert dcp_folder hub --to hf --select model "
+                     "--dtype bfloat16 --assets base_model");
+  Arguments& arguments = line.arguments;
+  command.source();
+  command.path("DST", arguments.destination, "Where to write");
+  command.adapter();
+  declare_writing(command, arguments);
+}
+
+void declare_average(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, average, "average", "Write the mean of several checkpoints",
+                     "  shardwright average soup.safetensors a.pt b.safetensors dcp_folder\n"
+                     "  shardwright average mixed base tuned --weights 0.3 0.7 --to hf\n"
+                     "  mpirun -n 8 shardwright average mean run --last 5 --select model");
+  Arguments& arguments = line.arguments;
+  command.path("DST", arguments.destination, "Where to write");
+  command.option("SRC", "", arguments.sources, "Checkpoints in any formats")->required();
+  command.option("--weights", "W", arguments.weights,
+                 "One for each checkpoint; they are divided by their sum (default: all equal)");
+  command.option("--last", "N", arguments.last, "SRC is a run folder: take its last N steps")
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  declare_writing(command, arguments);
+}
+
 void declare_plan(CLI::App& app, CommandLine& line) {
   Subcommand command(app, line, plan, "plan", "Show what a load would do, reading no payload",
                      "  shardwright plan llama_folder --policy meta-llama --ranks 8\n"
                      "  shardwright plan old.pt --like new.safetensors --suggest > remap.yaml");
   command.source();
   command.policy();
+  command.adapter();
   command.like();
   command
       .option("--ranks", "N", line.arguments.ranks,
@@ -231,8 +258,8 @@ CommandLine parse_command_line(int argc, char** argv) {
       "  shardwright inspect model.pt\n"
       "  mpirun -n 4 shardwright convert model.pt sharded\n"
       "  mpirun -n 3 shardwright load sharded");
-  for (const auto declare : {declare_inspect, declare_load, declare_convert, declare_plan,
-                             declare_diff, declare_verify, declare_doctor})
+  for (const auto declare : {declare_inspect, declare_load, declare_convert, declare_average,
+                             declare_plan, declare_diff, declare_verify, declare_doctor})
     declare(app, line);
   try {
     app.parse(argc, argv);

@@ -20,6 +20,11 @@ struct Arguments {
   std::string source;
   /// DST, or the second checkpoint of a diff.
   std::string destination;
+  /// For average, in place of `source`.
+  std::vector<std::string> sources;
+  std::vector<double> weights;
+  int last = 0;
+  std::string adapter;
   std::string policy;
   std::string select;
   std::vector<std::string> numbers;
@@ -63,6 +68,7 @@ struct Output {
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group);
 Output load(const Arguments& arguments, const Policy& policy, const Group& group);
 Output convert(const Arguments& arguments, const Policy& policy, const Group& group);
+Output average(const Arguments& arguments, const Policy& policy, const Group& group);
 Output plan(const Arguments& arguments, const Policy& policy, const Group& group);
 Output diff(const Arguments& arguments, const Policy& policy, const Group& group);
 Output verify(const Arguments& arguments, const Policy& policy, const Group& group);

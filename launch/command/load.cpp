@@ -9,6 +9,8 @@
 #include "launch/command/text.h"
 #include "runtime/jobs/load/agreement.h"
 #include "runtime/jobs/load/load.h"
+#include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/open_adapter.h"
 #include "runtime/jobs/open/open_together.h"
 #include "runtime/jobs/open/step_parts.h"
 #include "shard/fail.h"
@@ -17,9 +19,8 @@ namespace shardwright::command {
 namespace {
 
 // Zeroed, so that the time and memory of the load are not those of first touching the target.
-Dict make_target(Catalog model, const Arguments& arguments, const Policy& policy,
+Dict make_target(const Catalog& model, const Arguments& arguments, const Policy& policy,
                  const Group& group, Device device) {
-  if (arguments.like.empty()) model = policy.rules().apply(std::move(model));
   Numbers numbers = policy.rules().numbers_for(model.surroundings);
   return target_like(model.root, [&](const std::string& name, const EntryPtr& entry) {
     if (arguments.like.empty()) require_readable(*entry, name);
@@ -33,16 +34,17 @@ Dict make_target(Catalog model, const Arguments& arguments, const Policy& policy
 // Collective. Matches names, shapes and dtypes against stand-ins that have no memory, so that a
 // mismatch is reported before the target is allocated.
 void require_match(Communicator& group, Catalog source, const Value& like, const std::string& path,
-                   const PolicyRules& policy) {
-  const MatchContext context{source, policy};
+                   const Policy& policy, const std::optional<Adapter>& adapter) {
+  const MatchContext context{source, policy.rules()};
   Dict stand_ins;
+  const Target target{&stand_ins};
   Matching matching;
   group.together("matching names", [&] {
-    source = policy.apply(std::move(source));
     stand_ins = target_like(like, [](const std::string&, const EntryPtr& entry) {
       return StoredTensor(make_role_entry(entry, Role::plain));
     });
-    matching = match_target({&stand_ins}, context);
+    apply_unchecked(policy, source, {adapter, &target});
+    matching = match_target(target, context);
   });
   agree_on_matching(group, matching, context, path);
 }
@@ -90,6 +92,7 @@ std::string load_text(const std::string& path, const LoadReport& report,
          format_table(rows, ">>>>>>>") +
          format_matches("Matched through wrappers", report.through_wrappers) +
          format_matches("Matched through the policy's rules", report.through_rules) +
+         format_names("Dequantised", report.dequantized) + format_names("Merged", report.merged) +
          format_names("Resized", names_of(report.resized)) + format_casts(report.cast) +
          format_names("Kept", report.kept) + format_names("Missing", report.missing) +
          format_names("Unexpected", report.unexpected) +
@@ -134,6 +137,8 @@ std::string load_json(const std::string& path, const LoadReport& report,
                       {"through_rules", json_array(report.through_rules, match)},
                       {"resized", json_array(report.resized, resize)},
                       {"cast", json_of(report.cast)},
+                      {"dequantized", report.dequantized},
+                      {"merged", report.merged},
                       {"kept", report.kept},
                       {"missing", report.missing},
                       {"unexpected", report.unexpected},
@@ -149,20 +154,23 @@ Output load(const Arguments& arguments, const Policy& policy, const Group& group
   Job job(communicator, {}, {.paths = {arguments.source}});
   Catalog model =
       open_together(job, arguments.source, scope_for(policy.rules(), !arguments.like.empty()));
+  const std::optional<Adapter> adapter = open_adapter(job, arguments.adapter);
   if (!arguments.like.empty()) {
     Value like = open_together(job, arguments.like, StepScope::weights).root;
-    require_match(communicator, model, like, arguments.source, policy.rules());
+    require_match(communicator, model, like, arguments.source, policy, adapter);
     model.root = std::move(like);
   }
   Dict target;
   communicator.together("making the target", [&] {
-    target = make_target(std::move(model), arguments, policy, group, device);
+    if (arguments.like.empty()) apply_unchecked(policy, model, {adapter});
+    target = make_target(std::exchange(model, {}), arguments, policy, group, device);
   });
 
   const ResidentMemory memory;
-  LoadReport report = shardwright::load(target, arguments.source,
-                                        {group, policy, !arguments.no_verify, arguments.memory,
-                                         arguments.threads, arguments.read_mode()});
+  LoadReport report =
+      shardwright::load(target, arguments.source,
+                        {group, policy, !arguments.no_verify, arguments.memory, arguments.threads,
+                         arguments.read_mode(), arguments.adapter});
   // The command lists every rank, however many there are.
   std::vector<std::int64_t> extra_memory;
   communicator.gather(

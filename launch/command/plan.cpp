@@ -8,6 +8,8 @@
 #include "launch/command/text.h"
 #include "runtime/engine/local/engine.h"
 #include "runtime/jobs/convert/shape_like.h"
+#include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/open_adapter.h"
 #include "runtime/jobs/open/open_together.h"
 #include "runtime/jobs/open/step_parts.h"
 #include "runtime/names/policy/suggest.h"
@@ -77,7 +79,7 @@ PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors, int rank, Engin
     }
   }
   const Plan plan = engine.prepare(std::move(pieces));
-  std::set<std::string_view> files;
+  std::set<std::string> files;
   std::int64_t longest = 0;
   for (const Read& read : plan.reads) {
     files.insert(read.file().path);
@@ -85,9 +87,19 @@ PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors, int rank, Engin
     planned.extra_memory +=
         static_cast<std::int64_t>(sizeof(Read) + read.parts.size() * sizeof(ReadPart));
   }
+  for (const Piece& piece : plan.computed) {
+    longest = engine.read_size();
+    planned.extra_memory +=
+        static_cast<std::int64_t>(sizeof(Piece) + piece.axes.size() * sizeof(Axis));
+    for_each_stored(piece, [&](const Piece& input) {
+      if (!input.source.file) return;
+      files.insert(input.source.file->path);
+      ++planned.reads;
+    });
+  }
   planned.needed = plan.bytes_needed;
   planned.read = plan.bytes_read();
-  planned.reads = std::ssize(plan.reads);
+  planned.reads += std::ssize(plan.reads);
   planned.files = std::ssize(files);
   planned.extra_memory += std::min(longest * threads, engine.options().memory);
   return planned;
@@ -163,19 +175,25 @@ Output suggest(const Arguments& arguments) {
   return output;
 }
 
-Output plan_alone(const Arguments& arguments, const PolicyRules& policy, int ranks) {
-  const Catalog source =
-      policy.apply(open_path(arguments.source, scope_for(policy, !arguments.like.empty())));
+Output plan_alone(const Arguments& arguments, const Policy& whole, int ranks) {
+  const PolicyRules& policy = whole.rules();
+  Catalog source = open_path(arguments.source, scope_for(policy, !arguments.like.empty()));
   Output output;
   const Group alone;
   const int threads = std::max(arguments.threads, 1);
   Job job(
       alone.communicator(), {},
       {arguments.memory, threads, !arguments.no_verify, ReadMode::automatic, {arguments.source}});
-  const Likeness target =
-      arguments.like.empty()
-          ? Likeness{source.root}
-          : shape_like(job, source, arguments.source, arguments.like, policy, output.warnings);
+  Dict like = arguments.like.empty() ? Dict() : open_like(job.stores().files(), arguments.like);
+  const Target like_target{&like};
+  apply_unchecked(
+      whole, source,
+      {open_adapter(job, arguments.adapter), arguments.like.empty() ? nullptr : &like_target});
+  output.warnings = source.warnings;
+  const Likeness target = arguments.like.empty()
+                              ? Likeness{source.root}
+                              : shape_like(job, source, arguments.source, like, arguments.like,
+                                           policy, output.warnings);
   const std::vector<PlannedTensor> tensors = plan_tensors(target, source, policy, ranks);
 
   std::vector<PlannedRank> planned;
@@ -194,7 +212,7 @@ Output plan(const Arguments& arguments, const Policy& policy, const Group& group
   group.communicator().together("planning", [&] {
     if (group.rank() != 0) return;
     output = arguments.suggest ? suggest(arguments)
-                               : plan_alone(arguments, policy.rules(),
+                               : plan_alone(arguments, policy,
                                             arguments.ranks > 0 ? arguments.ranks : group.size());
   });
   return output;

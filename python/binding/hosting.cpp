@@ -14,6 +14,11 @@ class PythonModule final : public HostedModule {
   PythonModule(Names keys, Names paths, nb::handle loader)
       : keys_(std::move(keys)), paths_(std::move(paths)), loader_(loader) {}
   Names keys() const override { return keys_; }
+  Names keys_taken_as_stored() const override {
+    Names keys;
+    with_python([&] { keys = nb::cast<Names>(loader_.attr("keys_taken_as_stored")()); });
+    return keys;
+  }
   Names paths() const override { return paths_; }
   void load(HostedLoad& load) override {
     with_python([&] { loader_(nb::cast(load, nb::rv_policy::copy)); });

@@ -27,9 +27,11 @@ void take(const nb::dict& options, const char* name, T& field) {
 nb::list listing_of(const Catalog& catalog) {
   nb::list listing;
   for (const auto& [name, entry] : stored_tensors(catalog.root)) {
-    listing.append(nb::make_tuple(name, to_tuple(entry->shape), to_string(entry->dtype),
-                                  reinterpret_cast<std::uintptr_t>(entry.get()),
-                                  catalog.origin_of(name) != nullptr));
+    const Origin* origin = catalog.origin_of(name);
+    listing.append(nb::make_tuple(
+        name, to_tuple(entry->shape), to_string(entry->dtype),
+        reinterpret_cast<std::uintptr_t>(entry.get()),
+        origin != nullptr && (origin->is_rearranged || origin->stored_name != name)));
   }
   return listing;
 }
@@ -110,6 +112,7 @@ nb::tuple load_into(const Caller& caller, const nb::dict& options, nb::handle wi
   take(options, "memory", how.memory);
   take(options, "threads", how.threads);
   how.read = static_cast<ReadMode>(nb::cast<int>(options["read"]));
+  if (options.contains("adapter")) how.adapter = from_text(options["adapter"]);
   Value state = from_wire(wire);
   PythonAllocator allocator(tensors, check, translate, state);
   const LoadReport report = without_python(
@@ -131,9 +134,7 @@ nb::tuple resume_run(Run& run, const Caller& caller, const nb::dict& options, nb
   return nb::make_tuple(to_wire(state), report, resumed.step);
 }
 
-template <auto Save>
-nb::object save_to(const Caller& caller, const nb::dict& options, nb::handle wire) {
-  const std::string path = from_text(options["path"]);
+SaveOptions save_options_in(const Caller& caller, const nb::dict& options) {
   SaveOptions how{caller.group, from_text(options["format"])};
   how.assets = from_text(options["assets"]);
   take(options, "overwrite", how.overwrite);
@@ -142,6 +143,29 @@ nb::object save_to(const Caller& caller, const nb::dict& options, nb::handle wir
   take(options, "threads", how.threads);
   take(options, "max_shard_size", how.max_shard_size);
   take(options, "whole_snapshot", how.whole_snapshot);
+  return how;
+}
+
+nb::object average_into(const Caller& caller, const nb::dict& options, const nb::list& paths) {
+  std::vector<std::string> sources;
+  for (const nb::handle path : paths) sources.push_back(from_text(path));
+  const std::string path = from_text(options["path"]);
+  AverageOptions how;
+  how.conversion.output = save_options_in(caller, options);
+  take(options, "policy", how.conversion.policy);
+  take(options, "weights", how.weights);
+  take(options, "last", how.last);
+  std::string dtype;
+  take(options, "dtype", dtype);
+  how.conversion.dtype = parse_dtype(dtype);
+  if (!dtype.empty() && !how.conversion.dtype) fail<UsageError>("{} is no dtype", quote(dtype));
+  return to_python(without_python(caller, [&] { return average(sources, path, how); }));
+}
+
+template <auto Save>
+nb::object save_to(const Caller& caller, const nb::dict& options, nb::handle wire) {
+  const std::string path = from_text(options["path"]);
+  SaveOptions how = save_options_in(caller, options);
   take(options, "policy", how.policy);
   Value state = from_wire(wire);
   SaveTask task{{}, [&] { return std::move(state.as<Dict>()); }, path, how};
@@ -238,6 +262,7 @@ void bind_jobs(nb::module_& module) {
   module.def("load", load_into, arg(), arg(), arg().none(), arg(), arg().none(), arg().none());
   module.def("save", save_to<save_now>);
   module.def("async_save", save_to<save_behind>);
+  module.def("average", average_into);
   module.def("diff", diff_two);
 
   // Waiting takes no other rank. It runs on a group of its own, and so leaves the save's group free

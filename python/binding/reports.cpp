@@ -43,7 +43,8 @@ nb::object to_python(const LoadReport& report) {
       "own"_a = report_class("RankCost")(*cost(report.own)),
       "total"_a = report_class("RankCost")(*cost(report.total)),
       "read"_a = report.read == ReadMode::shared ? "shared" : "direct",
-      "transports"_a = report.transports);
+      "transports"_a = report.transports, "dequantized"_a = report.dequantized,
+      "merged"_a = report.merged);
 }
 
 nb::object to_python(const SaveReport& report) {
@@ -51,7 +52,8 @@ nb::object to_python(const SaveReport& report) {
       "format"_a = report.format, "tensors"_a = report.tensors, "files"_a = report.files,
       "bytes_written"_a = report.bytes_written, "seconds"_a = report.seconds,
       "stall_seconds"_a = report.stall_seconds, "reused_plan"_a = report.reused_plan,
-      "differing_buffers"_a = report.differing_buffers, "warnings"_a = report.warnings);
+      "differing_buffers"_a = report.differing_buffers, "warnings"_a = report.warnings,
+      "dequantized"_a = report.dequantized, "bytes_resumed"_a = report.bytes_resumed);
 }
 
 nb::list to_python(const std::vector<DescribedDifference>& differences) {

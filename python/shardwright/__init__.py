@@ -17,7 +17,7 @@ from ._torch_internals import require_supported_version
 
 if TYPE_CHECKING:
     from . import testing as testing
-    from ._api import async_save, diff, load, read, save
+    from ._api import async_save, average, diff, load, read, save
     from ._checkpointer import Checkpointer, Preemption
     from ._core import VERSION as __version__
     from ._errors import Error, FormatError, IoError, MismatchError, PolicyError, UsageError
@@ -51,6 +51,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "async_save",
+    "average",
     "diff",
     "load",
     "profile_memory",
@@ -60,7 +61,7 @@ __all__ = [
 
 # A module is imported when one of its names is first used, so that importing the package is quick.
 _NAMES_IN = {
-    "._api": "async_save diff load read save",
+    "._api": "async_save average diff load read save",
     "._checkpointer": "Checkpointer Preemption",
     "._errors": "Error FormatError IoError MismatchError PolicyError UsageError",
     "._generators": "GlobalGenerators",

@@ -11,7 +11,7 @@ from . import _core
 from ._errors import FormatError, PolicyError, UsageError
 from ._pending import PendingSave
 from ._ranks.groups import Call
-from ._reports import Difference, LoadReport, SaveReport
+from ._reports import Difference, LoadReport, SaveReport, log_warnings
 from ._state.encoder import Encoder
 from ._state.loading import load_into, with_implied_rules
 from ._state.saving import save_state, start_saving
@@ -27,6 +27,7 @@ def load(
     path: Path,
     policy: Policy = None,
     *,
+    adapter: Path | None = None,
     device: Any = None,
     allow: Iterable[Any] = (),
     group: Any = None,
@@ -51,6 +52,8 @@ def load(
             step.
         policy: Rules for names, shapes and dtypes: the path of a YAML file, the name of a
             shipped policy, or a dict of the same form.
+        adapter: The folder of a PEFT LoRA adapter, which is merged into the weights as they are
+            read. The target is the plain model. The same on every rank.
         device: Where modules on the `meta` device get their memory. The default is the CPU, or
             the device of a DTensor's mesh.
         allow: Classes, or their dotted names, that may be built from the checkpoint. Each is
@@ -82,6 +85,7 @@ def load(
     """
     call = Call(group, timeout, progress)
     how = _load_options(call, path, policy, read, verify=verify, memory=memory, threads=threads)
+    how["adapter"] = call.together("reading the arguments", partial(_adapter_path, adapter))
     report, _ = load_into(call, target, device, allow, partial(_core.load, call.core, how))
     return cast(LoadReport, report)
 
@@ -238,6 +242,58 @@ def async_save(
     return PendingSave(pending, call)
 
 
+def average(
+    sources: Path | Iterable[Path],
+    path: Path,
+    format: str | None = None,
+    *,
+    weights: Iterable[float] | None = None,
+    last: int = 0,
+    policy: Policy = None,
+    dtype: Any = None,
+    group: Any = None,
+    timeout: Timeout = None,
+    progress: Progress = "auto",
+    **options: Unpack[SaveOptions],
+) -> SaveReport:
+    """Writes the weighted mean of checkpoints of any formats and shardings. Collective.
+
+    Floating-point tensors are summed in a wider type, and rounded once. Plain values, counters,
+    generators and optimizers are the last checkpoint's. Any other tensor must be the same in all.
+
+    Args:
+        sources: The checkpoints' paths or URLs. With `last`, one run folder.
+        path: As for `save`.
+        format: As for `save`.
+        weights: One for each checkpoint. They are divided by their sum. By default all are equal.
+        last: How many of the run's newest steps to take. Weights go with them oldest first.
+        policy: Rules that are applied to each checkpoint, such as `{"select": "model"}`.
+        dtype: What the means are rounded to, such as `torch.float32` or `"bfloat16"`. By default
+            each keeps its sources' dtype, or one that holds them all.
+        group: The ranks that take part, as for `load`.
+        timeout: As for `load`.
+        progress: As for `load`.
+        **options: As for `save`.
+
+    Returns:
+        What was written.
+
+    Raises:
+        MismatchError: The checkpoints differ in names, shapes, or tensors that have no mean.
+    """
+    call, how = Call(group, timeout, progress), save_options(path, format, options)
+    _add_policy(call, how, policy)
+    paths = [sources] if isinstance(sources, str | bytes | os.PathLike) else sources
+    how["last"] = last
+    if weights is not None:
+        how["weights"] = [float(weight) for weight in weights]
+    if dtype is not None:
+        how["dtype"] = str(dtype).removeprefix("torch.")
+    report = _core.average(call.core, how, [os.fsdecode(one) for one in paths])
+    log_warnings(report, call.rank)
+    return report
+
+
 def diff(
     first: Any,
     second: Any,
@@ -315,6 +371,12 @@ def _load_options(call: Call, path: Path, policy: Policy, read: str, **more: Any
         return {"path": os.fsdecode(path), "policy": policy_of(policy), "read": modes.index(read)}
 
     return call.together("reading the policy", convert) | more
+
+
+def _adapter_path(adapter: Path | None) -> str:
+    if adapter is not None and not os.fsdecode(adapter):
+        raise UsageError("adapter= is empty")
+    return os.fsdecode(adapter or "")
 
 
 def _add_policy(call: Call, options: dict[str, Any], policy: Policy) -> None:

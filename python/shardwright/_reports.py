@@ -102,6 +102,8 @@ class LoadReport:
         transports: What carried payload between ranks: any of `"mpi"`, `"tcp"` and `"nccl"`.
         own: What the load cost this rank.
         total: The sums over all ranks, and the seconds of the slowest.
+        dequantized: The checkpoint's weights that were dequantised.
+        merged: Those that an adapter was merged into.
     """
 
     format: str
@@ -120,6 +122,8 @@ class LoadReport:
     transports: list[str]
     own: RankCost
     total: RankCost
+    dequantized: list[str]
+    merged: list[str]
 
     def __repr__(self) -> str:
         counts = [f"{len(v)} {k}" for k, v in vars(self).items() if isinstance(v, list) and v]
@@ -140,6 +144,8 @@ class SaveReport:
         reused_plan: Whether the state had the structure of the group's last save.
         differing_buffers: The buffers that differed between ranks. The lowest rank's were saved.
         warnings: Sentences for a person. Rank 0 logs them to the logger `shardwright`.
+        dequantized: The weights that the policy dequantised.
+        bytes_resumed: Of the bytes written, those that an interrupted `average` had left.
     """
 
     format: str
@@ -151,6 +157,8 @@ class SaveReport:
     reused_plan: bool
     differing_buffers: list[str]
     warnings: list[str]
+    dequantized: list[str]
+    bytes_resumed: int
 
 
 @dataclass(frozen=True)

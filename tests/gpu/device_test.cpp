@@ -5,6 +5,7 @@
 #include "runtime/device/gpu.h"
 #include "runtime/group/communicator.h"
 #include "runtime/jobs/load/load.h"
+#include "tests/bench/slow_files.h"
 #include "tests/gpu/callers_nccl.h"
 #include "tests/gpu/support.h"
 #include "tests/ranks/random_states.h"
@@ -137,6 +138,26 @@ TEST(DeviceTensors, AChainOfCastsGivesTheHostsBits) {
       };
       const Tensor on_host = loaded_on({});
       EXPECT_TRUE(same_bytes(loaded_on(test_device()), on_host)) << overflow;
+    }
+  }
+}
+
+TEST(DeviceTensors, ComputedTensorsGetTheHostsBits) {
+  const std::string path = shared_path();
+  save({{"w", noise({900, 1001}, DType::float8_e4m3fn, 1)}, {"w_scale", filled_with(0.3F, {}).slice({{0}, {900}})}},
+       path, saving());
+  const Policy policy = Policy::parse("rules: [dequantize: {match: w, to: bfloat16, scheme: fp8}]");
+  bench::SlowFiles slow(std::chrono::microseconds(0));
+  for (const ReadMode read : {ReadMode::direct, ReadMode::shared}) {
+    for (Store* files : {&posix_store(), static_cast<Store*>(&slow)}) {
+      const auto loaded_on = [&](Device device) {
+        Dict state{{"w", Tensor::empty({1001, 900}, DType::bfloat16, device).transpose(0, 1)}};
+        load_target(*files, {&state}, path,
+                    {.group = Group::world(), .policy = policy, .memory = 1 << 20, .read = read});
+        return state.at("w").as<Tensor>();
+      };
+      const Tensor on_host = loaded_on({});
+      EXPECT_TRUE(same_bytes(loaded_on(test_device()), on_host));
     }
   }
 }

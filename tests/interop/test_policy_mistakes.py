@@ -4,6 +4,7 @@ import copy
 import json
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -21,6 +22,7 @@ RULES = [
     {"renumber": {"match": "e.{n}.w", "to": "f.{n}.w", "add": 2}},
     {"drop": "a"},
     {"cast": {"match": "a", "to": "bfloat16", "overflow": "saturate", "scales": "ignore"}},
+    {"dequantize": {"match": "q", "to": "bfloat16", "scheme": "fp8", "block": [2, 2]}},
     {"tie": {"from": "a", "to": "c", "if_missing": True}},
     {"tie": {"from": "a", "for_each": "e.{n}.w", "to": "e.{n}.a"}},
     {"expect": {"match": "a", "shape": [4, 4]}},
@@ -53,6 +55,7 @@ POLICIES = [{"rules": [rule]} for rule in RULES] + KEYS
 @pytest.fixture
 def source(tmp_path):
     tensors = {name: np.ones([4, 4], "f4") for name in ("a", "b", "e.0.w", "e.1.w")}
+    tensors |= {"q": np.ones([4, 4], ml_dtypes.float8_e4m3fn), "q_scale": np.ones([2, 2], "f4")}
     safetensors.numpy.save_file(tensors, tmp_path / "source.safetensors")
     return tmp_path / "source.safetensors"
 

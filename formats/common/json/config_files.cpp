@@ -41,7 +41,7 @@ void add_values(const Value& node, const std::string& name, const std::string& p
   if (const auto* dict = node.get_if<Dict>()) {
     for (const auto& [key, child] : *dict) add_values(child, child_name(name, key), path, values);
   } else if (const auto known = values.find(name); known == values.end() || known->second.is_null) {
-    values[name] = config_value(node, path);
+    (values[name] = config_value(node, path)).value = node;
   }
 }
 

@@ -30,13 +30,13 @@ from .._tensors.subclasses import has_parts
 from .._tensors.table import BUFFER, PLAIN, SUBCLASS, Parts, Tensors
 from .._values.decoder import Decoder
 from .._values.foreign import Builder, require_no_record
-from .._values.trees import is_extra_state, join
+from .._values.trees import is_extra_state, is_under, join
 from .fsdp1 import Unflattened
 from .lazy import Lazy, Source, Watch, memory_of
 from .meta import Materialised, run_fsdp_hooks
 from .pacing import Pacer
 from .parted import gather_parts, leaves_of, require_no_subclass, saved_shape
-from .plain import are_plain
+from .plain import are_plain, has_users_loading_code
 from .state_dicts import Outcome, accepts, load_through_wrappers
 
 # By the id of a tensor, each model of the target that has it, and its key there.
@@ -88,6 +88,19 @@ class ModuleLoader:
                 self.materialised.add(stage, device, self.name)
         keys = list(dict.fromkeys(key for keys in keys_by_stage for key in keys))
         return _core.hosted_module(keys, self._paths, self)
+
+    def keys_taken_as_stored(self) -> list[str]:
+        """The keys of quantised tensors, and those whose scales a hook may apply by itself."""
+        with self._unflattened.applied():
+            modules = self._modules()
+            hooked = [path for path, module in modules if has_users_loading_code(module)]
+            return [
+                join(path, name)
+                for path, module in modules
+                for name, tensor, _ in _saved_tensors(module)
+                if (tensor.element_size() == 1 and tensor.dtype != torch.bool and tensor.ndim > 1)
+                or any(is_under(path, top) for top in hooked)
+            ]
 
     def __call__(self, load: _core.HostedLoad) -> None:
         # Starts afresh, since resume() calls again if a step turns out to be damaged.

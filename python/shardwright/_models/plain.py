@@ -28,3 +28,11 @@ def _adds_nothing(module: Any) -> bool:
     own = vars(module)
     hooks = (*own[internals.PRE_HOOKS].values(), *own[internals.POST_HOOKS].values())
     return own.keys().isdisjoint(_METHODS) and all(map(internals.is_fsdp_hook, hooks))
+
+
+def has_users_loading_code(module: Any) -> bool:
+    """Whether code from outside PyTorch gets to see the state that the module is loaded from."""
+    hooks = (getattr(hook, "hook", hook) for hook in vars(module)[internals.PRE_HOOKS].values())
+    methods = (getattr(module, name) for name in ("load_state_dict", internals.OWN_LOADER))
+    homes = (getattr(code, "__module__", None) or "" for code in (*hooks, *methods))
+    return not all(home.startswith("torch.") for home in homes)

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <shardwright/group.h>
 #include <shardwright/policy.h>
@@ -34,6 +35,9 @@ struct LoadOptions {
   int threads = 0;
   /// The same on every rank.
   ReadMode read = ReadMode::automatic;
+  /// The folder of a PEFT LoRA adapter, to merge into the weights as they pass; empty for none. The
+  /// same on every rank.
+  std::string adapter;
 };
 
 /// How save() and async_save() work.
@@ -79,6 +83,18 @@ struct ConvertOptions {
   /// As in LoadOptions.
   bool verify = true;
   ReadMode read = ReadMode::automatic;
+  std::string adapter;
+};
+
+/// How average() works.
+struct AverageOptions {
+  /// How to read and write. Its policy and adapter apply to each source.
+  ConvertOptions conversion = ConvertOptions();
+  /// One for each checkpoint, or none for equal weights. They are divided by their sum.
+  std::vector<double> weights;
+  /// If above zero, the one source is a run folder, and stands for its last so many steps, oldest
+  /// first.
+  int last = 0;
 };
 
 /// Loads a checkpoint of any format into `state`, in place: tensors are filled, plain values are
@@ -125,5 +141,12 @@ PendingSave async_save(Stateful& source, const std::string& path, const SaveOpti
 /// with_select(".") takes the checkpoint alone.
 SaveReport convert(const std::string& source, const std::string& destination,
                    const ConvertOptions& options = {});
+
+/// Writes the weighted mean of checkpoints of any formats and shardings, as convert() would write
+/// one. Floating-point tensors are summed in a wider type, and rounded once. Plain values,
+/// counters, generators and optimizers are the last source's. Throws MismatchError if the sources
+/// differ in their names, shapes or any other tensor.
+SaveReport average(const std::vector<std::string>& sources, const std::string& destination,
+                   const AverageOptions& options = {});
 
 }  // namespace shardwright

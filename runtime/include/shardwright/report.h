@@ -70,6 +70,9 @@ struct LoadReport {
   std::vector<std::string> transports;
   RankCost own;    ///< This rank's.
   RankCost total;  ///< The sums over all ranks, and the seconds of the slowest.
+  /// The checkpoint's weights that were dequantised, and those that an adapter was merged into.
+  std::vector<std::string> dequantized;
+  std::vector<std::string> merged;
 };
 
 /// What a save or a conversion did. The same on every rank, times apart.
@@ -88,6 +91,11 @@ struct SaveReport {
   std::vector<std::string> warnings;  ///< Sentences for a person.
   /// The tensors whose dtype a conversion changed.
   std::vector<LoadReport::Cast> cast;
+  /// As in LoadReport.
+  std::vector<std::string> dequantized;
+  std::vector<std::string> merged;
+  /// Of `bytes_written`, those that an interrupted run of the same conversion had written already.
+  std::int64_t bytes_resumed = 0;
 };
 
 }  // namespace shardwright

@@ -9,7 +9,7 @@
 #include "runtime/jobs/convert/former_ties.h"
 #include "runtime/jobs/convert/left_behind.h"
 #include "runtime/jobs/convert/shape_like.h"
-#include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/open_adapter.h"
 #include "runtime/jobs/open/open_folder.h"
 #include "runtime/jobs/open/step_parts.h"
 #include "runtime/jobs/save/background_save.h"
@@ -103,60 +103,82 @@ std::string outline_of(const WriteRequest& request, const std::string& source) {
   return digest_of(out.take() + tree.bytes());
 }
 
+JobOptions job_options(std::vector<std::string> paths, const std::string& destination,
+                       const ConvertOptions& options) {
+  paths.insert(paths.end(), {destination, options.adapter});
+  return {options.output.memory, options.output.threads, options.verify, options.read, paths};
+}
+
 }  // namespace
 
-SaveReport convert_checkpoint(Stores stores, const std::string& source,
-                              const std::string& destination, const ConvertOptions& options) {
-  BackgroundSave::finish_saves_to(options.output.group, source);
-  const Stopwatch stopwatch;
-  const SaveOptions& output = options.output;
-  Communicator& group = output.group.communicator();
-  Job job(group, stores,
-          {output.memory, output.threads, options.verify, options.read, {source, destination}});
+ConversionJob::ConversionJob(Stores stores, std::vector<std::string> sources,
+                             std::string destination, const ConvertOptions& options)
+    : destination_(std::move(destination)),
+      options_(options),
+      job_(options.output.group.communicator(), stores,
+           job_options(std::move(sources), destination_, options)) {
+  job_.group().together("starting", [&] {
+    if (options.output.policy) fail<UsageError>("a conversion's policy is ConvertOptions::policy");
+    if (options.shards < 0 || options.shards > limits::kRanks)
+      fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
+    if (options.like.empty()) return;
+    like_ = open_like(job_.stores().files(), options.like);
+    additions_.target = &like_target_;
+  });
+  additions_.adapter = open_adapter(job_, options.adapter);
+}
 
-  WriteRequest request{destination, Catalog{}, options.shards != 0 ? options.shards : group.size()};
-  request.source = source;
-  request.model.weights_dtype = options.dtype;
-
+Catalog ConversionJob::open(const std::string& source) {
+  Communicator& group = job_.group();
+  const PolicyRules& rules = options_.policy.rules();
   // A conversion in place rewrites the folder's own checkpoint, and leaves the other files alone.
   const bool is_in_place =
-      group.on_root("starting", [&] { return is_same_file(source, destination); });
-  OpenedFolder folder = open_folder_together(
-      job, source, destination,
-      is_in_place ? StepScope::top : scope_for(options.policy.rules(), !options.like.empty()));
-  std::vector<std::string> warnings;
+      group.on_root("starting", [&] { return is_same_file(source, destination_); });
+  OpenedFolder folder =
+      open_folder_together(job_, source, destination_,
+                           is_in_place ? StepScope::top : scope_for(rules, !options_.like.empty()));
   group.together("looking for what would be lost", [&] {
     // A selection, or a model to go by, says which part of the source is wanted.
-    if (options.policy.rules().select_label().empty() && options.like.empty())
-      warnings = require_nothing_left_behind(folder, source, destination);
+    if (rules.select_label().empty() && options_.like.empty())
+      std::ranges::move(require_nothing_left_behind(folder, source, destination_),
+                        std::back_inserter(warnings_));
   });
-  request.catalog = std::move(folder.catalog);
-  warnings.insert(warnings.end(), request.catalog.losses.begin(), request.catalog.losses.end());
-  renew_ties(job, request.catalog);
-  bool unwraps = false;
+  Catalog catalog = std::move(folder.catalog);
+  std::ranges::copy(catalog.losses, std::back_inserter(warnings_));
+  renew_ties(job_, catalog);
   group.together("starting", [&] {
-    unwraps = should_unwrap(request.catalog, format_to_write(output.format, destination), options);
-    if (output.policy) fail<UsageError>("a conversion's policy is ConvertOptions::policy");
-    if (request.shards < 1 || request.shards > limits::kRanks) {
-      fail<UsageError>("the number of shards must be from 1 to {}", limits::kRanks);
-    }
+    unwraps_ =
+        should_unwrap(catalog, format_to_write(options_.output.format, destination_), options_);
   });
-  apply_and_check(options.policy, request.catalog, job);
+  apply_and_check(options_.policy, catalog, job_, additions_);
+  return catalog;
+}
+
+SaveReport ConversionJob::write(Catalog catalog, const std::string& source) {
+  const ConvertOptions& options = options_;
+  const SaveOptions& output = options.output;
+  Communicator& group = job_.group();
+  SaveReport head{.warnings = std::move(warnings_)};
+  report_computed(catalog, head);
+  WriteRequest request{destination_, std::move(catalog),
+                       options.shards != 0 ? options.shards : group.size()};
+  request.source = source;
+  request.model.weights_dtype = options.dtype;
   if (!options.like.empty()) {
-    request.catalog.root =
-        shape_like(job, request.catalog, source, options.like, options.policy.rules(), warnings)
-            .root;
+    request.catalog.root = shape_like(job_, request.catalog, source, like_, options.like,
+                                      options.policy.rules(), head.warnings)
+                               .root;
   }
   const auto plan_output = [&] {
     if (options.like.empty()) require_scales_follow(request.catalog);
     if (options.dtype) cast_weights(request.catalog.root, *options.dtype);
     choose_shardings(request, options.policy.rules());
     // Only now, since the policy's `shard` goes by the old names.
-    if (unwraps && remove_wrappers(request.catalog.root)) {
-      warnings.push_back(fmt::format(
+    if (unwraps_ && remove_wrappers(request.catalog.root)) {
+      head.warnings.push_back(fmt::format(
           "wrappers such as 'module.' and '_orig_mod.' are left out of the names, as readers of {} "
           "expect; a policy with `wrappers: exact` keeps them",
-          format_to_write(output.format, destination).name));
+          format_to_write(output.format, destination_).name));
     }
     return group.size() > 1 ? outline_of(request, source) : std::string();
   };
@@ -168,12 +190,17 @@ SaveReport convert_checkpoint(Stores stores, const std::string& source,
         rank);
   });
 
-  SaveReport report =
-      WriteJob(job, request, output, Holders::any_rank, {}, {.warnings = std::move(warnings)})
-          .run();
+  SaveReport report = WriteJob(job_, request, output, Holders::any_rank, {}, std::move(head)).run();
   report_casts(request.catalog.root, report);
-  report.seconds = stopwatch.seconds();
+  report.seconds = stopwatch_.seconds();
   return report;
+}
+
+SaveReport convert_checkpoint(Stores stores, const std::string& source,
+                              const std::string& destination, const ConvertOptions& options) {
+  BackgroundSave::finish_saves_to(options.output.group, source);
+  ConversionJob conversion(stores, {source}, destination, options);
+  return conversion.write(conversion.open(source), source);
 }
 
 SaveReport convert(const std::string& source, const std::string& destination,

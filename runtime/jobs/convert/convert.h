@@ -7,11 +7,39 @@
 #include <shardwright/checkpoint.h>
 
 #include "formats/store/stores.h"
+#include "runtime/jobs/open/apply_policy.h"
 
 namespace shardwright {
 
 /// Collective. convert() through given stores.
 SaveReport convert_checkpoint(Stores stores, const std::string& source,
                               const std::string& destination, const ConvertOptions& options);
+
+/// The two halves of a conversion, for a job that writes what it has made of several sources. All
+/// calls are collective. The options must outlive it.
+class ConversionJob {
+ public:
+  ConversionJob(Stores stores, std::vector<std::string> sources, std::string destination,
+                const ConvertOptions& options);
+
+  Job& job() { return job_; }
+  /// The source's catalog, after the policy and the adapter.
+  Catalog open(const std::string& source);
+  /// `source` is the one whose configuration and tokenizer go along.
+  SaveReport write(Catalog catalog, const std::string& source);
+
+ private:
+  Stopwatch stopwatch_;
+  std::string destination_;
+  const ConvertOptions& options_;
+  Job job_;
+  /// The tensors of ConvertOptions::like.
+  Dict like_;
+  Target like_target_{&like_};
+  Additions additions_;
+  std::vector<std::string> warnings_;
+  /// Of the source that was opened last.
+  bool unwraps_ = false;
+};
 
 }  // namespace shardwright

@@ -12,19 +12,19 @@
 
 namespace shardwright {
 
-Likeness shape_like(Job& job, const Catalog& source, const std::string& path,
+Dict open_like(Store& files, const std::string& like) {
+  return target_like(open_alone(files, like, StepScope::weights).root,
+                     [](const std::string&, const EntryPtr& entry) { return StoredTensor(entry); });
+}
+
+Likeness shape_like(Job& job, const Catalog& source, const std::string& path, const Dict& tensors,
                     const std::string& like, const PolicyRules& policy,
                     std::vector<std::string>& warnings) {
   Communicator& group = job.group();
   const MatchContext context{source, policy};
-  Value model;
+  Value model = tensors;
   Matching matching;
-  group.together("matching names", [&] {
-    model =
-        target_like(open_alone(job.stores().files(), like, StepScope::weights).root,
-                    [](const std::string&, const EntryPtr& entry) { return StoredTensor(entry); });
-    matching = match_target({&model.as<Dict>()}, context);
-  });
+  group.together("matching names", [&] { matching = match_target({&model.as<Dict>()}, context); });
   agree_on_matching(group, matching, context, path);
   warnings.insert(warnings.end(), matching.report.warnings.begin(), matching.report.warnings.end());
   if (!matching.report.unused.empty()) {

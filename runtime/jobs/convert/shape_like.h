@@ -13,9 +13,12 @@ struct Likeness {
   std::unordered_map<std::string, std::string> saved_names;
 };
 
-/// Collective. Matches `source`, which messages call `path`, to the checkpoint `like` as a load
+/// The tensors of the checkpoint `like`, unread, as a target.
+Dict open_like(Store& files, const std::string& like);
+
+/// Collective. Matches `source`, which messages call `path`, to the `tensors` of `like` as a load
 /// would to a target, reading no payload.
-Likeness shape_like(Job& job, const Catalog& source, const std::string& path,
+Likeness shape_like(Job& job, const Catalog& source, const std::string& path, const Dict& tensors,
                     const std::string& like, const PolicyRules& policy,
                     std::vector<std::string>& warnings);
 

@@ -9,9 +9,11 @@
 #include "runtime/group/warnings.h"
 #include "runtime/jobs/load/agreement.h"
 #include "runtime/jobs/open/apply_policy.h"
+#include "runtime/jobs/open/open_adapter.h"
 #include "runtime/jobs/open/open_together.h"
 #include "runtime/jobs/open/step_parts.h"
 #include "runtime/jobs/save/background_save.h"
+#include "runtime/names/export/export.h"
 #include "runtime/state/fill/fill.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
@@ -81,7 +83,8 @@ LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
                         const BeforeWriting& before_writing) {
   const Stopwatch stopwatch;
   Communicator& group = options.group.communicator();
-  Job job(group, stores, {options.memory, options.threads, options.verify, options.read, {path}});
+  Job job(group, stores,
+          {options.memory, options.threads, options.verify, options.read, {path, options.adapter}});
   Engine& engine = job.engine();
   const auto fill_now = [&](const Entry& entry, const Value& tensor) {
     std::vector<Piece> pieces;
@@ -91,7 +94,8 @@ LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
   };
 
   Catalog catalog = open(job);
-  const Policy policy = apply_for_target(options.policy, target, catalog, job);
+  const Policy policy =
+      apply_for_target(options.policy, catalog, job, {open_adapter(job, options.adapter), &target});
   EarlyFiller early(job, *target.allocator);
   const MatchContext context{catalog,
                              policy.rules(),
@@ -128,6 +132,7 @@ LoadReport load_catalog(Stores stores, const std::function<Catalog(Job&)>& open,
     for (const auto& finisher : matching.finishers) finisher();
   });
   matching.report.format = catalog.format;
+  report_computed(catalog, matching.report);
   job.describe(matching.report);
   gather_warnings(group, matching.report.warnings);
   return std::move(matching.report);

@@ -7,9 +7,12 @@
 #include <shardwright/error.h>
 
 #include "runtime/engine/differing_slots.h"
+#include "runtime/jobs/open/policy_files.h"
 #include "runtime/jobs/open/step_parts.h"
+#include "runtime/names/adapter/merge.h"
 #include "runtime/names/optimizer/optimizer.h"
 #include "runtime/names/policy/policy_rules.h"
+#include "runtime/state/target/quantized_places.h"
 #include "shard/binary.h"
 #include "shard/fail.h"
 #include "shard/tree.h"
@@ -69,29 +72,104 @@ void change_and_check(const std::function<void()>& change, Catalog& catalog, Job
   });
 }
 
-}  // namespace
+// Applies a policy, and merges the adapter where its names fit: before the rules change the
+// weights, or else after them. In between is never right, since a rule may give a weight the
+// adapter's name, and a later one its layout.
+class PolicyRun {
+ public:
+  PolicyRun(const Policy& policy, Catalog& catalog, const Additions& additions)
+      : policy_(policy),
+        catalog_(catalog),
+        target_(additions.target),
+        adapter_(additions.adapter ? &*additions.adapter : nullptr) {}
 
-void apply_and_check(const Policy& policy, Catalog& catalog, Job& job) {
-  change_and_check([&] { catalog = policy.rules().apply(std::move(catalog)); }, catalog, job);
-}
+  void apply_rules() {
+    catalog_ = policy_.rules().apply(std::move(catalog_), [this](Catalog& early) {
+      if (adapter_ == nullptr || !has_weights_for(*adapter_, early)) return;
+      try {
+        merge_into(early);
+      } catch (const MismatchError&) {
+        obstacle_ = std::current_exception();
+      }
+    });
+    // The rules may remove the obstacle, but must have left the weights' elements in their places.
+    const auto is_rearranged = [](const auto& item) { return item.second.is_rearranged; };
+    if (obstacle_ && (!has_weights_for(*adapter_, catalog_) ||
+                      std::ranges::any_of(catalog_.origins, is_rearranged)))
+      std::rethrow_exception(obstacle_);
+  }
 
-Policy apply_for_target(const Policy& policy, const Target& target, Catalog& catalog, Job& job) {
-  Policy both = policy;
-  const auto apply_both = [&] {
-    catalog = policy.rules().apply(std::move(catalog));
-    fit_usual_names(catalog, target);
-    const std::optional<ImpliedPolicy> implied =
-        target.allocator->implied_policy(target, catalog, policy);
-    if (!implied) return;
-    both = policy.followed_by(implied->policy);
+  void dequantize() {
+    if (target_ != nullptr) dequantize_for(*target_, catalog_, policy_.rules(), read_model_config);
+  }
+
+  // An adapter has the model's names and layouts, unless an older library's model had the file's.
+  void apply_implied(const ImpliedPolicy& implied) {
+    if (adapter_ != nullptr) {
+      Catalog converted = catalog_;
+      apply_to(implied, converted);
+      if (!has_weights_for(*adapter_, converted) && has_weights_for(*adapter_, catalog_)) merge();
+    }
+    apply_to(implied, catalog_);
+  }
+
+  void merge() {
+    if (adapter_ != nullptr) merge_into(catalog_);
+  }
+
+ private:
+  static void apply_to(const ImpliedPolicy& implied, Catalog& catalog) {
     // What the user has declared to be no scale must not be found again.
     auto scaled_weights = catalog.scaled_weights;
-    if (implied->moves_optimizers) {
-      catalog = implied->policy.rules().apply(std::move(catalog));
+    if (implied.moves_optimizers) {
+      catalog = implied.policy.rules().apply(std::move(catalog));
     } else {
-      apply_beside_optimizers(implied->policy, catalog);
+      apply_beside_optimizers(implied.policy, catalog);
     }
     catalog.scaled_weights = std::move(scaled_weights);
+  }
+
+  void merge_into(Catalog& catalog) {
+    merge_adapter(*adapter_, catalog, read_model_config, target_ != nullptr);
+    adapter_ = nullptr;
+  }
+
+  const Policy& policy_;
+  Catalog& catalog_;
+  const Target* target_;
+  // Null once it has been merged.
+  const Adapter* adapter_;
+  // Why it could not be merged before the rules, though its names fitted.
+  std::exception_ptr obstacle_;
+};
+
+}  // namespace
+
+void apply_unchecked(const Policy& policy, Catalog& catalog, const Additions& additions) {
+  PolicyRun run(policy, catalog, additions);
+  run.apply_rules();
+  run.dequantize();
+  run.merge();
+}
+
+void apply_and_check(const Policy& policy, Catalog& catalog, Job& job, const Additions& additions) {
+  change_and_check([&] { apply_unchecked(policy, catalog, additions); }, catalog, job);
+}
+
+Policy apply_for_target(const Policy& policy, Catalog& catalog, Job& job,
+                        const Additions& additions) {
+  const Target& target = *additions.target;
+  Policy both = policy;
+  const auto apply_both = [&] {
+    PolicyRun run(policy, catalog, additions);
+    run.apply_rules();
+    fit_usual_names(catalog, target);
+    run.dequantize();
+    if (const auto implied = target.allocator->implied_policy(target, catalog, policy)) {
+      both = policy.followed_by(implied->policy);
+      run.apply_implied(*implied);
+    }
+    run.merge();
   };
   change_and_check(apply_both, catalog, job);
   return both;

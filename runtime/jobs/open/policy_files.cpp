@@ -1,5 +1,7 @@
 // All the reading that policies need: their own files, the files that they include, and the
 // config.json beside a checkpoint. runtime/names does no I/O, and gets the text from here.
+#include "runtime/jobs/open/policy_files.h"
+
 #include <shardwright/policy.h>
 
 #include <array>
@@ -32,10 +34,6 @@ std::string read_policy_file(Store& store, const std::string& path) {
                       printable(path), kMaxPolicyBytes, file->size());
   }
   return file->read_string(0, file->size());
-}
-
-std::map<std::string, ConfigValue> read_model_config(const std::string& folder) {
-  return read_config_values(Stores().files(), folder);
 }
 
 // Reads one policy and those that it includes.
@@ -86,6 +84,10 @@ class PolicyReader {
 };
 
 }  // namespace
+
+std::map<std::string, ConfigValue> read_model_config(const std::string& folder) {
+  return read_config_values(Stores().files(), folder);
+}
 
 Policy Policy::open(const std::string& path_or_name) {
   return Policy(std::make_shared<PolicyRules>(PolicyReader().open(path_or_name, "")));

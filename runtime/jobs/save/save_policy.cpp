@@ -186,6 +186,7 @@ void apply_policies(const SaveTask& task, SavePlan& plan, Job& job) {
   if (has_holders) return;
   plan.holders = Holders::any_rank;
   plan.find_held = find_held;
+  report_computed(catalog, plan.report);
   report_casts(catalog.root, plan.report);
 }
 

@@ -31,4 +31,12 @@ void require_scales_follow(const Catalog& catalog);
 /// in, and warns of those that are rounded.
 void report_casts(const Value& root, SaveReport& report);
 
+/// Adds what has been dequantised and merged in a catalog to a LoadReport or a SaveReport.
+template <class Report>
+void report_computed(const Catalog& catalog, Report& report) {
+  report.dequantized = catalog.dequantized;
+  report.merged = catalog.merged;
+  report.warnings.insert(report.warnings.end(), catalog.warnings.begin(), catalog.warnings.end());
+}
+
 }  // namespace shardwright

@@ -180,7 +180,8 @@ void PolicyRules::set_select(std::string subtree, std::string label) {
   select_label_ = std::move(label);
 }
 
-Catalog PolicyRules::apply(Catalog catalog) const {
+Catalog PolicyRules::apply(Catalog catalog,
+                           const std::function<void(Catalog&)>& before_changes) const {
   // Scales are found first, while they still have the names by which they can be recognised.
   // An earlier policy may have found them already.
   if (catalog.scaled_weights.empty()) catalog.scaled_weights = find_scaled_weights(catalog.root);
@@ -189,15 +190,18 @@ Catalog PolicyRules::apply(Catalog catalog) const {
   if (moves_scaled) before = stored_tensors(catalog.root);
   if (!select_.empty()) select_subtree(catalog, select_, select_label_);
   Numbers numbers = numbers_for(catalog.surroundings);
-  std::set<std::string> layout_rules;
+  bool has_changes = false;
   for (const Step& step : steps_) {
     if (!step.forward) continue;
+    const std::string& kind = step.options.name;
+    if (!has_changes && kind != "dequantize" && kind != "expect" && kind != "drop") {
+      has_changes = true;
+      if (before_changes) before_changes(catalog);
+    }
     numbers.enter(step.lets);
     apply_rule(*step.forward, step.options, catalog, numbers);
-    if (step.forward->changes_layout)
-      layout_rules.insert(fmt::format("{} ({})", step.options.place, step.options.name));
   }
-  if (moves_scaled) require_scales_in_step(catalog, before, layout_rules);
+  if (moves_scaled) require_scales_in_step(catalog, before);
   return catalog;
 }
 

@@ -63,7 +63,9 @@ class PolicyRules {
   const std::string& select_label() const { return select_label_; }
 
   /// Applies `select` and the rules, reading no payload, and records the origin of each moved name.
-  Catalog apply(Catalog catalog) const;
+  /// Calls `before_changes` before the first rule, if any, that may rename or change a weight other
+  /// than by dequantising it.
+  Catalog apply(Catalog catalog, const std::function<void(Catalog&)>& before_changes = {}) const;
 
   /// Evaluates this policy's expressions for one checkpoint. Both must outlive the result.
   Numbers numbers_for(const Surroundings& surroundings) const {

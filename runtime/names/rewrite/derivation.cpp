@@ -68,7 +68,10 @@ void mark_scales(const Derivation& derivation, const BlockScales& all, const Ent
   for (std::string& name : names) name += kScaleSuffix;
   mark_outputs(leaves, names, made, rule);
 } catch (const UsageError& error) {
-  fail<UsageError>("its block scales cannot follow: {}", error.what());
+  fail<UsageError>(
+      "its block scales cannot follow: {}. A `dequantize` rule before this one would do away with "
+      "them",
+      error.what());
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ void record_origins(const FlatTree& tree, Catalog& catalog) {
     std::vector<std::string> sources = leaf.other_sources;
     sources.insert(sources.begin(), leaf.name);
     Origin origin = trace(catalog, sources, *leaf.rule, !leaf.siblings.empty());
+    origin.is_rearranged |= leaf.is_derived;
     for (const auto& sibling : leaf.siblings) arrivals.emplace_back(sibling.first, origin);
     if (leaf.is_derived || origin.stored_name != leaf.final_name() || !origin.other_sources.empty())
       arrivals.emplace_back(leaf.final_name(), std::move(origin));
@@ -331,6 +332,7 @@ Origin trace(const Catalog& catalog, const std::vector<std::string>& sources,
     std::ranges::for_each(before->earlier_rules, note_rule);
     note_rule(before->rule);
     origin.is_part = origin.is_part || before->is_part;
+    origin.is_rearranged |= before->is_rearranged;
   }
   origin.stored_name = names[0];
   std::unordered_set<std::string> seen{names[0]};

@@ -89,6 +89,12 @@ void Scope::add_alias(Leaf& leaf, std::string_view name) {
   leaf.rule = lasting_label("");
 }
 
+void Scope::compute(Leaf& leaf, EntryPtr entry, std::vector<std::string> other_sources) {
+  *leaf.value = StoredTensor(std::move(entry));
+  leaf.other_sources = std::move(other_sources);
+  leaf.rule = lasting_label("");
+}
+
 void Scope::derive(Derivation derivation) {
   for (std::string& name : derivation.outputs) {
     if (name.empty()) reject(quote(derivation.inputs[0]->name) + " would be left with no name");

@@ -37,6 +37,8 @@ class Scope {
         Numbers& numbers);
 
   const std::string& under() const { return options_.under; }
+  /// For what it says beside its tree, which a rule changes only through the leaves.
+  Catalog& catalog() const { return catalog_; }
   /// All leaves in the scope, in tree order. To drop one, set its `dropped`.
   const Leaves& leaves() const { return leaves_; }
   /// A leaf's name within the scope, which is what patterns should see.
@@ -47,6 +49,8 @@ class Scope {
   void rename(Leaf& leaf, std::string_view new_name, const std::string& place = {});
   /// Gives a leaf's value a second name.
   void add_alias(Leaf& leaf, std::string_view name);
+  /// Gives a leaf a tensor that is computed from its own and from `other_sources`.
+  void compute(Leaf& leaf, EntryPtr entry, std::vector<std::string> other_sources);
   /// For a layout rule: replaces tensors by others. The outputs' names are within the scope.
   void derive(Derivation derivation);
   const std::vector<Derivation>& derivations() const { return derivations_; }

@@ -22,6 +22,7 @@ const std::vector<RuleKind>& rule_table() {
       SHARDWRIGHT_RULE(renumber, Inverse::by_parser),
       SHARDWRIGHT_RULE(drop, Inverse::none),
       SHARDWRIGHT_RULE(cast, Inverse::none),
+      SHARDWRIGHT_RULE(dequantize, Inverse::none),
       SHARDWRIGHT_RULE(tie, Inverse::by_parser),
       SHARDWRIGHT_RULE(expect, Inverse::by_parser),
       SHARDWRIGHT_RULE(transpose, Inverse::by_parser),

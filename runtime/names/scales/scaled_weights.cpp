@@ -3,6 +3,7 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <set>
 #include <unordered_set>
 
 #include "shard/any_tensor.h"
@@ -78,8 +79,7 @@ std::vector<std::string> names_in_file(const std::string& name, const Catalog& c
   return names;
 }
 
-void require_scales_in_step(const Catalog& catalog, const std::vector<NamedEntry>& before,
-                            const std::set<std::string>& layout_rules) {
+void require_scales_in_step(const Catalog& catalog, const std::vector<NamedEntry>& before) {
   const auto shapes_of = [](const std::vector<NamedEntry>& tensors) {
     std::unordered_map<std::string, Shape> shapes;
     for (const NamedEntry& tensor : tensors) shapes.emplace(tensor.name, tensor.entry->shape);
@@ -87,9 +87,7 @@ void require_scales_in_step(const Catalog& catalog, const std::vector<NamedEntry
   };
   const auto is_rearranged = [&](const std::string& name) {
     const Origin* origin = catalog.origin_of(name);
-    const auto is_layout = [&](const std::string& rule) { return layout_rules.contains(rule); };
-    return origin != nullptr &&
-           (is_layout(origin->rule) || std::ranges::any_of(origin->earlier_rules, is_layout));
+    return origin != nullptr && origin->is_rearranged;
   };
   auto old_shapes = shapes_of(before);
   auto shapes = shapes_of(stored_tensors(catalog.root));
@@ -144,7 +142,8 @@ std::string find_cast_without_scales(const Catalog& catalog, const std::vector<N
       if (!may_be_quantised(stored) || stored == tensor.entry->dtype || count++ > 0) continue;
       first = fmt::format(
           "{0} is {1} with its scale in {2}, so as {3} its values would be wrong: scales are not "
-          "applied. Keep it as {1}, with the scale. If that is no scale of it, say so with the "
+          "applied by a cast. Start the policy with a `dequantize` rule, or keep it as {1}, with "
+          "the scale. If that is no scale of it, say so with the "
           "rule `cast: {{match: {4}, to: {3}, scales: ignore}}`",
           quote(source), to_string(stored), quote(scale->second), to_string(tensor.entry->dtype),
           quote(tensor.name));

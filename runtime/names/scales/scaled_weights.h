@@ -1,6 +1,5 @@
 #pragma once
 
-#include <set>
 #include <string>
 #include <vector>
 
@@ -9,8 +8,8 @@
 
 // A quantised weight stores small numbers, which mean something only when multiplied by a scale
 // that is stored beside them. Cast or rearranged without that scale, they still look like a weight,
-// and are wrong. This folder finds such pairs, and refuses what would part them. It uses only
-// shard/.
+// and are wrong. This file finds such pairs, and refuses what would part them. quantization.h
+// multiplies them out. The folder uses only shard/.
 namespace shardwright {
 
 /// The name of each quantised tensor that has a scale, with the name of that scale. No format
@@ -22,10 +21,8 @@ std::vector<std::string> names_in_file(const std::string& name, const Catalog& c
 
 /// For a catalog to which a policy has been applied. Throws a PolicyError if its rules have left a
 /// weight beside a scale that does not fit it any more, though names and shapes say that it does.
-/// `layout_rules` has the labels, as in Origin::rule, of the rules that move elements, and `before`
-/// is the file's tensors.
-void require_scales_in_step(const Catalog& catalog, const std::vector<NamedEntry>& before,
-                            const std::set<std::string>& layout_rules);
+/// `before` is the file's tensors.
+void require_scales_in_step(const Catalog& catalog, const std::vector<NamedEntry>& before);
 
 /// An error message if some of `tensors` are scaled weights that change dtype while their scales
 /// are not among `taken`, and otherwise empty. Both lists have the names that the policy left, and

@@ -176,6 +176,11 @@ std::int64_t Numbers::positive(const Expression& expression) {
   return value;
 }
 
+const std::map<std::string, ConfigValue>& Numbers::config() {
+  if (read_config_ != nullptr) config_ = std::exchange(read_config_, nullptr)(surroundings_.folder);
+  return config_;
+}
+
 void Numbers::enter(const Lets& lets) {
   if (lets == lets_) return;
   lets_ = lets;
@@ -200,9 +205,10 @@ Maybe Numbers::look_up(const std::string& name, const Expression& user) {
     return known_[name] = value;
   }
   if (surroundings_.numbers.contains(name)) return surroundings_.numbers.at(name);
-  if (read_config_ != nullptr) config_ = std::exchange(read_config_, nullptr)(surroundings_.folder);
+  if (const auto now = surroundings_.changes.find(name); now != surroundings_.changes.end())
+    return now->second.is<bool>() ? now->second.as<bool>() : now->second.as<std::int64_t>();
   std::string lacking = name;
-  if (const auto found = config_.find(name); found != config_.end()) {
+  if (const auto found = config().find(name); found != config_.end()) {
     const ConfigValue& value = found->second;
     if (value.number) return value.number;
     // Null asks for the default, which `or` then gives. With any other value, going on to the

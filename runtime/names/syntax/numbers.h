@@ -58,6 +58,8 @@ class Numbers {
   }
   /// The same, but the value must be at least 1.
   std::int64_t positive(const Expression& expression);
+  /// The values in the configuration files.
+  const std::map<std::string, ConfigValue>& config();
 
  private:
   std::optional<std::int64_t> look_up(const std::string& name, const Expression& user);

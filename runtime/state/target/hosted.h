@@ -36,6 +36,9 @@ class HostedModule : public Stateful {
  public:
   /// The keys of its state dict.
   virtual std::vector<std::string> keys() const = 0;
+  /// Those under which it wants what is stored, even if that is quantised: matrices of bytes, and
+  /// whatever a load hook gets to see.
+  virtual std::vector<std::string> keys_taken_as_stored() const = 0;
   /// The paths of itself and its submodules.
   virtual std::vector<std::string> paths() const = 0;
   /// Runs the module's own loader.

@@ -1,9 +1,11 @@
-// Random chains of layout rules, through the planner and the engine, against index arithmetic on
+// Random chains of layout rules and computed entries, through the planner and the engine, against index arithmetic on
 // whole tensors.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <numeric>
 
@@ -211,7 +213,7 @@ Sharding random_sharding(Dice& dice, const Shape& shape, const Mesh& mesh) {
 
 // Loads each rank's slices in turn.
 void expect_slices(Dice& dice, const std::string& path, const Policy& policy,
-                   const Arrays& arrays) {
+                   const Arrays& arrays, const std::string& adapter = {}) {
   const Mesh mesh({dice.between(1, 2), dice.between(1, 3)});
   std::map<std::string, Sharding> shardings;
   for (const auto& [name, array] : arrays)
@@ -220,7 +222,7 @@ void expect_slices(Dice& dice, const std::string& path, const Policy& policy,
     Dict target;
     for (const auto& [name, array] : arrays)
       target[name] = ShardedTensor::zeros(array.shape, DType::int32, shardings.at(name), rank);
-    load(target, path, {.policy = policy, .threads = 1});
+    load(target, path, {.policy = policy, .memory = 1 << 20, .threads = dice.between(1, 3), .adapter = adapter});
     for (const auto& [name, array] : arrays) {
       const LocalShard& shard = target.at(name).as<ShardedTensor>().local_shards()[0];
       const Array expected(shard.box.shape, [&, &whole = array](Shape index) {
@@ -266,6 +268,93 @@ TEST(LayoutRules, RandomChainsGiveWhatWholeTensorsDoAndRunBackwards) {
     if (!chain.is_reversible) continue;
     convert_at_random(stem, stem + "-forward", policy);
     expect_slices(dice, stem + "-forward", policy.reversed(), start);
+  }
+}
+
+// Small integers, so that all arithmetic on them is exact.
+Array small_numbers(Dice& dice, const Shape& shape) {
+  return {shape, [&](const Shape&) { return dice.between(-7, 7); }};
+}
+
+Tensor tensor_of(Array& array) {
+  return Tensor::from_blob(array.values.data(), array.shape, DType::int32);
+}
+
+// Saves the numbers in the dtypes that `casts` gives them, in any format.
+void save_cast(Dice& dice, const Dict& state, const std::string& path, const std::string& casts) {
+  save(state, path + ".int", {.format = "torch", .sync = false});
+  convert(path + ".int", path,
+          {SaveOptions{.format = dice.one_of({"hdf5", "dcp", "torch", "safetensors"}),
+                       .sync = false},
+           Policy::parse("rules: " + casts), dice.between(1, 3)});
+}
+
+// Saves "m.weight" with its scales, and returns its values.
+Array save_quantized(Dice& dice, const Shape& shape, const Shape& block, const std::string& path) {
+  const auto block_of = [&](Shape index, int more) {
+    for (const std::size_t d : {0, 1}) {
+      std::int64_t& at = index[index.size() - 2 + d];
+      at = (at + more * (block[d] - 1)) / block[d];
+    }
+    return index;
+  };
+  Array codes = small_numbers(dice, shape);
+  Array scales = small_numbers(dice, block_of(shape, 1));
+  save_cast(dice, {{"m.weight", tensor_of(codes)}, {"m.weight_scale_inv", tensor_of(scales)}}, path,
+            "[cast: {match: m.weight, to: float8_e4m3fn}, cast: {match: '*_inv', to: float16}]");
+  return {shape, [&](const Shape& index) { return codes.at(index) * scales.at(block_of(index, 0)); }};
+}
+
+// Saves an adapter for the module "m", and returns its weight with that merged.
+Array save_adapter(Dice& dice, const Array& weight, const std::string& folder) {
+  const int rank = dice.between(1, 5);
+  Array a = small_numbers(dice, {rank, weight.shape[1]});
+  Array b = small_numbers(dice, {weight.shape[0], rank});
+  std::filesystem::create_directory(folder);
+  std::ofstream(folder + "/adapter_config.json")
+      << fmt::format(R"({{"peft_type": "LORA", "r": {}, "lora_alpha": {}}})", rank, 2 * rank);
+  save({{"m.lora_A.weight", tensor_of(a)}, {"m.lora_B.weight", tensor_of(b)}},
+       folder + "/adapter_model.safetensors",
+       {.sync = false, .policy = Policy::parse("rules: [cast: {match: '*', to: bfloat16}]")});
+  return {weight.shape, [&](const Shape& index) {
+            std::int32_t sum = weight.at(index);
+            for (int k = 0; k < rank; ++k)
+              sum += 2 * b.values[index[0] * rank + k] * a.values[k * a.shape[1] + index[1]];
+            return sum;
+          }};
+}
+
+// The rules are views of computed entries in a load, and the inputs of computed entries in an
+// average.
+TEST(LayoutRules, RandomChainsComposeWithComputedEntries) {
+  const Scratch scratch;
+  for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
+    Dice dice(seed);
+    Shape shape(dice.between(2, 3));
+    for (std::int64_t& size : shape) size = dice.one_of({1, 2, 3, 4, 6, 7, 12, 18, 35});
+    // Too large for one tile.
+    if (seed % 25 == 0) shape = {96, 1400};
+    const Shape block{dice.between(1, 9), dice.between(1, 9)};
+    const std::string stem = scratch.path(std::to_string(seed));
+    Array weight = save_quantized(dice, shape, block, stem);
+    const std::string adapter = shape.size() == 2 && !dice.one_in(3) ? stem + "-lora" : "";
+    if (!adapter.empty()) weight = save_adapter(dice, weight, adapter);
+    Chain chain(dice, {{"w", weight}});
+    chain.yaml += fmt::format(
+        "- dequantize: {{match: '*', to: float32, scheme: fp8, block: {}}}\n"
+        "- rename: {{from: m.weight, to: w}}\n",
+        to_string(block));
+    for (int rules = dice.between(0, 5); rules > 0; --rules) chain.extend();
+    SCOPED_TRACE(fmt::format("seed {}, w {}, {}\n{}", seed, to_string(shape), adapter, chain.yaml));
+
+    const std::string to_integers = "- cast: {match: '*', to: int32}";
+    expect_slices(dice, stem, Policy::parse(chain.yaml + to_integers), chain.arrays, adapter);
+    const ConvertOptions how{.output = SaveOptions{.sync = false, .memory = 1 << 20},
+                             .policy = Policy::parse(chain.yaml),
+                             .shards = dice.between(1, 3),
+                             .adapter = adapter};
+    average({stem, stem, stem}, stem + "-mean", {how, {3, -1, 5}});
+    expect_slices(dice, stem + "-mean", Policy::parse("rules:\n" + to_integers), chain.arrays);
   }
 }
 
