@@ -69,8 +69,8 @@ class BareWriter {
     if (::pwrite(file_, data, size, offset_) != size) throw IoError("cannot write");
     offset_ += size;
   }
-  void finish() const {
-    if (::fsync(file_) != 0 || ::close(file_) != 0) throw IoError("cannot sync");
+  void finish(bool syncs = true) const {
+    if ((syncs && ::fsync(file_) != 0) || ::close(file_) != 0) throw IoError("cannot sync");
   }
 
  private:
@@ -127,7 +127,7 @@ Json time_bare_copy(const Json& request, const Group& group) {
       }
       ::close(file);
     }
-    out.finish();
+    out.finish(request.value("sync", true));
   });
 }
 

@@ -14,6 +14,7 @@ import async_saves
 import buckets
 import busy_cores
 import chart
+import computed
 import conversions
 import hub_models
 import loads
@@ -41,6 +42,7 @@ NAMES = [
     *slow_storage.ROWS,
     *(row.name for row in read_modes.ROWS),
     *conversions.WORKLOADS,
+    *computed.ROWS,
     *saves.ROWS,
     *hub_models.ROWS,
     *buckets.ROWS,
@@ -148,6 +150,8 @@ def main(arguments: Sequence[str]) -> None:
     print_table([read_modes.measure(row, workload(row.workload), rounds) for row in modes])
     converted = [item for item in conversions.WORKLOADS.items() if item[0] in chosen]
     print_table([conversions.measure(name, workload(of), rounds, peers) for name, of in converted])
+    jobs = [item for item in computed.ROWS.items() if item[0] in chosen]
+    print_table([computed.measure(n, workload(row.workload), rounds, peers) for n, row in jobs])
     saved = [item for item in saves.ROWS.items() if item[0] in chosen]
     print_table([saves.measure(name, workload(row.workload), rounds, peers) for name, row in saved])
     for name in (name for name in hub_models.ROWS if name in chosen):

@@ -87,6 +87,19 @@ Json time_convert(const Json& request, const Group& group) {
   return result;
 }
 
+/// A conversion with a policy or an adapter, or with several "paths" their average.
+Json time_compute(const Json& request, const Group& group) {
+  const ConvertOptions options{
+      .output = SaveOptions{.group = group, .format = "safetensors", .sync = false},
+      .policy = Policy::parse(request.value("policy", "")),
+      .adapter = request.value("adapter", "")};
+  const std::vector<std::string> paths = request.at("paths");
+  const std::string out = request.at("out");
+  return measure(group, [&] {
+    paths.size() > 1 ? average(paths, out, {options}) : convert(paths.at(0), out, options);
+  });
+}
+
 Json time_verify(const Json& request, const Group& group) {
   SlowFiles slow(std::chrono::microseconds(request.value("latency_us", 0)));
   Store& files = request.contains("latency_us") ? slow : posix_store();
@@ -130,6 +143,7 @@ Json time_operation(const Json& request) {
   if (operation == "bare_read") return time_bare_read(request, group);
   if (operation == "save") return time_save(request, group);
   if (operation == "convert") return time_convert(request, group);
+  if (operation == "compute") return time_compute(request, group);
   if (operation == "verify") return time_verify(request, group);
   if (operation == "bare_copy") return time_bare_copy(request, group);
   if (operation == "simulate_plan") return simulate_plan(request);

@@ -8,6 +8,7 @@ import pytest
 
 import bench
 import bucket_servers
+import computed
 import loads
 import python_loads
 import read_modes
@@ -46,6 +47,14 @@ def test_the_rows_load_the_right_bytes(scratch, capsys):
         assert float(costs[0]) >= 1
     [modes] = cells_of(output, read_modes.ROWS[0].name)
     assert float(modes[-3]) > 3 > 1.05 > float(modes[-2])
+
+
+def test_the_rows_that_compute_agree_with_pytorch_and_peft(scratch, capsys):
+    bench.main([str(scratch), *SMALL, "--rows", "*-dequantize", "*-merge", "*-average"])
+    output = capsys.readouterr().out
+    for name, row in computed.ROWS.items():
+        [cells] = cells_of(output, name)
+        assert all(cells) == (row.workload == "dense")
 
 
 def test_the_peers_load_the_same_bytes(scratch, capsys):

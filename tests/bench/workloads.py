@@ -41,7 +41,9 @@ class Workload:
             )
         return path
 
-    def checkpoint(self, format: str) -> Path:
+    def checkpoint(
+        self, format: str, write: Callable[["Workload", Path], None] | None = None
+    ) -> Path:
         path = self.folder / format
         if not path.exists():
             print(f"Making {path}", file=sys.stderr)
@@ -49,19 +51,20 @@ class Workload:
             partial = self.folder / f"{format}.partial"
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            (WRITERS | OWN_WRITERS.get(self.name, {}))[format](self, partial / format)
+            write = write or (WRITERS | OWN_WRITERS.get(self.name, {}))[format]
+            write(self, partial / format)
             (partial / format).rename(path)
             partial.rmdir()
         return path
 
 
-def write_safetensors(workload: Workload, path: Path) -> None:
+def write_safetensors(workload: Workload, path: Path, seed: int = 0) -> None:
     # PyTorch takes seconds to import, and only a first run needs it in this process.
     import numpy
     import torch
     from safetensors.torch import save_file
 
-    generator = numpy.random.default_rng(0)
+    generator = numpy.random.default_rng(seed)
     tensors = {}
     for name, shape in SHAPES[workload.name](workload.scale).items():
         noise = generator.integers(-(2**15), 2**15, shape, dtype=numpy.int16)
@@ -105,12 +108,15 @@ def write_converted(options: str, workload: Workload, path: Path) -> None:
     run(program("shardwright"), "convert", source, path, *options.split(), timeout=1800)
 
 
-def write_zeros(workload: Workload, path: Path) -> None:
-    """A sparse safetensors file."""
+def write_zeros(
+    workload: Workload, path: Path, others: dict[str, tuple[str, int, list[int]]] | None = None
+) -> None:
+    """A sparse safetensors file. `others` has the dtype, its size and the shape of some tensors."""
     header, end = {}, 0
-    for name, shape in SHAPES[workload.name](workload.scale).items():
-        begin, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
+    forms = {k: ("BF16", 2, shape) for k, shape in SHAPES[workload.name](workload.scale).items()}
+    for name, (dtype, size, shape) in (forms | (others or {})).items():
+        begin, end = end, end + size * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
     text = json.dumps(header).encode()
     with path.open("wb") as file:
         file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
