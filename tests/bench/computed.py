@@ -44,7 +44,7 @@ def time_ours(sources: list[Path], out: Path, **options: object) -> Run:
 
 
 def time_bare_average(sources: list[Path], out: Path) -> Run:
-    """Each rank reads its half of all files but one, the quicker way, and then copies that one's."""
+    """Each rank reads its half of all files but one, the quicker way, and copies that one's."""
     share = sources[0].stat().st_size // LOAD_RANKS
 
     def ranges(files: list[Path]) -> list[list[tuple[Path, int, int]]]:

@@ -162,7 +162,7 @@ void add_tensor(Adapter& adapter, const NamedEntry& tensor, const LoraSettings& 
     refuse("is no tensor that save_pretrained() writes for plain LoRA");
   const bool is_of_base = last_component(parent_name(name)) == "base_layer";
   if (is_of_base) name = join_name(parent_name(parent_name(name)), last_component(name));
-  const Replacement whole{tensor.entry, tensor.name, !is_of_base && settings.saves_module_of(name)};
+  const WholeTensor whole{tensor.entry, tensor.name, !is_of_base && settings.saves_module_of(name)};
   if (!adapter.replacements.emplace(name, whole).second) refuse("is there twice");
 }
 

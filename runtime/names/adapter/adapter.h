@@ -23,7 +23,7 @@ struct LoraUpdate {
 };
 
 /// A tensor that an adapter has whole.
-struct Replacement {
+struct WholeTensor {
   EntryPtr entry;
   std::string source;
   /// Whether it belongs to one of `modules_to_save`. PEFT copies such a module, so its tensors are
@@ -35,7 +35,7 @@ struct Replacement {
 struct Adapter {
   std::string path;
   std::map<std::string, LoraUpdate> updates;        ///< By the name of the module.
-  std::map<std::string, Replacement> replacements;  ///< By the name of the tensor.
+  std::map<std::string, WholeTensor> replacements;  ///< By the name of the tensor.
   /// Whether the last module that PEFT adapted held its weight as [inputs, outputs].
   bool fan_in_fan_out = false;
   /// Whether tied weights share their update.

@@ -119,7 +119,7 @@ class AdapterMerger {
         fmt::join(summarise_names(lost, 3), "; "), list_names(scope_.leaves(), ""));
   }
 
-  void replace(Weight& weight, const Replacement& whole) {
+  void replace(Weight& weight, const WholeTensor& whole) {
     const Shape& shape = whole.entry->shape;
     if (weight.stored && weight.stored->shape != shape) {
       const Shape& old = weight.stored->shape;
