@@ -129,6 +129,7 @@ void declare_writing(Subcommand& command, Arguments& arguments) {
       writable_formats() +
           " (default: by DST's extension, or else the first, which is the native directory)");
   command.policy();
+  command.adapter();
   command.like();
   command
       .option(
@@ -164,7 +165,6 @@ void declare_convert(CLI::App& app, CommandLine& line) {
   Arguments& arguments = line.arguments;
   command.source();
   command.path("DST", arguments.destination, "Where to write");
-  command.adapter();
   declare_writing(command, arguments);
 }
 

@@ -203,9 +203,9 @@ RulePtr dequantize_for_target(PlaceOf place_of) {
     bool is_needed = false;
     for (const Quantized& one : dequantizer.find()) {
       if (one.scales.empty()) continue;
-      const Place place = place_of(one.name(), one.scales[0]->name);
-      if (place != Place::for_stored) wanted.push_back(one);
-      is_needed = is_needed || place == Place::for_values;
+      const WeightPlace place = place_of(one.name(), one.scales[0]->name);
+      if (place != WeightPlace::for_stored) wanted.push_back(one);
+      is_needed = is_needed || place == WeightPlace::for_values;
     }
     if (wanted.empty()) return;
     std::optional<Quantization> scheme;

@@ -25,12 +25,12 @@ class TargetPlaces {
   }
 
   // Transformers may hold a weight under another name than its file's, as it does experts.
-  Place place_of(const std::string& weight, const std::string& scale) const {
+  WeightPlace place_of(const std::string& weight, const std::string& scale) const {
     const std::string bare = without_wrappers(weight);
     if (as_stored_.contains(bare) || all_.contains(without_wrappers(scale)))
-      return Place::for_stored;
-    if (all_.contains(bare)) return Place::for_values;
-    return as_stored_.empty() ? Place::unknown : Place::for_stored;
+      return WeightPlace::for_stored;
+    if (all_.contains(bare)) return WeightPlace::for_values;
+    return as_stored_.empty() ? WeightPlace::unknown : WeightPlace::for_stored;
   }
 
  private:
@@ -80,7 +80,7 @@ void dequantize_for(const Target& target, Catalog& catalog, const PolicyRules& p
   if (catalog.scaled_weights.empty() || target.whole != nullptr) return;
   const TargetPlaces places(target);
   const RulePtr rule = dequantize_for_target([&](const auto& weight, const auto& scale) {
-    return policy.keeps(weight) ? Place::for_stored : places.place_of(weight, scale);
+    return policy.keeps(weight) ? WeightPlace::for_stored : places.place_of(weight, scale);
   });
   const std::map<std::string, std::int64_t> none;
   Numbers numbers(none, catalog.surroundings, read_config);
