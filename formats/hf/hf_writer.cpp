@@ -9,6 +9,7 @@
 #include "formats/hf/hf.h"
 #include "formats/hf/model_config.h"
 #include "formats/hf/model_weights.h"
+#include "formats/megatron/model_config.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/caller.h"
 #include "shard/computation.h"
@@ -273,11 +274,32 @@ class HfWriter final : public DirectoryWriter {
       }
       return;
     }
-    // from_pretrained() fails without one, so nobody who misses this gets a wrong model.
-    notes.push_back(fmt::format(
-        "there is no config.json to carry along, and from_pretrained() needs one; {} names a "
-        "folder that has it",
-        for_caller({"--assets", "assets=", "SaveOptions::assets"})));
+    make_config();
+  }
+
+  // From what the source checkpoint itself says of its model.
+  void make_config() {
+    const Surroundings& source = request.catalog.surroundings;
+    megatron::MadeConfig made{source.config};
+    if (made.text.empty() && !source.arguments.empty())
+      made = megatron::make_model_config(source.arguments, tensors_);
+    if (made.text.empty()) {
+      // from_pretrained() fails without one, so nobody who misses this gets a wrong model.
+      return notes.push_back(fmt::format(
+          "there is no config.json to carry along, and from_pretrained() needs one; {} names a "
+          "folder that has it{}{}",
+          for_caller({"--assets", "assets=", "SaveOptions::assets"}),
+          made.obstacle.empty() ? "" : ". None can be made from Megatron's arguments: ",
+          made.obstacle));
+    }
+    if (source.config.empty()) {
+      notes.emplace_back(
+          "config.json is made from Megatron's arguments, which have no tokenizer, and no ids of "
+          "special tokens");
+    }
+    const std::optional<DType> stated = stated_dtype(made.text);
+    const std::optional<DType> better = stated ? better_dtype(tensors_, *stated) : std::nullopt;
+    made_[kConfig] = better ? config_with_dtype(made.text, *better) : made.text;
   }
 
   // Transformers would read what is left of another model's tokenizer, or its generation settings,

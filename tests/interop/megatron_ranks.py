@@ -5,25 +5,20 @@ and saves its state in the legacy layout under `legacy`.
 """
 
 import argparse
-import contextlib
 import json
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-# It is written for GPUs, and for a PyTorch that still has TorchScript.
-torch.jit.script = torch.compile = lambda function=None, **_: function or (lambda inner: inner)
-torch.cuda.current_device = lambda: "cpu"
+import megatron_on_cpu  # noqa: F401
 
-from megatron.core import parallel_state, tensor_parallel  # noqa: E402
-from megatron.core.models.gpt import GPTModel  # noqa: E402
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
-from megatron.core.transformer import TransformerConfig  # noqa: E402
-
-tensor_parallel.get_cuda_rng_tracker = lambda: mock.Mock(fork=contextlib.nullcontext)
+# isort: split
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
 
 LOCAL_NAMES = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
