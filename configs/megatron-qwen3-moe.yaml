@@ -12,5 +12,6 @@ rules:
   - {rename: {from: "*.mlp.linear_fc1.layer_norm_*", to: "*.pre_mlp_layernorm.*"}, only: reverse}
   # The rest is a Llama, which need have no dense layer. That also parts `gate_up`.
   - {include: megatron-llama, optional: true}
+  - {expect: {none: ["mtp.*", "output_layer.*"]}, only: forward}
   - expect: {match: ["*.q_proj.weight", "*.o_proj.weight", "*.embed_tokens.weight"], shape: [-1, -1]}
   - expect: {match: ["*.q_norm.weight", "*.k_norm.weight", "*_layernorm.weight", model.norm.weight], shape: [-1]}

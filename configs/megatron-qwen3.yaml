@@ -4,4 +4,5 @@ rules:
   - {expect: {none: "model.*"}, only: reverse}
   - expect: {number: args.attention_output_gate or 0, is: 0}
   - include: megatron-llama
+  - {expect: {none: ["mtp.*", "output_layer.*"]}, only: forward}
   - expect: {match: ["*.self_attn.q_norm.weight", "*.self_attn.k_norm.weight"], shape: [-1]}

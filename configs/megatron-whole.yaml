@@ -12,7 +12,7 @@ rules:
   - join:
       # Each rank holds its gate rows and then its up rows.
       - {match: ["*.linear_fc1.weight", "*.linear_fc1.bias"], dim: 0, parts: [1, 1]}
-      - {match: ["*norm*", "*.router.*", "*.linear_proj.bias", "*.linear_fc2.bias"], replicate: true}
+      - {match: ["*norm*", "*.router.*", "*.linear_proj.bias", "*.linear_fc2.bias", "*.position_embeddings.*"], replicate: true}
       - {match: ["*.linear_q_down_proj.weight", "*.linear_kv_down_proj.weight"], replicate: true}
       - {match: ["*.linear_qkv.*", "*.linear_q_proj.*", "*.linear_q_up_proj.*", "*.linear_kv_up_proj.*"], dim: 0}
       - {match: ["*.word_embeddings.weight", output_layer.weight, "*.eh_proj.weight"], dim: 0}

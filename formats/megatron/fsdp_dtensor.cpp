@@ -53,6 +53,10 @@ void add_by_own_names(const Field& saved, Dict& all) {
   }
 }
 
+bool is_by_name(const Field& optimizer) {
+  return optimizer[kSettingsByParameter] && optimizer.dict().size() == (optimizer["state"] ? 2 : 1);
+}
+
 // Parameters with equal settings were in one group, or might as well have been.
 Dict optimizer_by_name(const std::vector<Field>& chain) {
   Dict state;
@@ -96,10 +100,14 @@ void complete_fsdp_dtensor(const std::string& directory, Catalog& catalog) {
   add_by_own_names(root["model"], model);
   catalog.root.as<Dict>()["model"] = std::move(model);
 
+  // There is one optimizer, or a chain of them by number. Any other form stays as it is.
+  const Field optimizer = root["optimizer"];
+  if (!optimizer || !optimizer.value().is<Dict>()) return;
   std::vector<Field> chain;
-  if (root["optimizer"][kSettingsByParameter]) chain.push_back(root["optimizer"]);
-  while (const Field next = root["optimizer"][std::to_string(chain.size())]) chain.push_back(next);
-  if (!chain.empty()) catalog.root.as<Dict>()["optimizer"] = optimizer_by_name(chain);
+  for (const DictItem& item : optimizer.dict()) chain.push_back(optimizer[item.key]);
+  if (is_by_name(optimizer)) chain = {optimizer};
+  if (!chain.empty() && std::ranges::all_of(chain, is_by_name))
+    catalog.root.as<Dict>()["optimizer"] = optimizer_by_name(chain);
 }
 
 }  // namespace shardwright::megatron

@@ -115,8 +115,11 @@ std::string TorchDistWriter::find_config(Store& files) const {
     const std::string path = path_inside(folder, kConfigName, folder);
     if (files.kind(path) != PathKind::file) continue;
     const auto file = files.open(path);
+    std::string text = file->read_string(0, std::min(file->size(), kLargestJsonState));
+    // Many programs keep settings of their own in a config.json.
+    if (text.find("\"model_type\"") == text.npos) continue;
     read_json_state(*file);  // What is not JSON would make the result unreadable.
-    return file->read_string(0, file->size());
+    return text;
   }
   return model_.catalog.surroundings.config;
 }
