@@ -52,3 +52,5 @@ rules:
   - tie: {from: lm_head.weight, for_each: "*.enorm.weight", to: "*.shared_head.head.weight"}
     optional: true
   - {drop: "*.rotary_emb.inv_freq", optional: true, only: reverse}
+  # The hub's release is float8.
+  - {include: dequantize, optional: true, only: reverse}

@@ -297,9 +297,10 @@ class HfWriter final : public DirectoryWriter {
           "config.json is made from Megatron's arguments, which have no tokenizer, and no ids of "
           "special tokens");
     }
-    const std::optional<DType> stated = stated_dtype(made.text);
+    const std::string config = with_changes(made.text, /*is_from_elsewhere=*/true);
+    const std::optional<DType> stated = stated_dtype(config);
     const std::optional<DType> better = stated ? better_dtype(tensors_, *stated) : std::nullopt;
-    made_[kConfig] = better ? config_with_dtype(made.text, *better) : made.text;
+    made_[kConfig] = better ? config_with_dtype(config, *better) : config;
   }
 
   // Transformers would read what is left of another model's tokenizer, or its generation settings,

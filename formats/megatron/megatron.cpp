@@ -38,7 +38,6 @@ std::vector<Format> megatron_formats() {
                  .open_file = megatron::open_file,
                  .open_directory = megatron::open_directory,
                  .make_writer = megatron::make_writer,
-                 .is_sharded = true,
                  .expects_bare_names = true}};
 }
 

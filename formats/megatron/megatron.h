@@ -16,14 +16,15 @@ inline constexpr const char* kOwnItem = "shardwright";
 /// As in Surroundings.
 inline constexpr const char* kArgumentsKey = "arguments";
 inline constexpr const char* kConfigKey = "config";
+inline constexpr const char* kChangesKey = "changes";
 /// TorchDistKeys::second_keys.
 inline constexpr const char* kSecondKeysKey = "second_keys";
 
 /// Keeps Megatron's `args` in the catalog's surroundings. The integers and flags among them become
 /// the numbers "args.NAME", for policies.
 void note_arguments(const frameworks::Field& arguments, Catalog& catalog);
-/// Keeps the text of a config.json there too, and its integers and flags as numbers.
-void note_config(const frameworks::Field& text, Catalog& catalog);
+/// Keeps the config.json in our own item there too, and its integers and flags as numbers.
+void note_config(const frameworks::Field& own_item, Catalog& catalog);
 
 /// Gives nothing if the directory has no `mp_rank_*` folders.
 std::optional<Catalog> open_rank_folders(const OpenContext& context, const Directory& directory);

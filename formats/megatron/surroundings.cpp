@@ -41,16 +41,25 @@ void note_arguments(const frameworks::Field& arguments, Catalog& catalog) {
   }
 }
 
-void note_config(const frameworks::Field& text, Catalog& catalog) try {
+void note_config(const frameworks::Field& own_item, Catalog& catalog) {
+  const frameworks::Field text = own_item[kConfigKey];
   if (!text) return;
   if (!text.value().is<std::string>()) text.refuse("is no text");
   catalog.surroundings.config = text.value().as<std::string>();
-  const Value config = parse_json(catalog.surroundings.config);
-  for_each_child(config, [&](const Value& key, const Value& value) {
+  const auto note = [&](const Value& key, const Value& value) {
     note_number(key_name(key), value, catalog);
-  });
-} catch (const Malformed& fault) {
-  text.refuse(std::string("is not valid JSON: ") + fault.what());
+  };
+  try {
+    for_each_child(parse_json(catalog.surroundings.config), note);
+  } catch (const Malformed& fault) {
+    text.refuse(std::string("is not valid JSON: ") + fault.what());
+  }
+  for (const auto& [key, value] : own_item[kChangesKey].dict()) {
+    if (!value.is<bool>() && !value.is<std::int64_t>())
+      own_item[kChangesKey][key].refuse("is no integer");
+    note(key, value);
+    catalog.surroundings.changes[key_name(key)] = value;
+  }
 }
 
 }  // namespace shardwright::megatron

@@ -54,7 +54,7 @@ void complete_torch_dist(Store& files, const std::string& directory, Catalog& ca
   }
   const Field fields(&common, printable(path));
   note_arguments(fields[kOwnItem][kArgumentsKey], catalog);
-  note_config(fields[kOwnItem][kConfigKey], catalog);
+  note_config(fields[kOwnItem], catalog);
   drop_second_keys(fields[kOwnItem][kSecondKeysKey], directory, catalog);
   note_arguments(fields["args"], catalog);
   if (fields["args"] || fields["optimizer"]) nest_model(*root);

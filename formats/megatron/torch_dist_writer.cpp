@@ -129,6 +129,8 @@ Value TorchDistWriter::common_state() const {
   Dict own{{kArgumentsKey, model_.catalog.surroundings.arguments},
            {kSecondKeysKey, keys_.second_keys}};
   if (!config_.empty()) own[kConfigKey] = config_;
+  Dict& changes = (own[kChangesKey] = Dict()).as<Dict>();
+  for (const auto& [key, value] : model_.catalog.surroundings.changes) changes[key] = value;
   Dict content{{"singleton_local_shards", false}};
   if (!keys_.stacks_layers) content["non_homogeneous_layers"] = true;
   return Dict{{"checkpoint_version", 3.0},

@@ -211,6 +211,31 @@ def test_a_deepseek_without_the_prediction_layer_gains_nothing(models, tmp_path)
     assert_same_tensors(found, load_file(hub / "model.safetensors"))
 
 
+def test_a_float8_deepseek_is_dequantised_on_the_way(models, tmp_path):
+    expected = original(models, "deepseek-v3")
+
+    def quantise(weights):
+        for name, weight in list(weights.items()):
+            if "_proj" not in name or "eh_proj" in name:
+                continue
+            rows, columns = weight.shape
+            scales = torch.rand(-(-rows // 8), -(-columns // 8)) + 0.5
+            codes = weight.to(torch.float8_e4m3fn)
+            weights |= {name: codes, name + "_scale_inv": scales}
+            factors = torch.kron(scales, torch.ones(8, 8))[:rows, :columns]
+            expected[name] = (codes.float() * factors).bfloat16()
+
+    hub = changed_copy(models, "deepseek-v3", tmp_path / "hub", quantise)
+    config = json.loads((hub / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    (hub / "config.json").write_text(json.dumps(config))
+    shardwright("convert", hub, tmp_path / "run", *to_megatron("deepseek-v3"), ranks=2)
+    back = "--to", "hf", "--policy", "megatron-deepseek-v3"
+    shardwright("convert", tmp_path / "run", tmp_path / "back", *back)
+    assert_same_tensors(load_file(tmp_path / "back/model.safetensors"), expected)
+    assert "quantization_config" not in json.loads((tmp_path / "back/config.json").read_text())
+
+
 def test_other_states_are_refused_with_advice(models, tmp_path):
     for source, advice in (("hub", "--reverse"), ("tensor/reshardable", "--select model")):
         assert advice in refusal("convert", models / "qwen3" / source, tmp_path, "--to", "megatron")
