@@ -184,8 +184,10 @@ void declare_average(CLI::App& app, CommandLine& line) {
 }
 
 void declare_plan(CLI::App& app, CommandLine& line) {
-  Subcommand command(app, line, plan, "plan", "Show what a load would do, reading no payload",
+  Subcommand command(app, line, plan, "plan",
+                     "Show what a load or a conversion would do, reading no payload",
                      "  shardwright plan llama_folder --policy meta-llama --ranks 8\n"
+                     "  shardwright plan hub --to megatron --policy megatron-qwen3 --reverse\n"
                      "  shardwright plan old.pt --like new.safetensors --suggest > remap.yaml");
   command.source();
   command.policy();
@@ -193,8 +195,12 @@ void declare_plan(CLI::App& app, CommandLine& line) {
   command.like();
   command
       .option("--ranks", "N", line.arguments.ranks,
-              "How many ranks would load (default: this job's)")
+              "How many ranks would load or convert (default: this job's)")
       ->check(CLI::Range(1, 1 << 20).description(""));
+  command.option("--to", "FORMAT", line.arguments.format, "Plan a conversion to this format");
+  command.option("--shards", "N", line.arguments.shards, "With --to: as for convert")
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  command.option("--dtype", "T", line.arguments.dtype, "With --to: as for convert");
   command.flag("--suggest", line.arguments.suggest,
                "Print a policy that would make SRC fit --like");
   command.engine();

@@ -64,6 +64,10 @@ struct Output {
   bool has_findings = false;
 };
 
+/// What the command line says of a conversion.
+ConvertOptions conversion_options(const Arguments& arguments, const Policy& policy,
+                                  const Group& group);
+
 // Each is collective.
 Output inspect(const Arguments& arguments, const Policy& policy, const Group& group);
 Output load(const Arguments& arguments, const Policy& policy, const Group& group);

@@ -8,26 +8,6 @@
 namespace shardwright::command {
 namespace {
 
-ConvertOptions conversion_options(const Arguments& arguments, const Policy& policy,
-                                  const Group& group) {
-  ConvertOptions options{
-      .output = SaveOptions{group, arguments.format, arguments.overwrite, !arguments.no_sync,
-                            arguments.memory, arguments.threads, arguments.max_shard_size,
-                            arguments.assets, arguments.whole_snapshot},
-      .policy = policy,
-      .shards = arguments.shards,
-      .dtype = parse_dtype(arguments.dtype),
-      .like = arguments.like,
-      .verify = !arguments.no_verify,
-      .read = arguments.read_mode(),
-      .adapter = arguments.adapter};
-  if (!arguments.dtype.empty() && !options.dtype) {
-    fail<UsageError>("--dtype: {} is no dtype; try bfloat16, float16 or float32",
-                     quote(arguments.dtype));
-  }
-  return options;
-}
-
 Output describe_written(const Arguments& arguments, const SaveReport& report) {
   if (arguments.json) {
     return {format_json({{"path", arguments.destination},
@@ -58,6 +38,26 @@ Output describe_written(const Arguments& arguments, const SaveReport& report) {
 }
 
 }  // namespace
+
+ConvertOptions conversion_options(const Arguments& arguments, const Policy& policy,
+                                  const Group& group) {
+  ConvertOptions options{
+      .output = SaveOptions{group, arguments.format, arguments.overwrite, !arguments.no_sync,
+                            arguments.memory, arguments.threads, arguments.max_shard_size,
+                            arguments.assets, arguments.whole_snapshot},
+      .policy = policy,
+      .shards = arguments.shards,
+      .dtype = parse_dtype(arguments.dtype),
+      .like = arguments.like,
+      .verify = !arguments.no_verify,
+      .read = arguments.read_mode(),
+      .adapter = arguments.adapter};
+  if (!arguments.dtype.empty() && !options.dtype) {
+    fail<UsageError>("--dtype: {} is no dtype; try bfloat16, float16 or float32",
+                     quote(arguments.dtype));
+  }
+  return options;
+}
 
 Output convert(const Arguments& arguments, const Policy& policy, const Group& group) {
   return describe_written(arguments,

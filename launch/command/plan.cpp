@@ -5,6 +5,7 @@
 #include <set>
 
 #include "launch/command/commands.h"
+#include "launch/command/plan_conversion.h"
 #include "launch/command/text.h"
 #include "runtime/engine/local/engine.h"
 #include "runtime/jobs/convert/shape_like.h"
@@ -27,7 +28,6 @@ constexpr int kMostPlannedRanks = 16;
 struct PlannedTensor {
   std::string name;
   EntryPtr entry;
-  Sharding sharding;
   std::vector<std::string> sources;
   std::vector<std::string> rules;
 };
@@ -42,15 +42,12 @@ struct PlannedRank {
   std::int64_t extra_memory = 0;
 };
 
-std::vector<PlannedTensor> plan_tensors(const Likeness& target, const Catalog& source,
-                                        const PolicyRules& policy, int ranks) {
-  Numbers numbers = policy.numbers_for(source.surroundings);
+std::vector<PlannedTensor> plan_tensors(const Likeness& target, const Catalog& source) {
   std::vector<PlannedTensor> tensors;
   for (const auto& [name, entry] : stored_tensors(target.root)) {
     const auto matched = target.saved_names.find(name);
     const std::string& saved = matched != target.saved_names.end() ? matched->second : name;
-    PlannedTensor& tensor = tensors.emplace_back(PlannedTensor{
-        name, entry, policy.shards().sharding(name, entry->shape, ranks, numbers), {saved}});
+    PlannedTensor& tensor = tensors.emplace_back(PlannedTensor{name, entry, {saved}});
     if (const auto found = source.origins.find(saved); found != source.origins.end()) {
       const Origin& origin = found->second;
       tensor.sources = origin.other_sources;
@@ -63,16 +60,18 @@ std::vector<PlannedTensor> plan_tensors(const Likeness& target, const Catalog& s
 }
 
 // The real planner, on a target that is only imagined. It reads the headers of DCP's large items.
-PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors, int rank, Engine& engine,
+PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors,
+                      const std::vector<Sharding>& shardings, int rank, Engine& engine,
                       int threads) {
   static std::byte nowhere;
   PlannedRank planned{rank};
   std::vector<Piece> pieces;
   std::set<const Entry*> tied;
-  for (const PlannedTensor& tensor : tensors) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const PlannedTensor& tensor = tensors[i];
     const Entry& entry = *tensor.entry;
     if (!tied.insert(&entry).second) continue;
-    for (const Box& box : tensor.sharding.boxes(entry.shape, rank)) {
+    for (const Box& box : shardings[i].boxes(entry.shape, rank)) {
       collect_pieces(entry, tensor.name, box,
                      {&nowhere, row_major_strides(box.shape, size_of(entry.dtype))}, pieces);
       planned.target += numel(box.shape) * size_of(entry.dtype);
@@ -105,8 +104,7 @@ PlannedRank plan_rank(const std::vector<PlannedTensor>& tensors, int rank, Engin
   return planned;
 }
 
-std::string plan_text(const std::vector<PlannedTensor>& tensors,
-                      const std::vector<PlannedRank>& planned, int ranks) {
+std::string tensors_text(const std::vector<PlannedTensor>& tensors) {
   constexpr std::size_t kShownSources = 4;
   std::string text;
   for (const PlannedTensor& tensor : tensors) {
@@ -120,6 +118,11 @@ std::string plan_text(const std::vector<PlannedTensor>& tensors,
     text +=
         tensor.rules.empty() ? "\n" : fmt::format("\n    by {}\n", fmt::join(tensor.rules, ", "));
   }
+  return text;
+}
+
+std::string plan_text(const std::vector<PlannedTensor>& tensors,
+                      const std::vector<PlannedRank>& planned, int ranks) {
   std::vector<std::vector<std::string>> rows{
       {"rank", "target", "needed", "read", "reads", "files", "extra memory"}};
   for (const PlannedRank& rank : planned) {
@@ -127,7 +130,7 @@ std::string plan_text(const std::vector<PlannedTensor>& tensors,
                     format_bytes(rank.read), std::to_string(rank.reads), std::to_string(rank.files),
                     format_bytes(rank.extra_memory)});
   }
-  return text +
+  return tensors_text(tensors) +
          fmt::format(
              "\n{} on {}, by direct reads{}:\n", count_of(tensors.size(), "tensor"),
              count_of(ranks, "rank"),
@@ -135,9 +138,8 @@ std::string plan_text(const std::vector<PlannedTensor>& tensors,
          format_table(rows, ">>>>>>>");
 }
 
-std::string plan_json(const std::vector<PlannedTensor>& tensors,
-                      const std::vector<PlannedRank>& planned, int ranks) {
-  Json json{{"tensors", Json::array()}, {"world_size", ranks}, {"ranks", Json::array()}};
+Json tensors_json(const std::vector<PlannedTensor>& tensors, int ranks) {
+  Json json{{"tensors", Json::array()}, {"world_size", ranks}};
   for (const PlannedTensor& tensor : tensors) {
     json["tensors"].push_back({{"name", tensor.name},
                                {"dtype", to_string(tensor.entry->dtype)},
@@ -145,6 +147,12 @@ std::string plan_json(const std::vector<PlannedTensor>& tensors,
                                {"sources", tensor.sources},
                                {"rules", tensor.rules}});
   }
+  return json;
+}
+
+std::string plan_json(const std::vector<PlannedTensor>& tensors,
+                      const std::vector<PlannedRank>& planned, int ranks) {
+  Json json = tensors_json(tensors, ranks);
   for (const PlannedRank& rank : planned) {
     json["ranks"].push_back({{"rank", rank.rank},
                              {"target_bytes", rank.target},
@@ -194,15 +202,29 @@ Output plan_alone(const Arguments& arguments, const Policy& whole, int ranks) {
                               ? Likeness{source.root}
                               : shape_like(job, source, arguments.source, like, arguments.like,
                                            policy, output.warnings);
-  const std::vector<PlannedTensor> tensors = plan_tensors(target, source, policy, ranks);
+  const std::vector<PlannedTensor> tensors = plan_tensors(target, source);
+  Numbers numbers = policy.numbers_for(source.surroundings);
+  std::vector<Sharding> shardings;
+  shardings.reserve(tensors.size());
+  for (const PlannedTensor& tensor : tensors)
+    shardings.push_back(policy.shards().sharding(tensor.name, tensor.entry->shape, ranks, numbers));
 
   std::vector<PlannedRank> planned;
   const int count = std::min(ranks, kMostPlannedRanks);
   for (int i = 0; i < count; ++i)
-    planned.push_back(
-        plan_rank(tensors, i * (ranks - 1) / std::max(count - 1, 1), job.engine(), threads));
+    planned.push_back(plan_rank(tensors, shardings, i * (ranks - 1) / std::max(count - 1, 1),
+                                job.engine(), threads));
   output.text = (arguments.json ? plan_json : plan_text)(tensors, planned, ranks);
   return output;
+}
+
+Output plan_writing(const Arguments& arguments, const Policy& policy, int ranks) {
+  const PlannedConversion planned = plan_conversion(arguments, policy, ranks);
+  const auto tensors = plan_tensors({planned.catalog.root}, planned.catalog);
+  if (!arguments.json) return {tensors_text(tensors) + planned.text(), planned.warnings};
+  Json json = tensors_json(tensors, ranks);
+  json.update(planned.json());
+  return {format_json(json), planned.warnings};
 }
 
 }  // namespace
@@ -211,9 +233,12 @@ Output plan(const Arguments& arguments, const Policy& policy, const Group& group
   Output output;
   group.communicator().together("planning", [&] {
     if (group.rank() != 0) return;
+    const bool converts = !arguments.format.empty();
+    if (converts ? arguments.suggest : arguments.shards != 0 || !arguments.dtype.empty())
+      fail<UsageError>("--shards and --dtype need --to, which does not go with --suggest");
+    const int ranks = arguments.ranks > 0 ? arguments.ranks : group.size();
     output = arguments.suggest ? suggest(arguments)
-                               : plan_alone(arguments, policy,
-                                            arguments.ranks > 0 ? arguments.ranks : group.size());
+                               : (converts ? plan_writing : plan_alone)(arguments, policy, ranks);
   });
   return output;
 }

@@ -19,6 +19,8 @@ std::int64_t status_bytes(std::string_view field) {
 
 }  // namespace
 
+std::int64_t peak_resident_memory() { return status_bytes("VmHWM:"); }
+
 ResidentMemory::ResidentMemory() {
   malloc_trim(0);  // Or memory freed earlier would be reused without showing.
   std::ofstream("/proc/self/clear_refs") << "5";  // Resets the peak.

@@ -4,6 +4,9 @@
 
 namespace shardwright::command {
 
+/// The most resident memory that the process has had.
+std::int64_t peak_resident_memory();
+
 /// Watches the process's resident memory, mapped files included, from its construction on.
 class ResidentMemory {
  public:

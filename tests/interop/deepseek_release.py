@@ -15,7 +15,6 @@ CONFIG = {
     "torch_dtype": "bfloat16",
     "num_hidden_layers": 61,
     "num_nextn_predict_layers": 1,
-    "vocab_size": 129280,
     "quantization_config": {
         "activation_scheme": "dynamic",
         "fmt": "e4m3",
@@ -33,20 +32,15 @@ ATTENTION = {
 }
 
 
-def quantised(module, shape):
-    yield f"{module}.weight", "F8_E4M3", shape
-    yield f"{module}.weight_scale_inv", "F32", [-(-size // BLOCK) for size in shape]
-
-
 def mlp(module, inner):
-    yield from quantised(f"{module}.gate_proj", [inner, HIDDEN])
-    yield from quantised(f"{module}.up_proj", [inner, HIDDEN])
-    yield from quantised(f"{module}.down_proj", [HIDDEN, inner])
+    yield f"{module}.gate_proj.weight", "F8_E4M3", [inner, HIDDEN]
+    yield f"{module}.up_proj.weight", "F8_E4M3", [inner, HIDDEN]
+    yield f"{module}.down_proj.weight", "F8_E4M3", [HIDDEN, inner]
 
 
 def layer(number):
     for module, shape in ATTENTION.items():
-        yield from quantised(f"self_attn.{module}", shape)
+        yield f"self_attn.{module}.weight", "F8_E4M3", shape
     yield "self_attn.q_a_layernorm.weight", "BF16", [1536]
     yield "self_attn.kv_a_layernorm.weight", "BF16", [512]
     yield "input_layernorm.weight", "BF16", [HIDDEN]
@@ -67,7 +61,7 @@ def layer(number):
         yield "shared_head.head.weight", "BF16", EMBEDDING
 
 
-def tensors():
+def weights():
     yield "model.embed_tokens.weight", "BF16", EMBEDDING
     for number in range(62):
         for name, dtype, shape in layer(number):
@@ -76,8 +70,17 @@ def tensors():
     yield "lm_head.weight", "BF16", EMBEDDING
 
 
-def write(folder):
-    listed = list(tensors())
+def tensors(shrink=1):
+    """With every size but the number of experts divided by `shrink`."""
+    for name, dtype, whole in weights():
+        shape = [size if size == 256 else size // shrink for size in whole]
+        yield name, dtype, shape
+        if dtype == "F8_E4M3":
+            yield name + "_scale_inv", "F32", [-(-size // BLOCK) for size in shape]
+
+
+def write(folder, shrink=1):
+    listed = list(tensors(shrink))
     places = {}
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(FILES):
@@ -94,7 +97,7 @@ def write(folder):
             file.write(len(text).to_bytes(8, "little") + text)
             file.truncate(8 + len(text) + end)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": EMBEDDING[0] // shrink}))
 
 
 if __name__ == "__main__":

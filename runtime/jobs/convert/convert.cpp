@@ -128,7 +128,7 @@ ConversionJob::ConversionJob(Stores stores, std::vector<std::string> sources,
   additions_.adapter = open_adapter(job_, options.adapter);
 }
 
-Catalog ConversionJob::open(const std::string& source) {
+Catalog ConversionJob::open_as_stored(const std::string& source) {
   Communicator& group = job_.group();
   const PolicyRules& rules = options_.policy.rules();
   // A conversion in place rewrites the folder's own checkpoint, and leaves the other files alone.
@@ -145,20 +145,26 @@ Catalog ConversionJob::open(const std::string& source) {
   });
   Catalog catalog = std::move(folder.catalog);
   std::ranges::copy(catalog.losses, std::back_inserter(warnings_));
-  renew_ties(job_, catalog);
   group.together("starting", [&] {
     unwraps_ =
         should_unwrap(catalog, format_to_write(options_.output.format, destination_), options_);
   });
+  return catalog;
+}
+
+Catalog ConversionJob::open(const std::string& source) {
+  Catalog catalog = open_as_stored(source);
+  renew_ties(job_, catalog);
   apply_and_check(options_.policy, catalog, job_, additions_);
   return catalog;
 }
 
-SaveReport ConversionJob::write(Catalog catalog, const std::string& source) {
+WriteRequest ConversionJob::request_for(Catalog catalog, const std::string& source,
+                                        SaveReport& head) {
   const ConvertOptions& options = options_;
   const SaveOptions& output = options.output;
   Communicator& group = job_.group();
-  SaveReport head{.warnings = std::move(warnings_)};
+  head.warnings = std::move(warnings_);
   report_computed(catalog, head);
   WriteRequest request{destination_, std::move(catalog),
                        options.shards != 0 ? options.shards : group.size()};
@@ -172,7 +178,9 @@ SaveReport ConversionJob::write(Catalog catalog, const std::string& source) {
   const auto plan_output = [&] {
     if (options.like.empty()) require_scales_follow(request.catalog);
     if (options.dtype) cast_weights(request.catalog.root, *options.dtype);
-    choose_shardings(request, options.policy.rules());
+    // These take memory for each tensor and shard.
+    if (format_to_write(output.format, destination_).is_sharded)
+      choose_shardings(request, options.policy.rules());
     // Only now, since the policy's `shard` goes by the old names.
     if (unwraps_ && remove_wrappers(request.catalog.root)) {
       head.warnings.push_back(fmt::format(
@@ -189,8 +197,23 @@ SaveReport ConversionJob::write(Catalog catalog, const std::string& source) {
         "policy and options on every rank",
         rank);
   });
+  return request;
+}
 
-  SaveReport report = WriteJob(job_, request, output, Holders::any_rank, {}, std::move(head)).run();
+WriteRequest ConversionJob::rehearse(const std::string& source, SaveReport& head) {
+  Catalog catalog = open_as_stored(source);
+  apply_unchecked(options_.policy, catalog, additions_);
+  WriteRequest request = request_for(std::move(catalog), source, head);
+  request.model.max_shard_size = options_.output.max_shard_size;
+  request.model.whole_snapshot = options_.output.whole_snapshot;
+  return request;
+}
+
+SaveReport ConversionJob::write(Catalog catalog, const std::string& source) {
+  SaveReport head;
+  WriteRequest request = request_for(std::move(catalog), source, head);
+  SaveReport report =
+      WriteJob(job_, request, options_.output, Holders::any_rank, {}, std::move(head)).run();
   report_casts(request.catalog.root, report);
   report.seconds = stopwatch_.seconds();
   return report;

@@ -6,6 +6,7 @@
 
 #include <shardwright/checkpoint.h>
 
+#include "formats/common/writer.h"
 #include "formats/store/stores.h"
 #include "runtime/jobs/open/apply_policy.h"
 
@@ -28,7 +29,14 @@ class ConversionJob {
   /// `source` is the one whose configuration and tokenizer go along.
   SaveReport write(Catalog catalog, const std::string& source);
 
+  /// For a job of one rank: what open() and write() would ask the format to write, short of all
+  /// that reads payload. Adds their warnings to `head`.
+  WriteRequest rehearse(const std::string& source, SaveReport& head);
+
  private:
+  Catalog open_as_stored(const std::string& source);
+  WriteRequest request_for(Catalog catalog, const std::string& source, SaveReport& head);
+
   Stopwatch stopwatch_;
   std::string destination_;
   const ConvertOptions& options_;
