@@ -16,6 +16,8 @@
 
 namespace shardwright {
 
+class HiddenFiles;
+
 /// How to write a model folder. Only a format with Format::is_model_folder looks at it.
 struct ModelExport {
   // These three are as in SaveOptions.
@@ -48,6 +50,9 @@ struct WriteRequest {
   bool keeps_replaced_files = false;
   /// Set before the commit if the write may have begun uploads that it does not know of.
   bool has_stray_uploads = false;
+  /// On the rank that commits, if this write goes on with the files of an earlier one, whose id it
+  /// has: those files, locked.
+  std::shared_ptr<HiddenFiles> resumed;
 
   /// The path of the checkpoint that is being converted, if any.
   std::string source;

@@ -144,17 +144,16 @@ class NativeWriter final : public Writer {
     if (!lock) return {};
     const Directory destination{files, request_.path, settled_names(formats_, files, *lock)};
     lock.reset();
-    const std::vector<std::string> data_files = names_where(destination.names, is_data_file_name);
-    for (const std::string& name : data_files) {
-      if (name.find(id_text(request_.id)) == name.npos) continue;
-      fail<UsageError>("{}: already has {}, with the id of this write", printable(request_.path),
-                       quote(name));
-    }
+    std::vector<std::string> data_files = names_where(destination.names, is_data_file_name);
+    if (request_.resumed) std::erase_if(data_files, [&](auto& name) { return has_own_id(name); });
+    refuse_own_id(data_files);
     // Beside data files, even an index that is too damaged to be recognised is one of ours.
     if (destination.has(kIndexName) &&
         (!data_files.empty() || is_native_index(*destination.open(kIndexName)))) {
       publication_.require_replaceable(files);
-      return find_native_checkpoint(destination).names;
+      std::vector<std::string> old = find_native_checkpoint(destination).names;
+      refuse_own_id(old);
+      return old;
     }
     std::vector<std::string> foreign = without_bookkeeping(destination.names);
     std::erase_if(foreign, is_data_file_name);
@@ -183,6 +182,18 @@ class NativeWriter final : public Writer {
       return formats_.entry_point(name) == EntryPoint::index;
     }));
     return {};
+  }
+
+  bool has_own_id(const std::string& name) const {
+    return name.find(id_text(request_.id)) != name.npos;
+  }
+
+  void refuse_own_id(const std::vector<std::string>& names) const {
+    for (const std::string& name : names) {
+      if (!has_own_id(name)) continue;
+      fail<UsageError>("{}: already has {}, with the id of this write", printable(request_.path),
+                       quote(name));
+    }
   }
 
   void refuse_other_format(const std::vector<std::string>& names) const {

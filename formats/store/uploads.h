@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -39,6 +40,10 @@ class Uploads {
   /// Numbers start at 0.
   virtual std::string put_part(const Upload& upload, std::int64_t number,
                                std::span<const std::byte> bytes) = 0;
+  /// Those of these receipts, by the number of the part, whose parts the server still has. None if
+  /// the upload has ended, or the server refuses to say.
+  virtual std::map<std::int64_t, std::string> confirm_parts(
+      const Upload& upload, const std::map<std::int64_t, std::string>& receipts) = 0;
   /// Makes the object appear, whole. Without `replace`, an existing one is an error on the servers
   /// that heed preconditions.
   virtual void complete(const Upload& upload, bool replace) = 0;

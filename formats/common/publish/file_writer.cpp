@@ -3,7 +3,9 @@
 #include <atomic>
 #include <ctime>
 
+#include "formats/common/publish/progress_log.h"
 #include "formats/common/publish/replacement.h"
+#include "formats/store/paths.h"
 #include "formats/store/urls.h"
 #include "shard/fail.h"
 
@@ -11,8 +13,9 @@ namespace shardwright {
 namespace {
 
 // A large directory is searched once a minute, or filling one would take quadratic time.
-void clear_leftovers_beside(const Formats& formats, Store& files, const std::string& directory) {
+void clear_leftovers_beside(const Formats& formats, Store& files, const std::string& path) {
   constexpr std::size_t kManyNames = 1000;
+  const std::string directory = parent_directory(path);
   static std::atomic<std::size_t> last_large;
   const std::size_t directory_and_minute =
       std::hash<std::string>()(fmt::format("{} {}", directory, std::time(nullptr) / 60));
@@ -24,7 +27,9 @@ void clear_leftovers_beside(const Formats& formats, Store& files, const std::str
     return;  // It may not exist yet, or a user may be allowed to write to it and not to list it.
   }
   if (names.size() > kManyNames) last_large = directory_and_minute;
-  clear_ended_writes(formats, files, directory, names);
+  clear_ended_writes(
+      formats, files, directory,
+      ProgressLog::spare_others(files, directory, base_name(path), std::move(names)));
 }
 
 }  // namespace
@@ -47,7 +52,7 @@ void FileWriter::prepare(Store& files) {
   }
   if (kind == PathKind::file) publication_.require_replaceable(files);
   preparation.is_private = kind == PathKind::file && files.permissions(request_.path).is_private();
-  clear_leftovers_beside(formats_, files, publication_.hidden().directory());
+  clear_leftovers_beside(formats_, files, request_.path);
   publication_.begin(files);
 }
 

@@ -31,8 +31,10 @@ class HiddenFiles {
   /// The path of the one that ends in `.suffix`.
   std::string path(std::string_view suffix) const;
 
-  /// Takes the lock. It comes before every other file of the write.
-  void lock(Store& files) { lock_.take(files); }
+  /// Takes the lock, unless it has it. That comes before every other file of the write.
+  void lock(Store& files) {
+    if (!is_locked()) lock_.take(files);
+  }
   bool is_locked() const { return lock_.is_own(); }
   /// Gives the lock up and removes its file, if it can.
   void unlock(Store& files) noexcept;

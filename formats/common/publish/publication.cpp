@@ -34,7 +34,9 @@ Publication::Publication(const WriteRequest& request, const Formats& formats, st
       formats_(formats),
       directory_(std::move(directory)),
       final_path_(std::move(final_path)),
-      hidden_(directory_, request.id),
+      own_or_resumed_(request.resumed && request.resumed->directory() == directory_
+                          ? request.resumed
+                          : std::make_shared<HiddenFiles>(directory_, request.id)),
       temporary_path_(hidden_.path("tmp")) {}
 
 void Publication::refuse_existing() const {
@@ -154,6 +156,14 @@ void Publication::finish(Store& files, const std::vector<std::string>& obsolete)
 void Publication::sync_made_directories(Store& files) const {
   if (!request_.sync) return;
   for (const std::string& path : made_) files.sync_directory(parent_directory(path));
+  if (!request_.resumed || is_url(directory_)) return;
+  // Nothing says which of them the earlier write made.
+  try {
+    for (std::string path = directory_; path != parent_directory(path);)
+      files.sync_directory(path = parent_directory(path));
+  } catch (const IoError&) {
+    // It has made none in a directory that this user cannot even open.
+  }
 }
 
 void Publication::abandon(Store& files, const std::vector<std::string>& others) noexcept {

@@ -19,6 +19,9 @@
 //      holds the DirectoryLock meanwhile, and first looks at the destination again (replacement.h).
 //   4. Remove the replaced files and the hidden ones, the lock last. Nothing here fails the write.
 //
+// A long conversion also notes how far step 2 has got, so that another can go on from there
+// (progress_log.h).
+//
 // A format that is one file uses FileWriter, and one that is a directory derives from
 // DirectoryWriter. This folder learns about other formats' files only from the Formats it is given.
 namespace shardwright {
@@ -75,7 +78,8 @@ class Publication {
   const Formats& formats_;
   std::string directory_;
   std::string final_path_;
-  HiddenFiles hidden_;
+  std::shared_ptr<HiddenFiles> own_or_resumed_;
+  HiddenFiles& hidden_ = *own_or_resumed_;
   std::string temporary_path_;
   std::vector<std::string> made_;  // Innermost first.
   bool pending_ = false;           // Whether files have been made, and not yet published.

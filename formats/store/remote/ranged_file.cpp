@@ -122,6 +122,7 @@ std::unique_ptr<File> open_ranged(std::string path, ObjectInfo info,
 }
 
 std::uint64_t version_of(const ObjectInfo& info) {
+  if (info.tag.empty() && info.size > 0) return 0;
   return std::hash<std::string>()(fmt::format("{} {}", info.size, info.size > 0 ? info.tag : "")) |
          1;
 }

@@ -155,6 +155,32 @@ std::string S3Uploads::put_part(const Upload& upload, std::int64_t number,
   return unquoted(call_s3(request).header("etag")) + ' ' + checksum;
 }
 
+std::map<std::int64_t, std::string> S3Uploads::confirm_parts(
+    const Upload& upload, const std::map<std::int64_t, std::string>& receipts) {
+  S3Request request{.path = upload.path,
+                    .action = "list the parts",
+                    .http = HttpRequest(),
+                    .query = {{"uploadId", upload.id}},
+                    .answer = "ListPartsResult"};
+  std::map<std::int64_t, std::string> confirmed;
+  for (auto asked = decltype(request.query)(); asked != request.query;) {
+    asked = request.query;
+    const S3Response response = try_s3(request);
+    if (response.status == 403 || response.status == 404 || response.status == 501) return {};
+    if (!response.succeeded()) fail_s3(request, response);
+    const pugi::xml_node page = response.xml();
+    for (const pugi::xml_node& part : page.children("Part")) {
+      const auto known = receipts.find(part.child("PartNumber").text().as_llong() - 1);
+      if (known != receipts.end() &&
+          known->second.starts_with(unquoted(part.child_value("ETag")) + ' '))
+        confirmed.insert(*known);
+    }
+    if (!page.child("IsTruncated").text().as_bool()) break;
+    request.query["part-number-marker"] = page.child_value("NextPartNumberMarker");
+  }
+  return confirmed;
+}
+
 void S3Uploads::complete(const Upload& upload, bool replace) {
   const std::string parts = list_of_parts(upload);
   S3Request request{

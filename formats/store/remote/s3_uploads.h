@@ -9,6 +9,8 @@ class S3Uploads final : public Uploads {
   Upload begin(const std::string& path) override;
   std::string put_part(const Upload& upload, std::int64_t number,
                        std::span<const std::byte> bytes) override;
+  std::map<std::int64_t, std::string> confirm_parts(
+      const Upload& upload, const std::map<std::int64_t, std::string>& receipts) override;
   void complete(const Upload& upload, bool replace) override;
   void abort(const Upload& upload) override;
   std::vector<Upload> open_uploads(const std::string& prefix) override;
