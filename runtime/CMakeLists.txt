@@ -14,6 +14,9 @@ target_link_libraries(shardwright_runtime
 set_source_files_properties(device/host/cast.cpp device/host/kernels.cpp
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
+set_source_files_properties(jobs/write/plan_digest.cpp PROPERTIES
+  COMPILE_DEFINITIONS SHARDWRIGHT_VERSION="${PROJECT_VERSION}")
+
 include(jobs/open/shipped_policies.cmake)
 
 # What programs link: the three layers as one shared library, beside which its modules lie.

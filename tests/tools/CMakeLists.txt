@@ -30,3 +30,6 @@ target_compile_options(file_system_shim PRIVATE -O1 -U_FORTIFY_SOURCE)
 
 add_library(dying_rename MODULE dying_rename.cpp)
 target_link_libraries(dying_rename PRIVATE ${CMAKE_DL_LIBS})
+
+add_library(dying_write MODULE dying_write.cpp)
+target_link_libraries(dying_write PRIVATE ${CMAKE_DL_LIBS})

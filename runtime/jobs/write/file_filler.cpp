@@ -24,21 +24,21 @@ std::optional<std::uint32_t> FileFiller::complete(std::map<Key, Sum>& open, Key 
   return sum.crc;
 }
 
-void FileFiller::sum_blocks(const Checksum& checksum, std::int64_t offset,
-                            std::span<const std::byte> bytes) {
+void FileFiller::sum_blocks(const Checksum& checksum, std::int64_t offset, std::int64_t stop,
+                            const SumOf& sum_of) {
   const std::int64_t block = checksum.block_size;
   // Only the first and the last block can be left open, so the sums that are ready are neighbours.
   std::vector<std::uint32_t> sums;
   std::int64_t first = 0;
-  while (!bytes.empty()) {
+  while (offset < stop) {
     const std::int64_t begin = offset - (offset - checksum.begin) % block;
     const std::int64_t end = std::min(begin + block, checksum.end);
-    const auto part = bytes.first(std::min(end - offset, std::ssize(bytes)));
-    std::optional crc = offset == begin ? block_crc(checksum.salt, begin, part) : crc32_of(part);
-    offset += std::ssize(part);
-    bytes = bytes.subspan(part.size());
-    if (std::ssize(part) < end - begin) {
-      const Sum share{crc32_join(*crc, 0, end - offset), std::ssize(part)};
+    const std::int64_t size = std::min(end, stop) - offset;
+    std::optional crc =
+        sum_of(offset, size, offset == begin ? block_crc(checksum.salt, begin, {}) : 0);
+    offset += size;
+    if (size < end - begin) {
+      const Sum share{crc32_join(*crc, 0, end - offset), size};
       const std::int64_t place = checksum.table_offset + (begin - checksum.begin) / block * 4;
       crc = complete(open_blocks_, place, share, end - begin);
     }
@@ -49,24 +49,31 @@ void FileFiller::sum_blocks(const Checksum& checksum, std::int64_t offset,
   if (!sums.empty()) sums_.write(checksum.table_offset + first * 4, std::as_bytes(std::span(sums)));
 }
 
-void FileFiller::write(const PlaceInRegion& place, std::span<const std::byte> bytes) {
+void FileFiller::add_to_sums(const PlaceInRegion& place, std::int64_t count, const SumOf& sum_of) {
   const Region& region = *place.region;
   const std::int64_t size = place.region_size;
   const std::int64_t offset = region.offset + place.at;
-  const std::int64_t count = std::ssize(bytes);
-  if (region.checksum.kind == Checksum::Kind::blocks) sum_blocks(region.checksum, offset, bytes);
-  // The CRC of a whole is the exclusive or of those of its runs, each shifted past what follows it.
-  const std::uint32_t before = place.at == 0 ? region.crc_before : 0;
-  const std::uint32_t share = region.crc_offsets.empty()
-                                  ? 0
-                                  : crc32_join(crc32_of(bytes, before), 0, size - place.at - count);
-  file_.write(offset, bytes);
-  if (sync_ && count >= kLeastStarted) file_.start_sync(offset, count);
+  if (region.checksum.kind == Checksum::Kind::blocks)
+    sum_blocks(region.checksum, offset, offset + count, sum_of);
   if (region.crc_offsets.empty()) return;
 
-  if (const auto crc = complete(open_sums_, &region, {share, count}, size)) {
+  // The CRC of a whole is the exclusive or of those of its runs, each shifted past what follows it.
+  const std::uint32_t own = sum_of(offset, count, place.at == 0 ? region.crc_before : 0);
+  const Sum share{crc32_join(own, 0, size - place.at - count), count};
+  if (const auto crc = complete(open_sums_, &region, share, size)) {
     for (const std::int64_t at : region.crc_offsets) sums_.write(at, bytes_of(object_bytes(*crc)));
   }
+}
+
+void FileFiller::write(const PlaceInRegion& place, std::span<const std::byte> bytes) {
+  const std::int64_t offset = place.region->offset + place.at;
+  const std::int64_t count = std::ssize(bytes);
+  add_to_sums(place, count, [&](std::int64_t at, std::int64_t size, std::uint32_t before) {
+    return crc32_of(bytes.subspan(at - offset, size), before);
+  });
+  if (file_ == nullptr) return;
+  file_->write(offset, bytes);
+  if (sync_ && count >= kLeastStarted) file_->start_sync(offset, count);
 }
 
 SumParts FileFiller::partial_sums() const {

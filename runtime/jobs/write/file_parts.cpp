@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "shard/binary.h"
+#include "shard/crc.h"
 #include "shard/fail.h"
 
 namespace shardwright {
@@ -93,8 +94,60 @@ FileParts::FileParts(std::int64_t part_size, std::int64_t first, std::int64_t en
       end_(end * part_size),
       parts_(end - first) {}
 
+void FileParts::resume(Sums kept) {
+  notes_sums_ = true;
+  for (const auto& [number, sums] : kept) {
+    Part& part = parts_.at(number - first_);
+    part.is_kept = part.is_passed_on = true;
+    kept_.push_back({number * part_size_, (number + 1) * part_size_});
+  }
+  kept_sums_ = std::move(kept);
+}
+
 void FileParts::preview(const FileLayout& layout, const Job::Stream& preview) const {
-  preview(batches_of_range(regions_in_order(layout), begin_, end_, end_, {}));
+  const std::vector<const Region*> regions = regions_in_order(layout);
+  for (const auto& [begin, end] : ranges_without({begin_, end_}, kept_))
+    preview(batches_of_range(regions, begin, end, end_, {}));
+}
+
+std::int64_t FileParts::add_to_sums(std::int64_t number, FileFiller& filler,
+                                    const FileFiller::SumOf& sum_of) const {
+  const auto end_of = [](const PlaceInRegion& one) { return one.region->offset + one.region_size; };
+  const std::int64_t begin = number * part_size_;
+  const std::int64_t end = begin + size_of_part(number);
+  std::int64_t payload = 0;
+  for (auto next = std::ranges::upper_bound(summed_regions_, begin, {}, end_of);
+       next != summed_regions_.end() && next->region->offset < end; ++next) {
+    const std::int64_t from = std::max(begin, next->region->offset);
+    const std::int64_t count = std::min(end, end_of(*next)) - from;
+    filler.add_to_sums({next->region, next->region_size, from - next->region->offset}, count,
+                       sum_of);
+    payload += count;
+  }
+  return payload;
+}
+
+// A part cannot be read back from an upload, so it is asked now what add_kept_sums() will ask.
+void FileParts::note_sums(std::int64_t number, const std::byte* bytes) {
+  DiscardingFile nowhere;
+  FileFiller trial = FileFiller::of_sums(nowhere);
+  std::vector<std::uint32_t> sums;
+  add_to_sums(number, trial, [&](std::int64_t offset, std::int64_t size, std::uint32_t) {
+    return sums.emplace_back(
+        crc32_of({bytes + offset % part_size_, static_cast<std::size_t>(size)}));
+  });
+  const std::lock_guard lock(mutex_);
+  noted_sums_[number] = std::move(sums);
+}
+
+void FileParts::add_kept_sums(FileFiller& filler) {
+  for (const auto& part : std::exchange(kept_sums_, {})) {
+    std::size_t next = 0;
+    bytes_kept_ +=
+        add_to_sums(part.first, filler, [&](std::int64_t, std::int64_t size, std::uint32_t before) {
+          return crc32_join(before, part.second.at(next++), size);
+        });
+  }
 }
 
 void FileParts::expect(std::int64_t begin, std::int64_t end) {
@@ -126,9 +179,12 @@ Patches FileParts::fill(const FileLayout& layout, const Job::Stream& stream, std
   const std::vector<const Region*> regions = regions_in_order(layout);
   FileFiller filler(*this, /*sync=*/false);
   const WriteRun write_run = filler.writer();
+  if (notes_sums_) {
+    for (const Region* region : regions) summed_regions_.push_back({region, region->size()});
+    add_kept_sums(filler);
+  }
 
-  std::int64_t at = begin_;
-  const auto stream_until = [&](std::int64_t end) {
+  const auto stream_range = [&](std::int64_t at, std::int64_t end) {
     while (at < end) {
       // A sink that keeps the order needs a stop now and then, or one slow read would let all the
       // others pile up.
@@ -147,6 +203,11 @@ Patches FileParts::fill(const FileLayout& layout, const Job::Stream& stream, std
       at = stop;
     }
   };
+  std::int64_t reached = begin_;
+  const auto stream_until = [&](std::int64_t end) {
+    for (const ByteRange& range : ranges_without({reached, end}, kept_))
+      stream_range(range.begin, range.end);
+  };
   // A large literal can only be made from its start, so it takes its turn between the batches.
   for (const Literal* literal : literals_) {
     if (!literal->produce || literal->end() <= begin_ || literal->offset >= end_) continue;
@@ -156,7 +217,7 @@ Patches FileParts::fill(const FileLayout& layout, const Job::Stream& stream, std
         if (from >= begin_ && from < end_) write(from, some);
       });
     });
-    at = std::min(literal->end(), end_);
+    reached = std::min(literal->end(), end_);
   }
   stream_until(end_);
   pass_on_finished(end_);
@@ -165,6 +226,8 @@ Patches FileParts::fill(const FileLayout& layout, const Job::Stream& stream, std
     if (!parts_[i].is_passed_on) open(first_ + static_cast<std::int64_t>(i));
   }
   literals_.clear();
+  notes_sums_ = false;
+  summed_regions_ = {};
   for (const auto& [offset, sum] : filler.partial_sums())
     cut(offset, bytes_of(object_bytes(sum)), std::bind_front(&FileParts::keep_for_owner, this));
   return std::move(for_others_);
@@ -197,6 +260,7 @@ void FileParts::keep_for_owner(std::int64_t offset, std::span<const std::byte> b
 void FileParts::write(std::int64_t offset, std::span<const std::byte> bytes) {
   cut(offset, bytes, [&](std::int64_t at, std::span<const std::byte> some) {
     if (at < begin_ || at >= end_) return keep_for_owner(at, some);
+    if (parts_[at / part_size_ - first_].is_kept) return;
     std::memcpy(open(at / part_size_) + at % part_size_, some.data(), some.size());
     count(at / part_size_, std::ssize(some));
   });
@@ -235,6 +299,7 @@ void FileParts::count(std::int64_t number, std::int64_t bytes) {
   part.is_passed_on = true;
   Buffer buffer = std::exchange(part.buffer, {});
   lock.unlock();
+  if (notes_sums_) note_sums(number, part.bytes);
   sink_.put(number, std::move(buffer), size_of_part(number));
 }
 
@@ -252,9 +317,8 @@ void write_in_order(FileLayout layout, OutputFile& file, const Job::Stream& stre
   constexpr std::int64_t kPart = std::int64_t{1} << 20;
   constexpr std::int64_t kWindow = std::int64_t{16} << 20;
   if (std::ranges::any_of(layout.regions, has_sum_before_bytes)) {
-    DiscardingFile payload;
     LiteralEditor sums(layout);
-    FileFiller filler(payload, sums, /*sync=*/false);
+    FileFiller filler = FileFiller::of_sums(sums);
     stream(batches_of_share(layout, 0, payload_size(layout), filler.writer()));
     for (Region& region : layout.regions) region = {region.offset, std::move(region.slots)};
   }

@@ -33,6 +33,16 @@ class FileParts final : private OutputFile {
  public:
   FileParts(std::int64_t part_size, std::int64_t first, std::int64_t end, PartSink& sink);
 
+  /// What the payload of each part adds to the file's checksums, by the part's number.
+  using Sums = std::map<std::int64_t, std::vector<std::uint32_t>>;
+  /// Before all else: these parts have been passed on by an earlier write, which noted their sums.
+  /// Those of the others are noted from now on.
+  void resume(Sums kept);
+  /// Of the parts that fill() has passed on since the last call. Not while batches are under way.
+  Sums take_sums() { return std::exchange(noted_sums_, {}); }
+  /// After fill(): the payload in the parts that were kept.
+  std::int64_t bytes_kept() const { return bytes_kept_; }
+
   /// Passes the batches of the parts' payload to `preview`, for Job::with_streams().
   void preview(const FileLayout& layout, const Job::Stream& preview) const;
   /// Streams the payload. Returns the checksums that it has only a share of, or that lie in other
@@ -47,6 +57,7 @@ class FileParts final : private OutputFile {
     std::byte* bytes = nullptr;
     std::int64_t missing = 0;
     bool is_passed_on = false;
+    bool is_kept = false;
   };
 
   void write(std::int64_t offset, std::span<const std::byte> bytes) override;
@@ -56,6 +67,11 @@ class FileParts final : private OutputFile {
   /// Calls `visit(offset, bytes)` for the stretch of `bytes` in each part.
   void cut(std::int64_t offset, std::span<const std::byte> bytes,
            const std::function<void(std::int64_t, std::span<const std::byte>)>& visit) const;
+  /// Counts a part's payload in the checksums of `filler`, and returns its size.
+  std::int64_t add_to_sums(std::int64_t number, FileFiller& filler,
+                           const FileFiller::SumOf& sum_of) const;
+  void add_kept_sums(FileFiller& filler);
+  void note_sums(std::int64_t number, const std::byte* bytes);
   void keep_for_owner(std::int64_t offset, std::span<const std::byte> bytes);
   std::int64_t size_of_part(std::int64_t number) const;
   std::byte* open(std::int64_t number);
@@ -71,7 +87,13 @@ class FileParts final : private OutputFile {
   std::mutex mutex_;
   std::vector<Part> parts_;
   std::int64_t next_to_check_ = 0;
+  std::vector<ByteRange> kept_;
+  Sums kept_sums_;
+  Sums noted_sums_;
+  bool notes_sums_ = false;
+  std::int64_t bytes_kept_ = 0;
   // During fill().
+  std::vector<PlaceInRegion> summed_regions_;
   std::vector<const Literal*> literals_;
   Patches for_others_;
 };

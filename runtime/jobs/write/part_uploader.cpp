@@ -57,13 +57,15 @@ void PartUploader::start(Upload& upload, std::int64_t number, Buffer buffer, std
   });
   auto send = [=, this, &upload, buffer = std::move(buffer)]() mutable {
     std::exception_ptr failure;
+    std::string receipt;
     try {
-      upload.receipts[number] = uploads_.put_part(upload, number, buffer.take(size));
+      receipt = uploads_.put_part(upload, number, buffer.take(size));
       uploaded_ += size;
     } catch (...) {
       failure = std::current_exception();
     }
     const std::lock_guard again(mutex_);
+    upload.receipts[number] = std::move(receipt);
     if (!failure_) failure_ = failure;
     in_flight_ -= weight;
     spare_.push_back(std::move(buffer));
@@ -71,6 +73,11 @@ void PartUploader::start(Upload& upload, std::int64_t number, Buffer buffer, std
   };
   threads_.push_back(start_helper(std::move(send)));
   in_flight_ += weight;
+}
+
+std::string PartUploader::receipt(const Upload& upload, std::int64_t number) {
+  const std::lock_guard lock(mutex_);
+  return upload.receipts[number];
 }
 
 void PartUploader::wait() {

@@ -19,6 +19,8 @@ class PartUploader {
 
   /// Takes the parts of one upload, whose receipts it fills in. `upload` must outlive this.
   std::unique_ptr<PartSink> sink_for(Upload& upload);
+  /// Of a part of such an upload. It is empty until the part has arrived.
+  std::string receipt(const Upload& upload, std::int64_t number);
   /// Waits for all parts. Throws if one has failed.
   void wait();
 

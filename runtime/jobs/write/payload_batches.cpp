@@ -127,21 +127,40 @@ std::int64_t payload_size(const FileLayout& layout) {
   return size;
 }
 
-BatchSource batches_of_share(const FileLayout& layout, std::int64_t begin, std::int64_t end,
-                             const WriteRun& write) {
+PayloadMap::PayloadMap(const FileLayout& layout) : layout_(layout) {
+  for (const Region& region : layout.regions) starts_.push_back(starts_.back() + region.size());
+}
+
+std::size_t PayloadMap::region_at(std::int64_t offset) const {
+  return std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1;
+}
+
+ByteRange PayloadMap::share(std::int64_t begin, std::int64_t end) const {
+  const auto bound = [&](std::int64_t at) {
+    if (at <= 0 || at >= starts_.back()) return std::clamp<std::int64_t>(at, 0, starts_.back());
+    const std::size_t region = region_at(at);
+    const std::int64_t unit = std::max(layout_.regions[region].checksum.block_size, kPage);
+    return at - (at - starts_[region]) % unit;
+  };
+  return {bound(begin), bound(end)};
+}
+
+BatchSource PayloadMap::batches(std::span<const ByteRange> ranges, const WriteRun& write) const {
   std::vector<RegionStretch> stretches;
-  for (const Region& region : layout.regions) {
-    if (end <= 0) break;
-    const std::int64_t size = region.size();
-    const std::int64_t unit = std::max(region.checksum.block_size, kPage);
-    const auto bound = [&](std::int64_t at) {
-      return at >= size ? size : std::max<std::int64_t>(at, 0) / unit * unit;
-    };
-    if (begin < size) stretches.push_back({&region, size, bound(begin), bound(end)});
-    begin -= size;
-    end -= size;
+  for (const auto& [begin, end] : ranges) {
+    for (std::size_t i = region_at(begin); i < layout_.regions.size() && starts_[i] < end; ++i) {
+      const std::int64_t size = starts_[i + 1] - starts_[i];
+      stretches.push_back({&layout_.regions[i], size, std::max<std::int64_t>(begin - starts_[i], 0),
+                           std::min(end - starts_[i], size)});
+    }
   }
-  return StretchCursor(std::move(stretches), layout.size, write);
+  return StretchCursor(std::move(stretches), layout_.size, write);
+}
+
+BatchSource batches_of_share(const FileLayout& layout, std::int64_t begin, std::int64_t end,
+                             const WriteRun& write, std::span<const ByteRange> kept) {
+  const PayloadMap payload(layout);
+  return payload.batches(ranges_without(payload.share(begin, end), kept), write);
 }
 
 std::vector<const Region*> regions_in_order(const FileLayout& layout) {

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "runtime/engine/local/batch.h"
+#include "runtime/jobs/write/stretches.h"
 
 // Which batches make up a rank's part of the payload of a file. The layout must outlive them.
 namespace shardwright {
@@ -21,10 +22,31 @@ using WriteRun = std::function<void(const PlaceInRegion&, std::span<const std::b
 /// The bytes of payload in a file.
 std::int64_t payload_size(const FileLayout& layout);
 
-/// Bytes `begin` to `end` of the payload, counted through the regions. Both bounds move back to a
-/// block's start, so adjacent shares never split one.
+/// The payload of a file, counted through its regions.
+class PayloadMap {
+ public:
+  explicit PayloadMap(const FileLayout& layout);
+
+  std::int64_t offset_of(const PlaceInRegion& place) const {
+    return starts_[place.region - layout_.regions.data()] + place.at;
+  }
+  /// Bytes `begin` to `end`. Both bounds move back to a block's start, so adjacent shares never
+  /// split one.
+  ByteRange share(std::int64_t begin, std::int64_t end) const;
+  /// The ranges are whole elements. The result may outlive this.
+  BatchSource batches(std::span<const ByteRange> ranges, const WriteRun& write) const;
+
+ private:
+  std::size_t region_at(std::int64_t offset) const;
+
+  const FileLayout& layout_;
+  /// Of each region, and then the end of the last.
+  std::vector<std::int64_t> starts_{0};
+};
+
+/// Those of PayloadMap::share(), without the ranges that are `kept`.
 BatchSource batches_of_share(const FileLayout& layout, std::int64_t begin, std::int64_t end,
-                             const WriteRun& write);
+                             const WriteRun& write, std::span<const ByteRange> kept = {});
 
 std::vector<const Region*> regions_in_order(const FileLayout& layout);
 

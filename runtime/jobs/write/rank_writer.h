@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "runtime/jobs/write/file_filler.h"
-#include "runtime/jobs/write/rank_layouts.h"
+#include "runtime/jobs/write/kept_stretches.h"
+#include "runtime/jobs/write/resumer.h"
 
 namespace shardwright {
 
@@ -32,12 +32,17 @@ struct FileDescription {
 /// must outlive it.
 class RankWriter {
  public:
-  RankWriter(RankLayouts& layouts, Store& files) : layouts_(layouts), files_(files) {}
+  RankWriter(RankLayouts& layouts, Resumer& resumer, Store& files)
+      : layouts_(layouts), resumer_(resumer), files_(files) {}
 
   /// Of the files that this rank owns, in order.
   std::vector<FileDescription> describe_files(bool creates_them);
   /// The path of the file with this number and description.
   std::string path_of(const FileDescription& file, std::size_t index) const;
+
+  /// Collective. For a resumed write, once its files are described: finds what is whole of them,
+  /// which the rest then leaves alone. Returns the bytes of all ranks.
+  std::int64_t keep_whole_stretches(bool shares_files);
 
   /// Collective. For ranks that can share a file, once all files are made. `sizes` are their
   /// payloads', and are needed only if the ranks fill each other's files.
@@ -64,14 +69,30 @@ class RankWriter {
   std::string full_path(const std::string& relative) const;
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size);
   std::unique_ptr<OutputFile> start_file(const FileLayout& layout);
+  std::unique_ptr<OutputFile> restart_file(const FileLayout& layout);
+  void finish(OutputFile& file, const std::string& path, bool sync);
+  std::map<std::size_t, std::vector<SummedRange>> stretches_to_check(bool shares_files) const;
+  std::span<const ByteRange> kept_of(std::size_t file) const;
+  void add_sums(const FileLayout& layout, SumParts sums);
+  void fill(const Share& share, bool fills_boxes, OutputFile& file, const Job::Stream& stream);
+  void take_stretches();
   void for_each_share(const std::vector<Share>& shares,
                       const std::function<void(const Share&, const Job::Stream&)>& write);
 
   RankLayouts& layouts_;
+  Resumer& resumer_;
   Store& files_;
   const WriteRequest& request_ = layouts_.request;
   Communicator& group_ = layouts_.job.group();
   std::vector<Share> own_files_;
+  WriteAccount account_;
+  /// By file, of all ranks.
+  std::map<std::size_t, std::vector<ByteRange>> kept_;
+  /// Of the file that is being filled, and its number.
+  std::optional<StretchRecorder> recorder_;
+  std::size_t recorded_file_ = 0;
+  /// What this rank has written in the present leg.
+  std::vector<std::pair<std::size_t, SummedRange>> written_;
 };
 
 }  // namespace shardwright

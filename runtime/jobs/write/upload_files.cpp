@@ -14,29 +14,46 @@ std::int64_t count_parts(std::int64_t size) {
   return (size + Uploads::part_size(size) - 1) / Uploads::part_size(size);
 }
 
-// Deals out the parts of all files, in their order, so that each rank has about as many bytes.
+// An upload of an earlier write, and the numbers of the parts that it has, in order.
+struct KeptUpload {
+  Upload upload;
+  std::vector<std::int64_t> parts;
+};
+using KeptUploads = std::map<std::size_t, KeptUpload>;
+
+// Deals out the parts of all files, in their order, so that each rank has about as many bytes to
+// send. `left` has those of each file. `kept` must outlive it.
 class PartOwners {
  public:
-  PartOwners(std::vector<std::int64_t> sizes, int ranks)
-      : sizes_(std::move(sizes)), starts_(sizes_.size() + 1) {
-    std::partial_sum(sizes_.begin(), sizes_.end(), starts_.begin() + 1);
+  PartOwners(std::vector<std::int64_t> sizes, const std::vector<std::int64_t>& left,
+             const KeptUploads& kept, int ranks)
+      : sizes_(std::move(sizes)), kept_(kept), starts_(sizes_.size() + 1) {
+    std::partial_sum(left.begin(), left.end(), starts_.begin() + 1);
     share_ = starts_.back() / ranks + 1;
   }
 
   /// Of the part that holds this byte of a file.
   int owner(std::size_t file, std::int64_t offset) const {
-    const std::int64_t part = Uploads::part_size(sizes_[file]);
-    return static_cast<int>((starts_[file] + offset / part * part) / share_);
+    return owner_of_part(file, offset / Uploads::part_size(sizes_[file]));
+  }
+  int owner_of_part(std::size_t file, std::int64_t number) const {
+    if (const auto kept = kept_.find(file); kept != kept_.end())
+      number -= std::ranges::lower_bound(kept->second.parts, number) - kept->second.parts.begin();
+    return static_cast<int>((starts_[file] + number * Uploads::part_size(sizes_[file])) / share_);
   }
   /// The first part of a file that falls to this rank or a later one.
   std::int64_t first_part(std::size_t file, int rank) const {
-    const std::int64_t part = Uploads::part_size(sizes_[file]);
-    const std::int64_t before = std::max<std::int64_t>(rank * share_ - starts_[file], 0);
-    return std::min((before + part - 1) / part, count_parts(sizes_[file]));
+    std::int64_t first = 0;
+    for (std::int64_t end = count_parts(sizes_[file]); first < end;) {
+      const std::int64_t middle = std::midpoint(first, end);
+      owner_of_part(file, middle) < rank ? first = middle + 1 : end = middle;
+    }
+    return first;
   }
 
  private:
   std::vector<std::int64_t> sizes_;
+  const KeptUploads& kept_;
   std::vector<std::int64_t> starts_;
   std::int64_t share_ = 0;
 };
@@ -52,14 +69,33 @@ using PatchesByFile = std::map<std::size_t, Patches>;
 // One rank's way through upload_files().
 class RankUploads {
  public:
-  RankUploads(RankLayouts& layouts, Uploads& uploads, const std::vector<std::int64_t>& sizes,
+  RankUploads(RankLayouts& layouts, Resumer& resumer, Uploads& uploads,
               std::atomic<std::int64_t>& uploaded)
       : layouts_(layouts),
+        resumer_(resumer),
         uploads_(uploads),
         // Where the payload has to be fetched first, the engine needs its share of the memory.
-        uploader_(uploads, memory() / (layouts.fills_others_files() ? 2 : 1), uploaded) {
-    if (group_.size() > 1 && layouts.fills_others_files() && !layouts.are_owners_even(sizes))
-      owners_.emplace(sizes, group_.size());
+        uploader_(uploads, memory() / (layouts.fills_others_files() ? 2 : 1), uploaded) {}
+
+  /// Returns the bytes that are there already.
+  std::int64_t deal_out(const std::vector<std::int64_t>& sizes) {
+    std::map<std::size_t, BegunUpload> earlier = resumer_.take_uploads();
+    if (resumer_.has_resumed())
+      kept_ = group_.on_root(kUploading, [&] { return confirm(earlier); });
+    std::vector<std::int64_t> left = sizes;
+    std::int64_t kept_bytes = 0;
+    for (const auto& [index, kept] : kept_) {
+      const std::int64_t part = Uploads::part_size(sizes.at(index));
+      for (const std::int64_t number : kept.parts)
+        left[index] -= std::min(part, sizes[index] - number * part);
+      kept_bytes += sizes[index] - left[index];
+    }
+    if (group_.size() > 1 && layouts_.fills_others_files() && !layouts_.are_owners_even(left))
+      owners_.emplace(sizes, left, kept_, group_.size());
+    if (kept_.empty()) return 0;
+    kept_parts_ = group_.scatter(
+        kUploading, [] { return true; }, [&](const auto&) { return parts_by_rank(earlier); });
+    return kept_bytes;
   }
 
   FinishedUploads run() {
@@ -86,16 +122,81 @@ class RankUploads {
   struct Share {
     std::unique_ptr<PartSink> sink;
     std::unique_ptr<FileParts> parts;
+    /// Of the parts that are on their way.
+    FileParts::Sums unnoted;
   };
+  using SentParts = std::map<std::size_t, std::map<std::int64_t, SentPart>>;
 
   std::int64_t memory() const { return layouts_.job.engine().options().memory; }
+
+  KeptUploads confirm(const std::map<std::size_t, BegunUpload>& earlier) {
+    KeptUploads kept;
+    std::vector<std::size_t> indexes;
+    for (const auto& [index, begun] : earlier) {
+      kept[index].upload = begun.upload;
+      indexes.push_back(index);
+    }
+    overlap_requests(layouts_.request.path, indexes.size(), [&](std::size_t i) {
+      const auto& [upload, parts] = earlier.at(indexes[i]);
+      std::map<std::int64_t, std::string> receipts;
+      for (const auto& [number, part] : parts) receipts[number] = part.receipt;
+      std::vector<std::int64_t>& numbers = kept.at(indexes[i]).parts;
+      for (const auto& part : uploads_.confirm_parts(upload, receipts))
+        numbers.push_back(part.first);
+      if (numbers.empty()) uploads_.abort(upload);
+    });
+    std::erase_if(kept, [](const auto& one) { return one.second.parts.empty(); });
+    return kept;
+  }
+
+  std::vector<SentParts> parts_by_rank(std::map<std::size_t, BegunUpload>& earlier) const {
+    std::vector<SentParts> by_rank(group_.size());
+    for (const auto& [index, kept] : kept_) {
+      for (const std::int64_t number : kept.parts) {
+        const std::size_t owner =
+            owners_ ? owners_->owner_of_part(index, number) : index % by_rank.size();
+        by_rank.at(owner)[index].insert(earlier.at(index).parts.extract(number));
+      }
+    }
+    return by_rank;
+  }
+
+  void take_kept_parts(std::size_t index, FileParts& parts) {
+    FileParts::Sums sums;
+    for (auto& [number, part] : kept_parts_[index]) {
+      files_.at(index).upload.receipts[number] = std::move(part.receipt);
+      sums[number] = std::move(part.sums);
+    }
+    parts.resume(std::move(sums));
+  }
+
+  void note_arrived_parts(ProgressNotes& notes) {
+    for (auto& [index, share] : shares_) {
+      share.unnoted.merge(share.parts->take_sums());
+      if (share.unnoted.empty()) continue;
+      const Upload& upload = files_.at(index).upload;
+      notes.upload(index, upload);
+      for (auto& [number, sums] : std::exchange(share.unnoted, {})) {
+        std::string receipt = uploader_.receipt(upload, number);
+        if (receipt.empty()) {
+          share.unnoted[number] = std::move(sums);
+        } else {
+          notes.part(index, number, {std::move(receipt), std::move(sums)});
+        }
+      }
+    }
+  }
 
   BegunFiles begin_own() {
     BegunFiles own;
     std::vector<BegunFile*> to_begin;
     for (const std::size_t index : layouts_.own_files()) {
       const FileLayout& layout = layouts_.of(index);
-      if (layout.size > 0) to_begin.push_back(&(own[index] = {layout.path, layout.size}));
+      if (const auto kept = kept_.find(index); kept != kept_.end()) {
+        own[index] = {layout.path, layout.size, kept->second.upload};
+      } else if (layout.size > 0) {
+        to_begin.push_back(&(own[index] = {layout.path, layout.size}));
+      }
     }
     overlap_requests(layouts_.request.path, to_begin.size(), [&](std::size_t i) {
       to_begin[i]->upload = uploads_.begin(layouts_.writer.upload_path(to_begin[i]->path));
@@ -114,19 +215,23 @@ class RankUploads {
       share.sink = uploader_.sink_for(file.upload);
       share.parts =
           std::make_unique<FileParts>(Uploads::part_size(file.size), first, end, *share.sink);
+      if (resumer_.is_active()) take_kept_parts(index, *share.parts);
     }
     const auto sources = [&](const Job::Stream& preview) {
       for (const auto& [index, share] : shares_) share.parts->preview(layouts_.of(index), preview);
     };
     std::map<int, PatchesByFile> outgoing;
-    layouts_.with_streams(sources, [&](const Job::Stream& stream) {
+    const auto fill_shares = [&](const Job::Stream& stream) {
       for (auto& [index, share] : shares_) {
         for (auto& [offset, bytes] : share.parts->fill(layouts_.of(index), stream, memory() / 2)) {
           const int owner = owners_ ? owners_->owner(index, offset) : group_.rank();
           outgoing[owner][index][offset] = std::move(bytes);
         }
+        resumer_.bytes_kept += share.parts->bytes_kept();
       }
-    });
+    };
+    resumer_.with_streams(layouts_, sources, fill_shares,
+                          std::bind_front(&RankUploads::note_arrived_parts, this));
     return outgoing;
   }
 
@@ -164,8 +269,12 @@ class RankUploads {
   }
 
   RankLayouts& layouts_;
+  Resumer& resumer_;
   Communicator& group_ = layouts_.job.group();
   Uploads& uploads_;
+  KeptUploads kept_;
+  /// Those that fall to this rank.
+  SentParts kept_parts_;
   /// None if each file's owner has all its parts.
   std::optional<PartOwners> owners_;
   BegunFiles files_;
@@ -175,10 +284,13 @@ class RankUploads {
 
 }  // namespace
 
-FinishedUploads upload_files(RankLayouts& layouts, Uploads& uploads,
+FinishedUploads upload_files(RankLayouts& layouts, Resumer& resumer, Uploads& uploads,
                              const std::vector<std::int64_t>& sizes,
                              std::atomic<std::int64_t>& uploaded) {
-  return RankUploads(layouts, uploads, sizes, uploaded).run();
+  RankUploads own(layouts, resumer, uploads, uploaded);
+  const std::int64_t kept = own.deal_out(sizes);
+  if (layouts.job.group().rank() == 0) uploaded += kept;
+  return own.run();
 }
 
 }  // namespace shardwright

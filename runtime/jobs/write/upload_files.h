@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "runtime/jobs/write/rank_layouts.h"
+#include "runtime/jobs/write/resumer.h"
 
 namespace shardwright {
 
@@ -16,7 +16,9 @@ using FinishedUploads = std::map<std::string, Upload>;
 /// runs, or else each owner keeps its own. Last, the ranks pass each other the checksums that lie
 /// in others' parts. Rank 0 gets the uploads that are still open, and any that may have a twin,
 /// without their receipts if they are complete.
-FinishedUploads upload_files(RankLayouts& layouts, Uploads& uploads,
+///
+/// A resumed write goes on with the earlier uploads, and deals out the parts that they lack.
+FinishedUploads upload_files(RankLayouts& layouts, Resumer& resumer, Uploads& uploads,
                              const std::vector<std::int64_t>& sizes,
                              std::atomic<std::int64_t>& uploaded);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <typeinfo>
 
 #include "formats/common/publish/publication.h"
 #include "formats/registry/registry.h"
@@ -14,6 +15,8 @@
 namespace shardwright {
 namespace {
 
+constexpr std::string_view kPreparing = "preparing the destination";
+
 // Collective. Whether what the ranks write to one file in this directory is known to add up.
 bool can_share_files(Communicator& group, Store& files, const std::string& directory) {
   if (group.size() == 1) return true;
@@ -24,6 +27,22 @@ bool can_share_files(Communicator& group, Store& files, const std::string& direc
   return group.reduce(
       "examining the destination", [&] { return files.mount_of(directory); }, merge,
       [](const Mount& all) { return all.is_coherent || !all.id.empty(); });
+}
+
+// Within a catch block: whether the same write could succeed another time, as after a signal, a
+// lost rank or a failure of storage.
+bool may_failure_pass() try { throw; } catch (const Error& error) {
+  return typeid(error) == typeid(Error) || typeid(error) == typeid(IoError);
+} catch (...) {
+  return false;
+}
+
+// Within a catch block: throws the same, with a sentence more if it is a failure of storage.
+[[noreturn]] void rethrow_with(const std::string& sentence) try {
+  throw;
+} catch (const IoError& error) {
+  if (sentence.empty()) throw;
+  fail<IoError>("{}. {}", error.what(), sentence);
 }
 
 }  // namespace
@@ -52,21 +71,40 @@ SaveReport WriteJob::run() {
   try {
     write(group);
   } catch (...) {
-    if (group.rank() == 0) {
-      files_.abort_all();
-      if (writer_) writer_->abandon(files_);
-    } else if (DeferredSignals::has_arrived()) {
+    layouts_.reset();
+    if (group.rank() == 0) rethrow_with(tidy_up(may_failure_pass()));
+    if (DeferredSignals::has_arrived()) {
       // A launcher kills all ranks as soon as one has gone, and rank 0 is still tidying up.
       std::this_thread::sleep_for(std::chrono::milliseconds(500));
     }
     throw;
   }
+  layouts_.reset();
   return report_;
 }
 
+// On rank 0, after a failure. Returns what to say of the files that stay.
+std::string WriteJob::tidy_up(bool may_pass) {
+  files_.abort_all();
+  // A mistake in the options, such as a missing --overwrite, must not cost an earlier write's work.
+  bool stays = resumer_.has_progress() && (may_pass || resumer_.is_undecided());
+  try {
+    if (!stays) resumer_.forget();
+  } catch (const Error&) {
+    stays = resumer_.has_progress();
+  }
+  if (stays) {
+    writer_.reset();
+    return resumer_.leave();
+  }
+  if (writer_) writer_->abandon(files_);
+  return "";
+}
+
 // The ranks compare the path as it was given, since their working directories may be spelt
-// differently. This also draws the id of the write.
-void WriteJob::resolve_paths(Communicator& group) {
+// differently. This also draws the id of the write, and returns rank 0's wish for a conversion's
+// legs.
+std::int64_t WriteJob::resolve_paths(Communicator& group) {
   const auto resolve = [&] {
     const Format& format = format_to_write(options_.format, request_.path);
     report_.format = format.name;
@@ -84,22 +122,28 @@ void WriteJob::resolve_paths(Communicator& group) {
     fail<UsageError>("all ranks write one checkpoint, but rank 0 names {} and rank {} names {}",
                      own, rank, other);
   };
-  request_.id = group.agree("starting to write", resolve, refuse, random_id);
+  const auto [id, step] = group.agree("starting to write", resolve, refuse, [&] {
+    return std::pair(random_id(), request_.source.empty() ? 0 : Resumer::wished_step());
+  });
+  request_.id = id;
+  return step;
+}
+
+void WriteJob::make_own_writer() {
+  if (writer_) return;
+  const std::vector<NamedEntry> tensors = stored_tensors(request_.catalog.root);
+  for (const NamedEntry& tensor : tensors) job_.engine().set_name(*tensor.entry, tensor.name);
+  report_.tensors = std::ssize(tensors);
+  // Each rank loads what the destination needs here, where a failure is all ranks'.
+  files_.uploads(request_.path);
+  writer_ = make_writer_ ? make_writer_(request_) : make_writer(report_.format, request_);
 }
 
 // Only rank 0 looks at the destination before it is made, since a network file system may remember
 // for a while that a name is missing.
 void WriteJob::prepare(Communicator& group) {
-  const auto make_own_writer = [&] {
-    for (const NamedEntry& tensor : stored_tensors(request_.catalog.root)) {
-      job_.engine().set_name(*tensor.entry, tensor.name);
-      ++report_.tensors;
-    }
-    // Each rank loads what the destination needs here, where a failure is all ranks'.
-    files_.uploads(request_.path);
-    writer_ = make_writer_ ? make_writer_(request_) : make_writer(report_.format, request_);
-  };
-  const Preparation preparation = group.together("preparing the destination", make_own_writer, [&] {
+  const auto make = [&] { make_own_writer(); };
+  const Preparation preparation = group.together(kPreparing, make, [&] {
     writer_->preparation.abilities = files_.abilities(request_.path);
     // Only this rank may look at the destination, so format_to_write() cannot decide this.
     if (options_.format.empty() && !make_writer_) refuse_misleading_name(files_, request_.path);
@@ -107,6 +151,26 @@ void WriteJob::prepare(Communicator& group) {
     return writer_->preparation;
   });
   writer_->preparation = preparation;
+  layouts_.emplace(job_, request_, *writer_, holders_);
+}
+
+// What the files are made from shows only once the destination is prepared, and that has to be done
+// under the id of the earlier write.
+void WriteJob::prepare_to_resume(Communicator& group, std::int64_t step) {
+  group.together(kPreparing, [&] { make_own_writer(); });
+  if (resumer_.take_over(writer_->directory(), report_.format)) writer_.reset();
+  prepare(group);
+  if (resumer_.begin(*layouts_, step)) return;
+  request_.id = group.on_root(kPreparing, [&] {
+    resumer_.forget();
+    writer_->abandon(files_);
+    request_.resumed.reset();
+    return random_id();
+  });
+  layouts_.reset();
+  writer_.reset();
+  prepare(group);
+  resumer_.begin(*layouts_, step);
 }
 
 // Returns the size of each file's payload, or in a bucket of each file, if the ranks need that.
@@ -159,26 +223,30 @@ void WriteJob::take_uploads(FinishedUploads uploads) {
 // is the last act of the last round: rank 0 makes it only once every rank has reported its bytes
 // written, and every checksum of the source has been found right.
 void WriteJob::write(Communicator& group) {
-  resolve_paths(group);
-  prepare(group);
+  const std::int64_t step = resolve_paths(group);
+  Resumer::is_worthwhile(request_, step) ? prepare_to_resume(group, step) : prepare(group);
   const Abilities::Writes writes = writer_->preparation.abilities.writes;
   const bool shares_files =
       writes == Abilities::Writes::anywhere && can_share_files(group, files_, writer_->directory());
-  RankLayouts layouts(job_, request_, *writer_, holders_);
-  RankWriter own(layouts, files_);
+  RankLayouts& layouts = *layouts_;
+  RankWriter own(layouts, resumer_, files_);
   if (!shares_files) layouts.gather_through_exchange();
   const std::vector<std::int64_t> sizes = lay_out_files(layouts, own, shares_files);
 
   const bool is_uploaded = writes == Abilities::Writes::in_parts;
+  const std::int64_t kept =
+      resumer_.stretches().empty() ? 0 : own.keep_whole_stretches(shares_files);
   std::atomic<std::int64_t> uploaded = 0;
-  const ProgressBoard::Meter meter(group.progress(), "writing", report_.bytes_written, [&] {
+  const ProgressBoard::Meter meter(group.progress(), "writing", report_.bytes_written - kept, [&] {
     return is_uploaded ? uploaded.load() : job_.engine().bytes_streamed();
   });
   FinishedUploads uploads;
-  if (is_uploaded) uploads = upload_files(layouts, *files_.uploads(request_.path), sizes, uploaded);
+  if (is_uploaded)
+    uploads = upload_files(layouts, resumer_, *files_.uploads(request_.path), sizes, uploaded);
   struct Accounts {
     WriteAccount written;
     ReadAccount read;
+    std::int64_t bytes_kept = 0;
   };
   const auto fill = [&] {
     WriteAccount written;
@@ -187,22 +255,26 @@ void WriteJob::write(Communicator& group) {
     } else if (!is_uploaded) {
       own.write_own_files();
     }
-    return Accounts{std::move(written), job_.finish_reading(/*shares_all_sums=*/true)};
+    return Accounts{std::move(written), resumer_.finish_reading(), resumer_.bytes_kept};
   };
   const auto merge = [](Accounts& all, Accounts& later) {
     WriteAccount::merge(all.written, later.written);
+    all.bytes_kept += later.bytes_kept;
   };
   const auto commit = [&](Accounts&& all) {
     all.read.count_unverified();
+    resumer_.forget();
     own.complete_sums(all.written);
     if (!shares_files && !is_uploaded) own.require_whole(descriptions_);
     take_uploads(std::move(uploads));
     std::vector<std::string> receipts;
     for (FileDescription& file : descriptions_) receipts.push_back(std::move(file.receipt));
     writer_->commit(files_, receipts);
-    return std::pair(all.read.total, writer_->warnings());
+    return std::tuple(all.read.total, all.bytes_kept, writer_->warnings());
   };
-  const auto [total, warnings] = join_accounts(job_, group, "writing", fill, merge, commit);
+  const auto [total, bytes_kept, warnings] =
+      join_accounts(job_, group, "writing", fill, merge, commit);
+  report_.bytes_resumed = bytes_kept;
   report_.bytes_read = total.bytes_read;
   report_.bytes_unverified = total.bytes_unverified;
   report_.warnings.insert(report_.warnings.end(), warnings.begin(), warnings.end());

@@ -14,8 +14,9 @@ namespace shardwright {
 
 using MakeWriter = std::function<std::unique_ptr<Writer>(const WriteRequest&)>;
 
-/// Writes and commits a checkpoint, or leaves the destination as it was. It sets the request's id
-/// and options; every rank passes an otherwise equal one. What it refers to must outlive it.
+/// Writes and commits a checkpoint, or leaves the destination as it was, apart from the hidden
+/// files from which a large conversion can go on (resumer.h). It sets the request's id and
+/// options; every rank passes an otherwise equal one. What it refers to must outlive it.
 class WriteJob {
  public:
   /// Without `make_writer`, the options' format decides. `head` is what the report starts from.
@@ -27,8 +28,11 @@ class WriteJob {
   SaveReport run();
 
  private:
-  void resolve_paths(Communicator& group);
+  std::int64_t resolve_paths(Communicator& group);
+  void make_own_writer();
   void prepare(Communicator& group);
+  void prepare_to_resume(Communicator& group, std::int64_t step);
+  std::string tidy_up(bool may_pass);
   std::vector<std::int64_t> lay_out_files(RankLayouts& layouts, RankWriter& own, bool creates_them);
   void take_uploads(FinishedUploads uploads);
   void write(Communicator& group);
@@ -44,7 +48,9 @@ class WriteJob {
   MakeWriter make_writer_;
   SaveReport report_;
   std::string working_directory_ = working_directory();
+  Resumer resumer_{job_, files_, request_};
   std::unique_ptr<Writer> writer_;
+  std::optional<RankLayouts> layouts_;
   /// On rank 0, by file.
   std::vector<FileDescription> descriptions_;
 };

@@ -149,6 +149,43 @@ TEST(FileParts, OfAnySizeAndOwnersMakeTheFile) {
   }
 }
 
+// Deals the parts out to owners at random. Returns the sums that they note.
+FileParts::Sums fill_resuming(RandomFile& file, std::int64_t part_size, const FileParts::Sums& kept,
+                              PartSink& sink) {
+  const std::int64_t count = (file.layout.size + part_size - 1) / part_size;
+  std::vector<std::unique_ptr<FileParts>> owners;
+  Patches patches;
+  FileParts::Sums noted;
+  for (std::int64_t first = 0, end = 0; first < count; first = end) {
+    end = first + file.up_to(count - first);
+    FileParts& owner =
+        *owners.emplace_back(std::make_unique<FileParts>(part_size, first, end, sink));
+    owner.resume({kept.lower_bound(first), kept.lower_bound(end)});
+    merge_patches(patches, owner.fill(file.layout, stream_alone, 1 << 20));
+    noted.merge(owner.take_sums());
+  }
+  for (const auto& owner : owners) owner->complete(patches);
+  return noted;
+}
+
+TEST(FileParts, GoOnFromAnyThatWereKept) {
+  std::size_t all_kept = 0;
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    RandomFile file(seed);
+    const std::int64_t part_size = file.up_to(700);
+    GatheredParts sink;
+    FileParts::Sums kept = fill_resuming(file, part_size, {}, sink);
+    std::erase_if(kept, [&](const auto&) { return file.up_to(3) == 1; });
+    std::erase_if(sink.parts, [&](const auto& part) { return !kept.contains(part.first); });
+    all_kept += kept.size();
+    fill_resuming(file, part_size, kept, sink);
+    std::string found;
+    for (const auto& [number, bytes] : sink.parts) found += bytes;
+    ASSERT_EQ(found, file.expected) << "seed " << seed;
+  }
+  EXPECT_GT(all_kept, 1000U);
+}
+
 TEST(FileParts, WriteAFileInOrderThoughItsSumsComeFirst) {
   for (unsigned seed = 0; seed < 100; ++seed) {
     const RandomFile file(seed);

@@ -1,0 +1,17 @@
+#include "runtime/jobs/write/legs.h"
+
+#include <algorithm>
+
+namespace shardwright {
+
+// A kill should lose little of the work so far. But a meeting waits for the slowest request of any
+// rank, and that should take little of the time.
+double Legs::choose_next() const {
+  constexpr double kUsualSeconds = 30;
+  constexpr double kLongestSeconds = 300;
+  const double meeting = since(start_) - seconds_;
+  return std::max(std::clamp(since(first_start_) / 8, kFirstSeconds, kUsualSeconds),
+                  std::min(meeting * 25, kLongestSeconds));
+}
+
+}  // namespace shardwright
