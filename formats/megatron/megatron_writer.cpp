@@ -22,6 +22,7 @@ WriteRequest request_inside(const WriteRequest& request, std::string_view name) 
           .id = request.id,
           .overwrite = request.overwrite,
           .sync = request.sync,
+          .resumed = request.resumed,
           .source = request.source};
 }
 
