@@ -45,7 +45,7 @@ rules:
   - include: megatron-vocabulary
   - rename: {from: embedding.word_embeddings.weight, to: model.embed_tokens.weight}
   - {rename: {from: output_layer.weight, to: lm_head.weight}, optional: true}
-  - {expect: {none: ["embedding.*", "output_layer.*"]}, only: forward}
+  - {expect: {none: ["embedding.*", "output_layer.*", "*.linear_fc*", "*.gate_weight"]}, only: forward}
   # The hub's files have the embedding and the head again in each layer that predicts more tokens.
   - tie: {from: model.embed_tokens.weight, for_each: "*.enorm.weight", to: "*.embed_tokens.weight"}
     optional: true

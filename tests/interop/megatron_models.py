@@ -1,6 +1,7 @@
 """Tiny models of each family: as Transformers publishes them, and as Megatron's arguments."""
 
 import json
+import math
 
 import torch
 import transformers
@@ -133,6 +134,38 @@ FAMILIES = {
     ),
 }
 
+# Less usual models: the family, and what differs in its settings and arguments.
+VARIANTS = [
+    (
+        "qwen3-moe",
+        {"norm_topk_prob": False, "mlp_only_layers": [1]},
+        {"moe_router_pre_softmax": True, "moe_layer_freq": [1, 0]},
+    ),
+    (
+        "deepseek-v3",
+        {"q_lora_rank": None, "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1},
+        {
+            "q_lora_rank": None,
+            "moe_layer_freq": 1,
+            "moe_router_num_groups": None,
+            "moe_router_group_topk": None,
+        },
+    ),
+    ("deepseek-v3", {"rope_scaling": None}, {"rope_type": "rope", "rotary_scaling_factor": 1.0}),
+    (
+        "deepseek-v3",
+        {
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 16.0,
+                "original_max_position_embeddings": 4096,
+                "attention_factor": 1 + 0.05 * math.log(16),
+            }
+        },
+        {"mscale": 0.5, "mscale_all_dim": 0.0},
+    ),
+]
+
 
 def random_model(model_type, settings):
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
@@ -176,9 +209,10 @@ def add_prediction_layer(model, settings, folder):
     return extra.model(inputs_embeds=joined).last_hidden_state
 
 
-def publish(family, folder):
+def publish(family, folder, other_settings=(), other_arguments=()):
     """Writes the model to `hub`, with what megatron_families.py needs beside it."""
     model_type, settings, arguments = FAMILIES[family]
+    settings, arguments = settings | dict(other_settings), arguments | dict(other_arguments)
     torch.manual_seed(0)
     model = random_model(model_type, SIZES | settings)
     model.save_pretrained(folder / "hub")

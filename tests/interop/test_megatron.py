@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from harness import assert_bit_equal, assert_same_tensors, refusal, run_on_gloo, shardwright
-from megatron_models import FAMILIES, publish
+from megatron_models import FAMILIES, VARIANTS, publish
 
+SCRIPT = Path(__file__).with_name("megatron_families.py")
 WITH_EXPERTS = ["qwen3-moe", "deepseek-v3"]
 WITH_MOMENTS = [(family, "tensor/reshardable") for family in FAMILIES] + [
     (family, f"expert/{kind}")
@@ -43,8 +45,7 @@ def models(tmp_path_factory):
         how = {"ranks": 2} if family in WITH_EXPERTS else {}
         folders = top / family / "hub", top / family / "written"
         shardwright("convert", *folders, *to_megatron(family), **how)
-    script = Path(__file__).with_name("megatron_families.py")
-    run_on_gloo(script, *(top / family for family in FAMILIES), ranks=2, forked=True)
+    run_on_gloo(SCRIPT, *(top / family for family in FAMILIES), ranks=2, forked=True)
     return top
 
 
@@ -73,6 +74,21 @@ def test_what_megatron_saves_becomes_the_same_model(models, family, saved, tmp_p
     shardwright("convert", models / family / saved, tmp_path, *to_hub(family))
     assert_same_tensors(load_file(tmp_path / "model.safetensors"), original(models, family))
     assert_runs_alike(tmp_path, models / family / "expected.pt")
+
+
+@pytest.mark.skipif(
+    not os.environ.get("SHARDWRIGHT_SWEEP"), reason="on demand: .ci/full frameworks"
+)
+@pytest.mark.parametrize(("family", "settings", "arguments"), VARIANTS)
+def test_less_usual_models(tmp_path, family, settings, arguments):
+    publish(family, tmp_path, settings, arguments)
+    shardwright("convert", tmp_path / "hub", tmp_path / "written", *to_megatron(family))
+    run_on_gloo(SCRIPT, tmp_path, ranks=2, forked=True)
+    shardwright("convert", tmp_path / "expert/reshardable", tmp_path / "back", *to_hub(family))
+    assert_same_tensors(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("back", "hub"))
+    )
+    assert_runs_alike(tmp_path / "back", tmp_path / "expected.pt")
 
 
 @pytest.mark.parametrize(("family", "saved"), WITH_MOMENTS)
