@@ -39,8 +39,10 @@ PlannedConversion plan_conversion(const Arguments& arguments, const Policy& poli
   ConversionJob conversion({}, {arguments.source}, "(the destination)", options);
   SaveReport head;
   WriteRequest request = conversion.rehearse(arguments.source, head);
-  PlannedConversion planned{
-      .warnings = std::move(head.warnings), .format = arguments.format, .ranks = ranks};
+  PlannedConversion planned;
+  planned.warnings = std::move(head.warnings);
+  planned.format = arguments.format;
+  planned.ranks = ranks;
 
   Engine& engine = conversion.job().engine();
   for (const NamedEntry& tensor : stored_tensors(request.catalog.root))
