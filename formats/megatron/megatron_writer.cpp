@@ -18,12 +18,14 @@ constexpr const char* kRelease = "release";
 
 // The request's options without its state, for something inside its directory.
 WriteRequest request_inside(const WriteRequest& request, std::string_view name) {
-  return {.path = path_inside(request.path, name, request.path),
-          .id = request.id,
-          .overwrite = request.overwrite,
-          .sync = request.sync,
-          .resumed = request.resumed,
-          .source = request.source};
+  WriteRequest inside;
+  inside.path = path_inside(request.path, name, request.path);
+  inside.id = request.id;
+  inside.overwrite = request.overwrite;
+  inside.sync = request.sync;
+  inside.source = request.source;
+  if (name == kRelease) inside.resumed = request.resumed;  // The tracker is always made anew.
+  return inside;
 }
 
 bool names_release(const File& tracker) {
