@@ -37,7 +37,7 @@ std::int64_t Resumer::wished_step() {
 bool Resumer::is_worthwhile(const WriteRequest& request, std::int64_t step) {
   if (request.source.empty()) return false;
   std::int64_t lacking = step > 0 ? step : kLeastPayload;
-  for (const auto& [entry, sharding] : request.shardings) {
+  for (const auto& [name, entry] : stored_tensors(request.catalog.root)) {
     lacking -= numel(entry->shape) * size_of(entry->dtype);
     if (lacking <= 0) return true;
   }
