@@ -28,7 +28,7 @@ void Job::compute_in_lockstep(const std::vector<Piece>& pieces) {
   group_.together("computing", [&] {
     for (const Piece& piece : pieces) {
       cut_computed(piece, capacity, [&](const Piece& part) {
-        Tile::cut(part, std::min(engine_->read_size(), capacity), add_tile);
+        Tile::cut(part, std::min(engine_->read_size(), capacity), nullptr, add_tile);
       });
     }
     finish_tiles();

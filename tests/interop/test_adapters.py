@@ -205,6 +205,19 @@ def test_convolutions_and_a_pickled_adapter(tmp_path):
     assert_one_rounding_apart(model.state_dict(), adapted.merge_and_unload().state_dict())
 
 
+def test_a_large_rank_is_not_read_again_for_each_row(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3000, 500, bias=False))
+    save_file(model.state_dict(), tmp_path / "base")
+    adapted = train(model, tmp_path / "lora", target_modules=["0"], r=200)
+    cost = sw.load(model, tmp_path / "base", adapter=tmp_path / "lora", threads=2).total
+    assert cost.bytes_read == cost.bytes_needed
+    assert_one_rounding_apart(model.state_dict(), adapted.merge_and_unload().state_dict())
+    assert merge(tmp_path)["bytes_read"] < 1.1 * cost.bytes_needed
+    # The adapter no longer fits, so the tiles get fewer columns.
+    merge(tmp_path, "--overwrite", "--memory", "4MiB")
+    assert_same_tensors(load_file(tmp_path / "out/model.safetensors"), model.state_dict())
+
+
 def test_a_quantised_base_is_dequantised_first(tmp_path):
     values = write_blocks(tmp_path / "base", {"0.weight": (1300, 1100)})
     model = torch.nn.Sequential(torch.nn.Linear(1100, 1300, bias=False))

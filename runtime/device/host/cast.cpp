@@ -46,6 +46,22 @@ SHARDWRIGHT_AVX2 inline __m256i round_to_bfloat16(__m256i floats) {
   return _mm256_srli_epi32(_mm256_add_epi32(floats, half), 16);
 }
 
+// With its bits moved into those of a float16, such a value is 256 times too small.
+SHARDWRIGHT_AVX2 inline void widen_sixteen_e4m3(const std::byte* source, float* target) {
+  const __m256i codes =
+      _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+  const __m256i moved = _mm256_slli_epi16(codes, 7);
+  const __m256i size = _mm256_set1_epi16(0x3f80);
+  const __m256i is_nan = _mm256_cmpeq_epi16(_mm256_and_si256(moved, size), size);
+  // The sign has been doubled. A NaN's bits become those of the usual quiet one.
+  const __m256i halves = _mm256_xor_si256(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), moved),
+                                          _mm256_and_si256(is_nan, _mm256_set1_epi16(0x4180)));
+  const __m256 factor = _mm256_set1_ps(256);
+  _mm256_storeu_ps(target, _mm256_mul_ps(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), factor));
+  _mm256_storeu_ps(target + 8,
+                   _mm256_mul_ps(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), factor));
+}
+
 // The commonest cast of all, for a multiple of 16 floats. It returns false if one is a NaN or above
 // the largest bfloat16, and the results are then of no use. Leaving those to the general loop lets
 // one running maximum stand for both tests.
@@ -78,6 +94,10 @@ SHARDWRIGHT_AVX2 bool avx2_loop(const std::byte* source, std::byte* target, std:
       target += most * sizeof(To);
       count -= most;
     }
+  }
+  if constexpr (std::is_same_v<From, Float8E4M3Fn>) {
+    for (; count >= 16; count -= 16, source += 16, target += 16 * sizeof(To))
+      widen_sixteen_e4m3(source, reinterpret_cast<float*>(target));
   }
   if constexpr (std::is_same_v<From, Float16> || std::is_same_v<To, Float16>) {
     __m256 largest = _mm256_setzero_ps();

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "runtime/device/host/cast.h"
 #include "runtime/device/host/cpu.h"
@@ -108,7 +109,8 @@ std::int64_t first_scale_of(std::int64_t row, const Box& box, const Shape& block
 }
 
 // Adds a patch of the product to `values`. Its sums stay in registers, and each runs over the rank
-// in order, whatever the patch's size.
+// in order, whatever the patch's size. The inner loops would not be vectorised if they were
+// unrolled fully first.
 template <int Rows, int Columns>
 [[gnu::always_inline]] inline void add_patch(const float* left, const float* right,
                                              std::int64_t rank, std::int64_t pitch, float scale,
@@ -117,15 +119,16 @@ template <int Rows, int Columns>
   for (std::int64_t k = 0; k < rank; ++k) {
 #pragma GCC unroll 4
     for (int i = 0; i < Rows; ++i) {
-      // Unrolled first, this loop would not be vectorised.
 #pragma GCC unroll 2
       for (int j = 0; j < Columns; ++j)
         sums[i][j] = std::fma(left[i * rank + k], right[k * pitch + column + j], sums[i][j]);
     }
   }
+#pragma GCC unroll 4
   for (int i = 0; i < Rows; ++i) {
-    for (int j = 0; j < Columns; ++j)
-      values[i][column + j] = std::fma(sums[i][j], scale, values[i][column + j]);
+    float* row = values[i].data() + column;
+#pragma GCC unroll 2
+    for (int j = 0; j < Columns; ++j) row[j] = std::fma(sums[i][j], scale, row[j]);
   }
 }
 
@@ -135,6 +138,7 @@ template <int Rows>
   constexpr int kColumns = 16;
   const std::int64_t width = call.box.shape[1];
   const std::int64_t rank = call.computation->inputs[0]->shape[0];
+  const std::int64_t pitch = std::max(call.right_pitch, width);
   const DType base = call.computation->inputs[2]->dtype;
   const float* left = reinterpret_cast<const float*>(call.inputs[1]) + row * rank;
   std::array<Run<float>, Rows> values;
@@ -146,9 +150,9 @@ template <int Rows>
       widen_run(base, call.inputs[2] + first_of(i) * size_of(base), values[i].data(), count);
     std::int64_t column = 0;
     for (; column + kColumns <= count; column += kColumns)
-      add_patch<Rows, kColumns>(left, right, rank, width, scale, values.data(), column);
+      add_patch<Rows, kColumns>(left, right, rank, pitch, scale, values.data(), column);
     for (; column < count; ++column)
-      add_patch<Rows, 1>(left, right, rank, width, scale, values.data(), column);
+      add_patch<Rows, 1>(left, right, rank, pitch, scale, values.data(), column);
     for (int i = 0; i < Rows; ++i) narrow_run(values[i].data(), call, first_of(i), count);
   }
 }
@@ -160,49 +164,82 @@ template <int Rows>
   for (; row < call.box.shape[0]; ++row) update_rows<1>(call, how.scale, row);
 }
 
-// narrow_to_float() without its branches.
+// Cuts a double to 13 bits, of which the last is set if anything was cut. That is two more than a
+// 16-bit float has, so rounding the result to one is the same as rounding the double. It must be
+// within float's range.
 [[gnu::always_inline]] inline float round_to_odd(double value) {
-  const auto nearest = static_cast<float>(value);
-  const double size = std::abs(value);
-  const double rounded = std::abs(static_cast<double>(nearest));
-  const std::uint32_t has_grown = rounded > size ? 1 : 0;
-  const std::uint32_t has_shrunk = rounded < size ? 1 : 0;
-  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(nearest) - has_grown) | has_grown |
-                              has_shrunk);
+  constexpr std::uint64_t kCut = (std::uint64_t{1} << 40) - 1;
+  const auto bits = std::bit_cast<std::uint64_t>(value);
+  return static_cast<float>(std::bit_cast<double>((bits | ((bits & kCut) + kCut)) & ~kCut));
 }
 
-// Each input is widened to `Term`, which holds it exactly.
+// Adds a run of each of several inputs, in their order. Storing the sums is what takes the time, so
+// more inputs at once are quicker.
+template <class Term, std::size_t Inputs, class Sum>
+[[gnu::always_inline]] inline void add_terms(const std::array<const std::byte*, Inputs>& terms,
+                                             const double* weights, bool are_first,
+                                             Sum* __restrict sums, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    // Adding anything to a negative zero leaves it as it is, and that goes for either zero.
+    Sum sum = are_first ? -Sum{0} : sums[i];
+    for (std::size_t k = 0; k < Inputs; ++k) {
+      Term term;
+      std::memcpy(&term, terms[k] + i * sizeof(Term), sizeof(Term));
+      const Sum wide = convert<Widened<Term>>(term);
+      // No processor has an instruction that fuses long doubles.
+      if constexpr (std::is_same_v<Sum, long double>) sum += weights[k] * wide;
+      if constexpr (std::is_same_v<Sum, double>) sum = std::fma(weights[k], wide, sum);
+    }
+    sums[i] = sum;
+  }
+}
+
+// `Term` holds the values of every input.
 template <class Term, class Sum>
 [[gnu::always_inline]] inline void add_up(const KernelCall& call, const WeightedSum& how) {
   const std::int64_t total = numel(call.box.shape) * (is_complex(call.dtype) ? 2 : 1);
-  const bool is_small = size_of(component_of(call.dtype)) < size_of(DType::float32);
+  // A mean with no negative weight lies between its terms, and so within float's range.
+  const bool goes_through_float =
+      std::is_same_v<Term, float> && size_of(component_of(call.dtype)) == 2 &&
+      std::ranges::min(how.weights) >= 0 &&
+      std::accumulate(how.weights.begin(), how.weights.end(), 0.0) <= how.divisor;
+  // Multiplying is quicker, and gives the same for a power of two.
+  int exponent = 0;
+  const bool multiplies = std::frexp(how.divisor, &exponent) == 0.5;
+  const Sum divisor = how.divisor;
+  const Sum inverse = 1 / divisor;
+  std::vector<DType> dtypes;
+  for (const EntryPtr& input : call.computation->inputs)
+    dtypes.push_back(component_of(input->dtype));
   Run<Term> terms;
   Run<Sum> sums;
   for (std::int64_t done = 0; done < total; done += kRun) {
     const std::int64_t count = std::min(kRun, total - done);
-    // Adding anything to a negative zero leaves it as it is, and that goes for either zero.
-    std::fill_n(sums.data(), count, -Sum{0});
-    for (std::size_t k = 0; k < how.weights.size(); ++k) {
-      const DType from = component_of(call.computation->inputs[k]->dtype);
-      widen_run(from, call.inputs[k] + done * size_of(from), terms.data(), count);
-      const Sum weight = how.weights[k];
-      for (std::int64_t i = 0; i < count; ++i) {
-        // No processor has an instruction that fuses long doubles.
-        if constexpr (std::is_same_v<Sum, long double>) sums[i] += weight * terms[i];
-        if constexpr (std::is_same_v<Sum, double>) sums[i] = std::fma(weight, terms[i], sums[i]);
+    const auto input = [&](std::size_t k) { return call.inputs[k] + done * size_of(dtypes[k]); };
+    for (std::size_t k = 0; k < dtypes.size();) {
+      const double* weights = &how.weights[k];
+      if (k + 1 < dtypes.size() && dtypes[k] == DType::bfloat16 && dtypes[k + 1] == dtypes[k]) {
+        add_terms<BFloat16, 2>({input(k), input(k + 1)}, weights, k == 0, sums.data(), count);
+        k += 2;
+      } else {
+        widen_run(dtypes[k], input(k), terms.data(), count);
+        add_terms<Term, 1>({reinterpret_cast<std::byte*>(terms.data())}, weights, k == 0,
+                           sums.data(), count);
+        ++k;
       }
     }
-    const Sum divisor = how.divisor;
-    if constexpr (std::is_same_v<Term, float>) {
-      if (is_small) {
-        for (std::int64_t i = 0; i < count; ++i) terms[i] = round_to_odd(sums[i] / divisor);
-        narrow_run(terms.data(), call, done, count);
-        continue;
-      }
+    const auto mean = [&](std::int64_t i) {
+      return static_cast<double>(multiplies ? sums[i] * inverse : sums[i] / divisor);
+    };
+    if (goes_through_float) {
+      Run<float> results;
+      for (std::int64_t i = 0; i < count; ++i) results[i] = round_to_odd(mean(i));
+      narrow_run(results.data(), call, done, count);
+    } else {
+      Run<double> results;
+      for (std::int64_t i = 0; i < count; ++i) results[i] = mean(i);
+      narrow_run(results.data(), call, done, count);
     }
-    Run<double> results;
-    for (std::int64_t i = 0; i < count; ++i) results[i] = static_cast<double>(sums[i] / divisor);
-    narrow_run(results.data(), call, done, count);
   }
 }
 

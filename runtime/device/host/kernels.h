@@ -15,6 +15,9 @@ struct KernelCall {
   std::byte* result = nullptr;
   DType dtype = DType::float32;
   CastLoss loss = CastLoss::rounding;
+  /// For a low-rank update whose right half is part of a wider matrix: the elements in a row of
+  /// that.
+  std::int64_t right_pitch = 0;
 };
 
 /// Gives the same bits on every processor. Throws a CastRefusal for a result that loses more in its

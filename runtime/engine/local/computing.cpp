@@ -3,26 +3,39 @@
 
 namespace shardwright {
 
-// The scratch and the reads that fill it share the room of one read.
+// The scratch and the reads that fill it share the room of one read. If there is an input for the
+// threads to share, each gives up a quarter of that room for it.
 void Engine::compute(const Piece& piece, PlanLimits limits, Worker& worker,
                      const Tile::Store& store) {
-  const std::int64_t room = limits.read_size / 2;
+  const Computation& computation = *piece.source.computed;
+  const bool shares = std::holds_alternative<LowRankUpdate>(computation.kernel);
+  const std::int64_t room = limits.read_size / 8 * (shares ? 3 : 4);
   limits.read_size = room;
   worker.runner.staging().shrink_to(room);
-  shared_.fresh_pages.fault_in(piece);
-  // It is trusted only within this call, since the scratch may be freed between calls.
-  std::optional<Tile> previous;
-  std::int64_t held = room;
-  Tile::cut(piece, room, [&](const Piece& cut, std::int64_t size) {
-    if (size > held) previous.reset();
-    held = std::max(held, size);
-    Tile tile(cut, worker.scratch.take(held).data(), previous ? &*previous : nullptr);
-    const Plan plan = plan_reads(std::move(tile.inputs), limits);
-    for (const Read& read : plan.reads)
-      worker.runner.run(read, *files_.get(read.file()), Caching::cached);
+  worker.scratch.shrink_to(room);
+  const auto read = [&](std::vector<Piece> pieces) {
+    const Plan plan = plan_reads(std::move(pieces), limits);
+    for (const Read& one : plan.reads)
+      worker.runner.run(one, *files_.get(one.file()), Caching::cached);
     for (const Piece& copy : plan.copies) worker.runner.mover().copy(copy, Caching::cached);
+  };
+  std::shared_ptr<const SharedInput> shared;
+  if (shares) {
+    const std::int64_t spare = options_.memory - 2 * read_size_ * std::ssize(workers_);
+    shared =
+        shared_inputs_.get(piece.source.computed, computation.input_boxes(computed_box(piece))[0],
+                           std::max(spare, options_.memory / 8), [&](const SharedInput& input) {
+                             std::vector<Piece> pieces;
+                             collect_pieces(*computation.inputs[0], piece.name, input.box,
+                                            destination_in(input.elements), pieces);
+                             read(std::move(pieces));
+                           });
+  }
+  shared_.fresh_pages.fault_in(piece);
+  Tile::cut(piece, room, shared.get(), [&](const Piece& cut, std::int64_t size) {
+    Tile tile(cut, worker.scratch.take(std::max(size, room)).data(), shared.get());
+    read(std::move(tile.inputs));
     tile.compute(store);
-    previous = std::move(tile);
   });
 }
 

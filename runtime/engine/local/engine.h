@@ -19,7 +19,7 @@
 #include "runtime/engine/local/frame_edges.h"
 #include "runtime/engine/local/open_files.h"
 #include "runtime/engine/local/read_runner.h"
-#include "runtime/engine/local/tile.h"
+#include "runtime/engine/local/shared_inputs.h"
 
 namespace shardwright {
 
@@ -161,6 +161,7 @@ class Engine {
   Ledger& ledger_ = shared_.ledger;
   Tally& tally_ = shared_.tally;
   std::vector<Worker> workers_;
+  SharedInputs shared_inputs_;
   // How many of the workers keep the cores busy: with a GPU, and now. The others are for slow
   // storage.
   std::size_t threads_with_gpu_ = 1;

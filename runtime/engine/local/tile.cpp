@@ -1,6 +1,7 @@
 #include "runtime/engine/local/tile.h"
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/device/host/cast.h"
 #include "shard/dtype_traits.h"
@@ -30,25 +31,45 @@ Conversion choose_dtype(const Piece& piece, KernelCall& call) {
   return rest;
 }
 
-}  // namespace
-
-void Tile::cut(const Piece& piece, std::int64_t room,
-               const std::function<void(const Piece&, std::int64_t)>& emit) {
-  // Nothing is written, so any address will do.
-  static std::byte nowhere;
-  const std::int64_t needed = Tile(piece, &nowhere).used_;
-  const std::int64_t count = numel(computed_box(piece).shape);
-  if (needed <= room || count == 1) return emit(piece, needed);
-  const std::int64_t cuts = (needed + room - 1) / room;
-  cut_computed(piece, (count + cuts - 1) / cuts, [&](const Piece& part) { cut(part, room, emit); });
+// The first is the larger. An axis that is left with one index is removed.
+std::array<Piece, 2> halves_along(const Piece& piece, std::size_t number) {
+  std::array halves{piece, piece};
+  const Axis axis = piece.axes[number];
+  const std::int64_t first = halves[0].axes[number].extent = (axis.extent + 1) / 2;
+  halves[1].axes[number].extent -= first;
+  halves[1].offset += first * axis.source_stride;
+  halves[1].target += first * axis.target_stride;
+  for (Piece& half : halves) std::erase_if(half.axes, [](const Axis& a) { return a.extent == 1; });
+  return halves;
 }
 
-Tile::Tile(const Piece& piece, std::byte* scratch, const Tile* previous)
-    : scratch_(scratch),
-      computation_(piece.source.computed),
-      first_input_(computation_->input_boxes(computed_box(piece))[0]) {
-  add(piece, previous != nullptr && previous->scratch_ == scratch &&
-                 previous->computation_ == computation_ && previous->first_input_ == first_input_);
+}  // namespace
+
+bool SharedInput::has(const Computation& of, const Box& wanted) const {
+  return &of == computation.get() && fits(relative_to(wanted, box), box.shape);
+}
+
+// Rows are best kept whole. But if the right half of a product has to be in the scratch, that gets
+// smaller only with fewer columns.
+void Tile::cut(const Piece& piece, std::int64_t room, const SharedInput* shared,
+               const std::function<void(const Piece&, std::int64_t)>& emit) {
+  const auto scratch_for = [shared](const Piece& part) {
+    static std::byte nowhere;  // Nothing is written, so any address will do.
+    return Tile(part, &nowhere, shared).used_;
+  };
+  const std::int64_t needed = scratch_for(piece);
+  if (needed <= room || piece.axes.empty()) return emit(piece, needed);
+  std::array<Piece, 2> halves = halves_along(piece, 0);
+  if (const std::int64_t by_rows = scratch_for(halves[0]); by_rows > room) {
+    std::array<Piece, 2> by_columns = halves_along(piece, piece.axes.size() - 1);
+    if (scratch_for(by_columns[0]) < by_rows - by_rows / 4) halves = std::move(by_columns);
+  }
+  for (const Piece& half : halves) cut(half, room, shared, emit);
+}
+
+Tile::Tile(const Piece& piece, std::byte* scratch, const SharedInput* shared)
+    : scratch_(scratch), computation_(piece.source.computed) {
+  add(piece, shared);
 }
 
 std::byte* Tile::take(std::int64_t size) {
@@ -57,7 +78,7 @@ std::byte* Tile::take(std::int64_t size) {
   return start;
 }
 
-void Tile::add(const Piece& piece, bool has_first_input) {
+void Tile::add(const Piece& piece, const SharedInput* shared) {
   const Computation& computation = *piece.source.computed;
   Step step{KernelCall{&computation, computed_box(piece)}, piece};
   KernelCall& call = step.call;
@@ -65,16 +86,20 @@ void Tile::add(const Piece& piece, bool has_first_input) {
   std::vector<Piece> wanted;
   for (std::size_t i = 0; i < boxes.size(); ++i) {
     const Entry& input = *computation.inputs[i];
+    if (i == 0 && shared != nullptr && shared->has(computation, boxes[0])) {
+      call.inputs.push_back(shared->elements.slice(relative_to(boxes[0], shared->box)).data());
+      call.right_pitch = shared->box.shape[1];
+      continue;
+    }
     std::byte* place = take(numel(boxes[i].shape) * size_of(input.dtype));
     call.inputs.push_back(place);
-    if (i == 0 && has_first_input) continue;
     collect_pieces(input, piece.name, boxes[i],
                    {place, row_major_strides(boxes[i].shape, size_of(input.dtype))}, wanted);
   }
   for (Piece& input : wanted) {
     if (input.source.computed) {
       cut_computed(input, numel(input.source.computed->shape),
-                   [&](const Piece& part) { add(part, false); });
+                   [&](const Piece& part) { add(part, nullptr); });
     } else {
       inputs.push_back(std::move(input));
     }

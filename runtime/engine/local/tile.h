@@ -8,6 +8,15 @@
 
 namespace shardwright {
 
+/// Some columns of the right half of a low-rank update, which all rows need, in memory.
+struct SharedInput {
+  bool has(const Computation& of, const Box& wanted) const;
+
+  std::shared_ptr<const Computation> computation;
+  Box box;
+  Tensor elements;
+};
+
 /// The work for one cut of a computed piece. Once `inputs` have been filled, by whatever means,
 /// compute() gives the values. An input that is computed itself is part of the same tile.
 ///
@@ -16,14 +25,13 @@ class Tile {
  public:
   using Store = std::function<void(const Piece&)>;
 
-  /// Calls `emit` with cuts of a computed piece whose tiles need at most `room` bytes of scratch,
-  /// unless a single element needs more.
-  static void cut(const Piece& piece, std::int64_t room,
+  /// Cuts a piece that cut_computed() gave further, and calls `emit` with cuts whose tiles need at
+  /// most `room` bytes of scratch, unless a single element needs more.
+  static void cut(const Piece& piece, std::int64_t room, const SharedInput* shared,
                   const std::function<void(const Piece&, std::int64_t scratch_size)>& emit);
 
-  /// `scratch` has the size that cut() gave. If `previous` has been computed in the same memory, an
-  /// input that it has left there is not read again.
-  Tile(const Piece& piece, std::byte* scratch, const Tile* previous = nullptr);
+  /// `scratch` has the size that cut() gave for the same `shared`, which may be null.
+  Tile(const Piece& piece, std::byte* scratch, const SharedInput* shared = nullptr);
 
   /// Runs the kernels. `store` must copy a piece of host memory to its target.
   void compute(const Store& store) const;
@@ -38,13 +46,12 @@ class Tile {
     Piece store;
   };
 
-  void add(const Piece& piece, bool has_first_input);
+  void add(const Piece& piece, const SharedInput* shared);
   std::byte* take(std::int64_t size);
 
   std::byte* scratch_;
   std::int64_t used_ = 0;
   std::shared_ptr<const Computation> computation_;
-  Box first_input_;
   /// Each after those whose results it reads.
   std::vector<Step> steps_;
 };

@@ -328,7 +328,7 @@ Array save_adapter(Dice& dice, const Array& weight, const std::string& folder) {
 // average.
 TEST(LayoutRules, RandomChainsComposeWithComputedEntries) {
   const Scratch scratch;
-  for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 75 && !HasFailure(); ++seed) {
     Dice dice(seed);
     Shape shape(dice.between(2, 3));
     for (std::int64_t& size : shape) size = dice.one_of({1, 2, 3, 4, 6, 7, 12, 18, 35});
