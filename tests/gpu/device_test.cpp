@@ -144,7 +144,8 @@ TEST(DeviceTensors, AChainOfCastsGivesTheHostsBits) {
 
 TEST(DeviceTensors, ComputedTensorsGetTheHostsBits) {
   const std::string path = shared_path();
-  save({{"w", noise({900, 1001}, DType::float8_e4m3fn, 1)}, {"w_scale", filled_with(0.3F, {}).slice({{0}, {900}})}},
+  save({{"w", noise({900, 1001}, DType::float8_e4m3fn, 1)},
+        {"w_scale", filled_with(0.3F, {}).slice({{0}, {900}})}},
        path, saving());
   const Policy policy = Policy::parse("rules: [dequantize: {match: w, to: bfloat16, scheme: fp8}]");
   bench::SlowFiles slow(std::chrono::microseconds(0));

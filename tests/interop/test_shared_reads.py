@@ -22,6 +22,7 @@ from harness import (
 )
 from hosts import NoNamespacesError, make_hosts
 from programs import program
+from quantized_files import write_blocks
 
 TENSORS = {f"model.{name}": tensor for name, tensor in write_dcp.make_tensors().items()}
 INDEXES = {"dcp": ".metadata", "native": "index.h5", "hf": "model.safetensors.index.json"}
@@ -158,6 +159,21 @@ def test_three_hosts_that_see_only_their_own_files(saved, hosts, format, index_o
     loaded = load_slices(path, by=by, read=read, like=saved / "like", **how)
     assert_slices(loaded, TENSORS, by)
     assert (total(loaded, "bytes_unverified") == 0) == (format != "hf")
+
+
+def test_the_inputs_of_a_computed_tensor_may_be_on_other_hosts(hosts, tmp_path):
+    values = write_blocks(tmp_path / "whole", {"a": (1500, 1100), "b": (300, 700)})
+    shardwright("convert", tmp_path / "whole", tmp_path / "native", "--shards", 3, "--no-sync")
+    path = deal(tmp_path / "native", hosts, index_on=[0])
+    rule = "dequantize: {match: '*', to: float32, scheme: fp8, block: [128, 128]}"
+    (policy := tmp_path / "policy.yaml").write_text(f"rules: [{rule}]")
+    save_file(values, like := tmp_path / "like.safetensors")
+    launch = hosts.launcher((1, 1, 1))
+    how = {"ranks": 3, "launch": launch, "policy": policy, "like": like, "memory": 1 << 20}
+    assert_slices(load_slices(path, by="columns", **how), values, "columns")
+    out = tmp_path / "out.safetensors"
+    launch(program("shardwright"), "convert", path, out, "--policy", policy, ranks=3)
+    shardwright("diff", out, like)
 
 
 @pytest.mark.parametrize("format", INDEXES)

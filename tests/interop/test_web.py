@@ -14,6 +14,7 @@ from safetensors.torch import save
 import bucket_servers
 import shardwright as sw
 from harness import assert_bit_equal, assert_slices, load_slices, refusal, shardwright
+from quantized_files import as_dtype, write_blocks
 from remote_user import (
     MODEL,
     WEIGHTS,
@@ -86,6 +87,16 @@ def behind_password(answer):
     return lambda visit: (
         answer(visit) if visit.headers.get("authorization") == BASIC else Reply(401)
     )
+
+
+@pytest.mark.parametrize("ranks", [None, 3])
+def test_weights_are_dequantised_from_a_server_that_sends_each_byte_once(serve, tmp_path, ranks):
+    values = as_dtype(write_blocks(tmp_path / "fp8", {"w": (4100, 3000)}), torch.bfloat16)
+    (like := tmp_path / "like.safetensors").write_bytes(save(values))
+    url = f"{serve(files_in(tmp_path / 'fp8')).url}/model.safetensors"
+    loaded = load_slices(url, ranks=ranks, by="columns", like=like)
+    assert_slices(loaded, values, "columns")
+    assert sum(rank.report["bytes_read"] for rank in loaded) < 1.05 * values["w"].numel()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
-// Random chains of layout rules and computed entries, through the planner and the engine, against index arithmetic on
-// whole tensors.
+// Random chains of layout rules and computed entries, through the planner and the engine, against
+// index arithmetic on whole tensors.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
@@ -212,8 +212,8 @@ Sharding random_sharding(Dice& dice, const Shape& shape, const Mesh& mesh) {
 }
 
 // Loads each rank's slices in turn.
-void expect_slices(Dice& dice, const std::string& path, const Policy& policy,
-                   const Arrays& arrays, const std::string& adapter = {}) {
+void expect_slices(Dice& dice, const std::string& path, const Policy& policy, const Arrays& arrays,
+                   const std::string& adapter = {}) {
   const Mesh mesh({dice.between(1, 2), dice.between(1, 3)});
   std::map<std::string, Sharding> shardings;
   for (const auto& [name, array] : arrays)
@@ -222,7 +222,8 @@ void expect_slices(Dice& dice, const std::string& path, const Policy& policy,
     Dict target;
     for (const auto& [name, array] : arrays)
       target[name] = ShardedTensor::zeros(array.shape, DType::int32, shardings.at(name), rank);
-    load(target, path, {.policy = policy, .memory = 1 << 20, .threads = dice.between(1, 3), .adapter = adapter});
+    load(target, path,
+         {.policy = policy, .memory = 1 << 20, .threads = dice.between(1, 3), .adapter = adapter});
     for (const auto& [name, array] : arrays) {
       const LocalShard& shard = target.at(name).as<ShardedTensor>().local_shards()[0];
       const Array expected(shard.box.shape, [&, &whole = array](Shape index) {
@@ -283,10 +284,10 @@ Tensor tensor_of(Array& array) {
 // Saves the numbers in the dtypes that `casts` gives them, in any format.
 void save_cast(Dice& dice, const Dict& state, const std::string& path, const std::string& casts) {
   save(state, path + ".int", {.format = "torch", .sync = false});
-  convert(path + ".int", path,
-          {SaveOptions{.format = dice.one_of({"hdf5", "dcp", "torch", "safetensors"}),
-                       .sync = false},
-           Policy::parse("rules: " + casts), dice.between(1, 3)});
+  convert(
+      path + ".int", path,
+      {SaveOptions{.format = dice.one_of({"hdf5", "dcp", "torch", "safetensors"}), .sync = false},
+       Policy::parse("rules: " + casts), dice.between(1, 3)});
 }
 
 // Saves "m.weight" with its scales, and returns its values.
@@ -302,7 +303,8 @@ Array save_quantized(Dice& dice, const Shape& shape, const Shape& block, const s
   Array scales = small_numbers(dice, block_of(shape, 1));
   save_cast(dice, {{"m.weight", tensor_of(codes)}, {"m.weight_scale_inv", tensor_of(scales)}}, path,
             "[cast: {match: m.weight, to: float8_e4m3fn}, cast: {match: '*_inv', to: float16}]");
-  return {shape, [&](const Shape& index) { return codes.at(index) * scales.at(block_of(index, 0)); }};
+  return {shape,
+          [&](const Shape& index) { return codes.at(index) * scales.at(block_of(index, 0)); }};
 }
 
 // Saves an adapter for the module "m", and returns its weight with that merged.
