@@ -11,6 +11,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -567,3 +568,13 @@ def test_a_file_that_is_read_only_to_compare_ties_is_no_obstacle(tmp_path, out):
     job = Conversion(given, out, "torch", *write_policy(tmp_path, tie))
     job.die(6.5)
     assert job.finish() >= 5
+
+
+@on_demand
+def test_legs_leave_no_byte_unverified(tmp_path, out):
+    # Each shard takes a pass over the record, and the legs cut each pass at other places.
+    np.savez(tmp_path / "source.npz", w=torch.randn(907, 601).numpy())
+    columns = write_policy(tmp_path, {"shard": [{"match": "w", "dim": 1}]})
+    job = Conversion(tmp_path / "source.npz", out, env={"SHARDWRIGHT_RESUME_STEP": "4096"})
+    job.options = [*columns, "--shards", 4, "--read", "shared", "--memory", "1MiB"]
+    assert job.run(ranks=2)["bytes_unverified"] == 0

@@ -29,9 +29,10 @@ std::vector<Segment> join_loose_ends(const Checksum& checksum, const std::vector
   return bridges;
 }
 
-// A resumed write may read bytes again, with other bounds than before. The old sums may then settle
-// a range and leave the new ones over, so the sums that are missing are chosen with all in view.
-Ledger::Ranges bridges_in(const Ledger::Ranges& all) {
+// A later leg or write may read bytes again, with other bounds than before. The old sums may then
+// settle a range and leave the new ones over, so the sums that are missing are chosen with all in
+// view.
+Ledger::Ranges bridges_in(const Ledger::Ranges& all, bool has_resumed) {
   Ledger ledger(all);
   ledger.settle();
   Ledger::Ranges missing;
@@ -39,7 +40,7 @@ Ledger::Ranges bridges_in(const Ledger::Ranges& all) {
     const auto& [checksum, name, segments] = all.at(place);
     // No sum is left of a range that the earlier write verified in a single read.
     const bool is_small = checksum.end - checksum.begin <= PlanLimits().read_size;
-    if (is_small || !missing_sums(checksum, segments).empty())
+    if ((is_small && has_resumed) || !missing_sums(checksum, segments).empty())
       missing[place] = {checksum, name, join_loose_ends(checksum, segments)};
   }
   return missing;
@@ -78,9 +79,10 @@ void CarriedSums::note(ProgressNotes& notes) {
   noted_unverified_ = read.total.bytes_unverified;
 }
 
-void CarriedSums::bridge() {
+void CarriedSums::bridge(bool has_resumed) {
   Ledger::Ranges found = job_.sum_missing(job_.group().reduce(
-      "writing", [&] { return held_; }, Ledger::merge, bridges_in));
+      "writing", [&] { return held_; }, Ledger::merge,
+      [&](const Ledger::Ranges& all) { return bridges_in(all, has_resumed); }));
   for (const auto& [place, range] : found) {
     for (const Segment& segment : range.segments) bytes_bridged_ += segment.end - segment.begin;
   }

@@ -15,9 +15,9 @@ class CarriedSums {
   void restore(const NotedProgress& noted, const FileVersions& sources);
   /// Notes what this rank has read since the last call. Throws if that was damaged, or has changed.
   void note(ProgressNotes& notes);
-  /// Collective, after the last note() of a resumed write. Reads what it takes to join the old sums
-  /// with the new ones.
-  void bridge();
+  /// Collective, after the last note(). Reads what it takes to join the sums of all legs and
+  /// writes.
+  void bridge(bool has_resumed);
   /// Adds all of that to this rank's account.
   void add_to(ReadAccount& account);
 

@@ -122,8 +122,10 @@ bool Resumer::end_leg(bool has_more, const std::function<void(ProgressNotes&)>& 
         log_->append(all.notes);
         return legs_.choose_next();
       });
-  if (next) legs_.start(*next);
-  return next.has_value();
+  if (!next) return false;
+  has_noted_ = true;
+  legs_.start(*next);
+  return true;
 }
 
 void Resumer::with_streams(RankLayouts& layouts, const Job::Sources& sources,
@@ -152,7 +154,7 @@ void Resumer::with_streams(RankLayouts& layouts, const Job::Sources& sources,
     });
   });
   while (end_leg(/*has_more=*/false, note)) let_others_finish();
-  if (has_resumed_) sums_.bridge();
+  if (has_resumed_ || has_noted_) sums_.bridge(has_resumed_);
 }
 
 ReadAccount Resumer::finish_reading() {

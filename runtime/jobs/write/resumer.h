@@ -76,6 +76,7 @@ class Resumer {
   std::int64_t step_ = 0;
   bool is_active_ = false;
   bool has_resumed_ = false;
+  bool has_noted_ = false;
   std::map<std::size_t, std::vector<SummedRange>> stretches_;
   // On rank 0.
   ProgressLog::Label label_;
