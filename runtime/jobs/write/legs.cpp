@@ -4,14 +4,15 @@
 
 namespace shardwright {
 
-// A kill should lose little of the work so far. But a meeting waits for the slowest request of any
-// rank, and that should take little of the time.
+// A kill should lose little of the work so far, and never over half. But a meeting waits for the
+// slowest request of any rank, and that should take little of the time.
 double Legs::choose_next() const {
   constexpr double kUsualSeconds = 30;
   constexpr double kLongestSeconds = 300;
+  const double so_far = since(first_start_);
   const double meeting = since(start_) - seconds_;
-  return std::max(std::clamp(since(first_start_) / 8, kFirstSeconds, kUsualSeconds),
-                  std::min(meeting * 25, kLongestSeconds));
+  return std::max(std::clamp(so_far / 8, kFirstSeconds, kUsualSeconds),
+                  std::min({meeting * 25, so_far, kLongestSeconds}));
 }
 
 }  // namespace shardwright

@@ -34,10 +34,9 @@ std::int64_t Resumer::wished_step() {
   return step;
 }
 
-bool Resumer::is_worthwhile(const WriteRequest& request, std::int64_t step) {
-  if (request.source.empty()) return false;
+bool Resumer::is_worthwhile(std::span<const NamedEntry> tensors, std::int64_t step) {
   std::int64_t lacking = step > 0 ? step : kLeastPayload;
-  for (const auto& [name, entry] : stored_tensors(request.catalog.root)) {
+  for (const auto& [name, entry] : tensors) {
     lacking -= numel(entry->shape) * size_of(entry->dtype);
     if (lacking <= 0) return true;
   }

@@ -25,8 +25,8 @@ class Resumer {
 
   /// The bytes of a leg that SHARDWRIGHT_RESUME_STEP asks for, or 0.
   static std::int64_t wished_step();
-  /// Whether the request is for a conversion that is large enough.
-  static bool is_worthwhile(const WriteRequest& request, std::int64_t step);
+  /// Whether a conversion of these tensors is large enough.
+  static bool is_worthwhile(std::span<const NamedEntry> tensors, std::int64_t step);
 
   /// Collective, before the destination is prepared. Returns whether it has taken a write over. The
   /// request then has another id, and needs a new writer.

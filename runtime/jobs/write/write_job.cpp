@@ -102,9 +102,10 @@ std::string WriteJob::tidy_up(bool may_pass) {
 }
 
 // The ranks compare the path as it was given, since their working directories may be spelt
-// differently. This also draws the id of the write, and returns rank 0's wish for a conversion's
-// legs.
-std::int64_t WriteJob::resolve_paths(Communicator& group) {
+// differently. This also draws the id of the write. For a conversion that is worth resuming, it
+// returns the step of its legs.
+std::optional<std::int64_t> WriteJob::start(Communicator& group) {
+  std::vector<NamedEntry> tensors;
   const auto resolve = [&] {
     const Format& format = format_to_write(options_.format, request_.path);
     report_.format = format.name;
@@ -116,6 +117,9 @@ std::int64_t WriteJob::resolve_paths(Communicator& group) {
     for (std::string* path : {&request_.path, &request_.model.assets, &request_.source}) {
       if (!path->empty()) *path = absolute_path(*path, working_directory_);
     }
+    tensors = stored_tensors(request_.catalog.root);
+    for (const NamedEntry& tensor : tensors) job_.engine().set_name(*tensor.entry, tensor.name);
+    report_.tensors = std::ssize(tensors);
     return destination;
   };
   const auto refuse = [](const std::string& own, int rank, const std::string& other) {
@@ -123,7 +127,10 @@ std::int64_t WriteJob::resolve_paths(Communicator& group) {
                      own, rank, other);
   };
   const auto [id, step] = group.agree("starting to write", resolve, refuse, [&] {
-    return std::pair(random_id(), request_.source.empty() ? 0 : Resumer::wished_step());
+    std::optional<std::int64_t> wished;
+    if (!request_.source.empty()) wished = Resumer::wished_step();
+    if (wished && !Resumer::is_worthwhile(tensors, *wished)) wished.reset();
+    return std::pair(random_id(), wished);
   });
   request_.id = id;
   return step;
@@ -131,9 +138,6 @@ std::int64_t WriteJob::resolve_paths(Communicator& group) {
 
 void WriteJob::make_own_writer() {
   if (writer_) return;
-  const std::vector<NamedEntry> tensors = stored_tensors(request_.catalog.root);
-  for (const NamedEntry& tensor : tensors) job_.engine().set_name(*tensor.entry, tensor.name);
-  report_.tensors = std::ssize(tensors);
   // Each rank loads what the destination needs here, where a failure is all ranks'.
   files_.uploads(request_.path);
   writer_ = make_writer_ ? make_writer_(request_) : make_writer(report_.format, request_);
@@ -223,8 +227,8 @@ void WriteJob::take_uploads(FinishedUploads uploads) {
 // is the last act of the last round: rank 0 makes it only once every rank has reported its bytes
 // written, and every checksum of the source has been found right.
 void WriteJob::write(Communicator& group) {
-  const std::int64_t step = resolve_paths(group);
-  Resumer::is_worthwhile(request_, step) ? prepare_to_resume(group, step) : prepare(group);
+  const std::optional<std::int64_t> step = start(group);
+  step ? prepare_to_resume(group, *step) : prepare(group);
   const Abilities::Writes writes = writer_->preparation.abilities.writes;
   const bool shares_files =
       writes == Abilities::Writes::anywhere && can_share_files(group, files_, writer_->directory());

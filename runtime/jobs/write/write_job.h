@@ -28,7 +28,7 @@ class WriteJob {
   SaveReport run();
 
  private:
-  std::int64_t resolve_paths(Communicator& group);
+  std::optional<std::int64_t> start(Communicator& group);
   void make_own_writer();
   void prepare(Communicator& group);
   void prepare_to_resume(Communicator& group, std::int64_t step);
