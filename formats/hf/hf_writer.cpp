@@ -254,8 +254,10 @@ class HfWriter final : public DirectoryWriter {
       if (!is_old_of_own_format()) refuse_beside(old_names());
     }
     // A live model that is no longer quantised has no use for the settings of its base.
-    if (made_.contains(kConfig) && !is_quantized(made_[kConfig]))
-      std::erase_if(assets_, is_quantizer_config);
+    if (made_.contains(kConfig)) {
+      made_[kConfig] = with_changes(made_[kConfig], true);
+      if (!is_quantized(made_[kConfig])) std::erase_if(assets_, is_quantizer_config);
+    }
     for (const std::string& name : assets_) {
       if (!made_.contains(name))
         require_whole_asset(files, path_inside(assets_folder_, name, assets_folder_));
@@ -346,8 +348,8 @@ class HfWriter final : public DirectoryWriter {
     if (dtype) made_[kConfig] = config_with_dtype(config, *dtype);
   }
 
-  // What dequantising and merging have made untrue. A configuration from elsewhere may be that of
-  // the model from which the source was dequantised earlier.
+  // What dequantising and merging have made untrue. A configuration that is not the source's may be
+  // that of a model which was dequantised earlier.
   std::string with_changes(std::string config, bool is_from_elsewhere) const {
     for (const auto& [key, value] : request.catalog.surroundings.changes) {
       config = config_with(config, key,
@@ -366,14 +368,18 @@ class HfWriter final : public DirectoryWriter {
           "Dequantise all, or choose another format",
           printable(request.path), quote(dequantized[0]), quote(quantized->name));
     }
-    if (quantized != tensors_.end() || (dequantized.empty() && !is_from_elsewhere)) return config;
-    return config_with(config, "quantization_config", "");
+    // Some quantisers keep wide weights beside their scales.
+    const bool has_scales = std::ranges::any_of(tensors_, [](const NamedEntry& tensor) {
+      return last_component(tensor.name).starts_with("weight_") || tensor.name.ends_with("scales");
+    });
+    const bool is_stale = !dequantized.empty() || (is_from_elsewhere && !has_scales);
+    return quantized == tensors_.end() && is_stale ? config_with(config, "quantization_config", "")
+                                                   : config;
   }
 
   // A live model's own is right, unless a policy changes the weights.
   void fit_own_config() {
     std::string& config = made_[kConfig];
-    config = with_changes(config, false);
     const auto is_cast = [](const NamedEntry& tensor) {
       return conversion_of(*tensor.entry).stored() != tensor.entry->dtype;
     };

@@ -21,6 +21,7 @@ Output describe_written(const Arguments& arguments, const SaveReport& report) {
                          {"cast", json_of(report.cast)},
                          {"dequantized", report.dequantized},
                          {"merged", report.merged},
+                         {"averaged", report.averaged},
                          {"seconds", report.seconds},
                          {"warnings", report.warnings}}),
             report.warnings};
@@ -32,6 +33,8 @@ Output describe_written(const Arguments& arguments, const SaveReport& report) {
       format_bytes(report.bytes_read), format_bytes(report.bytes_unverified));
   if (report.bytes_resumed > 0)
     text += fmt::format("Kept {} from an interrupted run\n", format_bytes(report.bytes_resumed));
+  if (!report.averaged.empty()) text += fmt::format("Averaged ({}):\n", report.averaged.size());
+  for (const std::string& path : report.averaged) text += fmt::format("  {}\n", printable(path));
   return {text + format_names("Dequantised", report.dequantized) +
               format_names("Merged", report.merged) + format_casts(report.cast),
           report.warnings};

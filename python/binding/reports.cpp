@@ -53,7 +53,8 @@ nb::object to_python(const SaveReport& report) {
       "bytes_written"_a = report.bytes_written, "seconds"_a = report.seconds,
       "stall_seconds"_a = report.stall_seconds, "reused_plan"_a = report.reused_plan,
       "differing_buffers"_a = report.differing_buffers, "warnings"_a = report.warnings,
-      "dequantized"_a = report.dequantized, "bytes_resumed"_a = report.bytes_resumed);
+      "dequantized"_a = report.dequantized, "bytes_resumed"_a = report.bytes_resumed,
+      "averaged"_a = report.averaged);
 }
 
 nb::list to_python(const std::vector<DescribedDifference>& differences) {

@@ -146,6 +146,7 @@ class SaveReport:
         warnings: Sentences for a person. Rank 0 logs them to the logger `shardwright`.
         dequantized: The weights that the policy dequantised.
         bytes_resumed: Of the bytes written, those that an interrupted `average` had left.
+        averaged: The paths of the checkpoints that `average` took, in the order of their weights.
     """
 
     format: str
@@ -159,6 +160,7 @@ class SaveReport:
     warnings: list[str]
     dequantized: list[str]
     bytes_resumed: int
+    averaged: list[str]
 
 
 @dataclass(frozen=True)

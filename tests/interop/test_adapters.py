@@ -117,6 +117,42 @@ def test_a_tie_that_the_adapter_ends_is_ended_aloud(tmp_path, case):
     torch.testing.assert_close(merged(TOKENS).logits, adapted(TOKENS).logits)
     with pytest.raises(sw.MismatchError, match="one tensor in the target"):
         sw.load(model, tmp_path / "base", adapter=tmp_path / "lora")
+    untied = make_base(tmp_path / "unused", tie_word_embeddings=False)
+    sw.load(untied, tmp_path / "base", adapter=tmp_path / "lora")
+    torch.testing.assert_close(untied(TOKENS).logits, adapted(TOKENS).logits)
+
+
+def make_other(folder, kind):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 70, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    sizes |= {"num_layers": 1, "d_ff": 8, "hidden_size": 32, "num_attention_heads": 4}
+    auto = "AutoModelForMaskedLM" if kind == "bert" else "AutoModelForSeq2SeqLM"
+    config = transformers.AutoConfig.for_model(kind, **sizes, num_hidden_layers=1)
+    model = getattr(transformers, auto).from_config(config)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("t5", {"modules_to_save": ["lm_head"]}),
+        ("t5", {"target_modules": ["shared"]}),
+        ("bart", {"target_modules": ["lm_head"]}),
+        ("bert", {"target_modules": ["word_embeddings"]}),
+    ],
+    ids=str,
+)
+def test_a_tie_is_not_ended_where_the_setting_means_more(tmp_path, kind, settings):
+    train(make_other(tmp_path / "base", kind), tmp_path / "lora", **settings)
+    assert "cannot end one tie alone" in refused(tmp_path)
+
+
+def test_a_larger_vocabulary_must_reach_the_heads_bias(tmp_path):
+    model = make_other(tmp_path / "base", "bart")
+    model.resize_token_embeddings(75)
+    train(model, tmp_path / "lora").save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    assert 'leaves "final_logits_bias" at 70' in refused(tmp_path)
 
 
 @pytest.mark.parametrize("targets", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])
@@ -133,18 +169,20 @@ def test_an_adapter_that_keeps_the_tie_is_merged_once(tmp_path, targets):
 def test_a_head_that_the_file_lacks_must_be_named(tmp_path):
     model = make_base(tmp_path / "base", tie_word_embeddings=True)
     adapted = train(model, tmp_path / "lora", target_modules=["embed_tokens"])
-    rule = refused(tmp_path).split("`")[1]
+    rule = refused(tmp_path).split("`")[1].replace("HEAD", "lm_head.weight")
     (tmp_path / "tie.yaml").write_text(f"rules: [{rule}]")
     merge(tmp_path, "--policy", tmp_path / "tie.yaml")
     merged = AUTO.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(merged(TOKENS).logits, adapted(TOKENS).logits)
 
 
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_a_larger_vocabulary_reaches_the_configuration(tmp_path, is_tied):
+@pytest.mark.parametrize(
+    ("is_tied", "copied"), [(False, None), (True, None), (False, ["embed_tokens", "lm_head"])]
+)
+def test_a_larger_vocabulary_reaches_the_configuration(tmp_path, is_tied, copied):
     model = make_base(tmp_path / "base", tie_word_embeddings=is_tied)
     model.resize_token_embeddings(75)
-    adapted = train(model, tmp_path / "lora")
+    adapted = train(model, tmp_path / "lora", modules_to_save=copied)
     adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=True)
     assert "75 tokens" in merge(tmp_path)["warnings"][0]
     merged = AUTO.from_pretrained(tmp_path / "out")

@@ -3,6 +3,7 @@
 import json
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -119,6 +120,35 @@ def test_the_last_steps_of_a_run_give_a_state_that_resumes(tmp_path):
     assert_same_tensors(model.state_dict(), expected)
     assert state["step"] == 100
     assert_bit_equal(optimizer.state[model[0].weight]["exp_avg"], moment)
+
+
+def test_another_tools_steps_count_once_and_the_unfinished_are_named(tmp_path):
+    (lightning := tmp_path / "lightning").mkdir()
+    for name, step in {"step=1": 1, "step=2": 2, "step=6": 6, "last": 6}.items():
+        state = {"pytorch-lightning_version": "2", "global_step": step}
+        state |= {"state_dict": {"w": torch.tensor([float(step)])}}
+        torch.save(state, lightning / f"{name}.ckpt")
+    report = sw.average(lightning, tmp_path / "out.pt", last=2, policy={"select": "state_dict"})
+    assert report.averaged == [str(lightning / f"step={step}.ckpt") for step in (2, 6)]
+    assert torch.load(tmp_path / "out.pt")["w"].item() == 4
+    (lightning / "last.ckpt").rename(lightning / "best.ckpt")
+    assert "the same step" in refusal("average", tmp_path / "again.pt", lightning, "--last", 2)
+    for step in 3, 6, 12:
+        (folder := tmp_path / f"trainer/checkpoint-{step}").mkdir(parents=True)
+        save_file({"w": torch.tensor([float(step)])}, folder / "model.safetensors")
+        torch.save({}, folder / "training_args.bin")
+        if step != 6:
+            (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    report = sw.average(folder.parent, tmp_path / "t.pt", last=2, policy={"select": "."})
+    assert report.warnings == ['"checkpoint-6" is unfinished, and is left out']
+    assert torch.load(tmp_path / "t.pt")["w"].item() == 7.5
+
+
+def test_what_only_looks_averaged_is_refused_or_named(tmp_path):
+    states = [{"m.lora_A.weight": torch.ones(2), "array": np.full(2, x)} for x in (1.0, 1.0, 3.0)]
+    paths = saved(tmp_path, states)
+    assert "averaged apart" in sw.average(paths[:2], tmp_path / "out.pt").warnings[0]
+    assert "pickled NumPy array" in refusal("average", tmp_path / "other.pt", *paths)
 
 
 def test_ties_stay_though_a_format_has_only_one_of_their_names(tmp_path):

@@ -119,11 +119,11 @@ def released(request, tmp_path_factory):
     else:
         quantise_folder(folder, FP8, to_float8)
         how = transformers.FineGrainedFP8Config(dequantize=True)
-    return folder, config, auto.from_pretrained(folder, quantization_config=how).state_dict()
+    return folder, auto.from_pretrained(folder, quantization_config=how).state_dict()
 
 
 def test_a_converted_folder_is_the_model_that_transformers_dequantises(released, tmp_path):
-    folder, _, expected = released
+    folder, expected = released
     arguments = "--to", "hf", "--policy", "dequantize"
     report = shardwright_json("convert", folder, tmp_path, *arguments, ranks=3)
     assert report["dequantized"]
@@ -134,18 +134,23 @@ def test_a_converted_folder_is_the_model_that_transformers_dequantises(released,
     assert_same_tensors(model.state_dict(), expected)
 
 
-def test_a_load_into_a_plain_model_dequantises_and_says_so(released):
-    folder, config, expected = released
+def test_a_load_into_a_plain_model_dequantises_and_says_so(released, tmp_path):
+    folder, expected = released
+    config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     report = sw.load(model, folder)
     assert_same_tensors(model.state_dict(), expected)
     assert report.dequantized
     assert any("dequantised" in warning for warning in report.warnings)
+    assert not hasattr(model.config, "quantization_config")
+    model.config.quantization_config = FP8
+    sw.save(model, tmp_path, "hf", assets=folder)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
 
 
 def test_the_configuration_of_a_quantised_release_is_corrected_later_too(released, tmp_path):
-    folder, _, _ = released
+    folder, _ = released
     shardwright("convert", folder, tmp_path / "native", "--policy", "dequantize")
     shardwright("convert", tmp_path / "native", tmp_path / "hf", "--to", "hf", "--assets", folder)
     assert "quantization_config" not in json.loads((tmp_path / "hf/config.json").read_text())

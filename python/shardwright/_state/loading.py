@@ -61,7 +61,7 @@ def load_into(
             for loader in loaders:
                 loader.finish()
             if translator is not None:
-                translator.finish()
+                translator.finish(report)
             merger.run(target, loaded)
             for rates in new_rates:
                 rates.replay()

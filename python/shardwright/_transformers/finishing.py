@@ -74,3 +74,11 @@ def initialise_buffers(model: Any, buffers: list[tuple[str, Any, str]]) -> list[
                 own.copy_(value)
             changed.append(name)
     return changed
+
+
+def forget_quantization(model: Any) -> None:
+    """After a load that has dequantised, so that save_pretrained() makes no false claim."""
+    if all(parameter.element_size() > 1 for parameter in model.parameters()):
+        for module in model.modules():
+            if isinstance(module, library.model_class() or ()):
+                vars(module.config).pop("quantization_config", None)

@@ -220,11 +220,13 @@ class Translator:
         for (module, last), value in initial_values(stage, members).items():
             model.materialised.fill(getattr(module, last), value)
 
-    def finish(self) -> None:
+    def finish(self, report: LoadReport) -> None:
         """Called once the weights are in place."""
         for model, folder in self._filled:
             for inner, buffers in model.unsure_buffers:
                 self._renewed += finishing.initialise_buffers(inner, buffers)
+            for stage in model.stages if report.dequantized else ():
+                finishing.forget_quantization(stage)
             for stage in model.stages if folder else ():
                 if not adapters.has_adapter(stage):
                     finishing.take_generation_config(stage, folder)

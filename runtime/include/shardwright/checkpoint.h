@@ -44,7 +44,7 @@ struct LoadOptions {
 struct SaveOptions {
   Group group;
   /// "hdf5" (the native directory), "h5", "torch", "torch-legacy", "torch-sharded", "dcp",
-  /// "safetensors", "hf", "npz" or "npy"; empty means by the path's extension.
+  /// "safetensors", "hf", "megatron", "npz" or "npy"; empty means by the path's extension.
   std::string format;
   /// Whether an existing checkpoint may be replaced. It stays whole until the new one is.
   bool overwrite = false;

@@ -96,6 +96,8 @@ struct SaveReport {
   std::vector<std::string> merged;
   /// Of `bytes_written`, those that an interrupted run of the same conversion had written already.
   std::int64_t bytes_resumed = 0;
+  /// The paths of the checkpoints that average() took, in the order of their weights.
+  std::vector<std::string> averaged;
 };
 
 }  // namespace shardwright

@@ -36,7 +36,7 @@ void check_request(const std::vector<std::string>& sources, const AverageOptions
 }
 
 // A run folder stands for its newest step.
-std::vector<std::string> choose_sources(Job& job, const std::vector<std::string>& given, int last) {
+ChosenSteps choose_sources(Job& job, const std::vector<std::string>& given, int last) {
   Communicator& group = job.group();
   Store& files = job.stores().files();
   if (last > 0) {
@@ -47,7 +47,7 @@ std::vector<std::string> choose_sources(Job& job, const std::vector<std::string>
   sources.reserve(given.size());
   for (const std::string& path : given)
     sources.push_back(newest_step_together(group, files, expand_path(path)));
-  return sources;
+  return {std::move(sources)};
 }
 
 }  // namespace
@@ -66,7 +66,8 @@ SaveReport average_checkpoints(Stores stores, std::vector<std::string> sources,
   job.group().agree("starting", describe, [](const auto&, int rank, const auto&) {
     fail<UsageError>("ranks 0 and {} give different checkpoints or weights to average", rank);
   });
-  sources = choose_sources(job, sources, options.last);
+  ChosenSteps chosen = choose_sources(job, sources, options.last);
+  sources = std::move(chosen.paths);
   job.group().together("starting", [&] {
     for (const std::string& source : sources) {
       if (job.group().rank() == 0 && is_same_file(source, destination))
@@ -76,15 +77,22 @@ SaveReport average_checkpoints(Stores stores, std::vector<std::string> sources,
 
   std::vector<WeightedSource> opened;
   for (std::size_t i = 0; i < sources.size(); ++i) {
-    opened.push_back({sources[i], conversion.open(sources[i]),
-                      options.weights.empty() ? 1 : options.weights[i]});
+    try {
+      opened.push_back({sources[i], conversion.open(sources[i]),
+                        options.weights.empty() ? 1 : options.weights[i]});
+    } catch (const PolicyError& error) {
+      fail<PolicyError>("for {}: {}", printable(sources[i]), error.what());
+    }
   }
   Catalog mean;
   job.group().together("matching names", [&] {
     mean = mean_catalog(std::move(opened), options.conversion.policy.rules().matches_wrappers());
   });
   apply_and_check({}, mean, job);
-  return conversion.write(std::move(mean), sources.back());
+  mean.warnings.insert(mean.warnings.end(), chosen.warnings.begin(), chosen.warnings.end());
+  SaveReport report = conversion.write(std::move(mean), sources.back());
+  report.averaged = std::move(sources);
+  return report;
 }
 
 SaveReport average(const std::vector<std::string>& sources, const std::string& destination,

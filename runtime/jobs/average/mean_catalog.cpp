@@ -9,6 +9,7 @@
 #include "runtime/names/match/wrappers.h"
 #include "runtime/names/optimizer/optimizer.h"
 #include "runtime/names/scales/scaled_weights.h"
+#include "runtime/state/target/pickled_arrays.h"
 #include "shard/any_tensor.h"
 #include "shard/computation.h"
 #include "shard/dtype_traits.h"
@@ -18,15 +19,18 @@
 namespace shardwright {
 namespace {
 
+bool is_of_a_generator(std::string_view name) {
+  return name.find("rng") != name.npos || name.find("random") != name.npos;
+}
+
 // Whether this is the state of the training at one step, which has no mean.
 bool is_of_one_step(const std::string& name, const Value& node) {
   if (as_optimizer(node) != nullptr || as_per_rank(node) != nullptr) return true;
   if (!is_tensor(node)) return false;
   if (is_optimizer_name(name)) return true;
   if (is_computable(dtype_of(node))) return false;
-  const auto has = [&](std::string_view word) { return name.find(word) != name.npos; };
   const bool is_generator = dtype_of(node) == DType::uint8 && shape_of(node).size() == 1;
-  return shape_of(node).empty() || is_generator || has("rng") || has("random");
+  return shape_of(node).empty() || is_generator || is_of_a_generator(name);
 }
 
 // Calls `visit` for each tensor that the sources must have in common, and lists the others.
@@ -40,6 +44,32 @@ void walk_shared(Value& root, std::vector<std::string>& others,
     if (is_tensor(node)) visit(name, node);
     return true;
   });
+}
+
+// torch.save pickles these whole, so they are plain values here, though they may be weights.
+std::map<std::string, Value> pickled_arrays_in(const Value& root) {
+  std::map<std::string, Value> arrays;
+  walk(root, [&](const std::string& name, const Value& node) {
+    if (is_of_one_step(name, node) || is_of_a_generator(name)) return false;
+    const EntryPtr array = node.is<Object>() ? entry_of_pickled_array(node) : nullptr;
+    if (array && !array->shape.empty() && is_computable(array->dtype))
+      arrays.emplace(without_wrappers(name), node);
+    return !array;
+  });
+  return arrays;
+}
+
+void require_equal_arrays(const std::vector<WeightedSource>& sources) {
+  const auto wanted = pickled_arrays_in(sources.back().catalog.root);
+  for (const WeightedSource& source : sources) {
+    for (const auto& [name, array] : pickled_arrays_in(source.catalog.root)) {
+      if (wanted.contains(name) && wanted.at(name) == array) continue;
+      fail<MismatchError>(
+          "{} is a pickled NumPy array, which is not averaged, and differs between {} and {}. Save "
+          "it as a tensor, or drop it with a policy",
+          quote(name), printable(source.path), printable(sources.back().path));
+    }
+  }
 }
 
 std::vector<NamedEntry> shared_tensors(WeightedSource& source) {
@@ -176,6 +206,7 @@ Catalog mean_catalog(std::vector<WeightedSource> sources, bool matches_wrappers)
         pair_tensors(wanted, shared_tensors(source), matches_wrappers, last.path, source.path);
     for (std::size_t i = 0; i < wanted.size(); ++i) inputs[i].push_back(paired[i]);
   }
+  require_equal_arrays(sources);
   const auto has_mean = [](const NamedEntry& tensor) { return is_computable(tensor.entry->dtype); };
   if (std::ranges::none_of(wanted, has_mean))
     fail<MismatchError>("{}: has no floating-point weights to average", printable(last.path));
@@ -188,6 +219,14 @@ Catalog mean_catalog(std::vector<WeightedSource> sources, bool matches_wrappers)
     node = StoredTensor(averager.mean_of(name, *next++));
   });
   mean.equalities = std::move(averager.equalities);
+  const auto is_factor = [](const NamedEntry& one) {
+    return one.name.find(".lora_") != one.name.npos;
+  };
+  if (std::ranges::any_of(wanted, is_factor)) {
+    mean.warnings.emplace_back(
+        "LoRA's A and B are averaged apart, which does not give the mean of the updates; for that, "
+        "merge each adapter first");
+  }
   if (!others.empty()) {
     mean.warnings.push_back(fmt::format("not averaged, but taken from {}: {}", printable(last.path),
                                         fmt::join(summarise_names(others, 3), "; ")));

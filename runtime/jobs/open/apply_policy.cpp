@@ -93,9 +93,8 @@ class PolicyRun {
       }
     });
     // The rules may remove the obstacle, but must have left the weights' elements in their places.
-    const auto is_rearranged = [](const auto& item) { return item.second.is_rearranged; };
-    if (obstacle_ && (!has_weights_for(*adapter_, catalog_) ||
-                      std::ranges::any_of(catalog_.origins, is_rearranged)))
+    if (obstacle_ &&
+        (!has_weights_for(*adapter_, catalog_) || has_rearranged_weights_of(*adapter_, catalog_)))
       std::rethrow_exception(obstacle_);
   }
 

@@ -140,6 +140,18 @@ constexpr std::array kLoraParts{
     LoraPart{"lora_B.bias", &LoraUpdate::bias}, LoraPart{"lora_embedding_A", &LoraUpdate::a, true},
     LoraPart{"lora_embedding_B", &LoraUpdate::b, true}};
 
+// With embeddings or biases, PEFT also saves a copied module's original, and the copy a second
+// time. It loads neither.
+bool is_spare_copy(const std::string& name, const std::vector<NamedEntry>& tensors) {
+  for (const std::string_view part : {".original_module.", ".modules_to_save."}) {
+    const std::size_t at = name.find(part);
+    if (at == name.npos) continue;
+    const std::string own = std::string(name).replace(at, part.size(), ".");
+    return std::ranges::count(tensors, own, &NamedEntry::name) > 0;
+  }
+  return false;
+}
+
 void add_tensor(Adapter& adapter, const NamedEntry& tensor, const LoraSettings& settings) {
   std::string name = without_wrappers(tensor.name);
   if (is_below(name, kPeftPrefix)) name = std::string(relative_name(name, kPeftPrefix));
@@ -173,7 +185,10 @@ Adapter parse_adapter(const std::string& path, const Value& config, const Value&
   Adapter adapter{.path = path,
                   .fan_in_fan_out = settings.flag("fan_in_fan_out"),
                   .keeps_ties = settings.flag("ensure_weight_tying")};
-  for (const NamedEntry& tensor : stored_tensors(tensors)) add_tensor(adapter, tensor, settings);
+  const std::vector<NamedEntry> all = stored_tensors(tensors);
+  for (const NamedEntry& tensor : all) {
+    if (!is_spare_copy(tensor.name, all)) add_tensor(adapter, tensor, settings);
+  }
   if (adapter.updates.empty())
     fail<FormatError>("{}: the adapter has no LoRA tensors", printable(path));
   for (auto& [module, update] : adapter.updates) {

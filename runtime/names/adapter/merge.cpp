@@ -3,10 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "runtime/names/adapter/base_weights.h"
+#include "runtime/names/adapter/stated_ties.h"
 #include "runtime/names/advice/name_groups.h"
 #include "runtime/names/rules/rule.h"
 #include "shard/any_tensor.h"
@@ -19,33 +19,29 @@
 namespace shardwright {
 namespace {
 
-constexpr const char* kTieSetting = "tie_word_embeddings";
-
-// Transformers' names for the two modules that `tie_word_embeddings` ties.
-bool is_input_embedding(std::string_view tensor) {
-  constexpr std::array kNames{"embed_tokens", "wte",    "word_embeddings", "embed_in",
-                              "embeddings",   "shared", "tok_embeddings"};
-  return last_component(tensor) == "weight" &&
-         std::ranges::count(kNames, last_component(parent_name(tensor))) > 0;
-}
-bool is_output_embedding(std::string_view tensor) {
-  const std::string_view module = last_component(parent_name(tensor));
-  return last_component(tensor) == "weight" && (module == "lm_head" || module == "proj_out");
-}
-
 EntryPtr as_matrix(const EntryPtr& entry) { return views::reshape(entry, {entry->shape[0], -1}); }
 EntryPtr transposed(const EntryPtr& matrix) { return views::permute(matrix, {1, 0}); }
+
+Leaves leaves_of(FlatTree& tree) {
+  Leaves leaves;
+  for (Leaf& leaf : tree.leaves) leaves.push_back(&leaf);
+  return leaves;
+}
 
 class AdapterMerger {
  public:
   AdapterMerger(const Adapter& adapter, Scope& scope)
-      : adapter_(adapter), scope_(scope), base_(scope.leaves(), adapter) {}
+      : adapter_(adapter),
+        scope_(scope),
+        base_(scope.leaves(), adapter),
+        ties_(scope.numbers.config()) {}
 
   void run(bool may_add) {
     if (!base_.ambiguity().empty()) refuse("{}; select the model", base_.ambiguity());
     find_weights(may_add);
     replace_weights();
     for (const auto& [module, update] : adapter_.updates) apply(module, update);
+    require_one_vocabulary();
     settle_ties();
     commit();
   }
@@ -59,26 +55,14 @@ class AdapterMerger {
     EntryPtr stored;
     EntryPtr entry;
     std::vector<std::string> sources;
+    // Whether the change is to this module only, and not to the tensor that others may share.
+    bool is_changed_alone = false;
   };
 
   template <class... Args>
   [[noreturn]] void refuse(fmt::format_string<Args...> why, Args&&... args) const {
     fail<MismatchError>("{}: the adapter cannot be merged: {}", printable(adapter_.path),
                         fmt::format(why, std::forward<Args>(args)...));
-  }
-
-  // Of config.json, or of its part for the language model.
-  const ConfigValue* setting(const std::string& name) const {
-    const auto& config = scope_.numbers.config();
-    for (const std::string& key : {name, "text_config." + name}) {
-      if (const auto found = config.find(key); found != config.end()) return &found->second;
-    }
-    return nullptr;
-  }
-  // Without the setting, the model's class decides.
-  bool may_be_tied() const {
-    const ConfigValue* tied = setting(kTieSetting);
-    return tied == nullptr || tied->number != 0;
   }
 
   Weight& weight(const std::string& name) {
@@ -98,7 +82,7 @@ class AdapterMerger {
       const std::string added = base_.name_for(name);
       if (base_.find(name) != nullptr || weights_.contains(added)) return;
       // A file has a tied head only as the embedding.
-      if (is_output_embedding(name) && embeddings.size() == 1 && may_be_tied()) {
+      if (is_output_embedding(name) && embeddings.size() == 1 && ties_.may_exist()) {
         weights_[added] = {nullptr, added, *embeddings.begin(), *embeddings.begin()};
       } else if (is_whole && may_add) {
         weights_[added] = {nullptr, added};
@@ -110,7 +94,7 @@ class AdapterMerger {
       look_for(name, whole.source, whole.is_of_copy);
     for (const auto& [module, update] : adapter_.updates) {
       look_for(module + ".weight", update.sources[0], false);
-      if (update.bias) look_for(module + ".bias", update.sources[0], false);
+      if (update.bias) look_for(module + ".bias", "the lora_bias of " + module, false);
     }
     if (lost.empty()) return;
     refuse(
@@ -127,7 +111,10 @@ class AdapterMerger {
         refuse("its {} is {}, but {} is {}", quote(whole.source), to_string(shape),
                quote(weight.name), to_string(old));
       }
-      if (is_input_embedding(weight.name)) vocabulary_ = shape[0];
+      if (is_input_embedding(weight.name)) {
+        old_vocabulary_ = old[0];
+        vocabulary_ = shape[0];
+      }
     }
     // PEFT loads it into the model's own tensor, which keeps its dtype.
     const bool keeps_dtype = weight.stored && is_computable(weight.stored->dtype) &&
@@ -145,6 +132,7 @@ class AdapterMerger {
     for (const auto& [name, whole] : adapter_.replacements) {
       Weight& one = weight(name);
       replace(one, whole);
+      one.is_changed_alone = whole.is_of_copy;
       if (whole.is_of_copy) continue;
       if (const auto [first, is_first] = replaced.emplace(one.stored, &one); !is_first)
         tie(*first->second, one);
@@ -215,6 +203,7 @@ class AdapterMerger {
                           base->shape,
                           true};
     one.entry = views::reshape(make_computed_entry(sum, one.entry->dtype, one.entry->role), shape);
+    one.is_changed_alone = true;
     one.sources.insert(one.sources.end(), update.sources.begin(), update.sources.end());
     if (update.bias) add_to_bias(weight(module + ".bias"), update);
   }
@@ -237,12 +226,28 @@ class AdapterMerger {
       return !is_input_embedding(other.name) && other.stored &&
              other.stored->shape == embedding.stored->shape;
     };
-    if (!may_be_tied() || std::ranges::any_of(weights_, is_head)) return false;
-    const ConfigValue* classes = setting("architectures");
-    if (classes == nullptr) return setting(kTieSetting) != nullptr;
-    const std::string names = repr(classes->value);
-    return std::ranges::any_of(std::array{"LM", "Generation", "PreTraining"},
-                               [&](const char* word) { return names.find(word) != names.npos; });
+    return ties_.may_have_tied_head() && std::ranges::none_of(weights_, is_head);
+  }
+
+  void require_simple_tie(const std::string& changed) const {
+    if (ties_.are_only_of_the_head(base_.all())) return;
+    refuse(
+        "it changes {} apart from what that is tied to, and this model's config.json cannot end "
+        "one tie alone. Use PEFT's merge_and_unload()",
+        quote(changed));
+  }
+
+  // A resized model has more such tensors than PEFT saves.
+  void require_one_vocabulary() const {
+    for (const auto& [name, one] : weights_) {
+      if (!vocabulary_ || one.entry != one.stored || one.entry->shape.empty()) continue;
+      const Shape& shape = one.entry->shape;
+      const bool is_bias = name.ends_with("bias") && numel(shape) == old_vocabulary_;
+      if (is_bias || (is_output_embedding(name) && shape[0] == old_vocabulary_)) {
+        refuse("it has embeddings for {} tokens, but leaves {} at {}", *vocabulary_, quote(name),
+               old_vocabulary_);
+      }
+    }
   }
 
   // With the adapter, a model computes as if its tied weights had parted. So they do part here.
@@ -251,11 +256,17 @@ class AdapterMerger {
     for (auto& [name, one] : weights_) {
       if (!one.stored) continue;
       const bool is_changed = one.entry != one.stored;
-      if (is_changed && is_input_embedding(name) && !adapter_.keeps_ties && has_hidden_head(one)) {
-        refuse(
-            "it changes {0} alone, and the model's head may be tied to that. Give the head a "
-            "weight, with a rule such as `tie: {{from: {0}, to: lm_head.weight}}`",
-            quote(name));
+      if (one.is_changed_alone && is_input_embedding(name) && !adapter_.keeps_ties) {
+        // An encoder and a decoder share their embedding, whatever becomes of the head.
+        if (ties_.has_encoder_and_decoder()) require_simple_tie(name);
+        if (has_hidden_head(one)) {
+          require_simple_tie(name);
+          refuse(
+              "it changes {0} alone, and the model's head may be tied to that. Give the head a "
+              "weight with the rule `tie: {{from: {0}, to: HEAD}}`, where HEAD is its name in the "
+              "model's state_dict(), most often lm_head.weight",
+              quote(name));
+        }
       }
       const auto [first, is_first] = firsts.emplace(one.stored, &one);
       if (is_first || first->second->entry == one.entry) continue;
@@ -263,6 +274,7 @@ class AdapterMerger {
         tie(*first->second, one);
         continue;
       }
+      require_simple_tie(is_changed ? name : first->second->name);
       warnings_.push_back(fmt::format(
           "{} and {} were tied, and are no longer, since the adapter changes them differently",
           quote(first->second->name), quote(name)));
@@ -270,14 +282,15 @@ class AdapterMerger {
     }
     // A file may also hold the two apart, and leave it to config.json to tie them.
     for (const auto& [name, one] : weights_) {
-      if (unties_ || adapter_.keeps_ties || one.entry == one.stored || !may_be_tied() ||
+      if (unties_ || adapter_.keeps_ties || one.entry == one.stored || !ties_.may_exist() ||
           (!is_input_embedding(name) && !is_output_embedding(name)))
         continue;
       unties_ = std::ranges::any_of(weights_, [&, &one = one](const auto& item) {
         return item.second.entry != one.entry && item.second.entry->shape == one.entry->shape &&
                (is_input_embedding(item.first) || is_output_embedding(item.first));
       });
-      if (unties_ && setting(kTieSetting) != nullptr)
+      if (unties_) require_simple_tie(name);
+      if (unties_ && ties_.are_stated())
         warnings_.push_back(fmt::format("the adapter changes {}, so its tie ends", quote(name)));
     }
   }
@@ -322,21 +335,36 @@ class AdapterMerger {
   const Adapter& adapter_;
   Scope& scope_;
   BaseWeights base_;
+  StatedTies ties_;
   // By their names in the catalog.
   std::map<std::string, Weight> weights_;
   std::vector<Equality> equalities_;
   std::vector<std::string> warnings_;
   std::optional<std::int64_t> vocabulary_;
+  std::int64_t old_vocabulary_ = 0;
   bool unties_ = false;
 };
 
 }  // namespace
 
+bool has_rearranged_weights_of(const Adapter& adapter, Catalog& catalog) {
+  FlatTree tree(catalog.root);
+  const BaseWeights base(leaves_of(tree), adapter);
+  const auto is_rearranged = [&](const std::string& name) {
+    const Leaf* leaf = base.find(name);
+    const Origin* origin = leaf != nullptr ? catalog.origin_of(leaf->name) : nullptr;
+    return origin != nullptr && origin->is_rearranged;
+  };
+  return std::ranges::any_of(
+             adapter.updates,
+             [&](const auto& item) { return is_rearranged(item.first + ".weight"); }) ||
+         std::ranges::any_of(adapter.replacements,
+                             [&](const auto& item) { return is_rearranged(item.first); });
+}
+
 bool has_weights_for(const Adapter& adapter, Catalog& catalog) {
   FlatTree tree(catalog.root);
-  Leaves leaves;
-  for (Leaf& leaf : tree.leaves) leaves.push_back(&leaf);
-  const BaseWeights base(leaves, adapter);
+  const BaseWeights base(leaves_of(tree), adapter);
   return std::ranges::all_of(adapter.updates, [&](const auto& item) {
     const std::string name = item.first + ".weight";
     return base.find(name) != nullptr || is_output_embedding(name);

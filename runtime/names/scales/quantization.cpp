@@ -21,8 +21,8 @@ constexpr std::int64_t kMicroBlock = 32;
 
 [[noreturn]] void refuse_scheme(std::string_view what) {
   fail<UsageError>(
-      "the checkpoint is quantised with {}, which is not dequantised; only float8 and MXFP4 are. "
-      "Use the quantiser's own library",
+      "the checkpoint is quantised with {}, which is not a scheme that is dequantised. Use the "
+      "quantiser's own library",
       what);
 }
 
