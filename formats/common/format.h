@@ -118,6 +118,8 @@ struct Format {
   /// Throws if the format cannot hold the request's state. Both arguments outlive the writer.
   std::unique_ptr<Writer> (*make_writer)(const WriteRequest& request,
                                          const Formats& formats) = nullptr;
+  /// The folder inside the destination in which a write grows, if it is not the destination itself.
+  std::string_view inner_folder;
   /// It has a file for each of WriteRequest::shards.
   bool is_sharded = false;
   /// Each shard holds the whole of every replicated tensor.

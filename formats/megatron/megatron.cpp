@@ -38,6 +38,7 @@ std::vector<Format> megatron_formats() {
                  .open_file = megatron::open_file,
                  .open_directory = megatron::open_directory,
                  .make_writer = megatron::make_writer,
+                 .inner_folder = megatron::kRelease,
                  .expects_bare_names = true}};
 }
 

@@ -9,6 +9,8 @@
 namespace shardwright::megatron {
 
 inline constexpr const char* kFormatName = "megatron";
+/// The folder of the checkpoint that is written.
+inline constexpr const char* kRelease = "release";
 inline constexpr const char* kCommonName = "common.pt";
 
 /// Our own item in the common state, which Megatron passes over. It is a dict of the keys below.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "formats/common/publish/file_writer.h"
+#include "formats/common/publish/replacement.h"
 #include "formats/common/publish/step_names.h"
 #include "formats/common/recognize/recognize.h"
 #include "formats/megatron/megatron.h"
@@ -14,7 +15,6 @@ namespace shardwright::megatron {
 namespace {
 
 constexpr const char* kTrackerName = "latest_checkpointed_iteration.txt";
-constexpr const char* kRelease = "release";
 
 // The request's options without its state, for something inside its directory.
 WriteRequest request_inside(const WriteRequest& request, std::string_view name) {
@@ -55,6 +55,12 @@ class MegatronWriter final : public Writer {
   std::vector<std::string> warnings() const override { return release_.warnings(); }
 
   void prepare(Store& files) override {
+    // A write in another format may have been killed here.
+    if (files.kind(request_.path) == PathKind::directory) {
+      std::vector<std::string> names = files.list(request_.path);
+      std::erase(names, kRelease);
+      clear_ended_writes(formats_, files, request_.path, names);
+    }
     examine(files);
     release_.preparation = preparation;
     release_.prepare(files);

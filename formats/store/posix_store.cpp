@@ -84,6 +84,10 @@ class LocalFile final : public File {
     return mixed;
   }
 
+  std::int64_t last_touched() const override {
+    return status_.st_ctim.tv_sec * 1'000'000'000 + status_.st_ctim.tv_nsec;
+  }
+
   void read(std::int64_t offset, std::span<std::byte> out) const override {
     ActivityListener::notify();
     require_range(offset, std::ssize(out));

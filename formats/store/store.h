@@ -35,6 +35,9 @@ class File : public ByteSource {
   virtual std::int64_t size() const = 0;
   /// Differs once the file has been rewritten or replaced; 0 if that cannot be told.
   virtual std::uint64_t version() const = 0;
+  /// Differs also where a rewrite has kept the version, as `cp -p` may, but after a mere chmod too.
+  /// It is 0 where the version tells all.
+  virtual std::int64_t last_touched() const { return 0; }
   /// Whether it is known to lie on a disk of this host.
   virtual bool is_local() const { return false; }
   /// Unless a store knows better, a file that is not local is taken to be slow to answer.

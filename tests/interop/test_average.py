@@ -144,6 +144,14 @@ def test_another_tools_steps_count_once_and_the_unfinished_are_named(tmp_path):
     assert torch.load(tmp_path / "t.pt")["w"].item() == 7.5
 
 
+def test_megatrons_iterations_count_up_to_the_trackers(tmp_path):
+    for step in 1, 2, 4, 8:
+        dcp.save({"w": torch.tensor([float(step)])}, checkpoint_id=tmp_path / f"run/iter_{step:07}")
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("4\n")
+    sw.average(tmp_path / "run", tmp_path / "out.pt", last=2)
+    assert torch.load(tmp_path / "out.pt")["w"].item() == 3
+
+
 def test_what_only_looks_averaged_is_refused_or_named(tmp_path):
     states = [{"m.lora_A.weight": torch.ones(2), "array": np.full(2, x)} for x in (1.0, 1.0, 3.0)]
     paths = saved(tmp_path, states)

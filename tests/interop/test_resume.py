@@ -244,7 +244,8 @@ def test_a_changed_source_starts_afresh(source, tmp_path, out, kind):
     file = given if given.is_file() else max(given.iterdir(), key=lambda one: one.stat().st_size)
     if kind == "safetensors":
         flip_byte(file, offset_in(file, STATE["first"]))
-    os.utime(file, ns=(0, file.stat().st_mtime_ns + 1000))
+    else:
+        os.utime(file, ns=(0, file.stat().st_mtime_ns + 1000))
     assert job.finish() == 0
 
 
@@ -364,7 +365,7 @@ def test_damage_in_the_kept_part_of_a_source_is_found(source, out, ranks, read, 
     # the reading that went wrong, and the kept bytes are still not to be trusted.
     offset = offset_in(source, STATE["tensor"]) + 1000
     flip_byte(source, offset)
-    job = Conversion(source, out, "safetensors", "--read", read)
+    job = Conversion(source, out, "safetensors", "--read", read, env={"DYING_HIDES_CTIME": "1"})
     job.die(4.4, ranks=ranks)
     assert len(job.records()) > 3
     if is_mended:
@@ -511,6 +512,20 @@ def test_megatron_goes_on(tmp_path, out):
     )
     assert found == expected
     assert job.hidden() == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("megatron", "hf"), ("megatron", "hdf5"), ("hdf5", "megatron")]
+)
+def test_megatron_and_other_formats_clear_what_each_other_left(tmp_path, out, first, second):
+    names = "embedding.word_embeddings", "decoder.layers.0.mlp.linear_fc2"
+    torch.save({f"{name}.weight": torch.randn(2048, 1024) for name in names}, tmp_path / "model.pt")
+    Conversion(tmp_path / "model.pt", out, first).die(6.5)
+    job = Conversion(tmp_path / "model.pt", out, second)
+    assert job.run()["bytes_resumed"] == 0
+    assert job.hidden() == []
+    assert (job.path / "release").exists() == (second == "megatron")
+    assert sum(file.stat().st_size for file in job.data_files()) < 17 * MIB
 
 
 def write_adapter(folder, seed=0, alpha=8):

@@ -4,9 +4,11 @@
 //   DYING_OF      a signal's number; "space", for a full disk; or "sync", for a failing one
 //   DYING_PAUSE   if set, the write that passes half of those bytes takes so many seconds
 //   DYING_RANK    the rank of Open MPI that this is for. The default is 0
+//   DYING_HIDES_CTIME   if set, fstat() gives none, as if a file that was changed had been misread
 //
 // Each fsync() is reported on the standard error.
 #include <dlfcn.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -45,6 +47,13 @@ extern "C" ssize_t pwrite(int descriptor, const void* bytes, size_t size, off_t 
   }
   const auto next = reinterpret_cast<decltype(&pwrite)>(dlsym(RTLD_NEXT, "pwrite"));
   return next(descriptor, bytes, size, offset);
+}
+
+extern "C" int fstat(int descriptor, struct stat* status) noexcept {
+  const auto next = reinterpret_cast<decltype(&fstat)>(dlsym(RTLD_NEXT, "fstat"));
+  const int result = next(descriptor, status);
+  if (number("DYING_HIDES_CTIME") != 0) status->st_ctim = {};
+  return result;
 }
 
 extern "C" int fsync(int descriptor) {

@@ -339,6 +339,19 @@ void clear_ended_writes(const Formats& formats, Store& files, const std::string&
       continue;  // They are another user's, or another write is clearing them too.
     }
   }
+  for (const Format& format : formats) {
+    if (std::ranges::count(names, format.inner_folder) == 0) continue;
+    try {
+      const std::string inner = path_inside(directory, format.inner_folder, directory);
+      const std::vector<std::string> hidden = HiddenFiles::names_in(files, inner);
+      if (hidden.empty()) continue;
+      clear_ended_writes(formats, files, inner, hidden);
+      files.refresh();
+      if (files.list(inner).empty() && !is_url(inner)) files.remove(inner);
+    } catch (const Error&) {
+      continue;  // It is something else of that name.
+    }
+  }
 }
 
 // A write holds the directory's lock from its first move to its last. So if that lock reaches it,

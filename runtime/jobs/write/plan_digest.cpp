@@ -112,14 +112,20 @@ class LayoutDigester {
   std::shared_ptr<const SourceFile> last_file_;
 };
 
+struct FileVersion {
+  std::uint64_t version = 0;
+  std::int64_t last_touched = 0;
+};
+
 // An index gives no version for the data files that it lists. It is 0 for one that only other ranks
 // see, and for one that is missing, which the reading will report.
-std::vector<std::uint64_t> versions_of(Job& job, const std::vector<std::string>& paths) {
-  std::vector<std::uint64_t> versions(paths.size());
+std::vector<FileVersion> versions_of(Job& job, const std::vector<std::string>& paths) {
+  std::vector<FileVersion> versions(paths.size());
   Stores stores = job.stores();
   job.engine().overlap(paths.size(), [&](std::size_t i) {
-    if (stores.files().kind(paths[i]) == PathKind::file)
-      versions[i] = stores.files().open(paths[i])->version();
+    if (stores.files().kind(paths[i]) != PathKind::file) return;
+    const auto file = stores.files().open(paths[i]);
+    versions[i] = {file->version(), file->last_touched()};
   });
   return versions;
 }
@@ -137,9 +143,9 @@ PlanDigest digest_plan(RankLayouts& layouts) {
   PlanDigest plan;
   job.group().reduce("planning the output", digest_own, FileDigests::merge, [&](FileDigests&& all) {
     const std::vector<std::string> paths(all.sources.begin(), all.sources.end());
-    const std::vector<std::uint64_t> versions = versions_of(job, paths);
-    if (!all.is_known || std::ranges::count(versions, 0) > 0) return;
-    for (std::size_t i = 0; i < paths.size(); ++i) plan.sources[paths[i]] = versions[i];
+    const std::vector<FileVersion> versions = versions_of(job, paths);
+    if (!all.is_known || std::ranges::count(versions, 0, &FileVersion::version) > 0) return;
+    for (std::size_t i = 0; i < paths.size(); ++i) plan.sources[paths[i]] = versions[i].version;
     // Another release may compute other values, and what was read unverified must not pass for
     // verified.
     plan.digest = digest_of(SHARDWRIGHT_VERSION + encode(std::tie(all.by_file, paths, versions,
