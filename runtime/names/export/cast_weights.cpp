@@ -16,6 +16,12 @@ bool is_quantised(DType dtype) {
   return dtype == DType::float4_e2m1fn_x2 || (is_floating_point(dtype) && size_of(dtype) == 1);
 }
 
+// A router chooses experts by small differences between these, so Transformers and Megatron keep
+// them in float32 whatever the model's dtype.
+bool is_routing_bias(std::string_view name) {
+  return last_component(name) == "e_score_correction_bias" || last_component(name) == "expert_bias";
+}
+
 }  // namespace
 
 void cast_weights(Value& root, DType dtype) {
@@ -49,7 +55,8 @@ void cast_weights(Value& root, DType dtype) {
     const EntryPtr entry = entry_of(node);
     // In a flat format, only its name shows that a tensor is an optimizer's.
     if (is_floating_point(entry->dtype) && !is_quantised(entry->dtype) && !entry->shape.empty() &&
-        !is_optimizer_name(name) && !is_scale(name)) {
+        !is_optimizer_name(name) && !is_scale(name) &&
+        (size_of(dtype) >= 4 || !is_routing_bias(name))) {
       EntryPtr& cast = casts[entry];
       if (!cast) cast = make_cast_entry(entry, dtype);
       node = StoredTensor(cast);

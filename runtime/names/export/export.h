@@ -21,7 +21,8 @@ bool remove_wrappers(Value& root);
 bool has_wrappers(const Value& root);
 
 /// Casts the floating-point weights of a catalog's tree. Scalars, optimizer state, per-rank state,
-/// and float8 tensors with their scales stay as they are.
+/// and float8 tensors with their scales stay as they are. Routers' biases get no dtype below 32
+/// bits.
 void cast_weights(Value& root, DType dtype);
 
 /// Throws a MismatchError if a policy has cast a quantised weight of the catalog without its scale.
