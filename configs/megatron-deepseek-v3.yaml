@@ -3,6 +3,8 @@
 let:
   layers: num_hidden_layers or args.num_layers
 rules:
+  # Other models have these names too, and compute something else with them.
+  - &family {expect: {text: model_type, is: [deepseek_v3, kimi_k2], unless: any_model_type}}
   - {expect: {none: "model.*"}, only: reverse}
   - expect: {number: rope_interleave or 1, is: 1}
   - expect: {number: args.rotary_interleaved or 0, is: 0}
@@ -54,3 +56,5 @@ rules:
   - {drop: "*.rotary_emb.inv_freq", optional: true, only: reverse}
   # The hub's release is float8.
   - {include: dequantize, optional: true, only: reverse}
+  # The way back starts here.
+  - *family

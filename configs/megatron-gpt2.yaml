@@ -3,6 +3,8 @@
 let:
   heads: n_head or args.num_attention_heads
 rules:
+  # Other models have these names too, and compute something else with them.
+  - &family {expect: {text: model_type, is: [gpt2, gpt-sw3], unless: any_model_type}}
   - expect: {number: args.swiglu or 0, is: 0}
   - expect: {number: args.group_query_attention or 0, is: 0}
   - include: megatron-common
@@ -29,3 +31,5 @@ rules:
     optional: true
     only: reverse
   - {drop: ["*.attn.bias", "*.attn.masked_bias"], optional: true, only: reverse}
+  # The way back starts here.
+  - *family

@@ -5,6 +5,8 @@ let:
   # Megatron ignores num_query_groups unless the flag is on.
   kv_heads: num_key_value_heads or args.group_query_attention * (args.num_query_groups - heads) + heads or heads
 rules:
+  # Other models have these names too, and compute something else with them.
+  - &family {expect: {text: model_type, is: [llama, mistral, ministral, qwen2, qwen3, smollm3, seed_oss, cwm], unless: any_model_type}}
   - expect: {number: args.rotary_interleaved or 0, is: 0}
   - expect: {number: args.swiglu or 1, is: 1}
   # Each rank holds its gate rows and then its up rows.
@@ -32,3 +34,5 @@ rules:
       parts: [heads, kv_heads, kv_heads]
   - split: {from: "*.gate_up.*", to: ["*.gate_proj.*", "*.up_proj.*"]}
   - {drop: "*.rotary_emb.inv_freq", optional: true, only: reverse}
+  # The way back starts here.
+  - *family

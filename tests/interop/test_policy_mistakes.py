@@ -27,6 +27,7 @@ RULES = [
     {"tie": {"from": "a", "for_each": "e.{n}.w", "to": "e.{n}.a"}},
     {"expect": {"match": "a", "shape": [4, 4]}},
     {"expect": {"number": 2, "is": 2}},
+    {"expect": {"text": "model_type", "is": ["a", "b"], "unless": "any_type"}},
     {"transpose": {"match": "a", "dims": [0, 1]}},
     {"permute": {"match": "a", "dims": [1, 0]}},
     {"reshape": {"match": "a", "to": [16], "from": [4, 4]}},

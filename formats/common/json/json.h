@@ -2,6 +2,7 @@
 
 #include <shardwright/value.h>
 
+#include "formats/common/json/parse_json.h"
 #include "formats/store/store.h"
 
 // JSON as it is found in model folders. Python writes NaN, Infinity and integers of any length, and
@@ -18,8 +19,6 @@ bool is_beyond_json(std::string_view word);
 
 /// `text` without its byte-order mark and comments, and with numbers that are beyond JSON quoted.
 std::string strict_json(std::string_view text);
-/// strict_json() as a state tree. Throws Malformed, with the parser's words.
-Value parse_json(std::string_view text);
 
 /// The largest JSON file that read_json_state() takes.
 inline constexpr std::int64_t kLargestJsonState = 32 << 20;

@@ -146,8 +146,11 @@ Catalog ConversionJob::open_as_stored(const std::string& source) {
   Catalog catalog = std::move(folder.catalog);
   std::ranges::copy(catalog.losses, std::back_inserter(warnings_));
   group.together("starting", [&] {
-    unwraps_ =
-        should_unwrap(catalog, format_to_write(options_.output.format, destination_), options_);
+    const Format& format = format_to_write(options_.output.format, destination_);
+    unwraps_ = should_unwrap(catalog, format, options_);
+    // Where the assets' config.json goes along with the result, it also describes the model.
+    if (!options_.output.assets.empty() && (format.is_model_folder || format.name == "megatron"))
+      additions_.assets = expand_path(options_.output.assets);
   });
   return catalog;
 }

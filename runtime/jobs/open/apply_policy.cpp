@@ -80,11 +80,14 @@ class PolicyRun {
   PolicyRun(const Policy& policy, Catalog& catalog, const Additions& additions)
       : policy_(policy),
         catalog_(catalog),
+        assets_(additions.assets),
         target_(additions.target),
         adapter_(additions.adapter ? &*additions.adapter : nullptr) {}
 
   void apply_rules() {
-    catalog_ = policy_.rules().apply(std::move(catalog_), [this](Catalog& early) {
+    PolicyRules rules = policy_.rules();
+    rules.set_assets(assets_);
+    catalog_ = rules.apply(std::move(catalog_), [this](Catalog& early) {
       if (adapter_ == nullptr || !has_weights_for(*adapter_, early)) return;
       try {
         merge_into(early);
@@ -135,6 +138,7 @@ class PolicyRun {
 
   const Policy& policy_;
   Catalog& catalog_;
+  const std::string& assets_;
   const Target* target_;
   // Null once it has been merged.
   const Adapter* adapter_;

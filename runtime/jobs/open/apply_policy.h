@@ -14,6 +14,8 @@ struct Additions {
   std::optional<Adapter> adapter;
   /// What the catalog is going to be matched with, if anything. Weights are dequantised for it.
   const Target* target = nullptr;
+  /// A folder whose config.json has the numbers that the checkpoint lacks, or empty.
+  std::string assets;
 };
 
 /// Applies the policy and the additions, reading no payload.

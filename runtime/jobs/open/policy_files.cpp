@@ -50,8 +50,11 @@ class PolicyReader {
     const PathKind kind = folder ? store.kind(path) : PathKind::missing;
     std::string names;
     for (const ShippedPolicy& shipped : kShipped) {
-      if (shipped.name == name && kind != PathKind::file)
-        return parse(shipped.yaml, name, std::nullopt);
+      if (shipped.name == name && kind != PathKind::file) {
+        PolicyRules rules = parse(shipped.yaml, name, std::nullopt);
+        rules.set_shipped(name);
+        return rules;
+      }
       (names += names.empty() ? "" : ", ") += shipped.name;
     }
     if (kind == PathKind::missing) {

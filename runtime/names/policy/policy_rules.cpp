@@ -6,7 +6,9 @@
 
 #include "runtime/names/match/wrappers.h"
 #include "runtime/names/scales/scaled_weights.h"
+#include "shard/caller.h"
 #include "shard/fail.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 
@@ -32,6 +34,33 @@ void add_words(const Setting& setting, std::set<std::string>& words) {
   std::istringstream stream(text);
   words.insert(std::istream_iterator<std::string>(stream), {});
   for (const Setting& child : setting.children) add_words(child, words);
+}
+
+// The key under which a training snapshot has its model, or empty.
+std::string key_of_model(const Value& root) {
+  for (const char* key : {"model", "state_dict", "model_state_dict", "module"}) {
+    const Value* part = root.is<Dict>() ? root.as<Dict>().find(key) : nullptr;
+    if (part != nullptr && !is_tensor(*part) && contains_tensor(*part)) return key;
+  }
+  return {};
+}
+
+std::string advice_for(const Step& step, const std::string& model_key, bool has_inverse) {
+  if (!model_key.empty() && step.options.under.empty()) {
+    return fmt::format(
+        "The policy {} is for a model's weights, which this checkpoint has under {}. Pick them "
+        "with {}{}.",
+        step.shipped, quote(model_key),
+        for_caller({"--select ", "the policy's select: ", "the policy's select: "}), model_key);
+  }
+  return fmt::format(
+      "The policy {} is for other tensors than these. Check that it is the one for this kind of "
+      "model{}.",
+      step.shipped,
+      !has_inverse ? ""
+                   : fmt::format(", and that it runs in the right direction, which {} turns",
+                                 for_caller({"--reverse", "`reverse` in an include",
+                                             "Policy::reversed()"})));
 }
 
 }  // namespace
@@ -175,6 +204,10 @@ void PolicyRules::set_number(const std::string& name, std::int64_t value) {
   set_[name] = value;
 }
 
+void PolicyRules::set_shipped(const std::string& name) {
+  for (Step& step : steps_) step.shipped = name;
+}
+
 void PolicyRules::set_select(std::string subtree, std::string label) {
   select_ = std::move(subtree);
   select_label_ = std::move(label);
@@ -190,6 +223,9 @@ Catalog PolicyRules::apply(Catalog catalog,
   if (moves_scaled) before = stored_tensors(catalog.root);
   if (!select_.empty()) select_subtree(catalog, select_, select_label_);
   Numbers numbers = numbers_for(catalog.surroundings);
+  const std::string model_key = key_of_model(catalog.root);
+  const bool has_inverse =
+      std::ranges::all_of(steps_, [](const Step& step) { return step.irreversible.empty(); });
   bool has_changes = false;
   for (const Step& step : steps_) {
     if (!step.forward) continue;
@@ -199,7 +235,9 @@ Catalog PolicyRules::apply(Catalog catalog,
       if (before_changes) before_changes(catalog);
     }
     numbers.enter(step.lets);
-    apply_rule(*step.forward, step.options, catalog, numbers);
+    RuleOptions options = step.options;
+    if (!step.shipped.empty()) options.advice = advice_for(step, model_key, has_inverse);
+    apply_rule(*step.forward, options, catalog, numbers);
   }
   if (moves_scaled) require_scales_in_step(catalog, before);
   return catalog;

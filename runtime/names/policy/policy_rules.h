@@ -30,6 +30,8 @@ struct Step {
   /// The error for running it backwards, or empty if it can.
   std::string irreversible;
   Lets lets;
+  /// The name of the shipped policy that it is part of, or empty.
+  std::string shipped;
 };
 
 /// Keeps only what lies below `subtree`, by its names from there. `label` is as in Origin::rule.
@@ -57,6 +59,11 @@ class PolicyRules {
   /// Overrides `let`. Throws a PolicyError for a name that the policy does not have.
   void set_number(const std::string& name, std::int64_t value);
 
+  /// Names a folder whose config.json has the numbers that a checkpoint lacks.
+  void set_assets(std::string folder) { assets_ = std::move(folder); }
+  /// Says that this is a shipped policy, whose rules the user cannot edit.
+  void set_shipped(const std::string& name);
+
   /// Replaces `select`. `label` is as in Origin::rule.
   void set_select(std::string subtree, std::string label);
   const std::string& select() const { return select_; }
@@ -69,7 +76,7 @@ class PolicyRules {
 
   /// Evaluates this policy's expressions for one checkpoint. Both must outlive the result.
   Numbers numbers_for(const Surroundings& surroundings) const {
-    return {set_, surroundings, read_config_};
+    return {set_, surroundings, read_config_, assets_};
   }
   const ShardRules& shards() const { return shards_; }
   /// Whether names match through wrappers, as they do unless `wrappers` is `exact`.
@@ -100,6 +107,7 @@ class PolicyRules {
   void include(const Setting& item, PolicyRules other);
 
   ReadConfig read_config_ = nullptr;
+  std::string assets_;
   std::string select_;
   std::string select_label_;
   std::vector<Step> steps_;

@@ -79,7 +79,7 @@ void Step::take_options(const Setting& item) {
 
 Step Step::reversed() const {
   if (!irreversible.empty()) throw PolicyError(irreversible);
-  return {options, backward, forward, "", lets};
+  return {options, backward, forward, "", lets, shipped};
 }
 
 }  // namespace shardwright

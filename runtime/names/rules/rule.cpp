@@ -120,16 +120,17 @@ void Scope::forget_scales(const Leaves& leaves) {
 void Scope::matched_nothing(std::string_view pattern, const std::string& place,
                             std::string_view kind) const {
   if (options_.optional) return;
-  constexpr std::string_view kAdvice = "If the rule need not match, give it `optional: true`.";
+  const std::string way_on =
+      advice().empty() ? "If the rule need not match, give it `optional: true`." : advice();
   if (leaves_.empty() && !under().empty()) {
     Leaves all;
     for (Leaf& leaf : tree_.leaves) all.push_back(&leaf);
     reject(fmt::format("there is nothing under {}. The names at this point are:{}\n{}",
-                       quote(under()), list_names(all, ""), kAdvice));
+                       quote(under()), list_names(all, ""), way_on));
   }
   reject(fmt::format("\"{}\" matches no {}{}. {}\n{}", show_text(pattern, kPatternWidth), kind,
                      under().empty() ? "" : " under " + quote(under()),
-                     explain_names(pattern, leaves_, under()), kAdvice),
+                     explain_names(pattern, leaves_, under()), way_on),
          place);
 }
 

@@ -26,6 +26,8 @@ struct RuleOptions {
   std::string place;  ///< Such as "remap.yaml:7".
   std::string under;
   bool optional = false;
+  /// For a rule that the user cannot edit: what to try if the names are not those it is for.
+  std::string advice;
 };
 
 /// What a rule works with while it runs: the leaves below its `under`, named from there on. Changes
@@ -37,6 +39,7 @@ class Scope {
         Numbers& numbers);
 
   const std::string& under() const { return options_.under; }
+  const std::string& advice() const { return options_.advice; }
   /// For what it says beside its tree, which a rule changes only through the leaves.
   Catalog& catalog() const { return catalog_; }
   /// All leaves in the scope, in tree order. To drop one, set its `dropped`.

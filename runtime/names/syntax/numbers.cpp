@@ -8,8 +8,10 @@
 #include <functional>
 #include <utility>
 
+#include "formats/common/json/parse_json.h"
 #include "shard/caller.h"
 #include "shard/fail.h"
+#include "shard/tree.h"
 
 namespace shardwright {
 namespace {
@@ -157,9 +159,10 @@ std::int64_t Numbers::operator()(const Expression& expression) {
     fail<PolicyError>("{}: {} is too large", expression.place(), *value);
   if (value) return *value;
   fail<PolicyError>(
-      "{}: {} needs a number that no config.json or params.json in {} has (looked for: {}). {}",
+      "{}: {} needs a number that no config.json or params.json in {}{} has (looked for: {}). {}",
       expression.place(), quote(expression.text()), quote(surroundings_.folder),
-      fmt::join(lacking_, ", "), how_to_give_a_number());
+      assets_.empty() ? "" : " or " + quote(assets_), fmt::join(lacking_, ", "),
+      how_to_give_a_number());
 }
 
 Shape Numbers::operator()(const std::vector<Expression>& expressions) {
@@ -177,8 +180,29 @@ std::int64_t Numbers::positive(const Expression& expression) {
 }
 
 const std::map<std::string, ConfigValue>& Numbers::config() {
-  if (read_config_ != nullptr) config_ = std::exchange(read_config_, nullptr)(surroundings_.folder);
-  return config_;
+  return config_in(surroundings_.folder);
+}
+
+const std::map<std::string, ConfigValue>& Numbers::config_in(const std::string& folder) {
+  if (read_config_ != nullptr && !configs_.contains(folder))
+    configs_[folder] = read_config_(folder);
+  return configs_[folder];
+}
+
+const ConfigValue* Numbers::find_in_files(const std::string& name) {
+  if (config().contains(name)) return &config().at(name);
+  // What a run has recorded is the source's own too. A smaller vocab_size would cut off its tokens.
+  if (assets_.empty() || surroundings_.numbers.contains("args." + name)) return nullptr;
+  return config_in(assets_).contains(name) ? &config_in(assets_).at(name) : nullptr;
+}
+
+std::optional<std::string> Numbers::text(const std::string& name) {
+  const Value kept = surroundings_.config.empty() ? Value() : parse_json(surroundings_.config);
+  const Value* value = kept.is<Dict>() ? kept.as<Dict>().find(name) : nullptr;
+  if (const ConfigValue* found = value == nullptr ? find_in_files(name) : nullptr)
+    value = &found->value;
+  if (value == nullptr || value->is<None>()) return std::nullopt;
+  return value->is<std::string>() ? value->as<std::string>() : repr(*value);
 }
 
 void Numbers::enter(const Lets& lets) {
@@ -204,12 +228,12 @@ Maybe Numbers::look_up(const std::string& name, const Expression& user) {
     open_.pop_back();
     return known_[name] = value;
   }
-  if (surroundings_.numbers.contains(name)) return surroundings_.numbers.at(name);
   if (const auto now = surroundings_.changes.find(name); now != surroundings_.changes.end())
     return now->second.is<bool>() ? now->second.as<bool>() : now->second.as<std::int64_t>();
+  if (surroundings_.numbers.contains(name)) return surroundings_.numbers.at(name);
   std::string lacking = name;
-  if (const auto found = config().find(name); found != config_.end()) {
-    const ConfigValue& value = found->second;
+  if (const ConfigValue* found = find_in_files(name)) {
+    const ConfigValue& value = *found;
     if (value.number) return value.number;
     // Null asks for the default, which `or` then gives. With any other value, going on to the
     // default would silently use a number that the file does not mean.

@@ -38,14 +38,18 @@ using Lets = std::vector<std::shared_ptr<const Definitions>>;
 using ReadConfig = std::map<std::string, ConfigValue> (*)(const std::string& folder);
 
 /// Evaluates expressions for one checkpoint. A name is looked for among those that the user `set`,
-/// then in the `let`s, then in the checkpoint itself, and last in the files beside it.
+/// then in the `let`s, then in the checkpoint itself, then in the files beside it, and last in
+/// those of `assets`.
 class Numbers {
  public:
-  /// `set` and `surroundings` must outlive this. `read_config` is called at most once, and only if
-  /// a name is found nowhere else. It may be null.
+  /// `set` and `surroundings` must outlive this. `read_config` is called at most once for a folder,
+  /// and only if a name is found nowhere else. It may be null.
   Numbers(const std::map<std::string, std::int64_t>& set, const Surroundings& surroundings,
-          ReadConfig read_config)
-      : set_(set), surroundings_(surroundings), read_config_(read_config) {}
+          ReadConfig read_config, std::string assets = {})
+      : set_(set),
+        surroundings_(surroundings),
+        read_config_(read_config),
+        assets_(std::move(assets)) {}
 
   /// Sets the `let`s for the expressions that follow.
   void enter(const Lets& lets);
@@ -58,17 +62,22 @@ class Numbers {
   }
   /// The same, but the value must be at least 1.
   std::int64_t positive(const Expression& expression);
-  /// The values in the configuration files.
+  /// The text under a name in the model's configuration, if there is any.
+  std::optional<std::string> text(const std::string& name);
+  /// The values in the configuration files beside the checkpoint.
   const std::map<std::string, ConfigValue>& config();
 
  private:
   std::optional<std::int64_t> look_up(const std::string& name, const Expression& user);
+  const std::map<std::string, ConfigValue>& config_in(const std::string& folder);
+  const ConfigValue* find_in_files(const std::string& name);
 
   const std::map<std::string, std::int64_t>& set_;
   const Surroundings& surroundings_;
-  // Null once it has been called.
   ReadConfig read_config_;
-  std::map<std::string, ConfigValue> config_;
+  std::string assets_;
+  // By folder.
+  std::map<std::string, std::map<std::string, ConfigValue>> configs_;
   Lets lets_;
   // The values of the definitions in `lets_` that have been evaluated.
   std::map<std::string, std::optional<std::int64_t>> known_;
