@@ -9,6 +9,7 @@
 #include "formats/hf/hf.h"
 #include "formats/hf/model_config.h"
 #include "formats/hf/model_weights.h"
+#include "formats/megatron/config_check.h"
 #include "formats/megatron/model_config.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/caller.h"
@@ -44,6 +45,10 @@ std::string sign_of_snapshot(const Value& root) {
     return sign.empty();
   });
   return sign;
+}
+
+std::string_view assets_option() {
+  return for_caller({"--assets", "assets=", "SaveOptions::assets"});
 }
 
 std::string whole_snapshot_option() {
@@ -264,6 +269,9 @@ class HfWriter final : public DirectoryWriter {
     }
     refuse_stale_assets(files, with_templates(files, request.path, staying));
     if (is_adapter()) return;
+    std::ranges::move(megatron::warnings_about_run(request.catalog.surroundings.arguments),
+                      std::back_inserter(notes));
+    if (is_old_config_outdated(files, staying)) return replace_old_config(files, staying);
     fit_config(files, staying);
     std::erase_if(assets_, [&](const std::string& name) { return made_.contains(name); });
     if (made_.contains(kConfig) || std::ranges::binary_search(assets_, kConfig) ||
@@ -280,17 +288,75 @@ class HfWriter final : public DirectoryWriter {
   }
 
   // From what the source checkpoint itself says of its model.
+  megatron::MadeConfig config_of_source() const {
+    const Surroundings& source = request.catalog.surroundings;
+    if (!source.config.empty() || source.arguments.empty()) return {source.config};
+    return megatron::make_model_config(source.arguments, tensors_);
+  }
+
+  // One that agrees with the source's arguments stays, since it may have what they lack, such as
+  // the ids of special tokens.
+  bool is_old_config_outdated(Store& files, const std::vector<std::string>& staying) const {
+    if (made_.contains(kConfig) || std::ranges::binary_search(assets_, kConfig) ||
+        !std::ranges::binary_search(staying, kConfig))
+      return false;
+    const std::string own = config_of_source().text;
+    if (own.empty() || !is_model_config(files, final_path(kConfig))) return false;
+    return !request.catalog.surroundings.config.empty() ||
+           !megatron::says_all_of(text_of(files, request.path, kConfig), own, tensors_);
+  }
+
+  void replace_old_config(Store& files, const std::vector<std::string>& staying) {
+    make_config();
+    const std::string& config = made_.at(kConfig);
+    const bool is_other_model = config_text(config, "model_type") !=
+                                config_text(text_of(files, request.path, kConfig), "model_type");
+    refuse_beside(names_where(staying, [&](std::string_view name) {
+      if (name == kConfig || std::ranges::binary_search(assets_, name)) return false;
+      return is_other_model ? is_asset(name) : is_quantizer_config(name) && !is_quantized(config);
+    }));
+  }
+
+  // Megatron's checkpoints have no config.json of their own that was written with the weights.
+  void refuse_contradiction(const std::string& config, std::string_view origin) const {
+    const Surroundings& source = request.catalog.surroundings;
+    if (request.model.whole_snapshot || (source.arguments.empty() && source.config.empty())) return;
+    const std::string fault = megatron::contradiction(
+        config, source.arguments, source.config.empty() ? "" : with_changes(source.config, true),
+        tensors_);
+    if (fault.empty()) return;
+    fail<UsageError>(
+        "{}: the config.json {} describes another model: {}. Give this model's own with {}, or "
+        "write the two together all the same with {}",
+        printable(request.path), origin, fault, assets_option(), whole_snapshot_option());
+  }
+
+  // The user's choice of assets settles what the arguments leave open. An earlier export does not.
+  void refuse_doubtful_old_config() const {
+    const std::string doubt =
+        megatron::open_question(request.catalog.surroundings.arguments, tensors_);
+    if (doubt.empty() || request.model.whole_snapshot) return;
+    fail<UsageError>(
+        "{}: holds a config.json that may be another model's: in Megatron's arguments, {}. Name "
+        "the folder with the right one, which may be this, with {}",
+        printable(request.path), doubt, assets_option());
+  }
+
   void make_config() {
     const Surroundings& source = request.catalog.surroundings;
-    megatron::MadeConfig made{source.config};
-    if (made.text.empty() && !source.arguments.empty())
-      made = megatron::make_model_config(source.arguments, tensors_);
+    const megatron::MadeConfig made = config_of_source();
+    if (made.is_beyond_transformers) {
+      return notes.push_back(
+          "no config.json is written, so from_pretrained() will fail. It would compute another "
+          "model than Megatron's arguments describe: " +
+          made.obstacle);
+    }
     if (made.text.empty()) {
       // from_pretrained() fails without one, so nobody who misses this gets a wrong model.
       return notes.push_back(fmt::format(
           "there is no config.json to carry along, and from_pretrained() needs one; {} names a "
           "folder that has it{}{}",
-          for_caller({"--assets", "assets=", "SaveOptions::assets"}),
+          assets_option(),
           made.obstacle.empty() ? "" : ". None can be made from Megatron's arguments: ",
           made.obstacle));
     }
@@ -300,6 +366,7 @@ class HfWriter final : public DirectoryWriter {
           "special tokens");
     }
     const std::string config = with_changes(made.text, /*is_from_elsewhere=*/true);
+    if (!source.config.empty()) refuse_contradiction(config, "that the source keeps");
     const std::optional<DType> stated = stated_dtype(config);
     const std::optional<DType> better = stated ? better_dtype(tensors_, *stated) : std::nullopt;
     made_[kConfig] = better ? config_with_dtype(config, *better) : config;
@@ -343,6 +410,8 @@ class HfWriter final : public DirectoryWriter {
     // Many programs keep settings of their own in a config.json.
     if (is_copied || !config_text(config, "model_type").empty()) {
       refuse_hidden_weights(files, folder, config);
+      refuse_contradiction(config, "in " + printable(folder));
+      if (!is_copied) refuse_doubtful_old_config();
       if (!dtype) dtype = changed_dtype(files, folder, config);
     }
     if (dtype) made_[kConfig] = config_with_dtype(config, *dtype);

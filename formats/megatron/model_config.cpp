@@ -13,6 +13,7 @@ namespace shardwright::megatron {
 namespace {
 
 constexpr std::int64_t kLargestSize = 1 << 24;
+constexpr double kLatentEpsilon = 1e-6;
 
 // All text in it is our own, and needs no escapes.
 std::string json_of(const Value& value, const std::string& indent = "") {
@@ -28,10 +29,10 @@ std::string json_of(const Value& value, const std::string& indent = "") {
   return value.is<None>() ? "null" : repr(value);
 }
 
-// Megatron's arguments. It notes each one that is needed but missing, and gives 1 in its place.
+// Megatron's arguments. It notes each one that is needed but missing, and gives a stand-in for it.
 class Arguments {
  public:
-  explicit Arguments(const Dict& all) : all_(all) {}
+  Arguments(const Dict& all, std::int64_t stand_in) : all_(all), stand_in_(stand_in) {}
 
   const Value& operator[](const char* name) const {
     static const Value none;
@@ -49,7 +50,7 @@ class Arguments {
   }
   bool flag(const char* name) {
     need(name);
-    return is_on(name);
+    return all_.contains(name) ? is_on(name) : stand_in_ > 1;
   }
   std::int64_t size(const char* name) {
     const auto* number = (*this)[name].get_if<std::int64_t>();
@@ -67,16 +68,18 @@ class Arguments {
  private:
   std::int64_t lack(const char* name) {
     if (std::ranges::count(missing, name) == 0) missing.emplace_back(name);
-    return 1;
+    return stand_in_;
   }
 
   const Dict& all_;
+  std::int64_t stand_in_;
 };
 
 // Works out the settings, and the shape of each weight that Transformers will then look for.
 class ConfigMaker {
  public:
-  ConfigMaker(const Dict& arguments, const std::vector<NamedEntry>& weights) : args_(arguments) {
+  ConfigMaker(const Dict& arguments, const std::vector<NamedEntry>& weights, std::int64_t stand_in)
+      : args_(arguments, stand_in) {
     for (const NamedEntry& weight : weights) weights_[weight.name] = weight.entry.get();
   }
 
@@ -90,17 +93,34 @@ class ConfigMaker {
     config_["torch_dtype"] = std::string(to_string(embedding->second->dtype));
     if (!args_.missing.empty())
       return {"", fmt::format("they lack {}", fmt::join(args_.missing, ", "))};
-    if (obstacle_.empty()) expect_weights();
+    if (!departures_.empty()) {
+      const auto hard = std::ranges::find(departures_, false, &Departure::may_be_settled);
+      if (hard != departures_.end()) return {"", hard->why, true};
+      return {"", departures_[0].why};
+    }
+    expect_weights();
     if (obstacle_.empty() && !weights_.empty())
       obstacle_ = "the model that they describe has no " + quote(weights_.begin()->first);
     return {obstacle_.empty() ? json_of(config_) + "\n" : "", obstacle_};
   }
 
+  RunDescription description() && {
+    describe();
+    return {std::move(config_), std::move(departures_)};
+  }
+
  private:
-  void require(bool holds, const char* argument) {
-    if (holds || !obstacle_.empty()) return;
-    obstacle_ = fmt::format("{} is {:.80}, which Transformers' {} has no setting for", argument,
-                            repr(args_[argument]), key_name(config_.at("model_type")));
+  void depart(const char* argument, std::string_view why, bool may_be_settled) {
+    departures_.push_back({argument,
+                           fmt::format("{} is {:.80}, {}", argument, repr(args_[argument]), why),
+                           may_be_settled});
+  }
+  void require(bool holds, const char* argument, bool may_be_settled = false) {
+    if (holds) return;
+    depart(argument,
+           fmt::format("which Transformers' {} has no setting for",
+                       key_name(config_.at("model_type"))),
+           may_be_settled);
   }
   void require_usual(const char* argument, const Value& usual) {
     require(!args_.has(argument) || args_[argument] == usual, argument);
@@ -109,6 +129,10 @@ class ConfigMaker {
     return (config_[key] = args_.size(argument)).as<std::int64_t>();
   }
   std::int64_t size(const char* key) const { return config_.at(key).as<std::int64_t>(); }
+
+  const char* epsilon_name() const {
+    return args_.has("norm_epsilon") ? "norm_epsilon" : "layernorm_epsilon";
+  }
 
   void describe() {
     is_latent_ = args_.is_on("multi_latent_attention");
@@ -131,8 +155,7 @@ class ConfigMaker {
     copy_size("num_attention_heads", "num_attention_heads");
     copy_size("max_position_embeddings", "max_position_embeddings");
     layers_ = copy_size("num_hidden_layers", "num_layers");
-    config_["rms_norm_eps"] =
-        args_.real(args_.has("norm_epsilon") ? "norm_epsilon" : "layernorm_epsilon");
+    config_["rms_norm_eps"] = args_.real(epsilon_name());
     config_["rope_theta"] = args_.real("rotary_base");
     config_["tie_word_embeddings"] = !args_.flag("untie_embeddings_and_output_weights");
     refuse_other_arithmetic();
@@ -148,26 +171,46 @@ class ConfigMaker {
     require_usual("softmax_type", "vanilla");
     require(args_.real_or("rotary_percent", 1) == 1, "rotary_percent");
     for (const char* argument :
-         {"rotary_interleaved", "rotary_seq_len_interpolation_factor", "no_rope_freq",
-          "window_size", "softmax_scale", "qk_l2_norm", "layernorm_zero_centered_gamma",
+         {"rotary_interleaved", "softmax_scale", "qk_l2_norm", "layernorm_zero_centered_gamma",
           "apply_layernorm_1p", "apply_residual_connection_post_layernorm", "use_mup",
           "activation_func_clamp_value", "glu_linear_offset", "moe_apply_probs_on_input",
-          "experimental_attention_variant", "final_logit_softcapping", "spec"})
+          "experimental_attention_variant", "final_logit_softcapping",
+          "moe_router_force_load_balancing", "moe_router_force_biased"})
       require(!args_.is_on(argument), argument);
+    for (const char* argument : {"window_size", "no_rope_freq", "spec"})
+      require(!args_.is_on(argument), argument, /*may_be_settled=*/true);
   }
 
   void describe_attention() {
     args_.need("position_embedding_type");
-    require_usual("position_embedding_type", "rope");
+    if (args_.has("position_embedding_type")) {
+      const Value& kind = args_["position_embedding_type"];
+      require(kind == Value("rope"), "position_embedding_type",
+              /*may_be_settled=*/kind == Value("yarn"));
+    }
     copy_size("num_key_value_heads",
               args_.flag("group_query_attention") ? "num_query_groups" : "num_attention_heads");
     config_["head_dim"] = args_.has("kv_channels")
                               ? args_.size("kv_channels")
                               : size("hidden_size") / size("num_attention_heads");
+    const char* const interpolation = "rotary_seq_len_interpolation_factor";
+    if (args_.is_on(interpolation)) {
+      require(!args_.is_on("use_rope_scaling"), interpolation);
+      config_["rope_scaling"] =
+          Dict{{"rope_type", "linear"}, {"factor", args_.real(interpolation)}};
+    }
     if (!args_.is_on("use_rope_scaling")) return;
+    // Before there was an argument for it, the factor was always the default.
+    const double factor = args_.real_or("rope_scaling_factor", kDefaultRopeFactor);
+    if (factor != kDefaultRopeFactor) {
+      depart("rope_scaling_factor",
+             "but Megatron-LM's pretrain_gpt.py ignores it and scales by 8, while other training "
+             "scripts pass it on",
+             true);
+    }
     // Megatron has the other three built in.
     config_["rope_scaling"] = Dict{{"rope_type", "llama3"},
-                                   {"factor", args_.real("rope_scaling_factor")},
+                                   {"factor", factor},
                                    {"low_freq_factor", 1.0},
                                    {"high_freq_factor", 4.0},
                                    {"original_max_position_embeddings", 8192}};
@@ -181,6 +224,10 @@ class ConfigMaker {
     copy_size("qk_nope_head_dim", "qk_head_dim");
     copy_size("qk_rope_head_dim", "qk_pos_emb_head_dim");
     copy_size("v_head_dim", "v_head_dim");
+    require(!args_.is_on("rotary_seq_len_interpolation_factor"),
+            "rotary_seq_len_interpolation_factor");
+    if (args_.has(epsilon_name()) && args_.real(epsilon_name()) != kLatentEpsilon)
+      depart(epsilon_name(), "but Transformers' norms of the latents always take 1e-06", false);
     predicting_ = args_.is_on("mtp_num_layers") ? args_.size("mtp_num_layers") : 0;
     config_["num_nextn_predict_layers"] = predicting_;
 
@@ -236,6 +283,14 @@ class ConfigMaker {
                              ? args_.real("moe_router_topk_scaling_factor")
                              : 1.0;
     const bool is_grouped = args_.is_on("moe_router_group_topk");
+    // Outside training, this router takes the best of a softmax of all scores, or the sigmoid of a
+    // single best one. It heeds none of the other arguments.
+    if (args_["moe_router_load_balancing_type"] == Value("sinkhorn")) {
+      require(!is_latent_ && chosen > 1, "moe_router_load_balancing_type");
+      config_["norm_topk_prob"] = false;
+      config_["mlp_only_layers"] = std::move(dense);
+      return;
+    }
     if (!is_latent_) {
       require_usual("moe_router_score_function", "softmax");
       require(scale == 1, "moe_router_topk_scaling_factor");
@@ -348,6 +403,8 @@ class ConfigMaker {
   // Those that have not been expected yet.
   std::map<std::string, const Entry*> weights_;
   Dict config_;
+  std::vector<Departure> departures_;
+  // How the weights differ from those expected.
   std::string obstacle_;
   bool is_latent_ = false;
   bool has_experts_ = false;
@@ -361,7 +418,21 @@ class ConfigMaker {
 }  // namespace
 
 MadeConfig make_model_config(const Dict& arguments, const std::vector<NamedEntry>& weights) {
-  return ConfigMaker(arguments, weights).make();
+  return ConfigMaker(arguments, weights, 1).make();
+}
+
+RunDescription describe_run(const Dict& arguments, const std::vector<NamedEntry>& weights,
+                            std::int64_t stand_in) {
+  return ConfigMaker(arguments, weights, stand_in).description();
+}
+
+std::vector<std::string> warnings_about_run(const Dict& arguments) {
+  const Arguments args(arguments, 1);
+  if (!args.is_on("num_experts") || !args.is_on("moe_expert_capacity_factor")) return {};
+  return {fmt::format(
+      "moe_expert_capacity_factor is {:.80}, so Megatron drops the tokens of a batch that an "
+      "expert has no room for. Transformers drops none, as Megatron does without that argument",
+      repr(args["moe_expert_capacity_factor"]))};
 }
 
 }  // namespace shardwright::megatron

@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "formats/common/recognize/recognize.h"
+#include "formats/megatron/config_settings.h"
 #include "formats/megatron/expert_names.h"
+#include "formats/megatron/layer_weights.h"
 #include "shard/caller.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
@@ -55,6 +57,10 @@ bool has_extra_state(std::string_view key) {
          (module.starts_with("linear_") || module.ends_with("norm") || module == "eh_proj");
 }
 
+[[noreturn]] void refuse_model(const WriteRequest& request, std::string_view why) {
+  fail<UsageError>("{}: cannot be written for Megatron: {}", printable(request.path), why);
+}
+
 class KeyMaker {
  public:
   explicit KeyMaker(const WriteRequest& request) : request_(request) {}
@@ -72,19 +78,20 @@ class KeyMaker {
           "Transformer Engine's extra state, such as its history of float8 scales, starts anew: " +
           list_briefly(lost_));
     }
+    for (auto& item : layers_) settle(item.second);
+    for (auto& item : predicting_) settle(item.second);
+    require_all_weights();
+    keys_.layers = std::ssize(layers_);
+    keys_.has_output_layer = outside_.contains("output_layer.weight");
     add_keys("", {&outside_}, false);
     add_decoder();
-    for (auto& [number, layer] : predicting_) {
-      settle(layer);
+    for (auto& [number, layer] : predicting_)
       add_keys(fmt::format("mtp.layers.{}.transformer_layer.", number), {&layer}, false);
-    }
     return std::move(keys_);
   }
 
  private:
-  [[noreturn]] void refuse(std::string_view why) const {
-    fail<UsageError>("{}: cannot be written for Megatron: {}", printable(request_.path), why);
-  }
+  [[noreturn]] void refuse(std::string_view why) const { refuse_model(request_, why); }
 
   void refuse_snapshot() const {
     const auto* root = request_.catalog.root.get_if<Dict>();
@@ -189,13 +196,31 @@ class KeyMaker {
     }
   }
 
+  void require_all_weights() const {
+    std::vector<LayerNames> all;
+    const auto add = [&](std::string prefix, const Layer& layer) {
+      all.push_back({std::move(prefix)});
+      for (const auto& item : layer) all.back().keys.insert(item.first);
+    };
+    std::vector<std::string> others{"decoder.final_layernorm.weight"};
+    for (const auto& [number, layer] : layers_)
+      add(fmt::format("decoder.layers.{}.", number), layer);
+    for (const auto& [number, layer] : predicting_) {
+      add(fmt::format("mtp.layers.{}.transformer_layer.", number), layer);
+      for (const char* module : {"enorm", "hnorm", "eh_proj", "final_layernorm"})
+        others.push_back(fmt::format("mtp.layers.{}.{}.weight", number, module));
+    }
+    std::vector<std::string> missing = missing_weights(all);
+    std::ranges::copy_if(others, std::back_inserter(missing),
+                         [&](const std::string& name) { return !outside_.contains(name); });
+    if (!missing.empty()) refuse("the state is no whole model: it lacks " + list_briefly(missing));
+  }
+
   // Megatron stacks unless its arguments allow for layers that differ.
   void add_decoder() {
     std::vector<const Layer*> all;
-    for (auto& item : layers_) {
-      settle(item.second);
-      all.push_back(&item.second);
-    }
+    all.reserve(layers_.size());
+    for (const auto& item : layers_) all.push_back(&item.second);
     const auto is_like_first = [&](const Layer* layer) {
       return std::ranges::equal(*layer, *all[0], [](const auto& a, const auto& b) {
         return a.first == b.first && a.second.size() == b.second.size() &&
@@ -266,5 +291,32 @@ class KeyMaker {
 }  // namespace
 
 TorchDistKeys torch_dist_keys(const WriteRequest& request) { return KeyMaker(request).make(); }
+
+void require_described_model(const WriteRequest& request, const TorchDistKeys& keys,
+                             const std::string& config) {
+  const Surroundings& source = request.catalog.surroundings;
+  ModelSettings settings;
+  if (!config.empty()) {
+    settings = settings_in(config);
+  } else {
+    if (const Value* layers = source.arguments.find("num_layers"))
+      settings["num_hidden_layers"] = *layers;
+    if (const Value* unties = source.arguments.find("untie_embeddings_and_output_weights"))
+      settings["tie_word_embeddings"] = *unties == Value(false);
+  }
+  for (const auto& [key, value] : source.changes) settings[key] = value;
+  const auto refuse = [&](std::string_view why) {
+    refuse_model(
+        request,
+        fmt::format(
+            "by {}, {}. If that is meant, name a folder with a config.json that says so with {}",
+            config.empty() ? "the run's arguments" : "config.json", why,
+            for_caller({"--assets", "assets=", "SaveOptions::assets"})));
+  };
+  if (const auto layers = size_in(settings, "num_hidden_layers"); layers && *layers != keys.layers)
+    refuse(fmt::format("the model has {} layers, but the weights have {}", *layers, keys.layers));
+  if (is_set_to(settings, "tie_word_embeddings", false) && !keys.has_output_layer)
+    refuse("the head is not tied to the embedding, but the weights lack \"output_layer.weight\"");
+}
 
 }  // namespace shardwright::megatron

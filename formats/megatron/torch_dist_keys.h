@@ -26,6 +26,8 @@ struct TorchDistKeys {
   /// Megatron's local layers ask for some norms under other keys than Transformer Engine's do, so
   /// `tensors` has those twice. This gives Transformer Engine's key for each such local one.
   Dict second_keys;
+  std::int64_t layers = 0;
+  bool has_output_layer = false;
   bool stacks_layers = false;
   std::vector<std::string> warnings;
 };
@@ -33,5 +35,10 @@ struct TorchDistKeys {
 /// Refuses a state that is not the whole weights of such a model, since Megatron would pass over
 /// what it does not know.
 TorchDistKeys torch_dist_keys(const WriteRequest& request);
+
+/// Refuses weights that are less than the model of `config`, which is the text of a config.json.
+/// If that is empty, it goes by the arguments of the source's run.
+void require_described_model(const WriteRequest& request, const TorchDistKeys& keys,
+                             const std::string& config);
 
 }  // namespace shardwright::megatron

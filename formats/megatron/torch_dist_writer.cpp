@@ -104,6 +104,7 @@ void TorchDistWriter::examine(Store& files, const std::vector<std::string>& stay
   if (files.kind(request.path) == PathKind::directory)
     preparation.generation = dcp::next_generation(files.list(request.path));
   config_ = find_config(files);
+  require_described_model(model_, keys_, config_);
 }
 
 // It is kept for the way back. Megatron itself takes the model's sizes from its command line.

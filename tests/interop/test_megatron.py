@@ -205,6 +205,14 @@ def without(part):
     ("family", "change", "cause"),
     [
         ("qwen3", without("layers.0."), "of the layers, number 0 is missing"),
+        ("qwen3", without("layers.1."), "has 2 layers, but the weights have 1"),
+        ("llama", without("lm_head"), "output_layer.weight"),
+        ("qwen3", without("1.self_attn.o_proj"), "layers.1.self_attention.linear_proj.weight"),
+        ("qwen3", without("1.self_attn.q_norm"), "layers.1.self_attention.q_layernorm.weight"),
+        ("qwen3-moe", without("model.norm"), "model.norm"),
+        ("deepseek-v3", without("2.mlp.shared"), "layers.2.mlp.shared_experts.linear_fc1"),
+        ("deepseek-v3", without("1.mlp.gate.e_score"), "layers.1.mlp.router.expert_bias"),
+        ("deepseek-v3", without("hnorm"), "mtp.layers.0.hnorm.weight"),
         ("qwen3", without("_norm"), "q_norm"),
         ("qwen3", lambda w: w.update({"score.weight": torch.ones(2, 32)}), "score.weight"),
         ("qwen3-moe", without("experts.4."), "number 4 is missing"),
@@ -274,12 +282,10 @@ def with_arguments(run, folder, **changes):
     [
         ("qwen3", {"rotary_base": ..., "layernorm_epsilon": ...}, "layernorm_epsilon, rotary_base"),
         ("qwen3", {"window_size": (8, 0)}, "window_size is (8, 0)"),
-        ("qwen3", {"rotary_percent": 0.5}, "rotary_percent is 0.5"),
+        ("llama", {"rope_scaling_factor": 32.0}, "pretrain_gpt.py ignores it"),
         ("qwen3", {"ffn_hidden_size": 64}, "of the shape [64, 32]"),
         ("qwen3", {"num_layers": 1}, 'has no "model.layers.1.'),
         ("qwen3", {"untie_embeddings_and_output_weights": True}, "lm_head.weight"),
-        ("qwen3-moe", {"moe_router_score_function": "sigmoid"}, "moe_router_score_function"),
-        ("deepseek-v3", {"moe_router_topk": 6}, "moe_router_group_topk"),
     ],
 )
 def test_no_configuration_is_guessed(models, tmp_path, family, changes, cause):
@@ -295,3 +301,185 @@ def test_a_given_configuration_wins_and_a_made_one_has_the_new_dtype(models, tmp
     assert (tmp_path / "a/config.json").read_text() == (hub / "config.json").read_text()
     shardwright("convert", run, tmp_path / "b", *to_hub("qwen3"), "--dtype", "bfloat16")
     assert json.loads((tmp_path / "b/config.json").read_text())["torch_dtype"] == "bfloat16"
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def assets_with(models, family, folder, **changes):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config_in(models / family / "hub") | changes))
+    return folder
+
+
+SINKHORN = {"moe_router_load_balancing_type": "sinkhorn"}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("qwen3", {"rotary_percent": 0.5}, "rotary_percent is 0.5"),
+        ("qwen3-moe", {"moe_router_score_function": "sigmoid"}, "moe_router_score_function"),
+        ("qwen3-moe", SINKHORN | {"moe_router_topk": 1}, "sinkhorn"),
+        ("qwen3-moe", {"moe_router_force_load_balancing": True}, "force_load_balancing"),
+        ("deepseek-v3", SINKHORN, "sinkhorn"),
+        ("deepseek-v3", {"moe_router_topk": 6}, "moe_router_group_topk"),
+        ("deepseek-v3", {"layernorm_epsilon": 1e-5}, "always take 1e-06"),
+    ],
+)
+def test_what_transformers_cannot_compute_gets_no_configuration(
+    models, tmp_path, family, changes, cause
+):
+    run = with_arguments(models / family / "tensor/reshardable", tmp_path / "run", **changes)
+    warnings = shardwright("convert", run, tmp_path / "a", *to_hub(family)).stderr
+    assert cause in warnings and "--assets" not in warnings
+    assert not (tmp_path / "a/config.json").exists()
+    how = run, tmp_path / "b", *to_hub(family), "--assets", models / family / "hub"
+    assert cause in refusal("convert", *how)
+    shardwright("convert", *how, "--whole-snapshot")
+
+
+def test_sinkhorn_does_not_normalise_and_a_capacity_is_pointed_out(models, tmp_path):
+    changes = SINKHORN | {"moe_expert_capacity_factor": 1.5}
+    run = with_arguments(models / "qwen3-moe/tensor/reshardable", tmp_path / "run", **changes)
+    warnings = shardwright("convert", run, tmp_path / "hub", *to_hub("qwen3-moe")).stderr
+    assert "moe_expert_capacity_factor is 1.5" in warnings
+    assert config_in(tmp_path / "hub")["norm_topk_prob"] is False
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_models_own_assets_fit_and_cut_the_padding(models, tmp_path, family):
+    """A run that takes its vocabulary from a tokenizer records no size but the padded one."""
+    run = with_arguments(models / family / "tensor/reshardable", tmp_path / "run", vocab_size=None)
+    hub = tmp_path / "hub"
+    shardwright("convert", run, hub, *to_hub(family), "--assets", models / family / "hub")
+    assert_same_tensors(load_file(hub / "model.safetensors"), original(models, family))
+
+
+def llama_rope(factor):
+    rope = FAMILIES["llama"][1]["rope_scaling"] | {"factor": factor}
+    return {"rope_parameters": rope}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("qwen3", {"tie_word_embeddings": False}, "lm_head.weight"),
+        ("llama", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("llama", {"vocab_size": 40}, "vocab_size is 40"),
+        ("llama", {"num_hidden_layers": 3}, "3 layers"),
+        ("llama", {"num_key_value_heads": 4}, "num_key_value_heads"),
+        ("llama", {"attention_bias": True}, "k_proj.bias"),
+        ("llama", {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
+        ("llama", llama_rope(32.0), "rope_scaling.factor"),
+        ("llama", {"model_type": "qwen3"}, "q_norm"),
+        ("llama", {"model_type": "gemma"}, "gemma"),
+        ("qwen3", {"rope_parameters": {"rope_theta": 1e6}}, "rope_theta"),
+        ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3-moe", {"mlp_only_layers": [1]}, "layers.1.mlp.gate.weight"),
+        ("deepseek-v3", {"routed_scaling_factor": 1.0}, "routed_scaling_factor"),
+    ],
+)
+def test_another_models_assets_are_refused(models, tmp_path, family, settings, cause):
+    assets = assets_with(models, family, tmp_path / "assets", **settings)
+    run, hub = models / family / "tensor/reshardable", tmp_path / "hub"
+    assert cause in refusal("convert", run, hub, *to_hub(family), "--assets", assets)
+    assert not hub.exists()
+
+
+MISTRAL = {"model_type": "mistral", "sliding_window": 8}
+
+
+@pytest.mark.parametrize(
+    ("changes", "fitting", "other"),
+    [
+        ({"rope_scaling_factor": 32.0}, llama_rope(32.0), llama_rope(16.0)),
+        ({"rope_scaling_factor": 32.0}, llama_rope(8.0), llama_rope(16.0)),
+        ({"window_size": (7, 0)}, MISTRAL, {}),
+        ({"seq_length": 64}, MISTRAL | {"sliding_window": 64}, MISTRAL),
+        ({"rotary_base": ..., "swiglu": ...}, {}, {"rms_norm_eps": 1e-5}),
+    ],
+)
+def test_assets_settle_what_the_arguments_leave_open(models, tmp_path, changes, fitting, other):
+    run = with_arguments(models / "llama/tensor/reshardable", tmp_path / "run", **changes)
+    how = "convert", run, tmp_path / "hub", *to_hub("llama"), "--assets"
+    assert "another model" in refusal(*how, assets_with(models, "llama", tmp_path / "a", **other))
+    shardwright(*how, assets_with(models, "llama", tmp_path / "b", **fitting))
+
+
+def test_the_source_wins_over_an_earlier_export(models, tmp_path):
+    run, hub = models / "qwen3/tensor/reshardable", tmp_path / "hub"
+    again = *to_hub("qwen3"), "--overwrite"
+    shardwright("convert", run, hub, *again, "--assets", models / "qwen3/hub")
+    shardwright("convert", run, hub, *again)
+    assert config_in(hub) == config_in(models / "qwen3/hub")  # It agrees, and says more.
+
+    shardwright("convert", with_arguments(run, tmp_path / "a", rotary_base=900), hub, *again)
+    assert config_in(hub)["rope_theta"] == 900
+    shardwright("convert", tmp_path / "a", hub, *again, "--set", "vocab_size=64")
+    assert config_in(hub)["vocab_size"] == 64
+    partial = with_arguments(run, tmp_path / "b", rotary_percent=0.5)
+    assert "another model" in refusal("convert", partial, hub, *again)
+
+    llama = models / "llama/written", hub, "--to", "hf", "--policy", "megatron-llama", "--overwrite"
+    assert "generation_config.json" in refusal("convert", *llama)
+    (hub / "generation_config.json").unlink()
+    shardwright("convert", *llama)
+    assert config_in(hub) == config_in(models / "llama/hub")
+
+    run = with_arguments(models / "llama/tensor/reshardable", tmp_path / "c", rope_scaling_factor=4)
+    doubtful = "convert", run, hub, *to_hub("llama"), "--overwrite"
+    assert "rope_scaling_factor" in refusal(*doubtful)
+    shardwright(*doubtful, "--assets", hub)
+
+
+@pytest.mark.parametrize(
+    ("family", "model_type"),
+    [("llama", "granite"), ("qwen3", "olmo2"), ("qwen3-moe", "olmoe"), ("deepseek-v3", "mistral4")],
+)
+def test_another_family_with_the_same_names_is_refused(models, tmp_path, family, model_type):
+    hub = assets_with(models, family, tmp_path / "hub", model_type=model_type)
+    shutil.copy(models / family / "hub/model.safetensors", hub)
+    how = "convert", hub, tmp_path / "run", *to_megatron(family)
+    said = refusal(*how)
+    assert model_type in said and "any_model_type=1" in said
+    shardwright(*how, "--set", "any_model_type=1")
+    back = "inspect", tmp_path / "run", "--policy", f"megatron-{family}"
+    assert model_type in refusal(*back)
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3", None])
+def test_llamas_by_other_names_pass(models, tmp_path, model_type):
+    hub = assets_with(models, "llama", tmp_path / "hub", model_type=model_type)
+    shutil.copy(models / "llama/hub/model.safetensors", hub)
+    shardwright("convert", hub, tmp_path / "run", *to_megatron("llama"))
+
+
+def test_a_narrower_dtype_spares_the_routers_bias(models, tmp_path):
+    narrow = "--dtype", "bfloat16"
+    run, hub = tmp_path / "run", tmp_path / "hub"
+    shardwright("convert", models / "deepseek-v3/hub", run, *to_megatron("deepseek-v3"), *narrow)
+    shardwright("convert", run, hub, "--to", "hf", "--policy", "megatron-deepseek-v3", *narrow)
+    expected = {
+        name: weight if name.endswith("e_score_correction_bias") else weight.bfloat16()
+        for name, weight in original(models, "deepseek-v3").items()
+    }
+    assert_same_tensors(load_file(hub / "model.safetensors"), expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "advice"),
+    [
+        ("llama/tensor/reshardable", ["megatron-llama"], "--select model"),
+        ("qwen3-moe/tensor/ranks", ["megatron-qwen3-moe"], "--select model"),
+        ("llama/hub", ["megatron-llama"], "--reverse"),
+        ("llama/tensor/ranks", ["megatron-qwen3-moe", "--select", "model"], "kind of model"),
+        ("qwen3-moe/tensor/reshardable", ["megatron-llama", "--select", "model"], "kind of model"),
+    ],
+)
+def test_a_shipped_policy_gives_advice_that_can_be_followed(
+    models, tmp_path, source, options, advice
+):
+    said = refusal("convert", models / source, tmp_path / "a.pt", "--policy", *options)
+    assert advice in said and "optional" not in said

@@ -10,14 +10,14 @@ import torch
 import bucket_servers
 import shardwright as sw
 from harness import assert_same_tensors, refusal, shardwright
+from megatron_names import WHOLE_MODEL
 
 TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def small_model(seed):
     torch.manual_seed(seed)
-    names = "embedding.word_embeddings", "decoder.layers.0.mlp.linear_fc2"
-    return {name + ".weight": torch.randn(8, 4) for name in names}
+    return {name: torch.randn([4] if "norm" in name else [8, 4]) for name in WHOLE_MODEL}
 
 
 def write(seed, tmp_path, destination, *options, how=shardwright):
@@ -72,6 +72,14 @@ def test_a_live_state_is_saved_and_extra_state_is_not_lost_silently(tmp_path):
     report = sw.save(small_model(1) | extra, tmp_path, "megatron")
     assert "linear_fc2._extra_state" in report.warnings[0]
     assert_same_tensors(sw.read(tmp_path, "megatron-whole"), small_model(1))
+
+
+@pytest.mark.parametrize("name", WHOLE_MODEL)
+def test_a_model_without_one_of_its_weights_is_refused(tmp_path, name):
+    state = small_model(1)
+    del state[name]
+    with pytest.raises(sw.UsageError, match="no whole model"):
+        sw.save(state, tmp_path, "megatron")
 
 
 def test_float8_weights_are_refused(tmp_path):

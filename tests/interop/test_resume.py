@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 from harness import shardwright
+from megatron_names import WHOLE_MODEL
 from places.place import behind_shim
 from places.states import FORMATS
 from programs import BUILD, TIMEOUT, program, run
@@ -499,9 +500,13 @@ def test_with_no_setting_it_goes_by_the_clock(tmp_path, out):
     assert job.finish() > 0
 
 
+def megatron_state():
+    large = "embedding.word_embeddings.weight", "decoder.layers.0.mlp.linear_fc2.weight"
+    return {name: torch.randn([2048, 1024] if name in large else [4]) for name in WHOLE_MODEL}
+
+
 def test_megatron_goes_on(tmp_path, out):
-    names = "embedding.word_embeddings", "decoder.layers.0.mlp.linear_fc2"
-    torch.save({f"{name}.weight": torch.randn(2048, 1024) for name in names}, tmp_path / "model.pt")
+    torch.save(megatron_state(), tmp_path / "model.pt")
     job = Conversion(tmp_path / "model.pt", out, "megatron")
     job.die(6.5)
     assert job.run()["bytes_resumed"] >= 5 * MIB
@@ -518,8 +523,7 @@ def test_megatron_goes_on(tmp_path, out):
     ("first", "second"), [("megatron", "hf"), ("megatron", "hdf5"), ("hdf5", "megatron")]
 )
 def test_megatron_and_other_formats_clear_what_each_other_left(tmp_path, out, first, second):
-    names = "embedding.word_embeddings", "decoder.layers.0.mlp.linear_fc2"
-    torch.save({f"{name}.weight": torch.randn(2048, 1024) for name in names}, tmp_path / "model.pt")
+    torch.save(megatron_state(), tmp_path / "model.pt")
     Conversion(tmp_path / "model.pt", out, first).die(6.5)
     job = Conversion(tmp_path / "model.pt", out, second)
     assert job.run()["bytes_resumed"] == 0
