@@ -6,6 +6,7 @@
 #include "formats/common/publish/directory_writer.h"
 #include "formats/common/recognize/recognize.h"
 #include "formats/hf/assets.h"
+#include "formats/hf/config_changes.h"
 #include "formats/hf/hf.h"
 #include "formats/hf/model_config.h"
 #include "formats/hf/model_weights.h"
@@ -13,7 +14,6 @@
 #include "formats/megatron/model_config.h"
 #include "formats/safetensors/safetensors.h"
 #include "shard/caller.h"
-#include "shard/computation.h"
 #include "shard/fail.h"
 
 namespace shardwright::hf {
@@ -104,10 +104,6 @@ void refuse_averaged_model(const WriteRequest& request, const std::vector<NamedE
 std::string text_of(Store& files, const std::string& folder, const std::string& name) {
   const auto file = files.open(path_inside(folder, name, folder));
   return file->read_string(0, file->size());
-}
-
-bool is_quantized(const std::string& config) {
-  return config.find("\"quantization_config\"") != std::string::npos;
 }
 
 // Nothing for a quantised model, whose dtype is not that of its weights.
@@ -260,7 +256,7 @@ class HfWriter final : public DirectoryWriter {
     }
     // A live model that is no longer quantised has no use for the settings of its base.
     if (made_.contains(kConfig)) {
-      made_[kConfig] = with_changes(made_[kConfig], true);
+      made_[kConfig] = config_with_changes(request, tensors_, made_[kConfig], true);
       if (!is_quantized(made_[kConfig])) std::erase_if(assets_, is_quantizer_config);
     }
     for (const std::string& name : assets_) {
@@ -322,7 +318,8 @@ class HfWriter final : public DirectoryWriter {
     const Surroundings& source = request.catalog.surroundings;
     if (request.model.whole_snapshot || (source.arguments.empty() && source.config.empty())) return;
     const std::string fault = megatron::contradiction(
-        config, source.arguments, source.config.empty() ? "" : with_changes(source.config, true),
+        config, source.arguments,
+        source.config.empty() ? "" : config_with_changes(request, tensors_, source.config, true),
         tensors_);
     if (fault.empty()) return;
     fail<UsageError>(
@@ -365,7 +362,8 @@ class HfWriter final : public DirectoryWriter {
           "config.json is made from Megatron's arguments, which have no tokenizer, and no ids of "
           "special tokens");
     }
-    const std::string config = with_changes(made.text, /*is_from_elsewhere=*/true);
+    const std::string config =
+        config_with_changes(request, tensors_, made.text, /*is_from_elsewhere=*/true);
     if (!source.config.empty()) refuse_contradiction(config, "that the source keeps");
     const std::optional<DType> stated = stated_dtype(config);
     const std::optional<DType> better = stated ? better_dtype(tensors_, *stated) : std::nullopt;
@@ -400,7 +398,8 @@ class HfWriter final : public DirectoryWriter {
     if (!is_copied && !std::ranges::binary_search(staying, kConfig)) return;
     const std::string& folder = is_copied ? assets_folder_ : request.path;
     const std::string given = text_of(files, folder, kConfig);
-    const std::string config = with_changes(given, !is_same_file(folder, source_folder_));
+    const std::string config =
+        config_with_changes(request, tensors_, given, !is_same_file(folder, source_folder_));
     if (config != given) made_[kConfig] = config;
     if (is_quantized(given) && !is_quantized(config)) {
       std::erase_if(assets_, is_quantizer_config);
@@ -415,35 +414,6 @@ class HfWriter final : public DirectoryWriter {
       if (!dtype) dtype = changed_dtype(files, folder, config);
     }
     if (dtype) made_[kConfig] = config_with_dtype(config, *dtype);
-  }
-
-  // What dequantising and merging have made untrue. A configuration that is not the source's may be
-  // that of a model which was dequantised earlier.
-  std::string with_changes(std::string config, bool is_from_elsewhere) const {
-    for (const auto& [key, value] : request.catalog.surroundings.changes) {
-      config = config_with(config, key,
-                           value.is<bool>() ? fmt::to_string(value.as<bool>()) : repr(value));
-    }
-    if (!is_quantized(config)) return config;
-    const auto quantized = std::ranges::find_if(tensors_, [](const NamedEntry& tensor) {
-      const Entry& entry = *tensor.entry;
-      return entry.shape.size() > 1 && !is_computable(entry.dtype) && size_of(entry.dtype) <= 4 &&
-             entry.dtype != DType::boolean;
-    });
-    const std::vector<std::string>& dequantized = request.catalog.dequantized;
-    if (quantized != tensors_.end() && !dequantized.empty()) {
-      fail<UsageError>(
-          "{}: {} is dequantised and {} is not, but config.json can only say one for both. "
-          "Dequantise all, or choose another format",
-          printable(request.path), quote(dequantized[0]), quote(quantized->name));
-    }
-    // Some quantisers keep wide weights beside their scales.
-    const bool has_scales = std::ranges::any_of(tensors_, [](const NamedEntry& tensor) {
-      return last_component(tensor.name).starts_with("weight_") || tensor.name.ends_with("scales");
-    });
-    const bool is_stale = !dequantized.empty() || (is_from_elsewhere && !has_scales);
-    return quantized == tensors_.end() && is_stale ? config_with(config, "quantization_config", "")
-                                                   : config;
   }
 
   // A live model's own is right, unless a policy changes the weights.
