@@ -1,6 +1,7 @@
 """Dequantising, merging an adapter and averaging, each beside the job that it is compared with."""
 
 import functools
+import mmap
 import os
 import statistics
 import sys
@@ -57,6 +58,11 @@ def time_bare_average(sources: list[Path], out: Path) -> Run:
     return [rank | {"seconds": rank["seconds"] + min(slowest(ways))} for rank in copied]
 
 
+def wake_pages(size: int) -> None:
+    """A virtual machine is slow to back pages that have been free for a while."""
+    mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
 def contest_of(job: str, workload: Workload) -> Contest:
     plain = workload.checkpoint("safetensors")
     if job == "dequantize":
@@ -103,14 +109,21 @@ def measure(name: str, workload: Workload, rounds: int, peers: bool) -> dict[str
         warm_up([workload.checkpoint("safetensors"), *contest.sources])
     runs: list[Run] = []
     other_runs: list[Run] = []
-    for _ in each_round(name, rounds):
+
+    def make_room() -> None:
         run("rm", "-rf", ours, theirs)
         os.sync()
+        if is_timed:
+            wake_pages(3 * workload.checkpoint("safetensors").stat().st_size)
+
+    for _ in each_round(name, rounds):
+        make_room()
         runs.append(time_ours(contest.sources, ours, **contest.options))
         if has_other:
-            os.sync()
+            make_room()
             other_runs.append(contest.time_other(theirs))
     if has_other:
+        time_ours(contest.sources, ours, **contest.options)
         contest.check(ours, theirs)
     run("rm", "-rf", ours, theirs)
 

@@ -71,6 +71,17 @@ def test_any_formats_and_shardings_on_any_ranks(tmp_path, ranks, more):
     assert_same_tensors(torch.load(out), mean_of(states, weights))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("count", [3, 7, 8])
+def test_means_of_any_bits_down_to_subnormals(tmp_path, dtype, count):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    every = every[every.isfinite()].sort().values
+    # Neighbours, so that the sums are exact and many means are ties.
+    states = [{"w": every.roll(n * n)[64:].clone()} for n in range(count)]
+    sw.average(saved(tmp_path, states), tmp_path / "out.pt")
+    assert_same_tensors(torch.load(tmp_path / "out.pt"), mean_of(states))
+
+
 def test_the_mean_is_rounded_once(tmp_path):
     """This mean is just above a tie of bfloat16, and as a float32 it would be that tie."""
     paths = saved(tmp_path, [{"w": torch.tensor([x])} for x in (2 + 2**-7, 2**-30)])

@@ -8,9 +8,12 @@
 #include <immintrin.h>
 #define SHARDWRIGHT_AVX2 __attribute__((target("avx2,f16c")))
 #define SHARDWRIGHT_FMA __attribute__((target("avx2,f16c,fma")))
+#define SHARDWRIGHT_AVX512 \
+  __attribute__((target("avx2,f16c,fma,avx512f,avx512bw,avx512dq,avx512vl")))
 #else
 #define SHARDWRIGHT_AVX2
 #define SHARDWRIGHT_FMA
+#define SHARDWRIGHT_AVX512
 #endif
 
 namespace shardwright {
@@ -29,6 +32,15 @@ inline void prefetch_next_step(const std::byte* line, std::int64_t step = kCache
 inline bool has_avx2() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx2");  // Every such processor has F16C too.
+#else
+  return false;
+#endif
+}
+
+inline bool has_avx512() {
+#if defined(__x86_64__)
+  // Every such processor has the other parts of SHARDWRIGHT_AVX512 too.
+  return __builtin_cpu_supports("avx512bw");
 #else
   return false;
 #endif

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "runtime/device/host/cast.h"
 #include "runtime/device/host/cpu.h"
@@ -218,7 +219,16 @@ template <class Term, class Sum>
     const auto input = [&](std::size_t k) { return call.inputs[k] + done * size_of(dtypes[k]); };
     for (std::size_t k = 0; k < dtypes.size();) {
       const double* weights = &how.weights[k];
-      if (k + 1 < dtypes.size() && dtypes[k] == DType::bfloat16 && dtypes[k + 1] == dtypes[k]) {
+      const auto are_bfloat16 = [&](std::size_t n) {
+        return k + n <= dtypes.size() &&
+               std::cmp_equal(std::ranges::count(std::span(dtypes).subspan(k, n), DType::bfloat16),
+                              n);
+      };
+      if (are_bfloat16(4)) {
+        add_terms<BFloat16, 4>({input(k), input(k + 1), input(k + 2), input(k + 3)}, weights,
+                               k == 0, sums.data(), count);
+        k += 4;
+      } else if (are_bfloat16(2)) {
         add_terms<BFloat16, 2>({input(k), input(k + 1)}, weights, k == 0, sums.data(), count);
         k += 2;
       } else {
@@ -243,6 +253,12 @@ template <class Term, class Sum>
   }
 }
 
+bool has_doubles(const Computation& computation) {
+  return std::ranges::any_of(computation.inputs, [](const EntryPtr& input) {
+    return component_of(input->dtype) == DType::float64;
+  });
+}
+
 [[gnu::always_inline]] inline void run_any_kernel(const KernelCall& call) {
   const Computation& computation = *call.computation;
   if (const auto* scaling = std::get_if<Dequantization>(&computation.kernel))
@@ -250,17 +266,23 @@ template <class Term, class Sum>
   if (const auto* low_rank = std::get_if<LowRankUpdate>(&computation.kernel))
     return update(call, *low_rank);
   const auto& sum = std::get<WeightedSum>(computation.kernel);
-  const bool has_doubles = std::ranges::any_of(computation.inputs, [](const EntryPtr& input) {
-    return component_of(input->dtype) == DType::float64;
-  });
-  has_doubles ? add_up<double, long double>(call, sum) : add_up<float, double>(call, sum);
+  has_doubles(computation) ? add_up<double, long double>(call, sum)
+                           : add_up<float, double>(call, sum);
 }
 
 SHARDWRIGHT_FMA void run_kernel_with_fma(const KernelCall& call) { run_any_kernel(call); }
 
+// Sums in double take the most instructions for each byte, and so get the widest registers.
+SHARDWRIGHT_AVX512 void add_up_with_avx512(const KernelCall& call, const WeightedSum& how) {
+  add_up<float, double>(call, how);
+}
+
 }  // namespace
 
 void run_kernel(const KernelCall& call) {
+  const auto* sum = std::get_if<WeightedSum>(&call.computation->kernel);
+  if (sum != nullptr && has_avx512() && !has_doubles(*call.computation))
+    return add_up_with_avx512(call, *sum);
   has_fma() ? run_kernel_with_fma(call) : run_any_kernel(call);
 }
 

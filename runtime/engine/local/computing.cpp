@@ -2,6 +2,24 @@
 #include "runtime/engine/local/engine.h"
 
 namespace shardwright {
+namespace {
+
+// A sum does little with many bytes. It is quickest if a tile has so few of each input that they
+// are still in the core's cache after the read.
+constexpr std::int64_t kCachedTerm = std::int64_t{128} << 10;
+
+// Checksums cost more in small reads, which are widened to blocks, or each noted in the ledger.
+bool is_sum_of_plain_files(const Piece& piece) {
+  bool is_plain = std::holds_alternative<WeightedSum>(piece.source.computed->kernel);
+  if (!is_plain) return false;
+  for_each_stored(piece, [&](const Piece& input) {
+    is_plain =
+        is_plain && !input.source.frame && input.source.checksum.kind == Checksum::Kind::none;
+  });
+  return is_plain;
+}
+
+}  // namespace
 
 // The scratch and the reads that fill it share the room of one read. If there is an input for the
 // threads to share, each gives up a quarter of that room for it.
@@ -9,7 +27,9 @@ void Engine::compute(const Piece& piece, PlanLimits limits, Worker& worker,
                      const Tile::Store& store) {
   const Computation& computation = *piece.source.computed;
   const bool shares = std::holds_alternative<LowRankUpdate>(computation.kernel);
-  const std::int64_t room = limits.read_size / 8 * (shares ? 3 : 4);
+  std::int64_t room = limits.read_size / 8 * (shares ? 3 : 4);
+  if (files_.limits().in_flight == 1 && is_sum_of_plain_files(piece))
+    room = std::min(room, kCachedTerm * std::ssize(computation.inputs));
   limits.read_size = room;
   worker.runner.staging().shrink_to(room);
   worker.scratch.shrink_to(room);
