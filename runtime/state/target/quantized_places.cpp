@@ -37,7 +37,8 @@ class TargetPlaces {
   void add_tree(const std::string& top, const Value& tree, bool is_hooked = false) {
     walk(tree, [&](const std::string& own, const Value& node) {
       const std::string name = join_name(top, own);
-      if (const auto* object = node.get_if<StatefulPtr>(); object != nullptr && *object)
+      if (const auto* object = node.get_if<std::shared_ptr<Stateful>>();
+          object != nullptr && *object)
         add_object(name, **object);
       if (!is_tensor(node)) return true;
       all_.insert(without_wrappers(name));
