@@ -61,17 +61,11 @@ Box blocks_around(Box box, const Shape& block) {
   return box;
 }
 
-Piece turn_of(const Piece& piece, std::int64_t index) {
-  Piece turn = rows_of(piece, index, 1);
-  turn.axes.erase(turn.axes.begin());
-  return turn;
-}
-
 // Whether some loop leaves out many elements of the piece's box between two of its turns.
 bool skips_much(Piece piece) {
-  for (; !piece.axes.empty(); piece = turn_of(piece, 0)) {
+  for (; !piece.axes.empty(); piece = row_of(piece, 0)) {
     const std::int64_t turns = piece.axes[0].extent;
-    const std::int64_t apart = numel(computed_box(turn_of(piece, 0)).shape) * turns;
+    const std::int64_t apart = numel(computed_box(row_of(piece, 0)).shape) * turns;
     if (numel(computed_box(piece).shape) - apart > kLongestSkip * (turns - 1)) return true;
   }
   return false;

@@ -5,15 +5,6 @@
 #include "shard/strided_loop.h"
 
 namespace shardwright {
-namespace {
-
-Piece row_of(const Piece& piece, std::int64_t index) {
-  Piece row = rows_of(piece, index, 1);
-  row.axes.erase(row.axes.begin());
-  return row;
-}
-
-}  // namespace
 
 Piece rows_of(const Piece& piece, std::int64_t first, std::int64_t count) {
   Piece rows = piece;
@@ -21,6 +12,12 @@ Piece rows_of(const Piece& piece, std::int64_t first, std::int64_t count) {
   rows.offset += first * piece.axes[0].source_stride;
   rows.target += first * piece.axes[0].target_stride;
   return rows;
+}
+
+Piece row_of(const Piece& piece, std::int64_t index) {
+  Piece row = rows_of(piece, index, 1);
+  row.axes.erase(row.axes.begin());
+  return row;
 }
 
 void split_piece(const Piece& piece, std::int64_t most, const std::function<void(Piece)>& emit) {

@@ -12,6 +12,9 @@ namespace shardwright {
 /// The part of `piece` that has `count` indices of its outermost axis, from `first` on.
 Piece rows_of(const Piece& piece, std::int64_t first, std::int64_t count);
 
+/// The part of `piece` at one index of its outermost axis, without that axis.
+Piece row_of(const Piece& piece, std::int64_t index);
+
 /// Calls `emit` with cuts of at most `most` elements, which is at least 1.
 void split_piece(const Piece& piece, std::int64_t most, const std::function<void(Piece)>& emit);
 

@@ -73,14 +73,12 @@ void require_equal_arrays(const std::vector<WeightedSource>& sources) {
 }
 
 std::vector<NamedEntry> shared_tensors(WeightedSource& source) {
-  if (const auto scaled = find_scaled_weights(source.catalog.root); !scaled.empty()) {
-    for (const auto& [weight, scale] : scaled) {
-      if (is_optimizer_name(weight)) continue;
-      fail<MismatchError>(
-          "{}: {} is quantised, and the mean of its codes and scales would not be that of its "
-          "values. Give the policy `dequantize`",
-          printable(source.path), quote(weight));
-    }
+  for (const auto& [weight, scale] : find_scaled_weights(source.catalog.root)) {
+    if (is_optimizer_name(weight)) continue;
+    fail<MismatchError>(
+        "{}: {} is quantised, and the mean of its codes and scales would not be that of its "
+        "values. Give the policy `dequantize`",
+        printable(source.path), quote(weight));
   }
   std::vector<NamedEntry> tensors;
   std::vector<std::string> others;
