@@ -1,4 +1,5 @@
 find_package(yaml-cpp REQUIRED)
+find_package(nlohmann_json REQUIRED)
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
 
 # All but the modules, which are loaded on first use.
@@ -9,7 +10,7 @@ shardwright_compile_by_folder(shardwright_runtime)
 target_include_directories(shardwright_runtime PUBLIC include)
 target_link_libraries(shardwright_runtime
   PUBLIC shardwright_formats
-  PRIVATE yaml-cpp PkgConfig::re2 Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE yaml-cpp nlohmann_json::nlohmann_json PkgConfig::re2 Threads::Threads ${CMAKE_DL_LIBS})
 # So that the loops vectorise; no code reads the floating-point status flags.
 set_source_files_properties(device/host/cast.cpp device/host/kernels.cpp
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

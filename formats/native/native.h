@@ -22,6 +22,11 @@ std::optional<std::string> read_native_tables(const File& file);
 Catalog open_native_tables(std::string_view bytes, const std::string& path);
 /// The same, from what native::shorten_tables() has made of them.
 Catalog open_shortened_tables(std::string_view bytes, const std::string& path);
+/// From those too: what writes the same shards again. It lacks only its path.
+WriteRequest request_for_native_copy(std::string_view shortened, const std::string& path);
+/// From those too: the checksums of each data file, by its name.
+std::map<std::string, std::vector<Checksum>> native_checksums(std::string_view shortened,
+                                                              const std::string& path);
 /// The files of the native checkpoint in a directory.
 CheckpointFiles find_native_checkpoint(const Directory& directory);
 

@@ -106,12 +106,17 @@ class NativeEntry final : public Entry {
   std::size_t number_;
 };
 
-Catalog make_catalog(Tables tables, const std::string& path) {
+// `shardings`, unless it is null, gets that of each entry.
+Catalog make_catalog(Tables tables, const std::string& path,
+                     decltype(WriteRequest::shardings)* shardings = nullptr) {
   const auto opened = std::make_shared<const OpenedTables>(tables, path);
   std::vector<Value> tensors;
   reserve_large(tensors, opened->arrangement().tensors().size());
   for (const TensorRow& row : opened->arrangement().tensors()) {
-    tensors.emplace_back(StoredTensor(std::make_shared<NativeEntry>(opened, tensors.size(), row)));
+    const auto entry = std::make_shared<NativeEntry>(opened, tensors.size(), row);
+    if (shardings != nullptr)
+      shardings->emplace(entry.get(), opened->arrangement().shardings()[row.sharding]);
+    tensors.emplace_back(StoredTensor(entry));
   }
   BinaryReader in(tables.tree, path);
   Value root = decode_tree(in, tensors);
@@ -143,6 +148,28 @@ Catalog open_native_tables(std::string_view bytes, const std::string& path) {
 Catalog open_shortened_tables(std::string_view bytes, const std::string& path) {
   return native::make_catalog(native::decode_tables(bytes, path, native::TablesForm::shortened),
                               path);
+}
+
+WriteRequest request_for_native_copy(std::string_view shortened, const std::string& path) {
+  native::Tables tables = native::decode_tables(shortened, path, native::TablesForm::shortened);
+  WriteRequest request;
+  request.shards = static_cast<int>(std::max(tables.files.size(), tables.file_numbers.size()));
+  request.catalog = native::make_catalog(std::move(tables), path, &request.shardings);
+  return request;
+}
+
+std::map<std::string, std::vector<Checksum>> native_checksums(std::string_view shortened,
+                                                              const std::string& path) {
+  native::Tables tables = native::decode_tables(shortened, path, native::TablesForm::shortened);
+  const native::FileRows rows(tables);
+  std::map<std::string, std::vector<Checksum>> by_file;
+  for (std::size_t shard = 0; shard < rows.size(); ++shard) {
+    for (const auto& [dtype, dataset] : rows[shard]) {
+      by_file[native::data_file_name(tables.id, shard)].push_back(
+          native::checksum_of(dataset, tables.id, shard, tables.block_size));
+    }
+  }
+  return by_file;
 }
 
 }  // namespace shardwright

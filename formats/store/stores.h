@@ -16,6 +16,9 @@ class Stores {
   /// Sends every path to one store, which must outlive this. Tests use it to inject faults.
   Stores(Store& only) : only_(&only) {}  // NOLINT(google-explicit-constructor)
 
+  /// The same stores with a new cache, but all paths that are no URLs go to `store`, which must
+  /// outlive the result.
+  Stores with_files_through(Store& store) const;
   /// The same stores, with a new ListingCache in front of the remote ones. What files() then gives
   /// lasts as long as some copy of the result.
   Stores with_new_cache() const;
@@ -31,6 +34,7 @@ class Stores {
   class Router;
 
   Store* only_ = nullptr;
+  Store* for_files_ = nullptr;
   std::shared_ptr<Router> router_;
 };
 

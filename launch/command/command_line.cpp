@@ -236,6 +236,18 @@ void declare_verify(CLI::App& app, CommandLine& line) {
   command.progress();
 }
 
+void declare_steps(CLI::App& app, CommandLine& line) {
+  Subcommand command(app, line, steps, "steps",
+                     "List a run's steps, with their size, time, tier and state",
+                     "  shardwright steps runs/a\n"
+                     "  srun --mpi=pmix --ntasks-per-node 1 shardwright steps runs/a --json");
+  command.path("RUN", line.arguments.run, "A Checkpointer's run folder");
+  command
+      .option("--local", "DIR", line.arguments.local,
+              "Where the hosts keep local steps (default: where the run's last job did)")
+      ->check([](const std::string& given) { return given.empty() ? "it is empty" : ""; });
+}
+
 void declare_doctor(CLI::App& app, CommandLine& line) {
   Subcommand command(app, line, doctor, "doctor",
                      "Show what this machine has and lacks, and what a directory or URL supports",
@@ -264,8 +276,9 @@ CommandLine parse_command_line(int argc, char** argv) {
       "  shardwright inspect model.pt\n"
       "  mpirun -n 4 shardwright convert model.pt sharded\n"
       "  mpirun -n 3 shardwright load sharded");
-  for (const auto declare : {declare_inspect, declare_load, declare_convert, declare_average,
-                             declare_plan, declare_diff, declare_verify, declare_doctor})
+  for (const auto declare :
+       {declare_inspect, declare_load, declare_convert, declare_average, declare_plan, declare_diff,
+        declare_verify, declare_steps, declare_doctor})
     declare(app, line);
   try {
     app.parse(argc, argv);

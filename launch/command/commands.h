@@ -24,6 +24,9 @@ struct Arguments {
   std::vector<std::string> sources;
   std::vector<double> weights;
   int last = 0;
+  /// For steps: the run folder, and where the hosts keep its local steps.
+  std::string run;
+  std::string local;
   std::string adapter;
   std::string policy;
   std::string select;
@@ -76,6 +79,7 @@ Output average(const Arguments& arguments, const Policy& policy, const Group& gr
 Output plan(const Arguments& arguments, const Policy& policy, const Group& group);
 Output diff(const Arguments& arguments, const Policy& policy, const Group& group);
 Output verify(const Arguments& arguments, const Policy& policy, const Group& group);
+Output steps(const Arguments& arguments, const Policy& policy, const Group& group);
 Output doctor(const Arguments& arguments, const Policy& policy, const Group& group);
 
 }  // namespace shardwright::command

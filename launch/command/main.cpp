@@ -72,8 +72,8 @@ int run_command(CommandLine& line, const std::exception_ptr& mistake, const Grou
   Policy policy;
   group.communicator().together("reading the arguments", [&] {
     if (mistake) std::rethrow_exception(mistake);
-    for (std::string* path :
-         {&line.arguments.source, &line.arguments.destination, &line.arguments.like})
+    for (std::string* path : {&line.arguments.source, &line.arguments.destination,
+                              &line.arguments.like, &line.arguments.run})
       *path = expand_path(*path);
     policy = policy_of(arguments);
     group.communicator().progress().set_display(make_progress_display(arguments.progress));

@@ -14,19 +14,28 @@ struct Settings {
   std::string profile_folder;
   std::int64_t steps = 200;
   std::int64_t save_every = 50;
-  int keep = 3;
+  sw::CheckpointerOptions checkpoints{.keep = 3};
   bool wrap = false;
   sw::ResumeOptions resume;
 };
 
-void tell(const sw::Resumption& resumed, const sw::Group& group) {
-  if (group.rank() != 0) return;
-  for (const std::string& warning : resumed.report.warnings)
+void warn(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings)
     std::fprintf(stderr, "warning: %s\n", warning.c_str());
+}
+
+void tell(const sw::Resumption& resumed, const sw::Group& group, bool has_local_steps) {
+  if (group.rank() != 0) return;
+  warn(resumed.report.warnings);
   if (!resumed.step) return;
   std::printf("resumed at step %ld on %d ranks: %ld tensors, %zu matched through wrappers\n",
               *resumed.step, group.size(), resumed.report.tensors,
               resumed.report.through_wrappers.size());
+  if (const sw::ByteOrigins& from = resumed.report.origins; has_local_steps) {
+    std::printf(
+        "read %ld bytes from the ranks' own hosts, %ld from other hosts, %ld from the run folder\n",
+        from.own_host, from.other_hosts, from.run_folder);
+  }
 }
 
 void train(const Settings& settings, const sw::Preemption& preemption, const sw::Group& group,
@@ -42,8 +51,10 @@ void train(const Settings& settings, const sw::Preemption& preemption, const sw:
   std::optional<sw::MemoryProfile> profile;
   if (!settings.profile_folder.empty()) profile.emplace(settings.profile_folder);
 
-  sw::Checkpointer checkpoints(settings.folder, {.group = group, .keep = settings.keep});
-  tell(checkpoints.resume(state, settings.resume), group);
+  sw::CheckpointerOptions options = settings.checkpoints;
+  options.group = group;
+  sw::Checkpointer checkpoints(settings.folder, options);
+  tell(checkpoints.resume(state, settings.resume), group, !options.local.empty());
   auto& step = state["step"].as<std::int64_t>();
   auto& samples = state["samples"].as<sw::PerRank>().value().as<std::int64_t>();
 
@@ -58,8 +69,10 @@ void train(const Settings& settings, const sw::Preemption& preemption, const sw:
     if (profile) profile->step();
   }
 
-  checkpoints.save(step, state);
+  const sw::SaveReport saved = checkpoints.save(step, state);
+  checkpoints.drain();
   if (group.rank() == 0) {
+    warn(saved.warnings);
     std::printf("%s at step %ld, saved from %d rank%s\n",
                 step < settings.steps ? "pre-empted" : "finished", step, group.size(),
                 group.size() == 1 ? "" : "s");
@@ -83,7 +96,18 @@ int main(int argc, char** argv) try {
   app.add_option("--steps", settings.steps, "The step to stop at");
   app.add_option("--save-every", settings.save_every, "Steps between saves")
       ->check(CLI::PositiveNumber);
-  app.add_option("--keep", settings.keep, "How many of the newest saves stay; 0 keeps all");
+  app.add_option("--keep", settings.checkpoints.keep,
+                 "How many of the newest saves stay in the run folder; 0 keeps all");
+  app.add_option("--local", settings.checkpoints.local,
+                 "Save to this directory on each host's own disk")
+      ->check([](const std::string& given) { return given.empty() ? "it is empty" : ""; });
+  app.add_option("--copies", settings.checkpoints.copies,
+                 "With --local: on how many hosts each shard is kept (default 2)");
+  app.add_option(
+      "--durable-every", settings.checkpoints.durable_every,
+      "With --local: drain multiples of this step to the run folder (default: as often as it can)");
+  app.add_option("--keep-local", settings.checkpoints.keep_local,
+                 "With --local: how many of the newest saves stay on the hosts (default 2)");
   app.add_option("--from-step", settings.resume.step, "Go back to this step");
   app.add_option("--init-from", settings.resume.init_from,
                  "A snapshot whose `model` starts a new run");

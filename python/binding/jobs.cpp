@@ -280,13 +280,21 @@ void bind_jobs(nb::module_& module) {
       });
   nb::class_<Run>(module, "Run")
       .def("__init__",
-           [](Run* self, nb::handle folder, const Group& group, int keep, std::int64_t keep_every) {
-             new (self) Run({}, from_text(folder), {group, keep, keep_every});
+           [](Run* self, nb::handle folder, const Group& group, const nb::dict& options) {
+             CheckpointerOptions how{.group = group, .local = from_text(options["local"])};
+             take(options, "keep", how.keep);
+             take(options, "keep_every", how.keep_every);
+             take(options, "copies", how.copies);
+             take(options, "durable_every", how.durable_every);
+             take(options, "keep_local", how.keep_local);
+             new (self) Run({}, from_text(folder), how);
            })
       .def("resume", resume_run, arg(), arg(), arg(), arg(), arg(), arg().none())
       .def("save", save_step<&Run::save>)
       .def("async_save", save_step<&Run::async_save>)
       .def("wait", [](const Run& self) { run_without_python({}, [&] { self.wait(); }); })
+      .def("drain", [](Run& self,
+                       const Caller& caller) { run_without_python(caller, [&] { self.drain(); }); })
       .def("steps", [](const Run& self, const Caller& caller) {
         return without_python(caller, [&] { return self.steps(); });
       });

@@ -44,7 +44,9 @@ nb::object to_python(const LoadReport& report) {
       "total"_a = report_class("RankCost")(*cost(report.total)),
       "read"_a = report.read == ReadMode::shared ? "shared" : "direct",
       "transports"_a = report.transports, "dequantized"_a = report.dequantized,
-      "merged"_a = report.merged);
+      "merged"_a = report.merged,
+      "origins"_a = report_class("ByteOrigins")(report.origins.own_host, report.origins.other_hosts,
+                                                report.origins.run_folder));
 }
 
 nb::object to_python(const SaveReport& report) {

@@ -9,7 +9,7 @@ from typing import Any
 from . import _core
 from ._api import policy_of
 from ._errors import UsageError
-from ._pending import PendingSave
+from ._pending import PendingSave, finish_saves_at_exit
 from ._ranks import workers
 from ._ranks.groups import Call, torch_distributed
 from ._reports import LoadReport, SaveReport
@@ -25,8 +25,16 @@ class Checkpointer:
 
     Args:
         folder: The run's folder, which all ranks must share.
-        keep: How many of the newest steps stay after a save. With 0, all stay.
+        keep: How many of the newest steps stay in `folder`. With 0, all stay.
         keep_every: Steps whose numbers are multiples of this stay too.
+        local: A directory on each host's own disk or tmpfs, at the same path on all. Steps are
+            then saved there, and only some are drained to `folder`, in the background.
+        copies: With `local`: on how many hosts each shard is kept; 2 by default. Fewer hosts is
+            an error.
+        durable_every: With `local`: multiples of this are drained; 0 for none. So are those of
+            `keep_every`, and any step that is saved once a `Preemption` has had its signal. By
+            default, the newest step is drained whenever no other drain is under way.
+        keep_local: With `local`: how many of the newest steps stay on the hosts; 2 by default.
         group: The ranks that take part, as for `load`.
         timeout: As for `load`. It holds for every method.
         progress: As for `load`. An asynchronous save shows none.
@@ -38,12 +46,27 @@ class Checkpointer:
         keep: int = 0,
         *,
         keep_every: int = 0,
+        local: Path | None = None,
+        copies: int | None = None,
+        durable_every: int | None = None,
+        keep_local: int | None = None,
         group: Any = None,
         timeout: Timeout = None,
         progress: Progress = "auto",
     ) -> None:
         self._call = Call(group, timeout, progress)
-        self._run = _core.Run(os.fsdecode(folder), self._call.group, keep, keep_every)
+        if local is not None and not os.fspath(local):
+            raise UsageError("local is empty; to save to the run folder alone, pass None")
+        options = {
+            "keep": keep,
+            "keep_every": keep_every,
+            "local": os.fsdecode(local or ""),
+            "copies": copies,
+            "durable_every": durable_every,
+            "keep_local": keep_local,
+        }
+        self._run = _core.Run(os.fsdecode(folder), self._call.group, options)
+        finish_saves_at_exit(os.getpid())
         self._is_alone_by_default = group is None and self._call.group.size == 1
         self.report: LoadReport | None = None
         """The report of the last `resume()`, or None if that loaded nothing."""
@@ -71,7 +94,8 @@ class Checkpointer:
     ) -> int | None:
         """Loads the newest step that is not damaged into `state`. Collective.
 
-        It changes no file. Each damaged step that it passes over is a warning in `report`.
+        It changes no file. Each damaged step that it passes over is a warning in `report`, whose
+        `origins` say where the bytes came from.
 
         Args:
             state: Anything that `load` takes as a target.
@@ -89,7 +113,7 @@ class Checkpointer:
 
         Raises:
             MismatchError: The step does not fit the state. Older ones are not tried.
-            FormatError: Every step is damaged.
+            FormatError: Every step is damaged, or only on hosts that are not here.
         """
         self._require_same_ranks()
         call = self._call
@@ -135,11 +159,19 @@ class Checkpointer:
         return PendingSave(start_saving(self._call, state, {}, start), self._call)
 
     def wait(self) -> None:
-        """Waits for the pending save, if any, and raises its error. Any thread may call it."""
+        """Waits for the pending save and the drains, and raises their error, on any thread."""
         self._run.wait()
 
+    def drain(self) -> None:
+        """Drains the newest step to the run folder, unless it is there, and waits. Collective.
+
+        Call it after a run's last save. Without `local`, it only waits.
+        """
+        self._require_same_ranks()
+        self._run.drain(self._call.core)
+
     def steps(self) -> list[int]:
-        """Returns the numbers of the steps in the folder, oldest first. Collective."""
+        """Returns the numbers of the whole steps in all tiers, oldest first. Collective."""
         return self._run.steps(self._call.core)
 
 

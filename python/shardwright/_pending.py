@@ -14,7 +14,7 @@ atexit.register(_core.await_saves)
 
 
 @functools.cache
-def _finish_saves_at_exit(process: int) -> None:
+def finish_saves_at_exit(process: int) -> None:
     """Needed in a child of multiprocessing's, which leaves without running exit handlers."""
     if multiprocessing.parent_process():
         multiprocessing.util.Finalize(None, _core.await_saves, exitpriority=1)
@@ -27,7 +27,7 @@ class PendingSave:
     def __init__(self, pending: _core.PendingSave, call: Call) -> None:
         self._pending = pending
         self._call = call
-        _finish_saves_at_exit(os.getpid())
+        finish_saves_at_exit(os.getpid())
 
     def done(self) -> bool:
         """Whether `result()` would return or raise at once. Collective."""

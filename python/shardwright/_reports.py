@@ -77,6 +77,21 @@ class RankCost:
     bytes_received: int
 
 
+@dataclass(frozen=True)
+class ByteOrigins:
+    """Where the bytes of a `Checkpointer`'s resume came from, summed over all ranks.
+
+    Attributes:
+        own_host: The local steps on the disk of the rank's own host.
+        other_hosts: Those on other hosts' disks.
+        run_folder: The run folder.
+    """
+
+    own_host: int
+    other_hosts: int
+    run_folder: int
+
+
 @dataclass(frozen=True, repr=False)
 class LoadReport:
     """What a load did.
@@ -104,6 +119,7 @@ class LoadReport:
         total: The sums over all ranks, and the seconds of the slowest.
         dequantized: The checkpoint's weights that were dequantised.
         merged: Those that an adapter was merged into.
+        origins: Which tier the bytes came from. All zero unless the load resumed a step of a run.
     """
 
     format: str
@@ -124,6 +140,7 @@ class LoadReport:
     total: RankCost
     dequantized: list[str]
     merged: list[str]
+    origins: ByteOrigins
 
     def __repr__(self) -> str:
         counts = [f"{len(v)} {k}" for k, v in vars(self).items() if isinstance(v, list) and v]

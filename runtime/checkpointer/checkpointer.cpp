@@ -21,6 +21,8 @@ PendingSave Checkpointer::async_save(std::int64_t step, const Dict& state) {
 
 void Checkpointer::wait() { run_->wait(); }
 
+void Checkpointer::drain() { run_->drain(); }
+
 std::vector<std::int64_t> Checkpointer::steps() const { return run_->steps(); }
 
 }  // namespace shardwright

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <utility>
 
+#include "runtime/checkpointer/preempted.h"
 #include "runtime/checkpointer/worker_signals.h"
 #include "runtime/group/communicator.h"
 #include "shard/fail.h"
@@ -60,6 +61,8 @@ Preemption::~Preemption() {
   *shown_to_workers = 0;
   is_catching = false;
 }
+
+bool is_being_preempted() { return is_catching && was_signalled; }
 
 bool Preemption::requested(const Group& group) const {
   return group.communicator().any("checking for pre-emption", was_signalled);

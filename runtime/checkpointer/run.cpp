@@ -1,323 +1,134 @@
 #include "runtime/checkpointer/run.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <thread>
-
-#include "formats/common/recognize/recognize.h"
-#include "formats/native/tables.h"
-#include "formats/registry/open/open.h"
 #include "formats/registry/registry.h"
 #include "formats/store/paths.h"
 #include "formats/store/urls.h"
-#include "runtime/checkpointer/damage.h"
-#include "runtime/checkpointer/first_start.h"
-#include "runtime/checkpointer/other_tools.h"
-#include "runtime/group/communicator.h"
-#include "runtime/jobs/load/load.h"
-#include "runtime/jobs/save/background_save.h"
+#include "runtime/checkpointer/preempted.h"
+#include "runtime/checkpointer/resume.h"
+#include "runtime/group/waiting/deferred_signals.h"
 #include "shard/fail.h"
 
 namespace shardwright {
-namespace {
-
-using Names = std::vector<std::string>;
-
-// An error of the operating system may pass, as ESTALE or EMFILE does. All ranks get the same
-// errors, and so retry together.
-class Retries {
- public:
-  /// Waits before another try, unless there have been enough.
-  bool pause() {
-    if (used_ == kPausesInMs.size()) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(kPausesInMs[used_++]));
-    return true;
-  }
-
- private:
-  static constexpr std::array kPausesInMs{100, 500, 2000};
-  std::size_t used_ = 0;
-};
-
-template <class Attempt>
-auto with_retries(const Attempt& attempt) {
-  for (Retries retries;;) {
-    try {
-      return attempt();
-    } catch (const IoError&) {
-      if (!retries.pause()) throw;
-    }
-  }
-}
-
-// Tells what a load that failed may have left in the target.
-class Overwriting {
- public:
-  void note(const LoadReport& report) {
-    if (!spared_) spared_ = report.missing;
-    std::erase_if(*spared_, [&](const std::string& name) {
-      return std::ranges::find(report.missing, name) == report.missing.end();
-    });
-  }
-
-  bool has_begun() const { return spared_.has_value(); }
-
-  // What an older step lacks, with the policy's leave, it cannot put right.
-  void require_covered_by(const LoadReport& report, const std::string& path) const {
-    if (!spared_) return;
-    const std::set<std::string_view> spared(spared_->begin(), spared_->end());
-    for (const std::string& name : report.missing) {
-      if (spared.contains(name)) continue;
-      fail<MismatchError>(
-          "{}: lacks {}, which a damaged newer step may have overwritten; start again, and name "
-          "this step",
-          printable(path), quote(name));
-    }
-  }
-
- private:
-  std::optional<Names> spared_;
-};
-
-std::string reason_of(const Error& error) {
-  std::string reason = error.what();
-  if (reason.ends_with(kPartlyOverwritten))
-    reason.resize(reason.size() - kPartlyOverwritten.size());
-  return reason;
-}
-
-// Within the catch block of `error`.
-[[noreturn]] void fail_unreadable(const Error& error, std::int64_t step,
-                                  const Overwriting& overwriting) {
-  Outcome failure = Outcome::of_current_exception();
-  failure.text = fmt::format(
-      "step {} cannot be read, and is not known to be damaged, so no older step is taken in its "
-      "place. Put this right, or name the step to resume from: {}{}",
-      step, reason_of(error), overwriting.has_begun() ? kPartlyOverwritten : "");
-  failure.raise();
-}
-
-[[noreturn]] void fail_all_damaged(const std::string& folder, const Resumption& resumption) {
-  std::string reasons;
-  for (const auto& [step, reason] : resumption.passed_over)
-    reasons += fmt::format("\n  step {}: {}", step, reason);
-  fail<FormatError>("{}: none of its steps can be loaded:{}", printable(folder), reasons);
-}
-
-[[noreturn]] void fail_no_such_step(const std::string& folder, std::int64_t wanted,
-                                    const std::vector<SavedStep>& steps) {
-  Names names;
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) names.push_back(step->name);
-  fail<UsageError>("{}: has no step {}; it has {}", printable(folder), wanted,
-                   names.empty() ? "none" : list_briefly(names));
-}
-
-}  // namespace
 
 Run::Run(Stores stores, const std::string& folder, CheckpointerOptions options)
     : stores_(stores),
       options_(std::move(options)),
       folder_(absolute_path(folder)),
       history_(
-          std::make_shared<RunHistory>(RunHistory{folder_, options_.keep, options_.keep_every})) {
+          std::make_shared<RunHistory>(RunHistory{folder_, {options_.keep, options_.keep_every}})) {
   if (folder_.empty()) fail<UsageError>("the run folder's path is empty");
   if (is_url(folder_)) files_.abilities(folder_);  // It refuses a place that can only be read.
   if (options_.keep < 0 || options_.keep_every < 0)
     fail<UsageError>("keep and keep_every must not be negative");
   if (options_.keep == 0 && options_.keep_every > 0)
     fail<UsageError>("keep_every needs keep, without which every step stays");
+  if (!options_.local.empty()) {
+    local_ = std::make_shared<LocalTier>(stores_, folder_, options_);
+  } else if (options_.copies || options_.durable_every || options_.keep_local) {
+    fail<UsageError>(
+        "copies, durable_every and keep_local need local, a directory on each host's own disk");
+  }
 }
 
-Names Run::list(std::string_view arguments) const {
+std::vector<std::string> Run::agree(std::string_view arguments,
+                                    const std::function<std::vector<std::string>()>& then) const {
   const auto refuse = [](const std::string& own, int rank, const std::string& other) {
     fail<UsageError>("all ranks share one run, but rank 0 names {} and rank {} names {}", own, rank,
                      other);
   };
-  const auto look = [&] {
-    const PathKind kind = files_.kind(folder_);
-    if (kind == PathKind::missing) return Names();
-    if (kind != PathKind::directory) {
-      fail<UsageError>(
-          "{}: is a file, and no run folder. To start from a checkpoint, give it as init_from",
-          printable(folder_));
-    }
-    const Names names = without_unfinished_steps({files_, folder_, files_.list(folder_)});
-    return without_emptied_steps({files_, folder_, names});
+  const auto describe = [&] {
+    return printable(folder_) + (local_ ? local_->describe() : "") + std::string(arguments);
   };
-  return with_retries([&] {
-    return group().agree(
-        "listing the steps", [&] { return printable(folder_) + std::string(arguments); }, refuse,
-        look);
-  });
+  return group().agree("listing the steps", describe, refuse, then);
 }
 
-std::uint64_t Run::version_of(const std::string& path) const {
-  return group().on_root("listing the steps",
-                         [&] { return step_version(stores_.with_new_cache().files(), path); });
+std::vector<std::string> Run::list(std::string_view arguments) const {
+  return with_retries([&] { return agree(arguments, [&] { return list_run(files_, folder_); }); });
 }
 
-// A user may have exported a model into the step, which does not make the step itself ambiguous.
-std::string Run::source_of(const std::string& path) const {
-  return group().on_root("listing the steps", [&] {
-    const Stores listing_once = stores_.with_new_cache();
-    Store& files = listing_once.files();
-    const bool is_directory = files.kind(path) == PathKind::directory;
-    const Names found = all_formats().checkpoint_names(is_directory ? files.list(path) : Names());
-    const bool has_rival = found.size() > 1 && std::ranges::count(found, native::kIndexName) > 0;
-    return has_rival ? path_inside(path, native::kIndexName, path) : path;
-  });
+// A step may be drained and pruned between the two looks, but a newer one is then on the hosts.
+Run::Sighting Run::look(std::string_view arguments) const {
+  Sighting seen{list(arguments)};
+  seen.steps = steps_among(seen.names);
+  if (local_ || has_lineage(seen.names))
+    seen.lineage = with_retries([&] { return read_lineage_together(group(), files_, folder_); });
+  if (local_) seen.local = local_->survey(seen.lineage);
+  return seen;
 }
 
-bool Run::is_damaged(const std::string& path, const Error& error) const {
-  return group().on_root("examining a step", [&] { return is_proven_damage(files_, path, error); });
-}
-
-void Run::wait() const { BackgroundSave::finish_pending(options_.group, folder_); }
-
-std::vector<std::int64_t> Run::steps() const {
-  std::vector<std::int64_t> numbers;
-  for (const SavedStep& step : steps_among(list(""))) {
-    if (numbers.empty() || numbers.back() != step.number) numbers.push_back(step.number);
+std::vector<std::int64_t> Run::Sighting::numbers() const {
+  std::set<std::int64_t> all;
+  for (const SavedStep& step : steps) all.insert(step.number);
+  for (const LocalStep& step : local.steps) {
+    if (step.state == LocalStep::State::whole) all.insert(step.number);
   }
-  return numbers;
+  return {all.begin(), all.end()};
 }
 
-LoadOptions Run::loading(const Policy& policy) const {
-  return {.group = options_.group,
-          .policy = policy,
-          .memory = options_.memory,
-          .threads = options_.threads};
+void Run::wait() const {
+  BackgroundSave::finish_pending(options_.group, folder_);
+  BackgroundSave::finish_saves_to(options_.group, folder_);
 }
 
-void Run::remember(const std::vector<SavedStep>& steps) {
-  history_->known.emplace();
-  for (const SavedStep& step : steps) history_->known->insert(step.number);
+// Another Checkpointer of this process may still be draining to the folder.
+void Run::start_local_tier() {
+  if (local_->has_met_hosts()) return;
+  wait();
+  agree("", [] { return std::vector<std::string>(); });
+  local_->meet_hosts();
 }
 
-Resumption Run::start_afresh(Target target, const ResumeOptions& options, const Names& names) {
-  const auto check = [&] {
-    require_first_start(files_, folder_, names, expand_path(options.init_from));
-  };
-  with_retries([&] { group().on_root("looking for checkpoints", check); });
-  remember({});
-  if (options.init_from.empty()) return {};
-  group().together("finding what init_from fills", [&] {
-    if (options.init_into.empty()) return;
-    Value* part = target.state != nullptr ? target.state->find(options.init_into) : nullptr;
-    const auto* object = part != nullptr ? part->get_if<std::shared_ptr<Stateful>>() : nullptr;
-    target = {part != nullptr ? part->get_if<Dict>() : nullptr,
-              object != nullptr ? object->get() : nullptr, nullptr, target.allocator};
-    if (target.state == nullptr && target.object == nullptr) {
-      fail<UsageError>("init_into: the state has no module or dict under {}",
-                       quote(options.init_into));
-    }
-  });
-  // A URL is reported without its secrets.
-  return {.path = names_url(options.init_from) ? expand_path(options.init_from) : options.init_from,
-          .report = load_target(stores_, target, options.init_from, loading(options.init_policy))};
+void Run::drain() {
+  if (local_) {
+    start_local_tier();
+    // An earlier drain's error is not raised, since that step now gets another try.
+    BackgroundSave::finish_pending(options_.group, folder_);
+    local_->drain_newest();
+  }
+  wait();
 }
 
-// Rank 0 lists the steps, and all ranks try to load the newest. If that fails, the cause decides:
-//
-// - The step has gone or changed, as when the job before this one is still ending: look again.
-// - The storage gave an error that may pass: pause, and try again a few times.
-// - The step is proven to be damaged: note that, and try the one before it.
-// - Anything else: fail. Going back would silently throw away training that may be sound.
-//
-// A load that failed may have written part of the target, so an older step must cover all of that.
 Resumption Run::resume(const Target& target, const ResumeOptions& options) {
   wait();
-  const std::string arguments =
-      (options.step ? fmt::format(" at step {}", *options.step) : "") +
-      (options.init_from.empty() ? "" : " from " + printable(options.init_from));
-  Resumption resumption;
-  Overwriting overwriting;
-  std::set<std::string> damaged;
-  Retries retries;
-  Target whole_state = target;
-  whole_state.warns_of_unused = true;
-  // Each try looks again, since a job that is still ending may have replaced what was there.
-  for (bool is_first_try = true;; is_first_try = false) {
-    const Names names = list(arguments);
-    const std::vector<SavedStep> steps = steps_among(names);
-    const auto step = std::find_if(steps.rbegin(), steps.rend(), [&](const SavedStep& saved) {
-      return !damaged.contains(saved.name) && options.step.value_or(saved.number) == saved.number;
-    });
-    if (step == steps.rend()) {
-      if (!damaged.empty()) fail_all_damaged(folder_, resumption);
-      if (!is_first_try) {
-        fail<IoError>("{}: its steps were removed while one was being read{}", printable(folder_),
-                      kPartlyOverwritten);
-      }
-      resumption = resume_other_tools_step(stores_, folder_, names, whole_state, options,
-                                           loading(options.policy));
-      if (!resumption.path.empty()) {
-        remember(steps);
-        history_->base = *resumption.step;
-        return resumption;
-      }
-      if (options.step) fail_no_such_step(folder_, *options.step, steps);
-      return start_afresh(target, options, names);
-    }
-    const std::string path = path_inside(folder_, step->name, folder_);
-    const std::uint64_t version = version_of(path);
-    try {
-      resumption.report = load_target(stores_, whole_state, source_of(path),
-                                      loading(options.policy), [&](const LoadReport& matched) {
-                                        overwriting.require_covered_by(matched, path);
-                                        overwriting.note(matched);
-                                      });
-      resumption.step = step->number;
-      resumption.path = path;
-      remember(steps);
-      history_->base = step->number;
-      history_->base_version = version;
-      if (std::string later = describe_later_step_of_other_tool(
-              names, step->number, resumption.report.format != default_format().name);
-          !options.step && !later.empty())
-        resumption.report.warnings.push_back(std::move(later));
-      break;
-    } catch (const Error& error) {
-      const bool is_io_error = dynamic_cast<const IoError*>(&error) != nullptr;
-      if (!is_io_error && dynamic_cast<const FormatError*>(&error) == nullptr) throw;
-      if (options.step) {
-        if (is_io_error && retries.pause()) continue;
-        throw;
-      }
-      // A step that the other job has removed or saved again is not damaged.
-      if (std::ranges::count(list(arguments), step->name) == 0 || version_of(path) != version)
-        continue;
-      if (is_io_error && retries.pause()) continue;
-      if (!is_damaged(path, error)) fail_unreadable(error, step->number, overwriting);
-      retries = {};
-      damaged.insert(step->name);
-      resumption.passed_over.push_back({step->number, reason_of(error)});
-    }
-  }
-  Names& warnings = resumption.report.warnings;
-  auto place = warnings.begin();
-  for (const auto& [step, reason] : resumption.passed_over)
-    place = warnings.insert(place, fmt::format("step {} was passed over: {}", step, reason)) + 1;
-  return resumption;
+  return Resume(*this, target, options).run();
 }
 
-SaveTask Run::task_for(std::int64_t step, const Dict& state) const {
-  return {.stores = stores_,
-          .state =
-              [&state, step] {
-                if (step < 0) fail<UsageError>("a step cannot be negative, as {} is", step);
-                return state;
-              },
-          .path = path_inside(folder_, step_name(step), folder_),
-          .options = SaveOptions{.group = options_.group,
-                                 .format = std::string(default_format().name),
-                                 .memory = options_.memory,
-                                 .threads = options_.threads},
-          .make_writer =
-              [step, history = history_](const WriteRequest& request) {
-                return make_step_writer(request, step, history);
-              }};
+void Run::go_on_from(const std::vector<SavedStep>& steps, std::optional<std::int64_t> base,
+                     std::uint64_t base_version) {
+  if (local_) return local_->resume_from(base, base_version);
+  history_->remember(steps);
+  if (!base) return;
+  history_->base = *base;
+  history_->base_version = base_version;
+}
+
+SaveTask Run::task_for(std::int64_t step, const Dict& state) {
+  SaveTask task{.stores = stores_,
+                .state =
+                    [&state, step] {
+                      if (step < 0) fail<UsageError>("a step cannot be negative, as {} is", step);
+                      return state;
+                    },
+                .path = path_inside(folder_, step_name(step), folder_),
+                .options = SaveOptions{.group = options_.group,
+                                       .format = std::string(default_format().name),
+                                       .memory = options_.memory,
+                                       .threads = options_.threads}};
+  if (!local_) {
+    wait();
+    task.make_writer = [step, history = history_](const WriteRequest& request) {
+      return make_step_writer(request, step, history);
+    };
+    return task;
+  }
+  start_local_tier();
+  // Saves and drains overlap, and between them could put off a signal for ever.
+  if (DeferredSignals::has_arrived()) wait();
+  task.write = [local = local_, step, is_preempted = is_being_preempted()](
+                   Job& job, WriteRequest& request, SaveReport report) {
+    return local->save(job, request, std::move(report), step, is_preempted);
+  };
+  return task;
 }
 
 SaveReport Run::save(std::int64_t step, const Dict& state) {

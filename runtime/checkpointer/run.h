@@ -1,16 +1,13 @@
 #pragma once
 
-// runtime/checkpointer/ keeps a training run's folder of steps: it saves the next one, prunes old
-// ones, and finds the one to resume from. It may use every job, and the native format. Start with
-// Run::resume() and with step_writer.cpp, which tell the two protocols.
+// runtime/checkpointer/ keeps a training run's steps, in its folder (folder/) and on the hosts' own
+// disks (local/): it saves the next one, and finds the one to resume from. It may use every job.
+// Start with Run, below, and with resume.cpp.
 
 #include <shardwright/checkpointer.h>
 #include <shardwright/error.h>
 
-#include "formats/common/publish/step_names.h"
-#include "runtime/checkpointer/step_writer.h"
-#include "runtime/jobs/save/save.h"
-#include "runtime/state/target/matching.h"
+#include "runtime/checkpointer/local/local_tier.h"
 
 namespace shardwright {
 
@@ -26,29 +23,45 @@ class Run {
   SaveReport save(std::int64_t step, const Dict& state);
   PendingSave async_save(std::int64_t step, const Dict& state);
   void wait() const;
-  std::vector<std::int64_t> steps() const;
+  void drain();
+  std::vector<std::int64_t> steps() const { return look("").numbers(); }
 
  private:
+  friend class Resume;
+
+  /// Both tiers at one moment.
+  struct Sighting {
+    /// In the run folder.
+    std::vector<std::string> names;
+    std::vector<SavedStep> steps;
+    Lineage lineage;
+    LocalSurvey local;
+
+    /// As Checkpointer::steps().
+    std::vector<std::int64_t> numbers() const;
+  };
+
   Communicator& group() const { return options_.group.communicator(); }
   /// Collective. What rank 0 sees in the folder. The ranks must pass equal `arguments`.
   std::vector<std::string> list(std::string_view arguments) const;
-  /// Collective. The step_version() that rank 0 sees.
-  std::uint64_t version_of(const std::string& path) const;
-  /// Collective. The path by which to load a step.
-  std::string source_of(const std::string& path) const;
-  /// Collective. What rank 0 finds by is_proven_damage().
-  bool is_damaged(const std::string& path, const Error& error) const;
-  SaveTask task_for(std::int64_t step, const Dict& state) const;
-  LoadOptions loading(const Policy& policy) const;
-  Resumption start_afresh(Target target, const ResumeOptions& options,
-                          const std::vector<std::string>& names);
-  void remember(const std::vector<SavedStep>& steps);
+  Sighting look(std::string_view arguments) const;
+  /// Collective. Refuses ranks that differ in their folders, their local tiers or `arguments`, and
+  /// otherwise returns what `then` gives on rank 0.
+  std::vector<std::string> agree(std::string_view arguments,
+                                 const std::function<std::vector<std::string>()>& then) const;
+  /// Notes a resume, at which the folder had `steps`. The rest is as in RunHistory.
+  void go_on_from(const std::vector<SavedStep>& steps, std::optional<std::int64_t> base,
+                  std::uint64_t base_version);
+  void start_local_tier();
+  SaveTask task_for(std::int64_t step, const Dict& state);
 
   Stores stores_;
   CheckpointerOptions options_;
   std::string folder_;
   Store& files_ = stores_.files();
   std::shared_ptr<RunHistory> history_;
+  /// Null without CheckpointerOptions::local.
+  std::shared_ptr<LocalTier> local_;
 };
 
 }  // namespace shardwright

@@ -21,13 +21,13 @@ constexpr std::string_view kAsking = "asking other ranks for bytes";
 }  // namespace
 
 ExchangePlan Job::prepare(const std::function<std::vector<Piece>()>& collect) {
-  return plan_reads(collect, /*compares_copies=*/true);
+  return plan_reads(collect, /*may_compare_copies=*/true);
 }
 
 // Most jobs need only the first round here, and the last: each rank reads its own pieces. The
 // rounds between are for bytes that must pass between ranks; exchange/exchange.h tells how.
 ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
-                             bool compares_copies) {
+                             bool may_compare_copies) {
   Engine& engine = *engine_;
   std::vector<Piece> pieces;
   std::optional<Snapshots> snapshots;
@@ -40,10 +40,7 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
         for (Piece& piece : pieces) snapshots->protect(piece);
         return pieces;
       });
-  if (compares_copies && may_see_copies()) {
-    note_files(pieces);
-    require_equal_copies(group_, stores_, engine, std::exchange(files_to_compare_, {}));
-  }
+  if (may_compare_copies) compare_copies(pieces);
 
   // A file is shared if some rank cannot see it. All are, if the user asks for that, or if they
   // are on a network and the ranks turn out to want the same bytes. Behind a URL they always are:
@@ -51,6 +48,11 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
   bool shares_all = group_.size() > 1 && (mode_ == ReadMode::shared || all.has_network_file);
   const auto is_shared = [&](const std::string& path) {
     return shares_all || all.hidden.contains(path);
+  };
+  // With direct reads, a rank that sees such a file serves the others, but asks nothing of them.
+  std::set<std::string> read_alone;
+  const auto is_asked_for = [&](const std::string& path) {
+    return is_shared(path) && !read_alone.contains(path);
   };
   const auto needs_exchange = [&] {
     return group_.size() > 1 && (shares_all || !all.hidden.empty() || all.has_held);
@@ -72,8 +74,12 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
     }
     StripeRequest request;
     const auto make_request = [&] {
+      for (const std::string& path : all.hidden) {
+        if (mode_ == ReadMode::direct && stores_.files().kind(path) != PathKind::missing)
+          read_alone.insert(path);
+      }
       for (const Piece& piece : pieces) {
-        if (piece.source.file && is_shared(piece.source.file->path)) wanted.add(piece);
+        if (piece.source.file && is_asked_for(piece.source.file->path)) wanted.add(piece);
       }
       request = wanted.request(all.hidden, stores_);
     };
@@ -112,7 +118,7 @@ ExchangePlan Job::plan_reads(const std::function<std::vector<Piece>()>& collect,
         split_piece(piece, limits.stripe / size_of(piece.conversion.stored()), [&](Piece cut) {
           of_live_shards.push_back({held->rank, 0, std::move(cut)});
         });
-      } else if (!piece.source.file || !is_shared(piece.source.file->path)) {
+      } else if (!piece.source.file || !is_asked_for(piece.source.file->path)) {
         alone.push_back(std::move(piece));
       }
     }
@@ -164,7 +170,7 @@ void Job::run_steps(const ExchangePlan& plan, const std::function<void()>& after
 // has finished keeps voting, and serving, until nobody asks.
 bool Job::fetch_if_anyone_asks(bool asks, std::vector<Piece> pieces) {
   if (!group_.any(kAsking, asks)) return false;
-  run_steps(plan_reads([&] { return std::move(pieces); }, /*compares_copies=*/false), [] {});
+  run_steps(plan_reads([&] { return std::move(pieces); }, /*may_compare_copies=*/false), [] {});
   return true;
 }
 
@@ -199,6 +205,12 @@ void Job::resolve_own(std::vector<Piece>& pieces) const {
 
 bool Job::may_see_copies() const {
   return group_.topology().hosts > 1 || (reads_remotely && group_.size() > 1);
+}
+
+void Job::compare_copies(const std::vector<Piece>& pieces) {
+  if (!compares_copies || !may_see_copies()) return;
+  note_files(pieces);
+  require_equal_copies(group_, stores_, *engine_, std::exchange(files_to_compare_, {}));
 }
 
 void Job::note_files(const std::vector<Piece>& pieces) {

@@ -71,6 +71,9 @@ class Job {
   FileVersions versions;
   /// Whether all ranks have opened one URL together.
   bool reads_remotely = false;
+  /// Whether the hosts' copies of a file must be compared. Set it to false only if every byte has a
+  /// checksum that ties it to its checkpoint, and damage in one copy is not to spoil the others.
+  bool compares_copies = true;
   /// Whether the ranks may find different files at one path, or have bytes to fetch for each other.
   bool may_see_copies() const;
   /// Turns a piece of a shard that this rank holds into a piece of its memory.
@@ -125,7 +128,9 @@ class Job {
   void describe(LoadReport& report) const;
 
  private:
-  ExchangePlan plan_reads(const std::function<std::vector<Piece>()>& collect, bool compares_copies);
+  ExchangePlan plan_reads(const std::function<std::vector<Piece>()>& collect,
+                          bool may_compare_copies);
+  void compare_copies(const std::vector<Piece>& pieces);
   void run_steps(const ExchangePlan& plan, const std::function<void()>& after_step);
   void release_peers();
   bool fetch_if_anyone_asks(bool asks, std::vector<Piece> pieces);

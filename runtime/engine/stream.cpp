@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/engine/exchange/copies.h"
 #include "runtime/engine/exchange/read_survey.h"
 #include "runtime/engine/exchange/stripe_readers.h"
 #include "runtime/engine/job.h"
@@ -69,10 +68,7 @@ bool Job::needs_lockstep(const Sources& sources, std::vector<Source>& frames) {
         return (preview = preview_of(sources, *engine_)).pieces;
       });
   streams_computed_ = preview.has_computed;
-  if (may_see_copies()) {
-    note_files(preview.pieces);
-    require_equal_copies(group_, stores_, *engine_, std::exchange(files_to_compare_, {}));
-  }
+  compare_copies(preview.pieces);
   if (find_held || (mode_ == ReadMode::shared && group_.size() > 1)) return true;
   frames = std::move(preview.frames);
   if (all.hidden.empty()) engine_->open_files_of(preview.pieces);

@@ -71,6 +71,8 @@ class Communicator final : public Collectives {
   std::shared_ptr<Communicator> duplicate_for_thread();
   /// Collective the first time. From then on, the tree follows the hosts.
   const Topology& topology();
+  /// The name by which that tells this rank's host from others.
+  std::string host() const { return setup_.host.empty() ? host_name() : setup_.host; }
   const TreePlace& tree() const { return tree_; }
 
   /// For long work to call as it makes progress: extends this rank's deadline, and throws if the

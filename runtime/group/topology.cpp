@@ -75,14 +75,13 @@ const Topology& Communicator::topology() {
   if (topology_) return *topology_;
   constexpr std::string_view kPhase = "starting";
   std::map<std::string, CoresByRank> own;
-  together(kPhase,
-           [&] { own[setup_.host.empty() ? host_name() : setup_.host][rank()] = own_cores(); });
+  together(kPhase, [&] { own[host()][rank()] = own_cores(); });
   PlaceOnHost place;
   const auto meet_host = [&] {
     const auto unite = [](CoresByRank& all, CoresByRank&& more) { all.merge(more); };
     std::map<int, PlaceOnHost> answers;
-    for (const auto& [name, host] : reduce_by_key(kPhase, std::move(own), unite))
-      answers.merge(share_host(host));
+    for (const auto& [name, cores] : reduce_by_key(kPhase, std::move(own), unite))
+      answers.merge(share_host(cores));
     place = send_to_peers(kPhase, std::move(answers), Way::relayed).begin()->second;
     return place.local_rank == 0 ? HostList{{{place.ranks, 1}}, place.are_consecutive} : HostList();
   };

@@ -150,6 +150,8 @@ struct Network {
   // By sender and receiver: the sends, and the receives.
   std::map<std::pair<int, int>, std::pair<std::list<Posted>, std::list<Posted>>> links;
   std::string ending;
+  /// For the ranks' other threads, which cannot take turns.
+  std::vector<std::unique_ptr<Network>> duplicates;
 };
 
 class Operation final : public Pending {
@@ -226,7 +228,14 @@ class SimulatedChannel final : public Channel {
 
   std::unique_ptr<Pending> broadcast(std::span<std::byte>, int) override { refuse(); }
   std::unique_ptr<Pending> all_reduce(std::span<std::byte>, DType) override { refuse(); }
-  std::unique_ptr<Pending> duplicate(std::unique_ptr<Channel>&) override { refuse(); }
+  std::unique_ptr<Pending> duplicate(std::unique_ptr<Channel>& copy) override {
+    if (network_.simulation.takes_turns) refuse();
+    const auto lock = network_.lock_unless_ended();
+    if (network_.duplicates.size() == duplicated_)
+      network_.duplicates.push_back(std::make_unique<Network>(network_.simulation));
+    copy = std::make_unique<SimulatedChannel>(*network_.duplicates[duplicated_++], rank_);
+    return std::make_unique<Operation>(network_, std::make_shared<int>(0));
+  }
   bool allows_threads() const override { return true; }
   void before_finalize(void (*)()) override {}
   bool abort() noexcept override { return false; }
@@ -249,6 +258,7 @@ class SimulatedChannel final : public Channel {
 
   Network& network_;
   int rank_;
+  std::size_t duplicated_ = 0;
 };
 
 thread_local Channel* channel_of_this_thread = nullptr;

@@ -19,6 +19,18 @@ struct CheckpointerOptions {
   std::int64_t keep_every = 0;
   std::int64_t memory = 0;
   int threads = 0;
+
+  /// A directory on each host's own disk or tmpfs, at the same path on all. Steps are then saved
+  /// there, and only some are drained to the run folder, in the background. The rest needs it.
+  std::string local;
+  /// On how many hosts each shard is kept; 2 unless given. Fewer hosts is a UsageError.
+  std::optional<int> copies;
+  /// Multiples of this are drained; 0 for none. So are those of `keep_every`, and any step that is
+  /// saved once a Preemption has had its signal. Unless given, the newest step is drained whenever
+  /// no other drain is under way.
+  std::optional<std::int64_t> durable_every;
+  /// How many of the newest steps stay on the hosts; 2 unless given. `keep` is for the run folder.
+  std::optional<int> keep_local;
 };
 
 struct ResumeOptions {
@@ -48,8 +60,9 @@ struct Resumption {
   LoadReport report;
 };
 
-/// Numbered steps in a run folder that all ranks share. A handle, for one thread at a time. Every
-/// call but the constructor is collective. Destroying it does not wait for a save or stop one.
+/// Numbered steps in a run folder that all ranks share, and with `local` on the hosts' own disks. A
+/// handle, for one thread at a time. Every call but the constructor is collective. Destroying it
+/// does not wait for a save or a drain, or stop one.
 class Checkpointer {
  public:
   /// Touches no file. The first save makes the folder. A relative path is resolved now.
@@ -65,11 +78,14 @@ class Checkpointer {
   SaveReport save(std::int64_t step, const Dict& state);
   /// The same behind the caller's back; see async_save() in <shardwright/checkpoint.h>.
   PendingSave async_save(std::int64_t step, const Dict& state);
-  /// Waits for the pending saves of the group and of the folder, and throws their error. Any
-  /// thread may call it, at any time.
+  /// Waits for the pending saves of the group and of the folder, and for the drains, and throws
+  /// their error. Any thread may call it, at any time.
   void wait();
+  /// Drains the newest step to the run folder, unless it is there, and waits. Call it after a run's
+  /// last save. Without `local`, it only waits.
+  void drain();
 
-  /// The published steps, oldest first.
+  /// The published steps, and the local ones that are whole on these hosts, oldest first.
   std::vector<std::int64_t> steps() const;
 
  private:

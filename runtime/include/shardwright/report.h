@@ -29,6 +29,13 @@ struct RankCost {
   std::int64_t bytes_received = 0;
 };
 
+/// Where the bytes of a Checkpointer's resume came from, summed over all ranks.
+struct ByteOrigins {
+  std::int64_t own_host = 0;     ///< The local steps on the disk of the rank's own host.
+  std::int64_t other_hosts = 0;  ///< Those on other hosts' disks.
+  std::int64_t run_folder = 0;
+};
+
 /// What a load did. The lists of names describe this rank's target, except `unused` and
 /// `unexpected`, which are the same on every rank, as `ranks` and `total` are.
 struct LoadReport {
@@ -73,6 +80,8 @@ struct LoadReport {
   /// The checkpoint's weights that were dequantised, and those that an adapter was merged into.
   std::vector<std::string> dequantized;
   std::vector<std::string> merged;
+  /// All zero unless the load resumed a step of a run. The same on every rank.
+  ByteOrigins origins;
 };
 
 /// What a save or a conversion did. The same on every rank, times apart.

@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <map>
+#include <set>
 #include <utility>
 
 #include "formats/common/publish/step_names.h"
@@ -37,9 +39,16 @@ struct Unreported {
     const std::lock_guard lock(mutex);
     return saves;
   }
+  std::set<std::shared_ptr<Sequel>> unfinished_sequels() {
+    const std::lock_guard lock(mutex);
+    std::erase_if(sequels, [](const auto& sequel) { return sequel->is_over(); });
+    return sequels;
+  }
 
   std::mutex mutex;
   std::vector<std::shared_ptr<BackgroundSave>> saves;
+  std::set<std::shared_ptr<Sequel>> sequels;
+  std::map<std::string, std::string> warnings_at_exit;
   std::atomic<bool> has_printed_an_error = false;
 };
 
@@ -62,8 +71,9 @@ void print_save_error(const std::string& error) {
   std::fprintf(stderr, "shardwright: error: %s\n", error.c_str());
 }
 
-void print_save_warning(const std::string& warning) {
-  std::fprintf(stderr, "shardwright: warning: %s\n", warning.c_str());
+// A process that saves alone passes a new group each time.
+bool are_same_ranks(const Group& a, const Group& b) {
+  return &a.communicator() == &b.communicator() || (a.size() == 1 && b.size() == 1);
 }
 
 }  // namespace
@@ -73,37 +83,29 @@ struct BackgroundSave::Work {
        std::shared_ptr<Communicator> background)
       : background(std::move(background)),
         group(this->background ? *this->background : task.options.group.communicator()),
-        request(std::move(planned.request)),
+        plan(std::move(planned)),
         complete(std::move(complete)),
         job(group, task.stores,
             {.memory = task.options.memory,
-             .threads = threads_for(task.options),
+             .threads = threads_for(group, task.options.threads),
              .paths = {task.path}}),
-        write(job, request, task.options, planned.holders, task.make_writer,
-              std::move(planned.report)) {
-    job.find_held = std::move(planned.find_held);
-  }
+        write(prepare_write(task, job, plan)) {}
 
   SaveReport run() {
-    group.together("starting to write", [&] { complete(request); });
-    SaveReport report = write.run();
+    group.together("starting to write", [&] { complete(plan.request); });
+    SaveReport report = write();
     // Freeing these takes a while, and would otherwise fall to the caller's thread.
-    request.catalog.root = {};
-    request.shardings.clear();
+    plan.request.catalog.root = {};
+    plan.request.shardings.clear();
     return report;
-  }
-
-  static int threads_for(const SaveOptions& options) {
-    if (options.threads > 0) return options.threads;
-    return std::min(options.group.communicator().topology().threads, kMostWritingThreads);
   }
 
   std::shared_ptr<Communicator> background;
   Communicator& group;
-  WriteRequest request;
+  SavePlan plan;
   CompleteRequest complete;
   Job job;
-  WriteJob write;
+  std::function<SaveReport()> write;
   std::optional<DeferredSignals> signals;
 };
 
@@ -112,18 +114,25 @@ BackgroundSave::BackgroundSave(const SaveTask& task)
 
 BackgroundSave::~BackgroundSave() = default;
 
-std::shared_ptr<BackgroundSave> BackgroundSave::start(const SaveTask& task, SavePlan plan,
-                                                      CompleteRequest complete,
-                                                      std::shared_ptr<Communicator> background,
-                                                      const Stopwatch& stopwatch) {
-  Communicator& group = task.options.group.communicator();
+int BackgroundSave::threads_for(Communicator& group, int wished) {
+  return wished > 0 ? wished : std::min(group.topology().threads, kMostWritingThreads);
+}
+
+void BackgroundSave::watch_exit(Communicator& group) {
   static std::once_flag exit_is_watched;
   std::call_once(exit_is_watched, [] {
     start_format_libraries();  // Their exit handlers must run after this one.
     on_exit([](int status, void*) { finish_all(status == 0); }, nullptr);
   });
   if (group.size() > 1) group.channel().before_finalize([] { finish_all(true); });
+}
 
+std::shared_ptr<BackgroundSave> BackgroundSave::start(const SaveTask& task, SavePlan plan,
+                                                      CompleteRequest complete,
+                                                      std::shared_ptr<Communicator> background,
+                                                      const Stopwatch& stopwatch) {
+  Communicator& group = task.options.group.communicator();
+  watch_exit(group);
   if (background) background->set_timeout(group.timeout());
   std::shared_ptr<BackgroundSave> save(new BackgroundSave(task));
   save->work_ =
@@ -143,7 +152,7 @@ std::shared_ptr<BackgroundSave> BackgroundSave::start(const SaveTask& task, Save
       // The process is about to end, with no chance for anybody to ask.
       if (DeferredSignals::has_arrived()) {
         if (self.failure_) print_save_error(failure_of_save(self.path_, *self.failure_));
-        self.log_warnings(print_save_warning);
+        self.log_warnings(print_warning);
       }
       work.signals.reset();
     };
@@ -197,7 +206,7 @@ SaveReport BackgroundSave::wait() {
 
 void BackgroundSave::finish_unasked() {
   join();
-  log_warnings(print_save_warning);
+  log_warnings(print_warning);
   try {
     wait();
   } catch (const Error&) {
@@ -207,44 +216,76 @@ void BackgroundSave::finish_unasked() {
   }
 }
 
-// A process that saves alone passes a new group each time.
-bool BackgroundSave::has_ranks_of(const Group& group) const {
-  return &group.communicator() == &group_.communicator() ||
-         (group.size() == 1 && group_.size() == 1);
-}
-
 // Another group's error is left for that group, whose ranks must all get it in the same call.
 void BackgroundSave::finish_where(const Group& group,
                                   const std::function<bool(const BackgroundSave&)>& test) {
   for (const std::shared_ptr<BackgroundSave>& save : Unreported::all().snapshot()) {
-    if (test(*save)) save->has_ranks_of(group) ? save->finish_unasked() : save->join();
+    if (test(*save)) are_same_ranks(save->group_, group) ? save->finish_unasked() : save->join();
   }
 }
 
-void BackgroundSave::finish_saves_to(const Group& group, const std::string& path) {
+void BackgroundSave::finish_writes_to(const Group& group, const std::string& path) {
   finish_where(group, [&](const BackgroundSave& save) {
     const std::string place = comparable_path(path);
     return save.absolute_path_ == place || parent_directory(save.absolute_path_) == place;
   });
 }
 
+void BackgroundSave::finish_saves_to(const Group& group, const std::string& path) {
+  const auto folder = [&] {
+    const std::string place = comparable_path(path);
+    return is_step_path(place) ? parent_directory(place) : place;
+  };
+  finish_writes_to(group, path);
+  for (const std::shared_ptr<Sequel>& sequel : Unreported::all().unfinished_sequels()) {
+    if (comparable_path(sequel->folder()) != folder()) continue;
+    are_same_ranks(sequel->group(), group) ? sequel->finish() : sequel->join();
+  }
+}
+
 void BackgroundSave::finish_pending(const Group& group, const std::string& path) {
   finish_where(group, [&](const BackgroundSave& save) {
-    return save.has_ranks_of(group) &&
+    return are_same_ranks(save.group_, group) &&
            (group.size() > 1 || save.thread_ == std::this_thread::get_id());
   });
-  finish_saves_to(group, is_step_path(path) ? parent_directory(path) : path);
+  finish_writes_to(group, is_step_path(path) ? parent_directory(path) : path);
 }
 
 void BackgroundSave::await_all() {
-  for (const std::shared_ptr<BackgroundSave>& save : Unreported::all().snapshot()) {
+  Unreported& all = Unreported::all();
+  const auto print_error_of = [&](const auto& finish) {
     try {
-      save->finish_unasked();
+      finish();
     } catch (const Error& error) {
       print_save_error(error.what());
-      Unreported::all().has_printed_an_error = true;
+      all.has_printed_an_error = true;
     }
+  };
+  for (const auto& save : all.snapshot()) print_error_of([&] { save->finish_unasked(); });
+  for (const auto& sequel : all.unfinished_sequels()) print_error_of([&] { sequel->finish(); });
+  const std::lock_guard lock(all.mutex);
+  for (const auto& [subject, warning] : std::exchange(all.warnings_at_exit, {})) {
+    if (!warning.empty()) print_warning(warning);
   }
+}
+
+void BackgroundSave::add_sequel(std::shared_ptr<Sequel> sequel) {
+  const std::lock_guard lock(Unreported::all().mutex);
+  Unreported::all().sequels.insert(std::move(sequel));
+}
+
+void BackgroundSave::warn_at_exit(const std::string& subject, std::string warning) {
+  const std::lock_guard lock(Unreported::all().mutex);
+  Unreported::all().warnings_at_exit[subject] = std::move(warning);
+}
+
+void BackgroundSave::print_warning(const std::string& warning) {
+  std::fprintf(stderr, "shardwright: warning: %s\n", warning.c_str());
+}
+
+void BackgroundSave::warn(const std::string& warning) {
+  const Logger logger = warning_logger;
+  (logger != nullptr ? logger : print_warning)(warning);
 }
 
 void BackgroundSave::finish_all(bool is_orderly) {

@@ -10,6 +10,21 @@
 
 namespace shardwright {
 
+/// Work that goes on writing to a run folder after its save has ended. A later save does not wait
+/// for it, but whatever reads the folder does, and so does the end of the process. Any thread may
+/// call it.
+class Sequel {
+ public:
+  virtual ~Sequel() = default;
+  virtual const Group& group() const = 0;
+  virtual const std::string& folder() const = 0;
+  virtual void join() = 0;
+  /// Joins, and throws the error, if nobody has had it.
+  virtual void finish() = 0;
+  /// Whether finish() would do nothing.
+  virtual bool is_over() = 0;
+};
+
 /// The part of an asynchronous save that follows the copy. A thread writes and commits, and needs
 /// no further call. It lives at least until somebody has been given its outcome; failing that, the
 /// end of the process or of MPI waits for it. Any thread may wait.
@@ -30,18 +45,30 @@ class BackgroundSave {
 
   // These two throw the error of a save by the same ranks, unless somebody has had it.
 
-  /// Waits for the saves to `path`, or into the folder `path`.
+  /// Waits for the saves to `path`, or into the folder `path`, and for their sequels.
   static void finish_saves_to(const Group& group, const std::string& path);
   /// Waits for all that a save to `path` must follow: also for the group's pending save, which for
   /// a process on its own is the calling thread's, and for other steps of the same run.
   static void finish_pending(const Group& group, const std::string& path);
 
-  /// Waits for every save, and prints the errors that nobody has had.
+  /// Waits for every save and sequel, and prints the errors that nobody has had.
   static void await_all();
   /// What the end of the process does: await_all(). If the end is orderly and an error has been
   /// printed, it exits.
   static void finish_all(bool is_orderly);
 
+  /// Makes the end of the process, or of MPI, call finish_all().
+  static void watch_exit(Communicator& group);
+  /// Keeps it until it is over.
+  static void add_sequel(std::shared_ptr<Sequel> sequel);
+  /// await_all() prints the last warning about each subject, unless that is empty.
+  static void warn_at_exit(const std::string& subject, std::string warning);
+  /// How many threads work behind the training, unless the user has `wished` for a number.
+  static int threads_for(Communicator& group, int wished);
+
+  /// Logs or prints a warning that no report can carry.
+  static void warn(const std::string& warning);
+  static void print_warning(const std::string& warning);
   /// From now on, each warning of each save goes to `logger` once, on rank 0, from a thread that
   /// has waited for the save. Without one, those that no wait() has returned are printed.
   static void log_warnings_with(Logger logger);
@@ -52,7 +79,7 @@ class BackgroundSave {
   explicit BackgroundSave(const SaveTask& task);
   static void finish_where(const Group& group,
                            const std::function<bool(const BackgroundSave&)>& test);
-  bool has_ranks_of(const Group& group) const;
+  static void finish_writes_to(const Group& group, const std::string& path);
   void join();
   /// wait() for a caller who did not ask after this save: an error says which save it is of.
   void finish_unasked();

@@ -26,10 +26,7 @@ SaveReport save_now(const SaveTask& task) {
   Job job = start_saving(task);
   SavePlan plan = plan_save(task, job.engine(), SaveMemory::of(task.options.group).union_cache);
   apply_policies(task, plan, job);
-  job.find_held = plan.find_held;
-  SaveReport report = WriteJob(job, plan.request, task.options, plan.holders, task.make_writer,
-                               std::move(plan.report))
-                          .run();
+  SaveReport report = prepare_write(task, job, plan)();
   report.seconds = report.stall_seconds = stopwatch.seconds();
   return report;
 }

@@ -26,6 +26,9 @@ struct SaveTask {
   /// plain tensors. It gives the rules for that, which run before those of the options. It is
   /// called before the save's function returns, with the union of the ranks' states.
   std::function<Policy(const Catalog&)> implied_policy = nullptr;
+  /// Collective. If set, it writes the request in the place of a WriteJob, and completes the report
+  /// that it is given. Rank i then holds the boxes of shard i.
+  std::function<SaveReport(Job&, WriteRequest&, SaveReport)> write = nullptr;
 
   bool has_policy() const { return options.policy || implied_policy; }
 };

@@ -110,4 +110,13 @@ SavePlan plan_save(const SaveTask& task, Engine& engine, UnionCache& cache) {
   return plan;
 }
 
+std::function<SaveReport()> prepare_write(const SaveTask& task, Job& job, SavePlan& plan) {
+  job.find_held = std::move(plan.find_held);
+  if (task.write)
+    return std::bind_front(task.write, std::ref(job), std::ref(plan.request), plan.report);
+  return std::bind_front(&WriteJob::run,
+                         std::make_shared<WriteJob>(job, plan.request, task.options, plan.holders,
+                                                    task.make_writer, plan.report));
+}
+
 }  // namespace shardwright

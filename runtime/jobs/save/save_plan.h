@@ -33,4 +33,8 @@ struct SavePlan {
 /// Collective. Unites the ranks' states and compares their replicas.
 SavePlan plan_save(const SaveTask& task, Engine& engine, UnionCache& cache);
 
+/// Gives the collective call that writes the plan, which any thread may make. Relative paths start
+/// from the working directory of this moment. The job and the plan must outlive it.
+std::function<SaveReport()> prepare_write(const SaveTask& task, Job& job, SavePlan& plan);
+
 }  // namespace shardwright

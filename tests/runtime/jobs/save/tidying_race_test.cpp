@@ -7,7 +7,7 @@
 
 #include "formats/common/publish/replacement.h"
 #include "formats/registry/registry.h"
-#include "runtime/checkpointer/leftovers.h"
+#include "runtime/checkpointer/folder/leftovers.h"
 #include "tests/runtime/states.h"
 #include "tests/support/dice.h"
 #include "tests/support/watched_files.h"

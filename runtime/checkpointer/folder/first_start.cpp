@@ -1,4 +1,4 @@
-#include "runtime/checkpointer/first_start.h"
+#include "runtime/checkpointer/folder/first_start.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "runtime/checkpointer/damage.h"
+#include "runtime/checkpointer/folder/damage.h"
 
 #include <algorithm>
 
@@ -59,6 +59,30 @@ bool is_proven_damage(Store& files, const std::string& path, const Error& error)
   return true;
 } catch (const IoError&) {
   return false;
+}
+
+bool is_plainly_damaged(Store& files, const std::string& path) try {
+  if (files.kind(path) != PathKind::directory) return files.kind(path) != PathKind::file;
+  const std::vector<std::string> names = files.list(path);
+  if (!std::ranges::binary_search(names, native::kIndexName))
+    return names.empty() || std::ranges::any_of(names, native::is_data_file_name);
+  const std::string index = path_inside(path, native::kIndexName, path);
+  const std::optional<std::string> stored = read_native_tables(*files.open(index));
+  if (!stored) return std::ranges::any_of(names, native::is_data_file_name);
+  const native::Tables tables = native::decode_tables(*stored, index);
+  if (lacks_a_data_file(tables, names)) return true;
+  for (std::size_t shard = 0; shard < tables.files.size(); ++shard) {
+    if (tables.files[shard].empty()) continue;
+    const auto file = files.open(path_inside(path, native::data_file_name(tables.id, shard), path));
+    for (const auto& [dtype, dataset] : tables.files[shard]) {
+      const std::int64_t blocks = (dataset.size + tables.block_size - 1) / tables.block_size;
+      file->require_range(dataset.offset, dataset.size);
+      file->require_range(dataset.checksums_offset, blocks * size_of(DType::uint32));
+    }
+  }
+  return false;
+} catch (const FormatError&) {
+  return true;
 }
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-#include "runtime/checkpointer/marked_steps.h"
+#include "runtime/checkpointer/folder/marked_steps.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "runtime/checkpointer/step_writer.h"
+#include "runtime/checkpointer/folder/step_writer.h"
 
 #include <algorithm>
 
@@ -8,25 +8,13 @@
 #include "formats/native/tables.h"
 #include "formats/registry/open/open.h"
 #include "formats/registry/registry.h"
-#include "formats/store/urls.h"
-#include "runtime/checkpointer/leftovers.h"
-#include "runtime/checkpointer/marked_steps.h"
+#include "runtime/checkpointer/folder/leftovers.h"
+#include "runtime/checkpointer/folder/lineage.h"
+#include "runtime/checkpointer/folder/marked_steps.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 namespace {
-
-// 0 unless the directory is a native checkpoint, and no link to one: only those are ever removed.
-// Another tool may have a file of the index's name too, but not the data files or tables.
-std::uint64_t index_version(Store& files, const std::string& path) {
-  const std::string index = path_inside(path, native::kIndexName, path);
-  if (is_url(path)) files.list(path);  // One request then answers all that follows.
-  if (files.kind(index) != PathKind::file || files.examine(path).is_link) return 0;
-  const auto file = files.open(index);
-  const bool is_native =
-      std::ranges::any_of(files.list(path), native::is_data_file_name) || is_native_index(*file);
-  return is_native ? file->version() : 0;
-}
 
 // How a step joins its run.
 //
@@ -59,12 +47,7 @@ class StepWriter final : public Writer {
 
   void prepare(Store& files) override {
     publication_.make_directory(files);
-    if (!history_->known) {
-      history_->known.emplace();
-      const Directory run{files, history_->folder, finished_names(files)};
-      for (const SavedStep& step : steps_among(without_emptied_steps(run)))
-        history_->known->insert(step.number);
-    }
+    if (!history_->known) history_->remember(steps_among(list_run(files, history_->folder)));
     clear_leftovers(files, history_->folder);  // The clearing after the commit tells what stays.
     if (is_in_place()) {
       std::optional<DirectoryLock> lock;
@@ -84,13 +67,16 @@ class StepWriter final : public Writer {
     std::optional<DirectoryLock> lock;
     const auto [name, version] = is_in_place() ? commit_in_place(files, receipts, lock)
                                                : commit_by_rename(files, receipts, lock);
-    retire_superseded(files, *lock, name);
+    if (!history_->is_of_drains && has_lineage(files.list(history_->folder)))
+      note_durable_branch(files, *lock, history_->base, step_);
+    Retirement retirement(files, *lock, request_.id, is_in_place());
+    retire_superseded(files, retirement, name);
     std::erase_if(*history_->known, [&](std::int64_t step) { return is_abandoned(step); });
     history_->known->insert(step_);
     history_->base = step_;
     history_->base_version = version;
     try {
-      prune(files, *lock);
+      retirement.prune(history_->retention, step_);
       lock.reset();
       for (std::string& warning : clear_leftovers(files, history_->folder))
         warnings_.push_back(std::move(warning));
@@ -121,10 +107,6 @@ class StepWriter final : public Writer {
   std::string path_of(const std::string& name) const {
     return path_inside(history_->folder, name, history_->folder);
   }
-  std::vector<std::string> finished_names(Store& files) const {
-    return without_unfinished_steps({files, history_->folder, files.list(history_->folder)});
-  }
-  std::vector<SavedStep> steps(Store& files) const { return steps_among(finished_names(files)); }
 
   Committed commit_by_rename(Store& files, const std::vector<std::string>& receipts,
                              std::optional<DirectoryLock>& lock) {
@@ -164,7 +146,9 @@ class StepWriter final : public Writer {
     std::optional<Departure> earlier;
     if (std::ranges::count(files.list(directory()), native::kIndexName) > 0 &&
         !is_own_base(files, name)) {
-      earlier.emplace(files, *lock, name, request_.id, note_set_aside(name));
+      const std::string aside = set_aside_name(name, request_.id);
+      warnings_.push_back(describe_set_aside(history_->folder, step_, name, aside));
+      earlier.emplace(files, *lock, name, request_.id, aside);
       request_.keeps_replaced_files = true;
     }
     publication_.sync_made_directories(files);
@@ -175,7 +159,7 @@ class StepWriter final : public Writer {
   }
 
   bool is_abandoned(std::int64_t step) const {
-    return step != step_ && step > std::min(history_->base, step_) &&
+    return !history_->is_of_drains && step != step_ && step > std::min(history_->base, step_) &&
            history_->known->contains(step);
   }
 
@@ -203,18 +187,21 @@ class StepWriter final : public Writer {
 
   // Oldest first, so that a restart finds the old run's newest step until the last rename, and
   // this one from then on.
-  void retire_superseded(Store& files, const DirectoryLock& lock, const std::string& name) {
+  void retire_superseded(Store& files, Retirement& retirement, const std::string& name) {
     bool has_changed = false;
-    for (const SavedStep& other : steps(files)) {
+    for (const SavedStep& other : retirement.steps()) {
       const bool is_twin = other.number == step_ &&
                            (is_in_place() ? other.name != name : other.name.size() < name.size());
       if (!is_twin && !is_abandoned(other.number)) continue;
       has_changed = true;
-      unless_gone(files, other.name, [&] { retire(files, lock, other); });
+      retirement.unless_gone(other.name, [&] {
+        if (is_twin && is_own_base(files, other.name)) return retirement.remove(other.name);
+        warnings_.push_back(retirement.set_aside(other.name, step_));
+      });
     }
     if (const std::string plain = step_name(step_); name != plain && !is_in_place()) {
       has_changed = true;
-      unless_gone(files, name, [&] { rename_if_free(files, path_of(name), path_of(plain)); });
+      retirement.unless_gone(name, [&] { rename_if_free(files, path_of(name), path_of(plain)); });
     }
     if (has_changed) files.sync_directory(history_->folder);
   }
@@ -222,65 +209,6 @@ class StepWriter final : public Writer {
   bool is_own_base(Store& files, const std::string& name) const {
     return history_->base_version != 0 &&
            index_version(files, path_of(name)) == history_->base_version;
-  }
-
-  // Returns the name that the step is to have.
-  std::string note_set_aside(const std::string& name) {
-    std::string aside = set_aside_name(name, request_.id);
-    warnings_.push_back(fmt::format("step {} supersedes {}, which is set aside as {}", step_, name,
-                                    printable(path_of(aside))));
-    return aside;
-  }
-
-  void retire(Store& files, const DirectoryLock& lock, const SavedStep& step) {
-    const bool is_removed = step.number == step_ && is_own_base(files, step.name);
-    take_away(files, lock, step.name, is_removed ? "" : set_aside_name(step.name, request_.id));
-    if (!is_removed) note_set_aside(step.name);
-  }
-
-  // Gives a step the name `aside`, or if that is empty, removes it.
-  void take_away(Store& files, const DirectoryLock& lock, const std::string& name,
-                 const std::string& aside) const {
-    if (is_in_place() && files.kind(path_of(name)) == PathKind::directory &&
-        !files.examine(path_of(name)).is_link) {
-      Departure departure(files, lock, name, request_.id, aside);
-      departure.remove_index();
-      departure.finish();
-    } else if (aside.empty()) {
-      move_to_trash(files, history_->folder, name, request_.id);
-    } else {
-      files.rename(path_of(name), path_of(aside), false);
-    }
-  }
-
-  void prune(Store& files, const DirectoryLock& lock) const {
-    if (history_->keep == 0) return;
-    std::vector<SavedStep> all = steps(files);
-    std::ranges::reverse(all);
-    std::set<std::int64_t> newest;
-    bool has_changed = false;
-    for (const SavedStep& step : all) {
-      const bool is_milestone = history_->keep_every > 0 && step.number % history_->keep_every == 0;
-      // A long run has many of these, and a look at each is a round trip.
-      if (is_milestone && std::ssize(newest) == history_->keep) continue;
-      unless_gone(files, step.name, [&] {
-        if (step.number > step_ || index_version(files, path_of(step.name)) == 0) return;
-        if (std::ssize(newest) < history_->keep) newest.insert(step.number);
-        if (newest.contains(step.number)) return;
-        take_away(files, lock, step.name, "");
-        has_changed = true;
-      });
-    }
-    // Otherwise a power cut could bring a step back without its files.
-    if (has_changed) files.sync_directory(history_->folder);
-  }
-
-  // Another job may move or remove a step at any time.
-  void unless_gone(Store& files, const std::string& name, const std::function<void()>& action) const
-      try {
-    action();
-  } catch (const IoError&) {
-    if (files.kind(path_of(name)) != PathKind::missing) throw;
   }
 
   std::int64_t step_;
@@ -295,6 +223,23 @@ class StepWriter final : public Writer {
 };
 
 }  // namespace
+
+std::vector<std::string> list_run(Store& files, const std::string& folder) {
+  const PathKind kind = files.kind(folder);
+  if (kind == PathKind::missing) return {};
+  if (kind != PathKind::directory) {
+    fail<UsageError>(
+        "{}: is a file, and no run folder. To start from a checkpoint, give it as init_from",
+        printable(folder));
+  }
+  const std::vector<std::string> names = without_unfinished_steps({files, folder, files.list(folder)});
+  return without_emptied_steps({files, folder, names});
+}
+
+void RunHistory::remember(const std::vector<SavedStep>& steps) {
+  known.emplace();
+  for (const SavedStep& step : steps) known->insert(step.number);
+}
 
 std::uint64_t step_version(Store& files, const std::string& path) try {
   return index_version(files, path);

@@ -1,10 +1,10 @@
-#include "runtime/checkpointer/leftovers.h"
+#include "runtime/checkpointer/folder/leftovers.h"
 
 #include <algorithm>
 
 #include "formats/common/publish/publication.h"
 #include "formats/native/tables.h"
-#include "runtime/checkpointer/marked_steps.h"
+#include "runtime/checkpointer/folder/marked_steps.h"
 #include "shard/fail.h"
 
 namespace shardwright {

@@ -1,11 +1,19 @@
 #pragma once
 
+// runtime/checkpointer/folder/ changes and judges a run folder, on one rank: how a step joins it,
+// how one leaves, and what a crash leaves behind. It may use every job, and the native format.
+// Start with step_writer.cpp.
+
 #include <limits>
 #include <set>
 
 #include "formats/common/writer.h"
+#include "runtime/checkpointer/folder/retirement.h"
 
 namespace shardwright {
+
+/// The names in a run folder, which need not exist, without those of unfinished steps.
+std::vector<std::string> list_run(Store& files, const std::string& folder);
 
 /// Tells apart the saves that have stood at `path`; 0 if no native checkpoint can be opened there.
 std::uint64_t step_version(Store& files, const std::string& path);
@@ -13,8 +21,10 @@ std::uint64_t step_version(Store& files, const std::string& path);
 /// What a job knows of its run folder. Only rank 0's is used, by one save at a time.
 struct RunHistory {
   std::string folder;
-  int keep = 0;
-  std::int64_t keep_every = 0;
+  Retention retention;
+  /// Whether the steps come from the hosts' own disks. They may then come in any order, and none
+  /// of them makes the run go back.
+  bool is_of_drains = false;
 
   /// The steps that were there when the job first looked or last resumed, and those that it has
   /// saved since. Any others are another job's, and are not set aside.
@@ -24,6 +34,9 @@ struct RunHistory {
   /// Saving the same step again replaces this very checkpoint. Taken before the step is read or
   /// published, since afterwards it might be that of another job's save.
   std::uint64_t base_version = 0;
+
+  /// Makes these the known steps.
+  void remember(const std::vector<SavedStep>& steps);
 };
 
 /// Writes a native checkpoint out of sight, and publishes it as a step of the run.

@@ -1,4 +1,4 @@
-#include "runtime/checkpointer/other_tools.h"
+#include "runtime/checkpointer/folder/other_tools.h"
 
 #include <algorithm>
 #include <ranges>

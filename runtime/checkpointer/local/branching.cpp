@@ -1,0 +1,108 @@
+#include "runtime/checkpointer/local/branching.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "formats/common/publish/publication.h"
+#include "formats/store/paths.h"
+#include "formats/store/urls.h"
+#include "runtime/checkpointer/folder/marked_steps.h"
+#include "runtime/checkpointer/folder/retirement.h"
+#include "runtime/checkpointer/folder/step_writer.h"
+#include "runtime/checkpointer/local/host_files.h"
+#include "runtime/checkpointer/local/hosts.h"
+#include "runtime/checkpointer/local/survey.h"
+#include "shard/fail.h"
+
+namespace shardwright {
+namespace {
+
+constexpr std::string_view kRecording = "writing the run's record";
+
+// Only so that a person can tell the runs in a scratch folder apart.
+std::string stem_for(const std::string& folder) {
+  constexpr std::size_t kLongest = 40;
+  std::string stem(base_name(without_last_slash(folder)).substr(0, kLongest));
+  std::ranges::replace_if(
+      stem, [](unsigned char letter) { return letter > 'z' || std::isalnum(letter) == 0; }, '_');
+  return stem + '-';
+}
+
+// Where the hosts have no folder in common, the record must outlive any one of them too.
+void copy_record_to_hosts(Communicator& group, Store& files, const Lineage& lineage) {
+  const std::string& folder = lineage.folder;
+  group.together(kRecording, [&] {
+    if (!leads_host(group) || !may_be_hosts_own(files, folder)) return;
+    const auto has_it = [&] { return read_lineage(files, folder).revision >= lineage.revision; };
+    if (has_it()) return;
+    make_lasting_directory(files, folder);
+    const DirectoryLock lock(files, folder);
+    if (!has_it()) write_lineage(files, lock, lineage);
+  });
+}
+
+// Under the folder's lock. Another job may have changed it since it was read.
+Lineage newer_of(const Lineage& known, Store& files, const std::string& folder) {
+  Lineage stored = read_lineage(files, folder);
+  return stored.revision >= known.revision ? stored : known;
+}
+
+}  // namespace
+
+bool is_local_name_for(std::string_view name, const std::string& folder) {
+  const std::string stem = stem_for(folder);
+  return name.starts_with(stem) && name.size() == stem.size() + id_text(0).size();
+}
+
+Lineage name_run(Communicator& group, Store& files, const std::string& folder) {
+  Lineage known = read_lineage_together(group, files, folder);
+  if (!known.name.empty()) return known;
+  Lineage named = group.on_root(kRecording, [&] {
+    list_run(files, folder);  // It refuses what is no folder.
+    make_lasting_directory(files, folder);
+    const DirectoryLock lock(files, folder);
+    Lineage lineage = newer_of(known, files, folder);
+    if (!lineage.name.empty()) return lineage;
+    lineage = {lineage.revision + 1, stem_for(folder) + id_text(random_id()), folder};
+    write_lineage(files, lock, lineage);
+    return lineage;
+  });
+  copy_record_to_hosts(group, files, named);
+  return named;
+}
+
+RecordedBranch add_branch(Communicator& group, Store& files, const Lineage& known,
+                          const Branch& branch, std::int64_t base) {
+  const std::string& folder = known.folder;
+  RecordedBranch recorded = group.on_root(kRecording, [&] {
+    make_lasting_directory(files, folder);
+    const bool is_in_place = !files.abilities(folder).renames_directories;
+    const DirectoryLock lock(files, folder);
+    RecordedBranch made{newer_of(known, files, folder)};
+    if (made.lineage.name != known.name)
+      fail<IoError>("{}: another run has begun in it during this save", printable(folder));
+    made.lineage.branches.push_back(branch);
+    ++made.lineage.revision;
+    write_lineage(files, lock, made.lineage);
+
+    // Oldest first, so that a restart finds the old run's newest step until the last has gone.
+    if (is_in_place) finish_departures(files, lock);
+    Retirement retirement(files, lock, random_id(), is_in_place);
+    for (const SavedStep& step : steps_among(list_run(files, folder))) {
+      if (step.number <= branch.inherits_up_to ||
+          (step.number == base && base == branch.first_step)) {
+        made.durable_steps.push_back(step);
+        continue;
+      }
+      retirement.unless_gone(step.name, [&] {
+        made.warnings.push_back(retirement.set_aside(step.name, branch.first_step));
+      });
+    }
+    if (!made.warnings.empty()) files.sync_directory(folder);
+    return made;
+  });
+  copy_record_to_hosts(group, files, recorded.lineage);
+  return recorded;
+}
+
+}  // namespace shardwright

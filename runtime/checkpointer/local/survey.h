@@ -1,0 +1,49 @@
+#pragma once
+
+#include "runtime/checkpointer/folder/lineage.h"
+#include "runtime/group/communicator.h"
+
+namespace shardwright {
+
+/// What the group's hosts have of one save, taken together.
+struct LocalStep {
+  enum class State {
+    whole,       ///< It was committed, and each of its files is on some host.
+    partial,     ///< It was committed, but some files are only on hosts that are not here.
+    unfinished,  ///< No host here has its commit mark.
+    stale,       ///< The run has since gone back before it.
+    unrecorded,  ///< The run's record does not have its branch, so its save never returned.
+  };
+
+  std::string name;
+  std::int64_t number = 0;
+  State state = State::unfinished;
+  /// Whether a live process is writing it.
+  bool is_locked = false;
+  /// Of one copy of the files that were found.
+  std::int64_t bytes = 0;
+  /// Of its commit, or else of its last change, in seconds since 1970.
+  std::int64_t time = 0;
+  std::int64_t files = 0;
+  std::int64_t files_found = 0;
+  /// On how many hosts its rarest file is.
+  int copies = 0;
+};
+
+struct LocalSurvey {
+  /// Newest first.
+  std::vector<LocalStep> steps;
+  /// A sentence for each thing that a host could not look at.
+  std::vector<std::string> faults;
+};
+
+/// Collective. What the hosts have in the run's `directory`, which need not exist.
+LocalSurvey survey_hosts(Communicator& group, Store& files, const std::string& directory,
+                         const Lineage& lineage);
+
+/// Collective. Rank 0's record, or where each host has a run folder of its own, the newest.
+Lineage read_lineage_together(Communicator& group, Store& files, const std::string& folder);
+/// Whether the hosts might each have their own folder at this path.
+bool may_be_hosts_own(Store& files, const std::string& folder);
+
+}  // namespace shardwright
