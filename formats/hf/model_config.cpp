@@ -12,15 +12,27 @@
 namespace shardwright::hf {
 namespace {
 
+// By how much a token changes the depth of objects and lists.
+int depth_change(std::string_view token) {
+  return token == "{" || token == "[" ? 1 : token == "}" || token == "]" ? -1 : 0;
+}
+
+// Gives the object whose brace is at `start` a new first member.
+void prepend_member(std::string& text, std::size_t start, std::string_view key,
+                    std::string_view value) {
+  bool has_members = false;
+  for (auto rest = std::string_view(text).substr(start); !has_members && !rest.empty();)
+    has_members = take_json_token(rest) == ":";
+  text.insert(start + 1, fmt::format("\n  \"{}\": {}{}", key, value, has_members ? "," : ""));
+}
+
 // Removes what is left of a member, or of an item of a list, from `json`, and returns it. The comma
 // or bracket that ends it stays.
 std::string_view take_json_member(std::string_view& json) {
   const std::string_view start = json;
   for (std::int64_t depth = 0; !json.empty();) {
     if (depth == 0 && (json[0] == ',' || json[0] == '}')) break;
-    const char first = take_json_token(json)[0];
-    if (first == '{' || first == '[') ++depth;
-    if (first == '}' || first == ']') --depth;
+    depth += depth_change(take_json_token(json));
   }
   return start.substr(0, start.size() - json.size());
 }
@@ -76,11 +88,7 @@ std::string config_text(std::string_view config, std::string_view key) {
 
 bool is_cut_short(std::string_view json) {
   std::int64_t depth = 0;
-  while (!json.empty()) {
-    const char first = take_json_token(json)[0];
-    if (first == '{' || first == '[') ++depth;
-    if (first == '}' || first == ']') --depth;
-  }
+  while (!json.empty()) depth += depth_change(take_json_token(json));
   return depth > 0;
 }
 
@@ -96,7 +104,6 @@ std::string config_with_dtype(std::string_view config, DType dtype) {
   std::string_view key;
   std::string_view previous;
   bool is_stated = false;
-  bool has_members = false;
   while (!config.empty()) {
     const std::string_view token = take_json_token(config);
     const bool is_dtype = previous == ":" && (key == "\"dtype\"" || key == "\"torch_dtype\"") &&
@@ -105,16 +112,13 @@ std::string config_with_dtype(std::string_view config, DType dtype) {
     edited += is_dtype ? std::string_view(name) : token;
     if (is_json_filler(token)) continue;
     is_stated = is_stated || (is_dtype && parents.size() == 1);
-    has_members = has_members || token == ":";
     if (token == ":") key = previous;
     if (token == "{") parents.push_back(key);
     if (token == "}" && !parents.empty()) parents.pop_back();
     previous = token;
   }
   // Transformers reads this spelling both before and after version 5.
-  if (!is_stated)
-    edited.insert(start + 1,
-                  fmt::format("\n  \"torch_dtype\": {}{}", name, has_members ? "," : ""));
+  if (!is_stated) prepend_member(edited, start, "torch_dtype", name);
   return edited;
 }
 
@@ -123,8 +127,8 @@ std::string config_with(std::string_view config, std::string_view key, std::stri
   const std::string quoted = fmt::format("\"{}\"", key);
   const std::size_t start = text.find('{');
   if (edit_object(text, quoted, value, true) || value.empty() || start == text.npos) return text;
-  const bool has_members = text.find(':', start) != text.npos;
-  return text.insert(start + 1, fmt::format("\n  {}: {}{}", quoted, value, has_members ? "," : ""));
+  prepend_member(text, start, key, value);
+  return text;
 }
 
 }  // namespace shardwright::hf
