@@ -128,6 +128,8 @@ struct Format {
   bool expects_bare_names = false;
   /// It is a model's weights with their configuration, and heeds WriteRequest::model.
   bool is_model_folder = false;
+  /// The config.json of ModelExport::assets goes along with what is written.
+  bool carries_model_config = false;
   /// Its files hold data sets and results as often as state, so content alone does not make one a
   /// checkpoint. One that lies beside a checkpoint is compared as bytes, since it may hold what no
   /// tensor can.

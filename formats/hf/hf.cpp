@@ -192,7 +192,8 @@ std::vector<Format> hf_formats() {
                  .find_checkpoints = hf::find_checkpoints,
                  .make_writer = hf::make_folder_writer,
                  .expects_bare_names = true,
-                 .is_model_folder = true}};
+                 .is_model_folder = true,
+                 .carries_model_config = true}};
 }
 
 }  // namespace shardwright

@@ -39,7 +39,8 @@ std::vector<Format> megatron_formats() {
                  .open_directory = megatron::open_directory,
                  .make_writer = megatron::make_writer,
                  .inner_folder = megatron::kRelease,
-                 .expects_bare_names = true}};
+                 .expects_bare_names = true,
+                 .carries_model_config = true}};
 }
 
 }  // namespace shardwright

@@ -149,7 +149,7 @@ Catalog ConversionJob::open_as_stored(const std::string& source) {
     const Format& format = format_to_write(options_.output.format, destination_);
     unwraps_ = should_unwrap(catalog, format, options_);
     // Where the assets' config.json goes along with the result, it also describes the model.
-    if (!options_.output.assets.empty() && (format.is_model_folder || format.name == "megatron"))
+    if (!options_.output.assets.empty() && format.carries_model_config)
       additions_.assets = expand_path(options_.output.assets);
   });
   return catalog;
