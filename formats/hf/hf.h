@@ -3,11 +3,13 @@
 #include "formats/common/format.h"
 
 // Model folders as Transformers saves them: weights in safetensors or torch.save files, perhaps
-// with a JSON index, beside a configuration and a tokenizer. hf.cpp reads them. Most of the writer
-// (hf_writer.cpp) makes sure that from_pretrained() will load what was meant, since that function
-// only warns of weights that it does not find.
+// with a JSON index, beside a configuration and a tokenizer. hf.cpp reads them. hf_writer.cpp
+// writes the weights, and asset_plan.h chooses what goes beside them. Most of that makes sure that
+// from_pretrained() will load what was meant, since it only warns of weights that it does not find.
 namespace shardwright::hf {
 
+inline constexpr const char* kConfigName = "config.json";
+inline constexpr const char* kAdapterConfigName = "adapter_config.json";
 inline constexpr const char* kWeightsName = "model.safetensors";
 inline constexpr const char* kIndexName = "model.safetensors.index.json";
 inline constexpr const char* kPickledWeightsName = "pytorch_model.bin";
