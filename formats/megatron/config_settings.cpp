@@ -50,15 +50,15 @@ void take_rope(const Dict& config, ModelSettings& settings) {
   const double factor = std::max(real_in(settings, "rope_scaling.factor").value_or(1), 1.0);
   const double scale = real_in(settings, "rope_scaling.mscale").value_or(0);
   const double scale_of_all = real_in(settings, "rope_scaling.mscale_all_dim").value_or(0);
-  const auto growth = [&](double by) { return 0.1 * by * std::log(factor) + 1; };
   // `mscale` acts only through this.
   settings.erase("rope_scaling.mscale");
-  settings.insert(
-      {{"rope_scaling.attention_factor",
-        scale != 0 && scale_of_all != 0 ? growth(scale) / growth(scale_of_all) : growth(1)},
-       {"rope_scaling.mscale_all_dim", 0},
-       {"rope_scaling.beta_fast", 32},
-       {"rope_scaling.beta_slow", 1}});
+  settings.insert({{"rope_scaling.attention_factor",
+                    scale != 0 && scale_of_all != 0
+                        ? yarn_growth(factor, scale) / yarn_growth(factor, scale_of_all)
+                        : yarn_growth(factor, 1)},
+                   {"rope_scaling.mscale_all_dim", 0},
+                   {"rope_scaling.beta_fast", 32},
+                   {"rope_scaling.beta_slow", 1}});
 }
 
 void fill_in_defaults(ModelSettings& settings) {
@@ -156,6 +156,8 @@ bool is_like_llama(const ModelSettings& settings) {
   return is_of_type(settings, {"llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3",
                                "seed_oss", "cwm", "qwen3_moe", "deepseek_v3", "kimi_k2"});
 }
+
+double yarn_growth(double factor, double mscale) { return 0.1 * mscale * std::log(factor) + 1; }
 
 std::optional<std::int64_t> size_in(const ModelSettings& settings, const std::string& name) {
   // Low enough that the product of two sums of sizes cannot overflow.

@@ -20,6 +20,9 @@ ModelSettings settings_in(std::string_view config);
 /// Whether the model type computes what Megatron's Llama does, with or without experts and latents.
 bool is_like_llama(const ModelSettings& settings);
 
+/// By how much YaRN scales the attention when it stretches positions by `factor`.
+double yarn_growth(double factor, double mscale);
+
 std::optional<std::int64_t> size_in(const ModelSettings& settings, const std::string& name);
 /// Numbers are equal up to the rounding of float32, so 500 is 500.0.
 bool is_set_to(const ModelSettings& settings, const std::string& name, const Value& value);

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 
+#include "formats/megatron/config_settings.h"
 #include "shard/fail.h"
 #include "shard/geometry.h"
 
@@ -252,10 +253,8 @@ class ConfigMaker {
                                                  ? args_.size("original_max_position_embeddings")
                                                  : 4096}};
     // Transformers takes a zero in either to mean that neither is given.
-    if (scale == 0 || scale_of_all == 0) {
-      const auto growth = [&](double by) { return 0.1 * by * std::log(factor) + 1; };
-      yarn["attention_factor"] = growth(scale) / growth(scale_of_all);
-    }
+    if (scale == 0 || scale_of_all == 0)
+      yarn["attention_factor"] = yarn_growth(factor, scale) / yarn_growth(factor, scale_of_all);
     config_["rope_scaling"] = std::move(yarn);
   }
 
