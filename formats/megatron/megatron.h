@@ -9,6 +9,8 @@
 namespace shardwright::megatron {
 
 inline constexpr const char* kFormatName = "megatron";
+/// The file that names a run's newest whole step.
+inline constexpr const char* kTrackerName = "latest_checkpointed_iteration.txt";
 /// The folder of the checkpoint that is written.
 inline constexpr const char* kRelease = "release";
 inline constexpr const char* kCommonName = "common.pt";

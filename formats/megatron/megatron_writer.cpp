@@ -14,8 +14,6 @@
 namespace shardwright::megatron {
 namespace {
 
-constexpr const char* kTrackerName = "latest_checkpointed_iteration.txt";
-
 // The request's options without its state, for something inside its directory.
 WriteRequest request_inside(const WriteRequest& request, std::string_view name) {
   WriteRequest inside;
@@ -26,12 +24,6 @@ WriteRequest request_inside(const WriteRequest& request, std::string_view name) 
   inside.source = request.source;
   if (name == kRelease) inside.resumed = request.resumed;  // The tracker is always made anew.
   return inside;
-}
-
-bool names_release(const File& tracker) {
-  const std::string head = read_head(tracker);
-  std::string text(skip_text_lead(head));
-  return text.erase(text.find_last_not_of(" \t\r\n") + 1) == kRelease;
 }
 
 class MegatronWriter final : public Writer {
@@ -97,7 +89,7 @@ class MegatronWriter final : public Writer {
                        printable(request_.path));
     }
     const Directory run{files, request_.path, without_bookkeeping(files.list(request_.path))};
-    if (run.has(kTrackerName) && !names_release(*run.open(kTrackerName))) {
+    if (run.has(kTrackerName) && read_tag(*run.open(kTrackerName)) != kRelease) {
       fail<UsageError>(
           "{}: is the folder of a training run, which would start again from iteration 0, and "
           "overwrite its own steps; write to a new path",

@@ -41,6 +41,13 @@ std::string_view skip_text_lead(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
 }
 
+std::string read_tag(const File& file) {
+  constexpr std::int64_t kLongestName = 255;
+  const std::string text = file.read_string(0, std::min(file.size(), kLongestName));
+  const std::string_view tag = skip_text_lead(text);
+  return std::string(tag.substr(0, tag.find_last_not_of(" \t\r\n") + 1));
+}
+
 bool is_no_checkpoint(std::string_view head) { return !describe(head).empty(); }
 
 void refuse_unknown_file(const File& file, std::string_view expected) {

@@ -14,6 +14,8 @@ namespace shardwright {
 std::string read_head(const File& file);
 /// `text` without a byte-order mark and the white space that follows.
 std::string_view skip_text_lead(std::string_view text);
+/// The text of a file that holds one name or number, without the white space around it.
+std::string read_tag(const File& file);
 /// Whether a file that starts so is known to be something else, such as a failed download.
 bool is_no_checkpoint(std::string_view head);
 /// Throws the FormatError for a file that is not what is `expected`, saying what it is where that

@@ -16,6 +16,7 @@
 #include "formats/registry/open/weight_copies.h"
 #include "formats/registry/registry.h"
 #include "formats/registry/steps/layouts.h"
+#include "formats/registry/steps/other_runs.h"
 #include "formats/torch/torch_file.h"
 
 namespace shardwright {

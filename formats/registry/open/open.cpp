@@ -75,7 +75,7 @@ Catalog open_directory(const OpenContext& context, const std::string& path, Step
   refuse_interrupted_replacement(directory);
   if (const std::string step = newest_step_of(directory); !step.empty())
     return open_checkpoint(context.files, step, context.payload, scope);
-  if (auto step = open_step(context, directory, scope, {open_file, open_single, latest_in}))
+  if (auto step = open_step(context, directory, scope, {open_file, open_single}))
     return *std::move(step);
   // One level only, since a link could lead back here.
   if (follows_latest && all_formats().checkpoint_names(directory.names).empty()) {
@@ -185,26 +185,6 @@ std::string newest_step_in(Store& files, const std::string& path) {
   if (files.kind(path) != PathKind::directory) return path;
   const std::string step = newest_step_of({files, path, files.list(path)});
   return step.empty() ? path : step;
-}
-
-std::string latest_in(const Directory& directory) {
-  constexpr std::string_view kMegatron = "latest_checkpointed_iteration.txt";
-  constexpr std::int64_t kLongest = 255;
-  for (const std::string_view name : {std::string_view("latest"), kMegatron}) {
-    if (!directory.has(name) || directory.files.kind(directory.path_of(name)) != PathKind::file)
-      continue;
-    const auto file = directory.open(name);
-    const std::string text = file->read_string(0, std::min(file->size(), kLongest));
-    std::string tag(skip_text_lead(text));
-    tag.erase(tag.find_last_not_of(" \t\r\n") + 1);
-    // verl writes Megatron's file too, and names its steps otherwise.
-    if (name == kMegatron && directory.has("global_step_" + tag))
-      return directory.path_of("global_step_" + tag);
-    if (name == kMegatron && tag != "release") tag = fmt::format("iter_{:0>7}", tag);
-    if (directory.has(tag)) return directory.path_of(tag);
-    fail<FormatError>("{}: names {}, which is not beside it", printable(file->path()), quote(tag));
-  }
-  return {};
 }
 
 std::string read_shared_index(const Directory& directory) {

@@ -26,8 +26,6 @@ std::vector<std::string> without_emptied_steps(const Directory& run);
 std::string newest_step_of(const Directory& run);
 /// The newest step of a run folder, and any other path as it is.
 std::string newest_step_in(Store& files, const std::string& path);
-/// The subdirectory that a framework's `latest` file names, or empty if there is no such file.
-std::string latest_in(const Directory& directory);
 
 // A native checkpoint's index is all that opening it needs, so one rank can read that for all.
 

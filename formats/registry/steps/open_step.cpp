@@ -9,6 +9,7 @@
 #include "formats/common/recognize/recognize.h"
 #include "formats/registry/registry.h"
 #include "formats/registry/steps/layouts.h"
+#include "formats/registry/steps/other_runs.h"
 #include "formats/torch/torch_file.h"
 #include "formats/torch/torch_set.h"
 #include "shard/fail.h"
@@ -122,7 +123,7 @@ class StepOpener {
       return steps::has_model_at_top(directory_) ? Matches{{directory_.path}} : Matches();
     if (part.files != steps::kLatest) return FilePattern{part.files}.find_in(directory_);
     try {
-      const std::string latest = openers_.latest(directory_);
+      const std::string latest = latest_in(directory_);
       return latest.empty() ? Matches() : Matches{{latest}};
     } catch (const FormatError&) {
       return {};  // That subfolder is large, and often left out of a copy.

@@ -11,7 +11,6 @@ namespace shardwright {
 struct PartOpeners {
   Catalog (*file)(const OpenContext& context, const std::string& path);
   Catalog (*directory)(const OpenContext& context, const Directory& directory);
-  std::string (*latest)(const Directory& directory);
 };
 
 /// A long run's log makes trainer_state.json larger than read_json_state() takes.

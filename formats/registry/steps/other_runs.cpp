@@ -4,6 +4,8 @@
 #include <array>
 #include <set>
 
+#include "formats/common/recognize/recognize.h"
+#include "formats/megatron/megatron.h"
 #include "formats/native/tables.h"
 #include "formats/registry/steps/layouts.h"
 #include "formats/registry/steps/open_step.h"
@@ -59,11 +61,8 @@ std::int64_t version_of(std::string_view name) {
 
 // verl notes its newest whole step beside the steps.
 bool is_noted_as_whole(const Directory& run, std::int64_t number) {
-  constexpr std::string_view kNote = "latest_checkpointed_iteration.txt";
-  if (!run.has(kNote)) return false;
-  const auto file = run.open(kNote);
-  const std::string text = file->read_string(0, std::min<std::int64_t>(file->size(), 32));
-  return number <= std::strtoll(text.c_str(), nullptr, 10);
+  return run.has(megatron::kTrackerName) &&
+         number <= std::strtoll(read_tag(*run.open(megatron::kTrackerName)).c_str(), nullptr, 10);
 }
 
 }  // namespace
@@ -87,6 +86,36 @@ std::vector<OtherStep> other_steps_in(const Directory& run) {
   std::ranges::stable_sort(found, {}, [](const OtherStep& step) {
     return std::tuple(step.number < 0, step.number, version_of(step.name));
   });
+  return found;
+}
+
+std::string latest_in(const Directory& run) {
+  for (const std::string_view name : {"latest", megatron::kTrackerName}) {
+    if (!run.has(name) || run.files.kind(run.path_of(name)) != PathKind::file) continue;
+    const auto file = run.open(name);
+    std::string tag = read_tag(*file);
+    if (name == megatron::kTrackerName) {
+      // verl writes Megatron's file too, and names its steps otherwise.
+      if (run.has("global_step_" + tag)) return run.path_of("global_step_" + tag);
+      if (tag != megatron::kRelease) tag = fmt::format("iter_{:0>7}", tag);
+    }
+    if (run.has(tag)) return run.path_of(tag);
+    fail<FormatError>("{}: names {}, which is not beside it", printable(file->path()), quote(tag));
+  }
+  return {};
+}
+
+// Those after the one that the tracker names are unfinished, or of a run that has gone back.
+std::vector<OtherStep> tracked_steps_in(const Directory& run) {
+  const FilePattern pattern{"iter_{n}"};
+  std::vector<OtherStep> found;
+  for (const std::string& name : run.names) {
+    if (const auto match = pattern.match(name)) found.push_back({name, match->n.value_or(0)});
+  }
+  if (found.empty()) return found;
+  std::ranges::sort(found, {}, &OtherStep::number);
+  const auto latest = std::ranges::find(found, base_name(latest_in(run)), &OtherStep::name);
+  found.erase(latest == found.end() ? found.begin() : latest + 1, found.end());
   return found;
 }
 

@@ -25,6 +25,11 @@ struct OtherStep {
 /// they are named in several ways, since the numbers of two tools cannot be compared.
 std::vector<OtherStep> other_steps_in(const Directory& run);
 OtherStep::State state_of(const Directory& run, const OtherStep& step);
+/// The subdirectory that a framework's `latest` file names, or empty if there is no such file.
+std::string latest_in(const Directory& run);
+/// Megatron's steps up to the one that its tracker names, oldest first. They are not among
+/// other_steps_in(), since the tracker alone says which of them count.
+std::vector<OtherStep> tracked_steps_in(const Directory& run);
 /// Throws a FormatError if the folder shows that `chosen` may not be the newest of its `steps`.
 void require_sure_order(const Directory& run, const std::vector<OtherStep>& steps,
                         const OtherStep& chosen);

@@ -4,33 +4,18 @@
 
 #include "formats/common/publish/step_names.h"
 #include "formats/registry/open/open.h"
-#include "formats/registry/steps/layouts.h"
 #include "formats/registry/steps/other_runs.h"
 #include "shard/fail.h"
 
 namespace shardwright {
 namespace {
 
-// Those after the one that the tracker names are unfinished, or of a run that has gone back.
-std::vector<OtherStep> megatrons_steps(const Directory& run) {
-  const steps::FilePattern pattern{"iter_{n}"};
-  std::vector<OtherStep> found;
-  for (const std::string& name : run.names) {
-    if (const auto match = pattern.match(name)) found.push_back({name, match->n.value_or(0)});
-  }
-  if (found.empty()) return found;
-  std::ranges::sort(found, {}, &OtherStep::number);
-  const auto latest = std::ranges::find(found, base_name(latest_in(run)), &OtherStep::name);
-  found.erase(latest == found.end() ? found.begin() : latest + 1, found.end());
-  return found;
-}
-
 // Moves the unfinished ones to `unfinished`.
 std::vector<OtherStep> finished_steps(const Directory& run, std::vector<OtherStep>& unfinished) {
   std::vector<OtherStep> steps;
   for (const OtherStep& step : other_steps_in(run))
     (state_of(run, step) == OtherStep::State::unfinished ? unfinished : steps).push_back(step);
-  if (steps.empty()) return megatrons_steps(run);
+  if (steps.empty()) return tracked_steps_in(run);
   require_sure_order(run, steps, steps.back());
   // Lightning's last.ckpt is mostly a second copy of a step.
   const std::vector<OtherStep> all = steps;
