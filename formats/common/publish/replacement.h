@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -46,11 +47,15 @@ struct Replacement {
   void note_files(const Formats& formats, Store& files, const HiddenFiles& hidden,
                   const std::vector<std::string>& names);
   void store(Store& files, const HiddenFiles& hidden, bool sync) const;
+  /// The one that a write has stored, if there is one.
+  static std::optional<Replacement> stored(Store& files, const HiddenFiles& hidden);
   /// Moves the files. From the first move until the last, the directory has no index, unless
   /// nothing is leaving.
   void carry_out(Store& files, const HiddenFiles& hidden, const DirectoryLock& lock,
                  bool sync) const;
 };
+
+// The rest is in recovery.cpp.
 
 /// Tidies up after a write that has ended, however far it got: undoes a replacement that is half
 /// done, and removes its data files that no index lists, and its hidden files. If that fails, the
