@@ -85,9 +85,7 @@ class PolicyRun {
         adapter_(additions.adapter ? &*additions.adapter : nullptr) {}
 
   void apply_rules() {
-    PolicyRules rules = policy_.rules();
-    rules.set_assets(assets_);
-    catalog_ = rules.apply(std::move(catalog_), [this](Catalog& early) {
+    catalog_ = policy_.rules().apply(std::move(catalog_), assets_, [this](Catalog& early) {
       if (adapter_ == nullptr || !has_weights_for(*adapter_, early)) return;
       try {
         merge_into(early);
@@ -110,7 +108,11 @@ class PolicyRun {
     if (adapter_ != nullptr) {
       Catalog converted = catalog_;
       apply_to(implied, converted);
-      if (!has_weights_for(*adapter_, converted) && has_weights_for(*adapter_, catalog_)) merge();
+      if (has_weights_for(*adapter_, converted) || !has_weights_for(*adapter_, catalog_)) {
+        catalog_ = std::move(converted);
+        return;
+      }
+      merge();
     }
     apply_to(implied, catalog_);
   }

@@ -213,7 +213,7 @@ void PolicyRules::set_select(std::string subtree, std::string label) {
   select_label_ = std::move(label);
 }
 
-Catalog PolicyRules::apply(Catalog catalog,
+Catalog PolicyRules::apply(Catalog catalog, const std::string& assets,
                            const std::function<void(Catalog&)>& before_changes) const {
   // Scales are found first, while they still have the names by which they can be recognised.
   // An earlier policy may have found them already.
@@ -222,15 +222,14 @@ Catalog PolicyRules::apply(Catalog catalog,
   std::vector<NamedEntry> before;
   if (moves_scaled) before = stored_tensors(catalog.root);
   if (!select_.empty()) select_subtree(catalog, select_, select_label_);
-  Numbers numbers = numbers_for(catalog.surroundings);
+  Numbers numbers = numbers_for(catalog.surroundings, assets);
   const std::string model_key = key_of_model(catalog.root);
   const bool has_inverse =
       std::ranges::all_of(steps_, [](const Step& step) { return step.irreversible.empty(); });
   bool has_changes = false;
   for (const Step& step : steps_) {
     if (!step.forward) continue;
-    const std::string& kind = step.options.name;
-    if (!has_changes && kind != "dequantize" && kind != "expect" && kind != "drop") {
+    if (!has_changes && step.effect == Effect::may_change) {
       has_changes = true;
       if (before_changes) before_changes(catalog);
     }

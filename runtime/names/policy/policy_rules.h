@@ -32,6 +32,7 @@ struct Step {
   Lets lets;
   /// The name of the shipped policy that it is part of, or empty.
   std::string shipped;
+  Effect effect = Effect::may_change;
 };
 
 /// Keeps only what lies below `subtree`, by its names from there. `label` is as in Origin::rule.
@@ -59,8 +60,6 @@ class PolicyRules {
   /// Overrides `let`. Throws a PolicyError for a name that the policy does not have.
   void set_number(const std::string& name, std::int64_t value);
 
-  /// Names a folder whose config.json has the numbers that a checkpoint lacks.
-  void set_assets(std::string folder) { assets_ = std::move(folder); }
   /// Says that this is a shipped policy, whose rules the user cannot edit.
   void set_shipped(const std::string& name);
 
@@ -70,13 +69,14 @@ class PolicyRules {
   const std::string& select_label() const { return select_label_; }
 
   /// Applies `select` and the rules, reading no payload, and records the origin of each moved name.
-  /// Calls `before_changes` before the first rule, if any, that may rename or change a weight other
-  /// than by dequantising it.
-  Catalog apply(Catalog catalog, const std::function<void(Catalog&)>& before_changes = {}) const;
+  /// `assets` is a folder whose config.json has the numbers that the checkpoint lacks, or empty.
+  /// Calls `before_changes` before the first rule, if any, that has Effect::may_change.
+  Catalog apply(Catalog catalog, const std::string& assets = {},
+                const std::function<void(Catalog&)>& before_changes = {}) const;
 
   /// Evaluates this policy's expressions for one checkpoint. Both must outlive the result.
-  Numbers numbers_for(const Surroundings& surroundings) const {
-    return {set_, surroundings, read_config_, assets_};
+  Numbers numbers_for(const Surroundings& surroundings, std::string assets = {}) const {
+    return {set_, surroundings, read_config_, std::move(assets)};
   }
   const ShardRules& shards() const { return shards_; }
   /// Whether names match through wrappers, as they do unless `wrappers` is `exact`.
@@ -107,7 +107,6 @@ class PolicyRules {
   void include(const Setting& item, PolicyRules other);
 
   ReadConfig read_config_ = nullptr;
-  std::string assets_;
   std::string select_;
   std::string select_label_;
   std::vector<Step> steps_;

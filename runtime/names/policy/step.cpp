@@ -24,6 +24,7 @@ Step make_step(const Setting& argument) {
   if (kind == nullptr) argument.reject_key("rule", available_rules());
   Step step;
   step.options = {argument.key, argument.place()};
+  step.effect = kind->effect;
   step.forward = kind->parse(argument, false);
   // A rule without an inverse is an error only if the policy is ever reversed.
   try {
@@ -79,7 +80,7 @@ void Step::take_options(const Setting& item) {
 
 Step Step::reversed() const {
   if (!irreversible.empty()) throw PolicyError(irreversible);
-  return {options, backward, forward, "", lets, shipped};
+  return {options, backward, forward, "", lets, shipped, effect};
 }
 
 }  // namespace shardwright

@@ -114,10 +114,17 @@ enum class Inverse {
   by_parser,  ///< It runs what the parser gives for `backwards`.
 };
 
+/// What a rule does to the weights that it leaves in the catalog.
+enum class Effect {
+  may_change,  ///< It may rename or change them.
+  preserves,   ///< They keep their names, and stand for the same numbers in the same places.
+};
+
 struct RuleKind {
   std::string_view name;
-  Inverse inverse;
   ParseRule* parse;
+  Inverse inverse;
+  Effect effect = Effect::may_change;
 };
 
 /// All the rules; see table.cpp.

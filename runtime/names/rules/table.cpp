@@ -4,12 +4,14 @@ namespace shardwright {
 
 // The row for the rule `name`. It also declares the function that parses the rule, `parse_name`,
 // so that no header has to list the rules.
-#define SHARDWRIGHT_RULE(name, inverse)    \
-  RuleKind {                               \
-    std::string_view(#name), inverse, [] { \
-      ParseRule parse_##name;              \
-      return &parse_##name;                \
-    }()                                    \
+#define SHARDWRIGHT_RULE(name, ...) \
+  RuleKind {                        \
+    std::string_view(#name),        \
+        [] {                        \
+          ParseRule parse_##name;   \
+          return &parse_##name;     \
+        }(),                        \
+        __VA_ARGS__                 \
   }
 
 const std::vector<RuleKind>& rule_table() {
@@ -20,11 +22,11 @@ const std::vector<RuleKind>& rule_table() {
       SHARDWRIGHT_RULE(add_prefix, Inverse::by_parser),
       SHARDWRIGHT_RULE(rename, Inverse::by_parser),
       SHARDWRIGHT_RULE(renumber, Inverse::by_parser),
-      SHARDWRIGHT_RULE(drop, Inverse::none),
+      SHARDWRIGHT_RULE(drop, Inverse::none, Effect::preserves),
       SHARDWRIGHT_RULE(cast, Inverse::none),
-      SHARDWRIGHT_RULE(dequantize, Inverse::none),
+      SHARDWRIGHT_RULE(dequantize, Inverse::none, Effect::preserves),
       SHARDWRIGHT_RULE(tie, Inverse::by_parser),
-      SHARDWRIGHT_RULE(expect, Inverse::by_parser),
+      SHARDWRIGHT_RULE(expect, Inverse::by_parser, Effect::preserves),
       SHARDWRIGHT_RULE(transpose, Inverse::by_parser),
       SHARDWRIGHT_RULE(permute, Inverse::by_parser),
       SHARDWRIGHT_RULE(reshape, Inverse::by_parser),
