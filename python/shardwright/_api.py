@@ -84,8 +84,9 @@ def load(
         UsageError: An argument is wrong, or the target holds something that cannot be filled.
     """
     call = Call(group, timeout, progress)
-    how = _load_options(call, path, policy, read, verify=verify, memory=memory, threads=threads)
-    how["adapter"] = call.together("reading the arguments", partial(_adapter_path, adapter))
+    how = _load_options(
+        call, path, policy, read, adapter, verify=verify, memory=memory, threads=threads
+    )
     report, _ = load_into(call, target, device, allow, partial(_core.load, call.core, how))
     return cast(LoadReport, report)
 
@@ -361,22 +362,25 @@ def policy_of(policy: Policy) -> _core.Policy:
         raise PolicyError(f"a policy holds only text, numbers, lists and dicts: {error}") from None
 
 
-def _load_options(call: Call, path: Path, policy: Policy, read: str, **more: Any) -> dict[str, Any]:
+def _load_options(
+    call: Call, path: Path, policy: Policy, read: str, adapter: Path | None = None, **more: Any
+) -> dict[str, Any]:
     """Collective, since a policy may differ between ranks and be wrong on only one."""
     modes = ("auto", "direct", "shared")  # In the order of the C++ enum ReadMode.
 
     def convert() -> dict[str, Any]:
         if read not in modes:
             raise UsageError(f"read= is one of {', '.join(modes)}, not {read!r}")
-        return {"path": os.fsdecode(path), "policy": policy_of(policy), "read": modes.index(read)}
+        if adapter is not None and not os.fsdecode(adapter):
+            raise UsageError("adapter= is empty")
+        return {
+            "path": os.fsdecode(path),
+            "policy": policy_of(policy),
+            "read": modes.index(read),
+            "adapter": os.fsdecode(adapter or ""),
+        }
 
     return call.together("reading the policy", convert) | more
-
-
-def _adapter_path(adapter: Path | None) -> str:
-    if adapter is not None and not os.fsdecode(adapter):
-        raise UsageError("adapter= is empty")
-    return os.fsdecode(adapter or "")
 
 
 def _add_policy(call: Call, options: dict[str, Any], policy: Policy) -> None:

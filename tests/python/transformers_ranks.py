@@ -121,6 +121,13 @@ def check_adapter():
     assert_same_tensors(weights_in(FOLDER / "adapter-again"), weights_in(theirs))
     assert torch.equal(outputs_of(target), outputs_of(model))
 
+    base = saved(plain := tiny("llama"), "adapter-base")
+    for rank in (0, SIZE - 1):
+        with pytest.raises(sw.UsageError, match="rank 0 gives the adapter"):
+            sw.load(plain, base, adapter=theirs if rank == RANK else None)
+    with pytest.raises(sw.UsageError, match="adapter= is empty"):
+        sw.load(plain, base, adapter="" if RANK == 1 else theirs)
+
 
 def check_policies():
     """The first keeps every rank's boxes. The others need the exchange, or may."""

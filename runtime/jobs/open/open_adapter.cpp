@@ -9,9 +9,12 @@
 namespace shardwright {
 namespace {
 
-// The path of the weights, and the text of the configuration. The weights are named here, since the
-// folder may also be a training run's, and would then stand for its newest step.
-std::pair<std::string, std::string> find_adapter(Store& files, const std::string& path) {
+// The path of the weights, and the text of the configuration.
+using AdapterFiles = std::pair<std::string, std::string>;
+
+// The weights are named here, since the folder may also be a training run's, and would then stand
+// for its newest step.
+AdapterFiles find_adapter(Store& files, const std::string& path) {
   const bool is_file = files.kind(path) == PathKind::file;
   const std::string folder = is_file ? parent_directory(path) : path;
   const std::string config = path_inside(folder, "adapter_config.json", folder);
@@ -33,15 +36,17 @@ std::pair<std::string, std::string> find_adapter(Store& files, const std::string
 std::optional<Adapter> open_adapter(Job& job, const std::string& path) {
   constexpr std::string_view kPhase = "opening the adapter";
   Communicator& group = job.group();
-  group.agree(
-      kPhase, [&] { return path; },
-      [](const std::string& own, int rank, const std::string& other) {
-        fail<UsageError>("rank 0 gives the adapter {}, and rank {} gives {}", quote(own), rank,
-                         quote(other));
-      });
+  const auto refuse = [](const std::string& own, int rank, const std::string& other) {
+    fail<UsageError>("rank 0 gives the adapter {}, and rank {} gives {}", quote(own), rank,
+                     quote(other));
+  };
+  const auto find = [&] {
+    return path.empty() ? AdapterFiles() : find_adapter(job.stores().files(), expand_path(path));
+  };
+  // A rank without an adapter takes part too, since another rank may have one.
+  const AdapterFiles found = group.agree(
+      kPhase, [&] { return path; }, refuse, find);
   if (path.empty()) return std::nullopt;
-  const auto found =
-      group.on_root(kPhase, [&] { return find_adapter(job.stores().files(), expand_path(path)); });
   const Catalog tensors = open_together(job, found.first);
   std::optional<Adapter> adapter;
   group.together(kPhase, [&] {
