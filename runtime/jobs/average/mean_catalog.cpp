@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "runtime/names/advice/name_groups.h"
 #include "runtime/names/match/wrappers.h"
@@ -61,7 +62,7 @@ std::map<std::string, Value> pickled_arrays_in(const Value& root) {
 
 void require_equal_arrays(const std::vector<WeightedSource>& sources) {
   const auto wanted = pickled_arrays_in(sources.back().catalog.root);
-  for (const WeightedSource& source : sources) {
+  for (const WeightedSource& source : std::span(sources).first(sources.size() - 1)) {
     for (const auto& [name, array] : pickled_arrays_in(source.catalog.root)) {
       if (wanted.contains(name) && wanted.at(name) == array) continue;
       fail<MismatchError>(
@@ -199,11 +200,12 @@ Catalog mean_catalog(std::vector<WeightedSource> sources, bool matches_wrappers)
   WeightedSource& last = sources.back();
   const std::vector<NamedEntry> wanted = shared_tensors(last);
   std::vector<std::vector<EntryPtr>> inputs(wanted.size());
-  for (WeightedSource& source : sources) {
+  for (WeightedSource& source : std::span(sources).first(sources.size() - 1)) {
     const std::vector<EntryPtr> paired =
         pair_tensors(wanted, shared_tensors(source), matches_wrappers, last.path, source.path);
     for (std::size_t i = 0; i < wanted.size(); ++i) inputs[i].push_back(paired[i]);
   }
+  for (std::size_t i = 0; i < wanted.size(); ++i) inputs[i].push_back(wanted[i].entry);
   require_equal_arrays(sources);
   const auto has_mean = [](const NamedEntry& tensor) { return is_computable(tensor.entry->dtype); };
   if (std::ranges::none_of(wanted, has_mean))

@@ -197,8 +197,8 @@ const ConfigValue* Numbers::find_in_files(const std::string& name) {
 }
 
 std::optional<std::string> Numbers::text(const std::string& name) {
-  const Value kept = surroundings_.config.empty() ? Value() : parse_json(surroundings_.config);
-  const Value* value = kept.is<Dict>() ? kept.as<Dict>().find(name) : nullptr;
+  if (!kept_) kept_ = surroundings_.config.empty() ? Value() : parse_json(surroundings_.config);
+  const Value* value = kept_->is<Dict>() ? kept_->as<Dict>().find(name) : nullptr;
   if (const ConfigValue* found = value == nullptr ? find_in_files(name) : nullptr)
     value = &found->value;
   if (value == nullptr || value->is<None>()) return std::nullopt;

@@ -78,6 +78,8 @@ class Numbers {
   std::string assets_;
   // By folder.
   std::map<std::string, std::map<std::string, ConfigValue>> configs_;
+  // The configuration that the checkpoint keeps inside, once it has been parsed.
+  std::optional<Value> kept_;
   Lets lets_;
   // The values of the definitions in `lets_` that have been evaluated.
   std::map<std::string, std::optional<std::int64_t>> known_;
