@@ -9,8 +9,8 @@ namespace shardwright {
 double Legs::choose_next() const {
   constexpr double kUsualSeconds = 30;
   constexpr double kLongestSeconds = 300;
-  const double so_far = since(first_start_);
-  const double meeting = since(start_) - seconds_;
+  const double so_far = all_legs_.seconds();
+  const double meeting = this_leg_.seconds() - seconds_;
   return std::max(std::clamp(so_far / 8, kFirstSeconds, kUsualSeconds),
                   std::min({meeting * 25, so_far, kLongestSeconds}));
 }

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
+
+#include "runtime/engine/job.h"
 
 namespace shardwright {
 
@@ -15,26 +16,21 @@ class Legs {
   void start(double seconds) {
     seconds_ = seconds;
     bytes_ = 0;
-    start_ = Clock::now();
+    this_leg_ = Stopwatch();
   }
   void count(std::int64_t bytes) { bytes_ += bytes; }
-  bool is_over() const { return step_ > 0 ? bytes_ >= step_ : since(start_) >= seconds_; }
+  bool is_over() const { return step_ > 0 ? bytes_ >= step_ : this_leg_.seconds() >= seconds_; }
   /// The seconds for the next leg, once the ranks have met.
   double choose_next() const;
 
   static constexpr double kFirstSeconds = 1;
 
  private:
-  using Clock = std::chrono::steady_clock;
-  static double since(Clock::time_point time) {
-    return std::chrono::duration<double>(Clock::now() - time).count();
-  }
-
   std::int64_t step_;
   std::int64_t bytes_ = 0;
   double seconds_ = kFirstSeconds;
-  Clock::time_point first_start_ = Clock::now();
-  Clock::time_point start_ = first_start_;
+  Stopwatch all_legs_;
+  Stopwatch this_leg_;
 };
 
 }  // namespace shardwright
