@@ -479,13 +479,17 @@ class ParameterPairer {
 
 }  // namespace
 
+std::vector<bool> listed_parameters(const Value* hint, std::size_t count) {
+  std::vector<bool> is_listed(count);
+  if (hint == nullptr) return is_listed;
+  for (const Value& position : hint->as<List>()) is_listed.at(position.as<std::int64_t>()) = true;
+  return is_listed;
+}
+
 std::vector<bool> left_out_as_frozen(const TargetOptimizer& optimizer) {
-  std::vector<bool> is_left_out(optimizer.parameters.size());
   const Value* frozen = std::as_const(*optimizer.dict).attributes().find(attribute::kFrozen);
-  if (frozen == nullptr || optimizer.in_file.order.empty()) return is_left_out;
-  for (const Value& position : frozen->as<List>())
-    is_left_out.at(position.as<std::int64_t>()) = true;
-  return is_left_out;
+  return listed_parameters(optimizer.in_file.order.empty() ? nullptr : frozen,
+                           optimizer.parameters.size());
 }
 
 ParameterPairs pair_parameters(const TargetOptimizer& optimizer, const ModelEvidence& models) {

@@ -60,6 +60,9 @@ struct TargetOptimizer {
   OptimizerInFile in_file;
 };
 
+/// For each of `count` parameters, whether a hint lists its position. The hint may be null.
+std::vector<bool> listed_parameters(const Value* hint, std::size_t count);
+
 /// For each of its parameters, whether it is one that a tool left out of the optimizer that it
 /// built, since it is not trained.
 std::vector<bool> left_out_as_frozen(const TargetOptimizer& optimizer);

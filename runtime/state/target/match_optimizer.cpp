@@ -34,7 +34,8 @@ class OptimizerMatcher {
     for (const StatePair& entry : pairs.own_entries) match_state(entry, {}, {});
     const Value* hint = hints_.find(attribute::kRequiredState);
     const List required = hint != nullptr ? hint->as<List>() : List();
-    const std::vector<bool> is_elsewhere = held_elsewhere(pairs.of_parameters.size());
+    const std::vector<bool> is_elsewhere =
+        listed_parameters(hints_.find(attribute::kHeldElsewhere), pairs.of_parameters.size());
     const std::vector<bool> is_left_out = left_out_as_frozen(optimizer_);
     for (std::size_t i = 0; i < pairs.of_parameters.size(); ++i) {
       if (!is_elsewhere[i] && (parameters.positions[i] || !is_left_out[i]))
@@ -69,15 +70,6 @@ class OptimizerMatcher {
     const Value* tensor = nullptr;
     std::optional<std::size_t> position;
   };
-
-  std::vector<bool> held_elsewhere(std::size_t count) const {
-    std::vector<bool> is_elsewhere(count);
-    if (const Value* positions = hints_.find(attribute::kHeldElsewhere)) {
-      for (const Value& position : positions->as<List>())
-        is_elsewhere.at(position.as<std::int64_t>()) = true;
-    }
-    return is_elsewhere;
-  }
 
   // Saved state that no rank takes belongs to a parameter that has been frozen since, and is no
   // error. An empty dict there holds nothing, and so is not even worth reporting as unused.
