@@ -13,6 +13,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::string_view kDuplicating = "opening a second communicator";
+constexpr const char* kLoopback = "127.0.0.1";
 // A firewall may drop packets without an answer.
 constexpr std::chrono::seconds kLongestGreeting(5);
 
@@ -24,14 +25,20 @@ std::string network_of_this_rank() {
   return boot + host_name() + std::filesystem::read_symlink("/proc/self/ns/net", unknown).string();
 }
 
-// Returns this rank's address, with port 0 if it cannot listen.
-SocketAddress start_listening(bool is_local, std::unique_ptr<SocketChannel>& channel) try {
-  channel = SocketChannel::listen(is_local);
+// An address that the group's own channel uses is known to work.
+std::string address_of_this_rank(Communicator& group) {
+  const bool is_local = group.agree(kDuplicating, network_of_this_rank);
+  if (is_local) return kLoopback;
+  if (std::string known = group.channel().own_address(); !known.empty()) return known;
   const char* given = std::getenv("SHARDWRIGHT_HOST");
-  return {is_local           ? "127.0.0.1"
-          : given != nullptr ? given
-                             : host_name(),
-          channel->port(), channel->secret()};
+  return given != nullptr ? given : host_name();
+}
+
+// Returns this rank's address, with port 0 if it cannot listen.
+SocketAddress start_listening(const std::string& host,
+                              std::unique_ptr<SocketChannel>& channel) try {
+  channel = SocketChannel::listen(host == kLoopback);
+  return {host, channel->port(), channel->secret()};
 } catch (const Error&) {
   return {};
 }
@@ -58,10 +65,10 @@ bool exchange_greetings(Channel& channel, Communicator& group) {
 
 // Collective. A channel over TCP between the group's ranks, or null on every rank.
 std::unique_ptr<Channel> connect_by_sockets(Communicator& group) {
-  const bool is_local = group.agree(kDuplicating, network_of_this_rank);
+  const std::string host = address_of_this_rank(group);
   std::unique_ptr<SocketChannel> channel;
   std::vector<SocketAddress> addresses =
-      group.all_gather(kDuplicating, [&] { return start_listening(is_local, channel); });
+      group.all_gather(kDuplicating, [&] { return start_listening(host, channel); });
   if (std::ranges::count(addresses, 0, &SocketAddress::port) > 0) return nullptr;
   channel->join(group.rank(), std::move(addresses), nullptr);
   bool is_connected = false;

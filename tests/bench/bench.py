@@ -18,6 +18,7 @@ import computed
 import conversions
 import hub_models
 import loads
+import local_steps
 import profiling
 import python_loads
 import read_modes
@@ -44,6 +45,7 @@ NAMES = [
     *conversions.WORKLOADS,
     *computed.ROWS,
     *saves.ROWS,
+    *local_steps.ROWS,
     *hub_models.ROWS,
     *buckets.ROWS,
     *profiling.ROWS,
@@ -154,6 +156,8 @@ def main(arguments: Sequence[str]) -> None:
     print_table([computed.measure(n, workload(row.workload), rounds, peers) for n, row in jobs])
     saved = [item for item in saves.ROWS.items() if item[0] in chosen]
     print_table([saves.measure(name, workload(row.workload), rounds, peers) for name, row in saved])
+    for name in (name for name in local_steps.ROWS if name in chosen):
+        print_table(local_steps.measure(name, dense, rounds))
     for name in (name for name in hub_models.ROWS if name in chosen):
         print_table(hub_models.measure(name, workload("experts"), rounds, peers))
     in_buckets = [name for name in buckets.ROWS if name in chosen]

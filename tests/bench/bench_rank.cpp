@@ -3,6 +3,7 @@
 
 #include <iostream>
 
+#include "runtime/checkpointer/run.h"
 #include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/load/load.h"
 #include "runtime/jobs/verify/verify.h"
@@ -136,12 +137,64 @@ Json time_save(const Json& request, const Group& group) {
   return result;
 }
 
+/// The hosts' disks as they are, and a run folder that is held to a speed.
+class TwoTiers final : public ForwardingStore {
+ public:
+  explicit TwoTiers(std::string folder) : folder_(std::move(folder)) {}
+  SlowFiles durable{{}};
+
+ private:
+  Store& behind(const std::string& path) override {
+    return path.starts_with(folder_) ? durable : posix_store();
+  }
+
+  std::string folder_;
+};
+
+/// A Checkpointer's "resume", or else its second asynchronous save. Rates are those of all ranks.
+Json time_run(const Json& request, const Group& group) {
+  std::vector<Tensor> slices;
+  Dict state = allocate(request, group, slices);
+  TwoTiers files(request.at("run"));
+  CheckpointerOptions options{.group = group, .keep = 1, .local = request.value("local", "")};
+  const bool is_draining = request.value("draining", false);
+  if (!options.local.empty()) options.durable_every = is_draining ? 10 : 0;
+  Run run(files, request.at("run"), options);
+  if (request.at("how") == "resume") {
+    files.durable.read_rate = request.at("read_rate").get<double>() / group.size();
+    Resumption resumed;
+    Json result = measure(group, [&] { resumed = run.resume(state, {}); });
+    if (resumed.step != 11) throw FormatError("the newest step was not resumed");
+    Dict expected = allocate(request, group, slices);
+    load(expected, request.at("path"), {.group = group});
+    for (std::size_t i = 0, count = slices.size() / 2; i < count; ++i) {
+      if (std::memcmp(slices[i].data(), slices[count + i].data(), slices[i].nbytes()) != 0)
+        throw FormatError("the resume loaded the wrong bytes");
+    }
+    result["from_other_hosts"] = resumed.report.origins.other_hosts;
+    return result;
+  }
+  const double write_rate = request.at("write_rate").get<double>() / group.size();
+  if (is_draining) files.durable.write_rate = write_rate;
+  run.async_save(10, state).wait();  // Of other values, so a stale copy would be found.
+  load(state, request.at("path"), {.group = group});
+  files.durable.write_rate = write_rate;
+  std::optional<PendingSave> pending;
+  Json result = measure(group, [&] { pending = run.async_save(11, state); });
+  result["safe_seconds"] = pending->wait().seconds;
+  result["peak"] = memory_status("VmHWM");
+  files.durable.write_rate = 0;
+  run.wait();
+  return result;
+}
+
 Json time_operation(const Json& request) {
   const Group group = Group::world();
   const std::string operation = request.at("operation");
   if (operation == "load") return time_load(request, group);
   if (operation == "bare_read") return time_bare_read(request, group);
   if (operation == "save") return time_save(request, group);
+  if (operation == "run") return time_run(request, group);
   if (operation == "convert") return time_convert(request, group);
   if (operation == "compute") return time_compute(request, group);
   if (operation == "verify") return time_verify(request, group);

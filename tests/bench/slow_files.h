@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <mutex>
 #include <thread>
 
 #include "formats/store/forwarding_store.h"
@@ -47,6 +48,10 @@ class SlowFiles final : public ForwardingStore {
   void remove(const std::string& path) override { waited().remove(path); }
   void sync_directory(const std::string& path) override { waited().sync_directory(path); }
 
+  /// The most bytes a second that this process reads, and writes; 0 for no limit.
+  std::atomic<double> read_rate = 0;
+  std::atomic<double> write_rate = 0;
+
   std::atomic<int> calls = 0;
   std::atomic<int> opens = 0;
   std::atomic<int> reads = 0;
@@ -62,6 +67,7 @@ class SlowFiles final : public ForwardingStore {
     void read(std::int64_t offset, std::span<std::byte> out) const override {
       files_.wait();
       ++files_.reads;
+      files_.pace(out.size(), files_.read_rate);
       file_->read(offset, out);
     }
     void require_unchanged() const override {
@@ -79,6 +85,7 @@ class SlowFiles final : public ForwardingStore {
     SlowOutput(std::unique_ptr<OutputFile> file, SlowFiles& files)
         : file_(std::move(file)), files_(files) {}
     void write(std::int64_t offset, std::span<const std::byte> bytes) override {
+      files_.pace(bytes.size(), files_.write_rate);
       waited().write(offset, bytes);
     }
     void start_sync(std::int64_t offset, std::int64_t size) override {
@@ -105,7 +112,21 @@ class SlowFiles final : public ForwardingStore {
     std::this_thread::sleep_for(latency_);
   }
 
+  // Transfers take turns. One that comes a little late, as after an oversleep, makes that up.
+  void pace(std::size_t bytes, double rate) {
+    if (rate == 0) return;
+    using namespace std::chrono;
+    std::unique_lock lock(mutex_);
+    const auto end = busy_until_ =
+        std::max(busy_until_, steady_clock::now() - 50ms) +
+        duration_cast<steady_clock::duration>(duration<double>(static_cast<double>(bytes) / rate));
+    lock.unlock();
+    std::this_thread::sleep_until(end);
+  }
+
   std::chrono::microseconds latency_;
+  std::mutex mutex_;
+  std::chrono::steady_clock::time_point busy_until_;
 };
 
 }  // namespace shardwright::bench

@@ -15,6 +15,7 @@ import read_modes
 import resumes
 import shapes
 import workloads
+from hosts import NoNamespacesError
 
 SMALL = ["--scale", "64", "--rounds", "1"]
 needs_minio = pytest.mark.skipif("minio" not in bucket_servers.KINDS, reason="there is no MinIO")
@@ -203,3 +204,14 @@ def test_a_simulated_rank_opens_only_the_files_that_it_reads(scratch, capsys):
     [cells] = cells_of(capsys.readouterr().out, "scale-405b-4096")
     assert cells[0] == "3,411"
     assert 0 < int(cells[-1]) < 20
+
+
+def test_local_steps_are_resumed_with_the_right_bytes(scratch, capsys):
+    try:
+        bench.main([str(scratch), *SMALL, "--rows", "local-steps"])
+    except NoNamespacesError as error:
+        pytest.skip(f"cannot make hosts of namespaces here: {error}")
+    output = capsys.readouterr().out
+    for job in ("Until a step is safe", "Resume after losing a host"):
+        [cells] = cells_of(output, job)
+        assert all(cells)

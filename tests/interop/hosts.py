@@ -3,9 +3,12 @@
 Each lasts as long as a `cat` that reads from this process, so none can outlive it.
 """
 
+import os
 import shlex
+import shutil
+import signal
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from programs import run
 
@@ -34,7 +37,16 @@ class Hosts:
 
     def launcher(self, slots):
         """Something like run(), which starts slots[i] ranks on host i."""
-        places = [f"{address}:{n}" for address, n in zip(self.addresses, slots, strict=True) if n]
+        places = {host: count for host, count in enumerate(slots) if count}
+
+        def launch(*command, ranks, **how):
+            return run(*self.mpirun(places, ranks), *command, **how)
+
+        return launch
+
+    def mpirun(self, slots, ranks=None):
+        """The words that start slots[host] ranks on each host, in the order of that dict."""
+        places = ",".join(f"{self.addresses[host]}:{count}" for host, count in slots.items())
         settings = {
             "OMPI_MCA_btl": "^openib,ofi,uct,usnic",
             "OMPI_MCA_btl_tcp_if_include": SUBNET,
@@ -42,12 +54,31 @@ class Hosts:
             "OMPI_MCA_plm_rsh_agent": str(self.agent),
             "PRTE_MCA_plm_ssh_agent": str(self.agent),
         }
+        return [
+            *self.enter(next(iter(slots))),
+            *["env", *(f"{name}={value}" for name, value in settings.items())],
+            *["mpirun", "--bind-to", "none", "--host", places, "-n", ranks or sum(slots.values())],
+        ]
 
-        def launch(*command, ranks, **how):
-            mpirun = ["mpirun", "--bind-to", "none", "--host", ",".join(places), "-n", ranks]
-            return run(*self.enter(0), *mpirun, *command, env=settings, **how)
+    def kill(self, host):
+        """Ends all that has been started on a host, as if it had lost its power."""
+        while processes := self._processes_on(host):
+            for pid in processes:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
-        return launch
+    def wipe(self, host):
+        for path in self.disks[host].iterdir():
+            shutil.rmtree(path)
+
+    def _processes_on(self, host):
+        """Only this object's callers can have started them, in a namespace that it made."""
+        own, found = os.readlink(f"/proc/{self.pids[host]}/ns/uts"), []
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            with suppress(OSError):  # It has ended.
+                if pid != self.pids[host] and os.readlink(f"/proc/{pid}/ns/uts") == own:
+                    found.append(pid)
+        return found
 
     def _set_up(self):
         self.local.mkdir()

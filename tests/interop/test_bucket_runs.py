@@ -189,3 +189,20 @@ def test_preempted_ranks_save_one_step_to_the_bucket_and_leave(in_bucket, tmp_pa
         assert os.listdir(root) == [f"step_{step}"]
         assert Checkpoint(root / f"step_{step}").tree["step"] == step
     assert in_bucket.open_uploads() == []
+
+
+def test_local_steps_are_drained_to_a_bucket(in_bucket, tmp_path):
+    url, local = in_bucket.url("run"), tmp_path / "local"
+    options = ["--local", local, "--copies", 1, "--durable-every", 4, "--save-every", 1]
+    run(*trainer(url, 9, *options), ranks=RANKS, env=in_bucket.env)
+    back = run(*trainer(url, 6, *options, "--from-step", 4), ranks=RANKS, env=in_bucket.env)
+    assert re.search("read 0 bytes from the ranks' own hosts", back.stdout)
+    again = run(*trainer(url, 7, *options), ranks=RANKS, env=in_bucket.env)
+    assert "resumed at step 6" in again.stdout and ", 0 from the run folder" in again.stdout
+    said = shardwright("steps", url, env=in_bucket.env).stdout
+    assert re.findall(r"^ *(\d+) .* durable +(\w+)", said, re.MULTILINE) == [
+        *[("4", "whole"), ("6", "whole"), ("7", "whole"), ("8", "set"), ("9", "set")]
+    ]
+    run(*trainer(tmp_path / "whole", 7), ranks=RANKS)
+    shardwright("diff", url, tmp_path / "whole", env=in_bucket.env)
+    assert in_bucket.open_uploads() == []

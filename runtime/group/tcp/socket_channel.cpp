@@ -200,6 +200,7 @@ class TcpChannel final : public SocketChannel {
     ++generation_;
   }
 
+  std::string own_address() const override { return ranks_[rank_].host; }
   bool allows_threads() const override { return spare_ != nullptr; }
   std::unique_ptr<Pending> duplicate(std::unique_ptr<Channel>& copy) override {
     copy = std::move(spare_);

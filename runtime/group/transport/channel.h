@@ -41,6 +41,8 @@ class Channel : public Transport {
   /// keeps for the peers of past transfers.
   virtual void release_peers() {}
 
+  /// The host name or address by which the other ranks reach this one; empty if that is not known.
+  virtual std::string own_address() const { return {}; }
   /// Whether a duplicate may be used by another thread at the same time.
   virtual bool allows_threads() const = 0;
   /// Collective. Once the result is done, `copy` is a channel of its own between the same ranks.

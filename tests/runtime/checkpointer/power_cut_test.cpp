@@ -89,7 +89,8 @@ TEST_P(PowerCut, AtAnyMomentLeavesTheOldCheckpointOrTheNew) {
 }
 
 TEST_P(PowerCut, AfterAFailureOfAnyOperationDoesToo) {
-  for (int failing = 0, operations = 1; failing < operations; ++failing) {
+  // Until a save ends before it comes to the failing operation.
+  for (int failing = 0, operations = 0; failing <= operations; ++failing) {
     SCOPED_TRACE(testing::Message() << "operation " << failing << " fails");
     const Scratch scratch;
     const std::string root = prepared(scratch);

@@ -83,6 +83,30 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
     return root;
   }
 
+  // Returns false if the job ends before it comes to the failing operation.
+  bool fail_once(int failing, bool is_write) {
+    SCOPED_TRACE(testing::Message() << "operation " << failing << " fails");
+    const Scratch scratch;
+    Cluster cluster = fresh_cluster(scratch);
+    FragileDisk disk(cluster.root);
+    cluster.disk = &disk;
+    std::atomic<int> operations = 0;
+    (is_write ? disk.before : cluster.before_look) = [&](std::string_view) {
+      if (operations++ == failing) throw IoError("injected");
+    };
+    std::atomic<bool> is_saved = false;
+    const std::string error = save(cluster, is_saved);
+    if (operations <= failing) return false;
+    EXPECT_THAT(error, testing::AnyOf("", testing::HasSubstr("injected")));
+    expect_restarts(cut(disk, scratch, failing % 2 == 0), {is_saved, error.empty()});
+
+    // Nor does it stand in the way of the next job, which leaves no rubbish.
+    cluster.train(hosts_, {41, 42});
+    EXPECT_EQ(cluster.restart(hosts_).mark, 42);
+    EXPECT_THAT(Cluster::find(cluster.disk_of(1), ".writing"), testing::IsEmpty());
+    return true;
+  }
+
   const Cluster::Placement hosts_{0, 1, 2};
 
  private:
@@ -112,29 +136,18 @@ TEST_P(BothTiers, APowerCutAtAnyMomentLeavesTheOldStepOrTheNew) {
   }
 }
 
-TEST_P(BothTiers, AFailureOfAnyOperationDoesToo) {
-  for (int failing = 0, operations = 1; failing < operations; ++failing) {
-    SCOPED_TRACE(testing::Message() << "operation " << failing << " fails");
-    const Scratch scratch;
-    Cluster cluster = fresh_cluster(scratch);
-    FragileDisk disk(cluster.root);
-    cluster.disk = &disk;
-    operations = 0;
-    disk.before = [&](std::string_view) {
-      if (operations++ == failing) throw IoError("injected");
-    };
-    std::atomic<bool> is_saved = false;
-    const std::string error = save(cluster, is_saved);
-    EXPECT_THAT(error, testing::AnyOf("", testing::HasSubstr("injected")));
-    expect_restarts(cut(disk, scratch, failing % 2 == 0), {is_saved, error.empty()});
+TEST_P(BothTiers, AFailureOfAnyWriteDoesToo) {
+  int failing = 0;
+  while (fail_once(failing, /*is_write=*/true)) ++failing;
+  EXPECT_GT(failing, 100);
+}
 
-    // Nor does it stand in the way of the next job, which leaves no rubbish.
-    const int count = operations;
-    cluster.train(hosts_, {41, 42});
-    operations = count;
-    EXPECT_EQ(cluster.restart(hosts_).mark, 42);
-    EXPECT_THAT(Cluster::find(cluster.disk_of(1), ".writing"), testing::IsEmpty());
-  }
+TEST_P(BothTiers, AFailureOfAnyLookDoesToo) {
+  const char* campaign = std::getenv("SHARDWRIGHT_CAMPAIGN");
+  const int stride = campaign != nullptr && std::string_view(campaign) == "all" ? 1 : 13;
+  int failing = 0;
+  while (fail_once(failing, /*is_write=*/false)) failing += stride;
+  EXPECT_GT(failing, 100);
 }
 
 INSTANTIATE_TEST_SUITE_P(, BothTiers,

@@ -22,16 +22,27 @@ class HostView final : public ForwardingStore {
   HostView(Store& disk, std::string root, int host)
       : ForwardingStore(disk), disk_(disk), root_(std::move(root)), host_(host) {}
 
+  /// Runs before each operation that only looks, on any thread, and may throw.
+  std::function<void(std::string_view path)> before_look;
+
+  std::string looked_at(const std::string& path) const {
+    if (before_look) before_look(path);
+    return real(path);
+  }
   std::string real(const std::string& path) const {
     const std::string top = path.starts_with("/shared") ? "" : "/host" + std::to_string(host_);
     return root_ + top + (path == "/" ? "" : path);
   }
 
-  PathKind kind(const std::string& path) override { return disk_.kind(real(path)); }
-  PathStatus examine(const std::string& path) override { return disk_.examine(real(path)); }
+  PathKind kind(const std::string& path) override { return disk_.kind(looked_at(path)); }
+  PathStatus examine(const std::string& path) override { return disk_.examine(looked_at(path)); }
   std::string stamp(const std::string& path) override { return disk_.stamp(real(path)); }
-  std::vector<std::string> list(const std::string& path) override { return disk_.list(real(path)); }
-  std::unique_ptr<File> open(const std::string& path) override { return disk_.open(real(path)); }
+  std::vector<std::string> list(const std::string& path) override {
+    return disk_.list(looked_at(path));
+  }
+  std::unique_ptr<File> open(const std::string& path) override {
+    return disk_.open(looked_at(path));
+  }
   Abilities abilities(const std::string& path) override { return disk_.abilities(real(path)); }
   std::unique_ptr<OutputFile> create(const std::string& path, std::int64_t size) override {
     return disk_.create(real(path), size);
@@ -156,6 +167,7 @@ struct Cluster {
                       const std::function<void(const Member&)>& body) const {
     const auto on_rank = [&](const Group& group) {
       HostView view(*disk, root, hosts[group.rank()]);
+      view.before_look = before_look;
       CheckpointerOptions own = options;
       own.group = group;
       shardwright::Run run(view, folder, own);
@@ -200,6 +212,7 @@ struct Cluster {
 
   std::string root;
   Store* disk = &posix_store();
+  std::function<void(std::string_view)> before_look;
   std::string folder = kRunFolder;
   CheckpointerOptions options{.local = kLocal, .durable_every = 10};
 };
