@@ -94,6 +94,10 @@ void Relay::place(std::byte* data, Device device) {
   unpack.source.memory = {std::shared_ptr<void>(), data};
 }
 
+std::int64_t stored_bytes(const Piece& piece) {
+  return element_count(piece.axes) * size_of(piece.conversion.stored());
+}
+
 bool is_plain_run(const Piece& piece) {
   const std::int64_t element = size_of(piece.conversion.stored());
   return piece.conversion.is_identity() && piece.axes.size() == 1 &&

@@ -41,5 +41,7 @@ struct Relay {
 
 /// Whether a piece turns one run of bytes into the same run elsewhere.
 bool is_plain_run(const Piece& piece);
+/// The bytes of a piece's elements, as they are stored.
+std::int64_t stored_bytes(const Piece& piece);
 
 }  // namespace shardwright

@@ -9,7 +9,7 @@
 #include "runtime/jobs/convert/convert.h"
 #include "shard/computation.h"
 #include "shard/geometry.h"
-#include "shard/strided_loop.h"
+#include "shard/relay.h"
 
 namespace shardwright::command {
 namespace {
@@ -24,8 +24,7 @@ std::int64_t stored_bytes_of(const Slot& slot, const std::string& name) {
   std::int64_t bytes = 0;
   for (const Piece& piece : pieces) {
     for_each_stored(piece, [&](const Piece& stored) {
-      if (stored.source.file)
-        bytes += element_count(stored.axes) * size_of(stored.conversion.stored());
+      if (stored.source.file) bytes += stored_bytes(stored);
     });
   }
   return bytes;

@@ -74,6 +74,8 @@ class Job {
   /// Whether the hosts' copies of a file must be compared. Set it to false only if every byte has a
   /// checksum that ties it to its checkpoint, and damage in one copy is not to spoil the others.
   bool compares_copies = true;
+  /// Whether the consumers of a stream may wait for slow storage, and so should run many at once.
+  bool consumers_may_wait = true;
   /// Whether the ranks may find different files at one path, or have bytes to fetch for each other.
   bool may_see_copies() const;
   /// Turns a piece of a shard that this rank holds into a piece of its memory.

@@ -128,9 +128,14 @@ void Job::stream_in_lockstep(const BatchSource& next) {
     }
     if (batches.empty()) return;
     fetch_if_anyone_asks(true, std::move(pieces));
-    engine_->overlap(batches.size(), [&](std::size_t i) {
+    const auto consume = [&](std::size_t i) {
       if (const auto& [batch, bytes] = batches[i]; batch.consume) batch.consume(bytes);
-    });
+    };
+    if (consumers_may_wait) {
+      engine_->overlap(batches.size(), consume);
+    } else {
+      for (std::size_t i = 0; i < batches.size(); ++i) consume(i);
+    }
   }
 }
 

@@ -87,15 +87,12 @@ Json time_bare_read(const Json& request, const Group& group) {
       Tensor::empty({std::max(request.at("target").get<std::int64_t>(), kReadSize)}, DType::uint8),
       request.at("checksum"), request.at("parts")};
   if (request.value("fresh", false)) {
-    // As for the Python contenders: a virtual machine is slow to back pages that it has not used.
-    Tensor used = Tensor::empty({reader.buffer.nbytes() * 3 / 2}, DType::uint8);
-    advise_huge_pages(used.data(), used.nbytes());
-    touch(used);
-    used = Tensor();
+    warm_free_memory(reader.buffer.nbytes());
     advise_huge_pages(reader.buffer.data(), reader.buffer.nbytes());
   } else {
     touch(reader.buffer);
   }
+  warm_page_cache(request);
   const auto read = request.at("mapped") ? &BareReader::by_mapping : &BareReader::by_pread;
   Json result = measure(group, [&] {
     for (const Json& range : request.at("ranges").at(group.rank())) {

@@ -119,6 +119,7 @@ Json time_save(const Json& request, const Group& group) {
   load(state, request.at("path"), {.group = group});
   const std::string out = request.at("out");
   const std::string how = request.at("how");
+  warm_page_cache(request);
   if (how == "save") return measure(group, [&] { save(state, out, {.group = group}); });
   if (how == "bare_write") return time_bare_write(out, slices, group);
   if (how == "memcpy") {
@@ -161,6 +162,7 @@ Json time_run(const Json& request, const Group& group) {
   if (!options.local.empty()) options.durable_every = is_draining ? 10 : 0;
   Run run(files, request.at("run"), options);
   if (request.at("how") == "resume") {
+    warm_page_cache(request);
     files.durable.read_rate = request.at("read_rate").get<double>() / group.size();
     Resumption resumed;
     Json result = measure(group, [&] { resumed = run.resume(state, {}); });
@@ -179,10 +181,10 @@ Json time_run(const Json& request, const Group& group) {
   run.async_save(10, state).wait();  // Of other values, so a stale copy would be found.
   load(state, request.at("path"), {.group = group});
   files.durable.write_rate = write_rate;
+  warm_page_cache(request);
   std::optional<PendingSave> pending;
   Json result = measure(group, [&] { pending = run.async_save(11, state); });
   result["safe_seconds"] = pending->wait().seconds;
-  result["peak"] = memory_status("VmHWM");
   files.durable.write_rate = 0;
   run.wait();
   return result;

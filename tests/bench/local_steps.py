@@ -34,6 +34,7 @@ class Trial:
         source = workload.checkpoint("safetensors")
         self.size = source.stat().st_size
         self.request = {"manifest": workload.manifest, "by": "rows", "path": source}
+        self.request["cached"] = self.size // 2
         self.seconds: dict[str, list[float]] = defaultdict(list)
 
     def start(self, slots: dict[int, int], **request: object) -> Run:

@@ -9,6 +9,7 @@
 #include <shardwright/shardwright.h>
 
 #include "shard/crc.h"
+#include "shard/huge_pages.h"
 
 namespace shardwright::bench {
 
@@ -28,6 +29,19 @@ inline std::uint32_t crc(std::uint32_t before, const std::byte* data, std::int64
 
 /// Makes the kernel hand over the pages now, outside the timed part.
 inline void touch(const Tensor& tensor) { std::memset(tensor.data(), 1, tensor.nbytes()); }
+
+/// A virtual machine is slow to back pages that it has not used lately. So a contender that will
+/// take this much new memory, or page cache, first touches and frees half as much again.
+inline void warm_free_memory(std::int64_t bytes) {
+  const Tensor used = Tensor::empty({bytes * 3 / 2}, DType::uint8);
+  advise_huge_pages(used.data(), used.nbytes());
+  touch(used);
+}
+
+/// The same for the page cache that a request says this rank will fill.
+inline void warm_page_cache(const Json& request) {
+  if (request.contains("cached")) warm_free_memory(request.at("cached"));
+}
 
 template <class Action>
 Json measure(const Group& group, const Action& action) {

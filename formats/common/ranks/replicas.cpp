@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shard/geometry.h"
+#include "shard/relay.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
@@ -36,7 +37,7 @@ std::optional<bool> equal_by_stored_checksums(const Piece& a, const Piece& b, bo
     return std::nullopt;
   if (x.expected == y.expected) return true;
   // The difference may lie outside the piece, unless the piece is all that the sum covers.
-  const std::int64_t size = element_count(a.axes) * size_of(a.conversion.stored());
+  const std::int64_t size = stored_bytes(a);
   return is_dense && size == x.end - x.begin ? std::optional(false) : std::nullopt;
 }
 

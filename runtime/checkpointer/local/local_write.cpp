@@ -187,6 +187,8 @@ void LocalWrite::write_own_shards(SaveReport& report) {
 
 void LocalWrite::write_copies(std::int64_t bytes_of_step) {
   constexpr std::string_view kCopying = "copying to other hosts";
+  // Writes to one file on a local disk take turns anyway.
+  job_.consumers_may_wait = false;
   writer_->turn_to_copies(hosts_.place_copies(copies_));
   RankLayouts layouts(job_, request_, *writer_, Holders::rank_of_shard);
   Resumer idle(job_, files_, request_);

@@ -56,6 +56,7 @@ struct ExchangePlan {
   DeviceTransport* nccl = nullptr;
   /// The memory that the rest points into.
   std::vector<Tensor> buffers;
+  std::vector<std::shared_ptr<const std::byte>> sent_in_place;
 };
 
 /// Collective. Each round's transfers overlap with the next round's reads. Nothing that failed is

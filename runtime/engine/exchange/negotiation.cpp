@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/engine/exchange/schedule.h"
+#include "shard/relay.h"
 #include "shard/strided_loop.h"
 
 namespace shardwright {
@@ -45,8 +46,7 @@ class Negotiator {
             {{std::string(path), is_held ? std::ssize(with_reader) : assignment.stripe, by_nccl}});
       }
       if (is_own) {
-        with_reader[number].order.size +=
-            element_count(piece.axes) * size_of(piece.conversion.stored());
+        with_reader[number].order.size += stored_bytes(piece);
         with_reader[number].unpack.push_back(std::move(piece));
       } else {
         with_reader[number].add(piece);
@@ -90,14 +90,19 @@ class Negotiator {
           reader.adopt(pieces.emplace_back(std::move(piece)));
         }
       } else if (!one->is_repeat) {
+        const std::size_t first = pieces.size();
         reader.append_pieces(one->order, message_of(*one), devices_[side_of(one->order)], pieces);
+        if (one->order.path.empty()) {
+          const std::span<Piece> added = std::span(pieces).subspan(first);
+          std::ranges::for_each(added, localize);
+          if (send_in_place(*one, added)) pieces.resize(first);
+        }
       }
       const auto next = std::next(one);
       if (next != scheduled_.end() && next->round == one->round &&
           next->order.stripe == one->order.stripe && next->order.path == one->order.path) {
         continue;
       }
-      if (one->order.path.empty()) std::for_each(pieces.begin(), pieces.end(), localize);
       engine_.prepare_stripe(std::exchange(pieces, {}), limits_.stripe,
                              plan_.rounds[one->round].pack);
     }
@@ -190,7 +195,29 @@ class Negotiator {
     return {on(0), on(1)};
   }
 
+  // A message that lies in host memory just as it is to be sent needs no copy in the send buffer.
+  bool send_in_place(const ScheduledOrder& one, std::span<Piece> pieces) {
+    if (one.order.by_nccl) return false;
+    const std::byte* start = pieces[0].source.memory.get() + pieces[0].offset;
+    std::int64_t size = 0;
+    for (Piece& piece : pieces) {
+      const std::int64_t element = size_of(piece.conversion.stored());
+      simplify_axes(piece.axes, element, element);
+      if (!piece.source.device.is_host() || !is_plain_run(piece) ||
+          piece.source.memory.get() + piece.offset != start + size)
+        return false;
+      size += stored_bytes(piece);
+    }
+    if (size != one.order.size) return false;
+    for (const Piece& piece : pieces) plan_.sent_in_place.push_back(piece.source.memory);
+    // A send only reads it.
+    in_place_[{one.round, one.offset}] = const_cast<std::byte*>(start);
+    return true;
+  }
+
   std::byte* message_of(const ScheduledOrder& one) const {
+    const auto lying = in_place_.find({one.round, one.offset});
+    if (!one.order.by_nccl && lying != in_place_.end()) return lying->second;
     return send_buffers_[one.round % 2][side_of(one.order)] + one.offset;
   }
 
@@ -205,6 +232,8 @@ class Negotiator {
   std::vector<ScheduledOrder> scheduled_;
   // Rounds take turns: one is packed while the other is sent.
   std::array<std::array<std::byte*, 2>, 2> send_buffers_{};
+  // By the round and the offset that they would have in the host's buffer.
+  std::map<std::pair<std::size_t, std::int64_t>, std::byte*> in_place_;
 };
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include "formats/registry/registry.h"
 #include "shard/codec.h"
 #include "shard/relay.h"
-#include "shard/strided_loop.h"
 
 namespace shardwright {
 namespace {
@@ -22,9 +21,7 @@ std::string encode_frame(const Frame* frame) {
 }
 
 bool PlacedOrder::has_room(const Piece& piece, std::int64_t limit) const {
-  return aligned_for(piece, order.size) +
-             element_count(piece.axes) * size_of(piece.conversion.stored()) <=
-         limit;
+  return aligned_for(piece, order.size) + stored_bytes(piece) <= limit;
 }
 
 // append_pieces() reads these fields back. The target is left out, since only this rank needs it.

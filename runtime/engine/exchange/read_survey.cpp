@@ -5,7 +5,7 @@
 
 #include "formats/store/urls.h"
 #include "shard/fail.h"
-#include "shard/strided_loop.h"
+#include "shard/relay.h"
 
 namespace shardwright {
 namespace {
@@ -52,7 +52,7 @@ ReadSurvey survey_reads(Communicator& group, Stores stores, Engine& engine, Read
       for_each_stored(piece, [&](const Piece& input) {
         engine.use(input.source.device);
         note_source(input);
-        own.computed_bytes += element_count(input.axes) * size_of(input.conversion.stored());
+        own.computed_bytes += stored_bytes(input);
       });
     }
     std::mutex mutex;

@@ -87,7 +87,7 @@ void Engine::collect(const Entry& entry, std::string_view name, const Box& box,
   collect_pieces(entry, name, box, destination, pieces);
   const std::function count = [this](const Piece& piece) {
     if (piece.source.memory) return;
-    tally_.bytes_needed += element_count(piece.axes) * size_of(piece.conversion.stored());
+    tally_.bytes_needed += stored_bytes(piece);
   };
   for (const Piece& piece : std::span(pieces).subspan(first)) for_each_stored(piece, count);
 }
