@@ -138,25 +138,30 @@ Json time_save(const Json& request, const Group& group) {
   return result;
 }
 
-/// The hosts' disks as they are, and a run folder that is held to a speed.
+/// A run folder and a host's disk, each of which can be held to a speed.
 class TwoTiers final : public ForwardingStore {
  public:
   explicit TwoTiers(std::string folder) : folder_(std::move(folder)) {}
   SlowFiles durable{{}};
+  SlowFiles disk{{}};
 
  private:
   Store& behind(const std::string& path) override {
-    return path.starts_with(folder_) ? durable : posix_store();
+    if (path.starts_with(folder_)) return durable;
+    return disk.read_rate > 0 ? disk : posix_store();
   }
 
   std::string folder_;
 };
 
-/// A Checkpointer's "resume", or else its second asynchronous save. Rates are those of all ranks.
+/// A Checkpointer's "resume", or else its second asynchronous save. The run folder's rates are
+/// those of all ranks together.
 Json time_run(const Json& request, const Group& group) {
   std::vector<Tensor> slices;
   Dict state = allocate(request, group, slices);
   TwoTiers files(request.at("run"));
+  files.disk.read_rate = request.value("disk_read_rate", 0.0);
+  files.disk.write_rate = request.value("disk_write_rate", 0.0);
   CheckpointerOptions options{.group = group, .keep = 1, .local = request.value("local", "")};
   const bool is_draining = request.value("draining", false);
   if (!options.local.empty()) options.durable_every = is_draining ? 10 : 0;

@@ -14,7 +14,8 @@ from programs import program, run
 from runs import Run, each_round, parse_run, slowest, spread
 from workloads import Workload
 
-ROWS = ["local-steps"]
+# By how much the hosts' disks are slowed down.
+ROWS = {"local-steps": 1, "local-steps-slow-disks": 4}
 ALL_HOSTS, SURVIVORS = dict.fromkeys(range(4), 1), dict.fromkeys([0, 2, 3], 1)
 SLOWER = 10
 
@@ -48,8 +49,8 @@ class Trial:
             self.hosts.wipe(host)
         os.sync()
 
-    def measure_disks(self) -> dict[str, float]:
-        """Returns the rates to which the run folder is then held."""
+    def measure_disks(self, slowed: int) -> dict[str, float]:
+        """Returns the rates to which the run folder, and perhaps each disk, are then held."""
         self.clear()
         for disk in self.hosts.disks:
             (disk / "bare").mkdir()
@@ -60,9 +61,13 @@ class Trial:
         evict(self.folder)
         how = {"ranges": ranges, "target": self.size // 4, "checksum": False, "parts": 1}
         [read] = slowest([self.start(ALL_HOSTS, operation="bare_read", mapped=False, **how)])
-        self.seconds["bare write"].append(write)
-        self.seconds["bare read"].append(read)
-        return {"write_rate": self.size / write / SLOWER, "read_rate": self.size / read / SLOWER}
+        rates = {}
+        for what, seconds in {"write": write * slowed, "read": read * slowed}.items():
+            self.seconds[f"bare {what}"].append(seconds)
+            rates[f"{what}_rate"] = self.size / seconds / SLOWER
+            if slowed > 1:
+                rates[f"disk_{what}_rate"] = self.size / seconds / len(ALL_HOSTS)
+        return rates
 
     def measure_tier(self, who: str, **request: object) -> None:
         self.clear()
@@ -84,7 +89,7 @@ class Trial:
             "Local, s": spread(self.seconds[ours]),
             "Run folder, s": spread(self.seconds[durable]),
             "Run folder / local": f"{statistics.median(ratios):.2f}",
-            "Bare loop, one copy, s": spread(self.seconds[limit]) if limit else "",
+            "The disks, one copy, s": spread(self.seconds[limit]) if limit else "",
         }
 
 
@@ -96,14 +101,15 @@ def measure(name: str, workload: Workload, rounds: int) -> list[dict[str, str]]:
     ):
         trial = Trial(hosts, workload, Path(folder))
         for _ in each_round(name, rounds):
-            rates = trial.measure_disks()
+            rates = trial.measure_disks(ROWS[name])
             trial.measure_tier("local", local=hosts.local, **rates)
             trial.measure_tier("draining", local=hosts.local, draining=True, **rates)
             trial.measure_tier("durable", **rates)
-    return [
+    rows = [
         trial.cells("Stall of `async_save`", "local stall", "durable stall"),
         trial.cells("The same, during a drain", "draining stall", "durable stall"),
         trial.cells("Until a step is safe", "local safe", "durable safe", "bare write"),
         trial.cells("The same, during a drain", "draining safe", "durable safe", "bare write"),
         trial.cells("Resume after losing a host", "local resume", "durable resume", "bare read"),
     ]
+    return [{"Row": name} | row for row in rows]

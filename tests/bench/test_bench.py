@@ -208,10 +208,10 @@ def test_a_simulated_rank_opens_only_the_files_that_it_reads(scratch, capsys):
 
 def test_local_steps_are_resumed_with_the_right_bytes(scratch, capsys):
     try:
-        bench.main([str(scratch), *SMALL, "--rows", "local-steps"])
+        bench.main([str(scratch), *SMALL, "--rows", "local-steps*"])
     except NoNamespacesError as error:
         pytest.skip(f"cannot make hosts of namespaces here: {error}")
     output = capsys.readouterr().out
-    for job in ("Until a step is safe", "Resume after losing a host"):
-        [cells] = cells_of(output, job)
-        assert all(cells)
+    for name in ("local-steps", "local-steps-slow-disks"):
+        *_, safe, _, resume = cells_of(output, f"{name} |")
+        assert all(safe) and all(resume)
