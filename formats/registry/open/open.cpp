@@ -55,6 +55,7 @@ Catalog open_file(const OpenContext& context, const std::string& path) {
 // A directory with one checkpoint. Looks for the surest sign first: an entry point, a layout that
 // some format knows, and last a set of files that are numbered like ranks.
 Catalog open_single(const OpenContext& context, const Directory& directory) {
+  // The subfolders of a tool's step come here without passing open_directory().
   refuse_interrupted_replacement(directory);
   if (!all_formats().checkpoint_names(directory.names).empty())
     return open_model_folder(context, directory, open_file);
