@@ -12,14 +12,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from programs import LOCAL_ONLY, ON_LOOPBACK
+from programs import LOCAL_ONLY, ON_LOOPBACK, wait_until
 
 TIMEOUT = 300
 on_demand = pytest.mark.skipif(
@@ -62,10 +61,7 @@ def kill_once_there(path):
     """For a rank: dies as soon as a background save has committed `path`."""
     from shardwright import _core
 
-    deadline = time.monotonic() + 60
-    while not _core.is_present(path):
-        assert time.monotonic() < deadline, f"{path} was never committed"
-        time.sleep(0.01)
+    wait_until(lambda: _core.is_present(path), f"{path} was never committed", timeout=60)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -4,7 +4,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -27,6 +28,17 @@ def program(name: str) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"{path} is not built; run tests/run, or set SHARDWRIGHT_BUILD")
     return path
+
+
+def wait_until(
+    condition: Callable[[], object], failure: str, timeout: float = TIMEOUT, pause: float = 0.01
+) -> None:
+    """Polls `condition`. Raises AssertionError(failure) unless it holds within `timeout` s."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() >= deadline:
+            raise AssertionError(failure)
+        time.sleep(pause)
 
 
 def run(

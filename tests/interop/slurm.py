@@ -4,11 +4,10 @@ All its processes end with the one that holds the namespaces, which reads from t
 """
 
 import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from programs import run
+from programs import run, wait_until
 
 CONFIGURATION = """
 ClusterName=test
@@ -48,10 +47,7 @@ mount --bind hosts /etc/hosts && slurmctld && slurmd && echo ready && read -r _
 
 
 def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "Slurm did not get there in time"
-        time.sleep(0.2)
+    wait_until(condition, "Slurm did not get there in time", seconds, pause=0.2)
 
 
 class Slurm:

@@ -20,7 +20,7 @@ from native_reader import Checkpoint
 from places.owners import read_as_owner
 from places.states import LARGE, RACED, SMALL, seed_of
 from places.team import Team
-from programs import program, run
+from programs import program, run, wait_until
 from proxy import SLOW_DOWN, STRIP_PRECONDITIONS, Answer, CutShort, Hang, LoseAnswer, Proxy, Reset
 
 pytest_plugins = ["faults.fixtures"]
@@ -124,10 +124,11 @@ def test_another_hosts_claim_holds_a_save_up_until_its_lease_is_over(crew, in_bu
     with Proxy(endpoint, aging(endpoint, keys, 60)) as proxy:
         job = crew.job(proxy.env)
         job.start(Team.save, 1, in_bucket.url(), "dcp")
-        deadline = time.monotonic() + 20
-        while sum(".claim-" in one.key and one.method == "PUT" for one in proxy.requests) < 4:
-            assert time.monotonic() < deadline, "the save does not try again"
-            time.sleep(0.01)
+
+        def claims():
+            return sum(".claim-" in one.key and one.method == "PUT" for one in proxy.requests)
+
+        wait_until(lambda: claims() >= 4, "the save does not try again", timeout=20)
         meanwhile = in_bucket.names()
         proxy.rule = aging(endpoint, keys, 125)
         job.finish()

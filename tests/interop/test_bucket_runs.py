@@ -18,7 +18,7 @@ from faults.folder import examine_run
 from faults.rules import DENIED, bad_weather, nth_request
 from harness import assert_same_tensors, shardwright
 from native_reader import Checkpoint
-from programs import TIMEOUT, run
+from programs import run
 from proxy import ERROR_IN_200, SLOW_DOWN, Answer, CutShort, Proxy
 from trainer_jobs import RANKS, Job, trainer
 
@@ -141,11 +141,8 @@ def test_a_run_in_a_bucket_survives_kills_and_ends_bit_equal(in_bucket, tmp_path
             resumed = re.match(r"resumed at step (\d+)|step +1 ", job.first_line)
             assert resumed and int(resumed[1] or 0) >= saved, job.first_line
             # Every other job gets ahead however slow the machine; the rest may die in a first save.
-            deadline = time.monotonic() + TIMEOUT
-            while kill % 2 == 0 and newest_step(in_bucket) < int(resumed[1] or 0) + 3:
-                assert job.launcher.poll() is None, job.output()
-                assert time.monotonic() < deadline, "the run does not get on"
-                time.sleep(0.02)
+            if kill % 2 == 0:
+                job.wait_for_step(int(resumed[1] or 0) + 3, lambda: newest_step(in_bucket), 0.02)
             time.sleep(dice.uniform(0, 0.4))
             assert job.launcher.poll() is None, job.output()
             # In turn: everything, one rank, or only the launcher, whose ranks live on for a while.

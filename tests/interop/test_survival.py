@@ -12,7 +12,7 @@ import torch
 
 from harness import shardwright
 from native_reader import Checkpoint
-from programs import TIMEOUT, program, run
+from programs import program, run
 from trainer_jobs import KILLS, RANKS, Job, trainer
 
 
@@ -29,14 +29,6 @@ def newest_step(folder):
     )
 
 
-def wait_for_step(job, folder, step):
-    deadline = time.monotonic() + TIMEOUT
-    while newest_step(folder) < step:
-        assert job.launcher.poll() is None, job.output()
-        assert time.monotonic() < deadline, f"step {step} was never saved"
-        time.sleep(0.005)
-
-
 def test_a_run_that_is_killed_again_and_again_ends_bit_equal(tmp_path):
     dice = random.Random(5)
     folder, endless, orphans = tmp_path / "run", 10**9, []
@@ -48,7 +40,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_equal(tmp_path):
             assert resumed and int(resumed[1] or 0) >= saved, job.first_line
             # Every other job gets ahead however slow the machine; the rest may die in a first save.
             if kill % 2 == 0:
-                wait_for_step(job, folder, int(resumed[1] or 0) + 3)
+                job.wait_for_step(int(resumed[1] or 0) + 3, lambda: newest_step(folder), 0.005)
             time.sleep(dice.uniform(0, 0.15))
             assert job.launcher.poll() is None, job.output()
             # In turn: everything, one rank, or only the launcher, whose ranks live on for a while.

@@ -7,7 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from programs import LOCAL_ONLY, TIMEOUT, program
+from programs import LOCAL_ONLY, TIMEOUT, program, wait_until
 
 KILLS = int(os.environ.get("SHARDWRIGHT_KILLS", "6"))
 RANKS = 3
@@ -45,6 +45,17 @@ class Job:
         for rank in ranks:
             with contextlib.suppress(ProcessLookupError, KeyError):
                 signal.pidfd_send_signal(self.ranks[rank], number)
+
+    def wait_for_step(self, step, newest_step, pause):
+        """Polls `newest_step()` until it gives `step` or more. The job must not end before that."""
+
+        def is_saved():
+            if newest_step() >= step:
+                return True
+            assert self.launcher.poll() is None, self.output()
+            return False
+
+        wait_until(is_saved, f"step {step} was never saved", pause=pause)
 
     def output(self):
         return self.first_line + self.launcher.communicate(timeout=TIMEOUT)[0]
