@@ -14,7 +14,7 @@ import pytest
 from harness import refusal, shardwright, shardwright_json
 from hosts import NoNamespacesError, make_hosts
 from native_reader import Checkpoint
-from programs import LOCAL_ONLY, ROOT, TIMEOUT, program, run
+from programs import LOCAL_ONLY, ROOT, TIMEOUT, program, run, wait_until
 from trainer_jobs import trainer
 
 HOST_LOSSES = int(os.environ.get("SHARDWRIGHT_HOST_LOSSES", "4"))
@@ -63,10 +63,8 @@ class Cluster:
         raise AssertionError("the disks cannot be listed")
 
     def wait_for(self, job, is_done):
-        deadline = time.monotonic() + TIMEOUT
-        while not is_done():
-            assert job.poll() is None and time.monotonic() < deadline, self.log()
-            time.sleep(0.005)
+        wait_until(lambda: is_done() or job.poll() is not None, "no step was committed")
+        assert job.poll() is None, self.log()
 
     def kill_all(self):
         for host in range(len(self.hosts.pids)):
@@ -204,7 +202,9 @@ def test_steps_lists_each_state_of_a_durable_step(tmp_path):
 def test_local_steps_of_version_1_go_on(tmp_path):
     """Never write this fixture anew."""
     shutil.copytree(ROOT / "tests/fixtures/local-1", tmp_path, dirs_exist_ok=True)
-    said = run(*trainer(tmp_path / "run", 30, "--local", tmp_path / "local", "--copies", 1), ranks=2)
+    said = run(
+        *trainer(tmp_path / "run", 30, "--local", tmp_path / "local", "--copies", 1), ranks=2
+    )
     assert "resumed at step 25 " in said.stdout
     run(*trainer(tmp_path / "whole", 30), ranks=2)
     shardwright("diff", tmp_path / "run", tmp_path / "whole", "--atol", 1e-5)

@@ -1,4 +1,4 @@
-"""One rank of a job that trains under FSDP2 with local steps, for test_local_steps_from_python.py."""
+"""One rank of FSDP2 with local steps, for test_local_steps_from_python.py."""
 
 import hashlib
 import json
