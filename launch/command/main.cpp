@@ -9,6 +9,7 @@
 
 #include "formats/store/paths.h"
 #include "launch/command/command_line.h"
+#include "runtime/checkpointer/list_steps.h"
 #include "runtime/group/launcher/launcher.h"
 #include "runtime/group/waiting/progress_display.h"
 #include "runtime/group/world.h"
@@ -66,6 +67,18 @@ bool settle_whether_alone(const Launch& launch, std::span<char*> words) {
   return true;
 }
 
+// Collective. A run folder's newest step, or any other path as it is.
+std::string resolve_run(const std::string& path, const Group& group) {
+  Store& files = Stores().files();
+  std::string step = newest_step_together(group.communicator(), files, path);
+  // Behind a URL, the requests are spent only on what is known to be a run.
+  if (group.rank() == 0 && (step != path || !names_url(path))) {
+    if (const std::string warning = describe_undrained_steps(files, path); !warning.empty())
+      std::cerr << "shardwright: warning: " << warning << '\n';
+  }
+  return step;
+}
+
 // A `mistake` in the command line is raised here, so that the ranks report it once.
 int run_command(CommandLine& line, const std::exception_ptr& mistake, const Group& group) {
   const Arguments& arguments = line.arguments;
@@ -85,9 +98,7 @@ int run_command(CommandLine& line, const std::exception_ptr& mistake, const Grou
       profile.emplace(arguments.profile_memory, MemoryProfileOptions{arguments.profile_limit});
     });
   }
-  if (!arguments.source.empty())
-    line.arguments.source =
-        newest_step_together(group.communicator(), Stores().files(), arguments.source);
+  if (!arguments.source.empty()) line.arguments.source = resolve_run(arguments.source, group);
   const Output output = line.run(arguments, policy, group);
   group.communicator().together("printing", [&] {
     if (group.rank() != 0) return;

@@ -163,9 +163,10 @@ class Checkpointer:
         self._run.wait()
 
     def drain(self) -> None:
-        """Drains the newest step to the run folder, unless it is there, and waits. Collective.
+        """Drains the last step to the run folder, unless it is there, and waits. Collective.
 
-        Call it after a run's last save. Without `local`, it only waits.
+        That is the step that was last saved or resumed, or else the run's newest. Call it after
+        a run's last save. Without `local`, it only waits.
         """
         self._require_same_ranks()
         self._run.drain(self._call.core)

@@ -66,12 +66,36 @@ std::string word_for(const LocalStep& step) {
       return "partial";
     case LocalStep::State::stale:
       return "stale";
+    case LocalStep::State::unrecorded:
+      return "unrecorded";
     default:
       return step.is_locked ? "being saved" : "unfinished";
   }
 }
 
 }  // namespace
+
+std::string describe_undrained_steps(Store& files, const std::string& given_folder) try {
+  const std::string folder = absolute_path(given_folder);
+  const Lineage lineage = read_lineage(files, folder);
+  if (lineage.branches.empty() || lineage.branches.back().local.empty()) return {};
+  Communicator alone;
+  const LocalSurvey here =
+      survey_hosts(alone, files, path_inside(lineage.last_local(), lineage.name, folder), lineage);
+  const std::vector<SavedStep> durable = steps_among(list_run(files, folder));
+  const auto newest = std::ranges::find_if(here.steps, &LocalStep::was_committed);
+  if (!durable.empty() && !here.misses_last_job(lineage) && newest->number <= durable.back().number)
+    return {};
+  return fmt::format(
+      "{} has {}, and {} on its hosts' own disks. `shardwright steps` lists those, and a "
+      "Checkpointer's drain() takes the newest to the run folder",
+      printable(given_folder),
+      durable.empty() ? "no durable step"
+                      : fmt::format("the durable step {}", durable.back().number),
+      durable.empty() || !here.misses_last_job(lineage) ? "newer steps" : "perhaps newer ones");
+} catch (const Error&) {
+  return {};  // Whatever then opens the path says what is wrong with it.
+}
 
 StepListing list_steps(Communicator& group, Store& files, const std::string& given_folder,
                        const std::string& local) {
@@ -90,9 +114,8 @@ StepListing list_steps(Communicator& group, Store& files, const std::string& giv
     listing.local_directory = path_inside(root, lineage.name, folder);
     LocalSurvey survey = survey_hosts(group, files, listing.local_directory, lineage);
     for (const LocalStep& step : std::views::reverse(survey.steps)) {
-      listing.steps.push_back({step.number, "local", word_for(step), step.bytes, step.time,
-                               step.copies,
-                               path_inside(listing.local_directory, step.name, folder)});
+      listing.steps.push_back(
+          {step.number, "local", word_for(step), step.bytes, step.time, step.copies, step.path});
     }
     listing.warnings = std::move(survey.faults);
   }

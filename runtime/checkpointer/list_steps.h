@@ -34,4 +34,8 @@ struct StepListing {
 StepListing list_steps(Communicator& group, Store& files, const std::string& folder,
                        const std::string& local);
 
+/// For one who is about to take a run folder's newest step: a warning, unless this host can tell
+/// that there is no newer local one. Empty for any other path.
+std::string describe_undrained_steps(Store& files, const std::string& folder);
+
 }  // namespace shardwright

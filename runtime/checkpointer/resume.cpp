@@ -19,7 +19,6 @@
 #include "runtime/checkpointer/folder/damage.h"
 #include "runtime/checkpointer/folder/first_start.h"
 #include "runtime/checkpointer/folder/other_tools.h"
-#include "runtime/checkpointer/local/host_files.h"
 #include "runtime/checkpointer/local/local_read.h"
 #include "shard/fail.h"
 
@@ -33,10 +32,6 @@ std::string reason_of(const Error& error) {
   if (reason.ends_with(kPartlyOverwritten))
     reason.resize(reason.size() - kPartlyOverwritten.size());
   return reason;
-}
-
-bool was_committed(const LocalStep& step) {
-  return step.state == LocalStep::State::whole || step.state == LocalStep::State::partial;
 }
 
 }  // namespace
@@ -79,7 +74,7 @@ Resumption Resume::run() {
       return is_candidate(step.name, step.number);
     });
     const auto local = std::ranges::find_if(seen_.local.steps, [&](const LocalStep& step) {
-      return was_committed(step) && is_candidate(step.name, step.number);
+      return step.was_committed() && is_candidate(step.path, step.number);
     });
     const bool has_durable = durable != seen_.steps.rend();
     if (local != seen_.local.steps.end() && (!has_durable || local->number >= durable->number)) {
@@ -112,9 +107,9 @@ void Resume::pass_over(const std::string& name, std::int64_t number, std::string
 }
 
 bool Resume::try_local(const LocalStep& step) {
-  const std::string path = path_inside(run_.local_->directory(seen_.lineage), step.name, folder_);
+  const std::string& path = step.path;
   if (step.state != LocalStep::State::whole) {
-    pass_over(step.name, step.number,
+    pass_over(path, step.number,
               fmt::format("{}: only {} of its {} files are on this job's hosts; every host that "
                           "held the rest is lost or away",
                           printable(path), step.files_found, step.files));
@@ -124,24 +119,35 @@ bool Resume::try_local(const LocalStep& step) {
     resumption_.report =
         run_.local_->load(path, target_, loading(options_.policy), guard_for(path));
   } catch (const LostStep& loss) {
-    pass_over(step.name, step.number, loss.what());
+    pass_over(path, step.number, loss.what());
     return false;
   } catch (const IoError& error) {
     if (retries_.pause()) return false;
     // The run folder may have the very same step.
     if (std::ranges::count(seen_.steps, step.number, &SavedStep::number) == 0)
       fail_unreadable(error, step.number);
-    pass_over(step.name, step.number, reason_of(error));
+    pass_over(path, step.number, reason_of(error));
     return false;
   }
   resumption_.step = step.number;
   resumption_.path = path;
-  local_name_ = step.name;
-  std::uint64_t version = 0;
-  for (const SavedStep& twin : seen_.steps) {
-    if (twin.number == step.number) version = version_of(path_inside(folder_, twin.name, folder_));
-  }
-  run_.go_on_from(seen_.steps, step.number, version);
+  is_local_ = true;
+  // Saving the step again may replace its durable copy, but no other save of that number.
+  const std::uint64_t version = group_.on_root("listing the steps", [&] {
+    const Stores listing_once = run_.stores_.with_new_cache();
+    std::uint64_t found = 0;
+    for (const SavedStep& twin : seen_.steps) {
+      const std::string durable = path_inside(folder_, twin.name, folder_);
+      try {
+        if (twin.number == step.number && is_drained_from(listing_once.files(), durable, path))
+          found = step_version(listing_once.files(), durable);
+      } catch (const IoError&) {
+        found = 0;  // It is then set aside, and not removed.
+      }
+    }
+    return found;
+  });
+  run_.go_on_from(seen_.steps, {step.number, version, path});
   return true;
 }
 
@@ -172,7 +178,7 @@ bool Resume::try_durable(const SavedStep& step) {
   resumption_.step = step.number;
   resumption_.path = path;
   report.origins.run_folder = report.total.bytes_needed;
-  run_.go_on_from(seen_.steps, step.number, version);
+  run_.go_on_from(seen_.steps, {step.number, version});
   return true;
 }
 
@@ -188,12 +194,8 @@ void Resume::fail_unreadable(const Error& error, std::int64_t step) const {
 
 // Empty unless the run's last job kept local steps, of which this job sees none.
 std::string Resume::describe_absent_steps() const {
-  if (seen_.lineage.branches.empty()) return {};
+  if (!seen_.local.misses_last_job(seen_.lineage)) return {};
   const Branch& last = seen_.lineage.branches.back();
-  const auto is_of_last = [&](const LocalStep& step) {
-    return was_committed(step) && LocalName::parse(step.name).value().branch == last.id;
-  };
-  if (last.local.empty() || std::ranges::any_of(seen_.local.steps, is_of_last)) return {};
   return fmt::format("the run's last job saved its steps, from {} on, under {} on its hosts, {}",
                      last.first_step, printable(last.local),
                      run_.local_ ? "and this job's hosts have none of them"
@@ -202,7 +204,6 @@ std::string Resume::describe_absent_steps() const {
 
 void Resume::explain() {
   const std::int64_t number = resumption_.step.value();
-  const bool is_local = !local_name_.empty();
   Names warnings = seen_.local.faults;
   // The job that is ending may have pruned a step because it had saved a newer one.
   std::erase_if(resumption_.passed_over, [&](const auto& one) { return one.step < number; });
@@ -215,9 +216,9 @@ void Resume::explain() {
   if (!options_.step) {
     if (const std::string absent = describe_absent_steps(); !absent.empty()) {
       warnings.push_back(fmt::format("resumed from {} step {}, which may not be the newest: {}",
-                                     is_local ? "the local" : "the run folder's durable", number,
+                                     is_local_ ? "the local" : "the run folder's durable", number,
                                      absent));
-    } else if (has_fallen_back && !is_local && run_.local_) {
+    } else if (has_fallen_back && !is_local_ && run_.local_) {
       warnings.push_back(fmt::format("resumed from the run folder's durable step {}", number));
     }
     const auto stale =
@@ -227,6 +228,14 @@ void Resume::explain() {
           "a host has a stale step {}, which is not used: the run has since gone on from an "
           "earlier one",
           stale->number));
+    }
+    const auto unlisted =
+        std::ranges::find(seen_.local.steps, LocalStep::State::unrecorded, &LocalStep::state);
+    if (unlisted != seen_.local.steps.end()) {
+      warnings.push_back(fmt::format(
+          "{} is of a job that {} does not list, as when a run folder is restored from a backup; "
+          "it is neither used nor removed",
+          printable(unlisted->path), seen_.lineage.file_name()));
     }
     if (std::string later = describe_later_step_of_other_tool(
             seen_.names, number, resumption_.report.format != default_format().name);
@@ -270,7 +279,7 @@ Resumption Resume::without_own_step(bool is_first_try) {
                                              loading(options_.policy));
   if (!other.path.empty()) {
     other.report.origins.run_folder = other.report.total.bytes_needed;
-    run_.go_on_from(seen_.steps, other.step, 0);
+    run_.go_on_from(seen_.steps, {other.step});
     return other;
   }
   if (!options_.step) return start_afresh();
@@ -285,7 +294,7 @@ Resumption Resume::start_afresh() {
     require_first_start(run_.files_, folder_, seen_.names, expand_path(options_.init_from));
   };
   with_retries([&] { group_.on_root("looking for checkpoints", check); });
-  run_.go_on_from({}, std::nullopt, 0);
+  run_.go_on_from({}, {});
   if (run_.local_ && seen_.lineage.name.empty()) {
     const std::string warning = run_.local_->describe_namesakes();
     if (!warning.empty() && group_.rank() == 0) BackgroundSave::warn(warning);

@@ -49,8 +49,8 @@ class Resume {
   std::string arguments_;
   Run::Sighting seen_;
   Resumption resumption_;
-  /// The name of the local step that was loaded, if one was.
-  std::string local_name_;
+  /// Whether the step that was loaded is a local one.
+  bool is_local_ = false;
   Overwriting overwriting_;
   std::set<std::string> passed_;
   Retries retries_;

@@ -83,7 +83,7 @@ void Run::drain() {
     start_local_tier();
     // An earlier drain's error is not raised, since that step now gets another try.
     BackgroundSave::finish_pending(options_.group, folder_);
-    local_->drain_newest();
+    local_->drain();
   }
   wait();
 }
@@ -93,13 +93,12 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
   return Resume(*this, target, options).run();
 }
 
-void Run::go_on_from(const std::vector<SavedStep>& steps, std::optional<std::int64_t> base,
-                     std::uint64_t base_version) {
-  if (local_) return local_->resume_from(base, base_version);
+void Run::go_on_from(const std::vector<SavedStep>& steps, const RunBase& base) {
+  if (local_) return local_->resume_from(base);
   history_->remember(steps);
-  if (!base) return;
-  history_->base = *base;
-  history_->base_version = base_version;
+  if (!base.step) return;
+  history_->base = *base.step;
+  history_->base_version = base.version;
 }
 
 SaveTask Run::task_for(std::int64_t step, const Dict& state) {

@@ -49,9 +49,8 @@ class Run {
   /// otherwise returns what `then` gives on rank 0.
   std::vector<std::string> agree(std::string_view arguments,
                                  const std::function<std::vector<std::string>()>& then) const;
-  /// Notes a resume, at which the folder had `steps`. The rest is as in RunHistory.
-  void go_on_from(const std::vector<SavedStep>& steps, std::optional<std::int64_t> base,
-                  std::uint64_t base_version);
+  /// Notes a resume, at which the folder had `steps`.
+  void go_on_from(const std::vector<SavedStep>& steps, const RunBase& base);
   void start_local_tier();
   SaveTask task_for(std::int64_t step, const Dict& state);
 

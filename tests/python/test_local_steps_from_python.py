@@ -11,7 +11,7 @@ import pytest
 
 import shardwright as sw
 from hosts import NoNamespacesError, make_hosts
-from programs import run
+from programs import program, run
 
 RANKS = Path(__file__).with_name("local_step_ranks.py")
 
@@ -82,6 +82,46 @@ def test_a_drain_that_fails_fails_the_process_but_no_save(tmp_path):
     result = run(sys.executable, "-c", script, cwd=tmp_path, status=2)
     assert result.stdout == "saved\n"
     assert "error: step 2 could not be drained" in result.stderr
+
+
+def test_another_checkpointer_of_the_process_may_save_in_between(tmp_path):
+    how = {"local": tmp_path / "local", "copies": 1, "durable_every": 0}
+    checkpoints = sw.Checkpointer(tmp_path / "run", **how)
+    for step in range(1, 5):
+        checkpoints.save(step, {"step": step})
+        if step == 2:
+            sw.Checkpointer(tmp_path / "run").save(step, {"step": step})
+    assert sw.Checkpointer(tmp_path / "run", **how).resume({"step": 0}) == 4
+    said = run(program("shardwright"), "inspect", tmp_path / "run").stderr
+    assert "has the durable step 2, and newer steps on its hosts' own disks" in said
+    checkpoints.drain()
+    assert run(program("shardwright"), "inspect", tmp_path / "run").stderr == ""
+
+
+@pytest.mark.parametrize("how", ["same host", "other host", "new run"])
+def test_a_job_that_has_been_superseded_changes_nothing_and_fails(tmp_path, how):
+    script = """if True:
+        import shutil, subprocess, sys, shardwright as sw
+        how, job = sys.argv[1], "old" if len(sys.argv) == 3 else "new"
+        local = "other" if job == "new" and how == "other host" else "local"
+        checkpoints = sw.Checkpointer("run", local=local, copies=1, durable_every=2)
+        checkpoints.resume({"job": ""})
+        for step in (2, 4, 6) if job == "old" else (4,):
+            checkpoints.save(step, {"job": job})
+            try:
+                checkpoints.wait()
+            except sw.Error as error:
+                print(error)
+            if step == 2:
+                if how == "new run":
+                    shutil.rmtree("run")
+                subprocess.run([sys.executable, "-c", sys.argv[2], how], check=True)
+    """
+    result = run(sys.executable, "-c", script, how, script, cwd=tmp_path, status=1)
+    assert "another job has taken this run over" in result.stderr
+    assert ("step 4 could not be drained" in result.stdout) == (how != "same host")
+    assert sw.read(tmp_path / "run") == {"job": "new"}
+    assert not any((tmp_path / "run").glob("*aside*"))
 
 
 def test_an_empty_local_is_refused():

@@ -61,16 +61,15 @@ bool is_proven_damage(Store& files, const std::string& path, const Error& error)
   return false;
 }
 
-bool is_plainly_damaged(Store& files, const std::string& path) try {
-  if (files.kind(path) != PathKind::directory) return files.kind(path) != PathKind::file;
+std::optional<std::uint64_t> id_of_whole_step(Store& files, const std::string& path) try {
+  if (files.kind(path) != PathKind::directory) return std::nullopt;
   const std::vector<std::string> names = files.list(path);
-  if (!std::ranges::binary_search(names, native::kIndexName))
-    return names.empty() || std::ranges::any_of(names, native::is_data_file_name);
+  if (!std::ranges::binary_search(names, native::kIndexName)) return std::nullopt;
   const std::string index = path_inside(path, native::kIndexName, path);
   const std::optional<std::string> stored = read_native_tables(*files.open(index));
-  if (!stored) return std::ranges::any_of(names, native::is_data_file_name);
+  if (!stored) return std::nullopt;
   const native::Tables tables = native::decode_tables(*stored, index);
-  if (lacks_a_data_file(tables, names)) return true;
+  if (lacks_a_data_file(tables, names)) return std::nullopt;
   for (std::size_t shard = 0; shard < tables.files.size(); ++shard) {
     if (tables.files[shard].empty()) continue;
     const auto file = files.open(path_inside(path, native::data_file_name(tables.id, shard), path));
@@ -80,9 +79,19 @@ bool is_plainly_damaged(Store& files, const std::string& path) try {
       file->require_range(dataset.checksums_offset, blocks * size_of(DType::uint32));
     }
   }
-  return false;
+  return tables.id;
 } catch (const FormatError&) {
-  return true;
+  return std::nullopt;
+}
+
+bool is_plainly_damaged(Store& files, const std::string& path) {
+  if (files.kind(path) != PathKind::directory) return files.kind(path) != PathKind::file;
+  const std::vector<std::string> names = files.list(path);
+  const bool is_native =
+      std::ranges::any_of(names, native::is_data_file_name) ||
+      (std::ranges::binary_search(names, native::kIndexName) &&
+       is_native_index(*files.open(path_inside(path, native::kIndexName, path))));
+  return is_native ? !id_of_whole_step(files, path) : names.empty();
 }
 
 }  // namespace shardwright

@@ -1,6 +1,7 @@
 #include "runtime/checkpointer/folder/lineage.h"
 
 #include <algorithm>
+#include <atomic>
 #include <charconv>
 #include <ranges>
 
@@ -20,6 +21,8 @@ constexpr std::string_view kLineagePrefix = "local_steps.";
 constexpr std::string_view kLineageDraft = ".local_steps.tmp";
 // Some 500,000 restarts.
 constexpr std::int64_t kLargestLineage = 64 << 20;
+
+std::atomic<std::int64_t> lineage_writes = 0;
 
 // 0 for any other name.
 std::int64_t revision_in(std::string_view name) {
@@ -147,6 +150,7 @@ void write_lineage(Store& files, const DirectoryLock& run, const Lineage& lineag
   const std::string draft = is_url(folder) ? path : path_inside(folder, kLineageDraft, folder);
   if (draft != path) files.remove(draft);
   run.require_held();
+  ++lineage_writes;
   write_new_file(files, draft, text_of(lineage), /*sync=*/true);
   if (draft != path) files.rename(draft, path, /*replace=*/false);
   files.sync_directory(folder);
@@ -156,6 +160,8 @@ void write_lineage(Store& files, const DirectoryLock& run, const Lineage& lineag
       remove_quietly(files, {path_inside(folder, name, folder)});
   }
 }
+
+std::int64_t lineages_written() { return lineage_writes; }
 
 void note_durable_branch(Store& files, const DirectoryLock& run, std::int64_t base,
                          std::int64_t step) {

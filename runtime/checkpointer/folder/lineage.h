@@ -47,6 +47,8 @@ bool has_lineage(const std::vector<std::string>& names);
 Lineage read_lineage(Store& files, const std::string& folder);
 /// Stores it under its revision, and removes the earlier ones.
 void write_lineage(Store& files, const DirectoryLock& run, const Lineage& lineage);
+/// How often this process has done that, for any run.
+std::int64_t lineages_written();
 
 /// For a job that has published `step` straight in a folder with a record, coming from the step
 /// `base`: notes that the local steps beyond those are stale, unless that is known.

@@ -108,11 +108,16 @@ class StepWriter final : public Writer {
     return path_inside(history_->folder, name, history_->folder);
   }
 
+  void lock_to_publish(Store& files, std::optional<DirectoryLock>& lock) const {
+    lock.emplace(files, history_->folder);
+    if (history_->before_publishing) history_->before_publishing(files);
+  }
+
   Committed commit_by_rename(Store& files, const std::vector<std::string>& receipts,
                              std::optional<DirectoryLock>& lock) {
     native().commit(files, receipts);
     Committed committed{"", step_version(files, workspace_.path())};
-    lock.emplace(files, history_->folder);
+    lock_to_publish(files, lock);
     publication_.publish_by(files, [&] { committed.first = publish(files); });
     workspace_.release(files);
     return committed;
@@ -141,7 +146,7 @@ class StepWriter final : public Writer {
   Committed commit_in_place(Store& files, const std::vector<std::string>& receipts,
                             std::optional<DirectoryLock>& lock) {
     const std::string name = name_in_place();
-    lock.emplace(files, history_->folder);
+    lock_to_publish(files, lock);
     finish_departures(files, *lock);
     std::optional<Departure> earlier;
     if (std::ranges::count(files.list(directory()), native::kIndexName) > 0 &&
@@ -232,7 +237,8 @@ std::vector<std::string> list_run(Store& files, const std::string& folder) {
         "{}: is a file, and no run folder. To start from a checkpoint, give it as init_from",
         printable(folder));
   }
-  const std::vector<std::string> names = without_unfinished_steps({files, folder, files.list(folder)});
+  const std::vector<std::string> names =
+      without_unfinished_steps({files, folder, files.list(folder)});
   return without_emptied_steps({files, folder, names});
 }
 

@@ -25,6 +25,8 @@ struct RunHistory {
   /// Whether the steps come from the hosts' own disks. They may then come in any order, and none
   /// of them makes the run go back.
   bool is_of_drains = false;
+  /// If set, it may refuse a step by throwing. The folder is locked meanwhile.
+  std::function<void(Store&)> before_publishing;
 
   /// The steps that were there when the job first looked or last resumed, and those that it has
   /// saved since. Any others are another job's, and are not set aside.

@@ -89,11 +89,9 @@ RecordedBranch add_branch(Communicator& group, Store& files, const Lineage& know
     if (is_in_place) finish_departures(files, lock);
     Retirement retirement(files, lock, random_id(), is_in_place);
     for (const SavedStep& step : steps_among(list_run(files, folder))) {
-      if (step.number <= branch.inherits_up_to ||
-          (step.number == base && base == branch.first_step)) {
-        made.durable_steps.push_back(step);
-        continue;
-      }
+      // A step that is saved again stays until a drain replaces it.
+      const bool is_saved_again = step.number == base && base == branch.first_step;
+      if (step.number <= branch.inherits_up_to || is_saved_again) continue;
       retirement.unless_gone(step.name, [&] {
         made.warnings.push_back(retirement.set_aside(step.name, branch.first_step));
       });

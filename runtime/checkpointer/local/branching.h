@@ -1,6 +1,5 @@
 #pragma once
 
-#include "formats/common/publish/step_names.h"
 #include "runtime/checkpointer/folder/lineage.h"
 #include "runtime/group/communicator.h"
 
@@ -14,8 +13,6 @@ bool is_local_name_for(std::string_view name, const std::string& folder);
 
 struct RecordedBranch {
   Lineage lineage;
-  /// Those that stay in the run folder.
-  std::vector<SavedStep> durable_steps;
   std::vector<std::string> warnings;
 };
 

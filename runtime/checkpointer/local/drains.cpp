@@ -26,7 +26,6 @@ Drains::Drains(Group group, std::string folder, Retention retention, Copy copy)
 
 void Drains::add(const Drain& drain) {
   const std::lock_guard lock(mutex_);
-  if (drain.path == newest_drained_.path) return;
   for (Queued& other : queue_) {
     if (other.drain.path != drain.path) continue;
     other.drain.need = std::max(other.drain.need, drain.need);
@@ -64,7 +63,6 @@ void Drains::drop_superseded() {
 void Drains::drop_after(std::int64_t step) {
   const std::lock_guard lock(mutex_);
   std::erase_if(queue_, [&](const Queued& one) { return one.drain.number > step; });
-  if (newest_drained_.number > step) newest_drained_ = {"", -1};
 }
 
 std::set<std::string> Drains::pending() {
@@ -79,10 +77,11 @@ std::vector<std::string> Drains::take_warnings() {
   return std::exchange(warnings_, {});
 }
 
-std::optional<Drain> Drains::take_next() {
+std::optional<Drain> Drains::take_next(bool is_first) {
   const std::lock_guard lock(mutex_);
+  if (is_first && passes_left_ > 1) return std::nullopt;  // The last of them will do.
   const auto next = std::ranges::min_element(queue_, {}, [](const Queued& one) {
-    return std::pair(one.has_been_tried, one.drain.need != Drain::Need::urgent);
+    return std::tuple(one.has_been_tried, one.drain.need != Drain::Need::urgent, one.failures);
   });
   if (next == queue_.end() || next->has_been_tried) return std::nullopt;
   next->is_under_way = next->has_been_tried = true;
@@ -96,13 +95,12 @@ void Drains::note_outcome(const Drain& drain, std::optional<Outcome> failure, bo
     failure->text =
         fmt::format("step {} could not be drained to {}{}: {}", drain.number, printable(folder_),
                     is_lost ? "" : ", and stays on the hosts' disks", failure->text);
-    warnings_.push_back(failure->text);
-  } else if (drain.number >= newest_drained_.number) {
-    newest_drained_ = drain;
-    if (loss_ && !owes_lost_step_) loss_.reset();
+    if (std::ranges::count(warnings_, failure->text) == 0) warnings_.push_back(failure->text);
+  } else if (!owes_lost_step_) {
+    loss_.reset();
   }
   if (failure && !is_lost) {
-    *own = {own->drain, false, true, std::move(failure)};
+    *own = {own->drain, false, true, own->failures + 1, std::move(failure)};
     return drop_superseded();
   }
   if (is_lost) {
@@ -112,24 +110,35 @@ void Drains::note_outcome(const Drain& drain, std::optional<Outcome> failure, bo
   queue_.erase(own);
 }
 
-// A step that fails stays in the queue for the next pass, since the training is to go on while the
-// run folder cannot be reached.
-void Drains::run_pass(Communicator& group) {
-  constexpr std::string_view kPhase = "draining";
-  while (const std::optional<Drain> drain = group.on_root(kPhase, [&] { return take_next(); })) {
-    std::vector<std::string> warnings;
-    std::optional<Outcome> failure;
-    bool is_lost = false;
-    try {
-      warnings = with_retries([&] { return copy_(group, *drain); });
-    } catch (const Error& error) {
-      failure = Outcome::of_current_exception();
-      is_lost = dynamic_cast<const LostStep*>(&error) != nullptr;
-    }
-    if (group.rank() != 0) continue;
+// Returns false if the step stays in the queue.
+bool Drains::try_to_drain(Communicator& group, const Drain& drain, bool retries) {
+  std::vector<std::string> warnings;
+  std::optional<Outcome> failure;
+  bool is_lost = false;
+  try {
+    const auto copy = [&] { return copy_(group, drain.path); };
+    warnings = retries ? with_retries(copy) : copy();
+  } catch (const Error& error) {
+    failure = Outcome::of_current_exception();
+    is_lost = dynamic_cast<const LostStep*>(&error) != nullptr;
+  }
+  if (group.rank() == 0) {
     const std::lock_guard lock(mutex_);
     std::ranges::move(warnings, std::back_inserter(warnings_));
-    note_outcome(*drain, std::move(failure), is_lost);
+    note_outcome(drain, failure, is_lost);
+  }
+  return !failure || is_lost;
+}
+
+// A step that fails waits for the next pass, since the training is to go on while the run folder
+// cannot be reached. If two fail in a row, the fault is not the steps', and the rest wait too.
+void Drains::run_pass(Communicator& group) {
+  constexpr std::string_view kPhase = "draining";
+  bool is_first = true;
+  for (int failures = 0; failures < 2; is_first = false) {
+    const std::optional<Drain> drain = group.on_root(kPhase, [&] { return take_next(is_first); });
+    if (!drain) break;
+    failures = try_to_drain(group, *drain, /*retries=*/failures == 0) ? 0 : failures + 1;
   }
   const std::string failure = group.on_root(kPhase, [&] {
     const std::lock_guard lock(mutex_);

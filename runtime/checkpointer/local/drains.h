@@ -31,14 +31,14 @@ struct Drain {
 class Drains final : public Sequel, public std::enable_shared_from_this<Drains> {
  public:
   /// Collective. Copies a step, and returns its warnings.
-  using Copy = std::function<std::vector<std::string>(Communicator&, const Drain&)>;
+  using Copy = std::function<std::vector<std::string>(Communicator&, const std::string& path)>;
 
   /// Collective, on the caller's thread.
   Drains(Group group, std::string folder, Retention retention, Copy copy);
 
   // On rank 0.
 
-  /// Does nothing new for a step that is in the queue, or was the last to be drained.
+  /// A step that is in the queue already can only become more urgent.
   void add(const Drain& drain);
   /// The paths of the steps that must not be pruned: all in the queue, also those that failed.
   std::set<std::string> pending();
@@ -62,12 +62,14 @@ class Drains final : public Sequel, public std::enable_shared_from_this<Drains> 
     bool is_under_way = false;
     /// In the present pass through the queue.
     bool has_been_tried = false;
+    int failures = 0;
     std::optional<Outcome> failure;
   };
 
   void work();
   void run_pass(Communicator& group);
-  std::optional<Drain> take_next();
+  bool try_to_drain(Communicator& group, const Drain& drain, bool retries);
+  std::optional<Drain> take_next(bool is_first);
   // These two need the mutex to be held.
   void note_outcome(const Drain& drain, std::optional<Outcome> failure, bool is_lost);
   void drop_superseded();
@@ -82,7 +84,6 @@ class Drains final : public Sequel, public std::enable_shared_from_this<Drains> 
   std::mutex mutex_;
   // On rank 0.
   std::deque<Queued> queue_;
-  Drain newest_drained_{"", -1};
   /// Of a step that is damaged in every copy. A newer drain makes up for it, unless it was due.
   std::optional<Outcome> loss_;
   bool owes_lost_step_ = false;

@@ -7,7 +7,8 @@
 
 namespace shardwright {
 
-/// Some of a local step is proven to be in no copy on the group's hosts. All ranks throw it alike.
+/// A local step is of no use for good, as when some of it is in no copy on the group's hosts. All
+/// ranks throw it alike.
 class LostStep : public FormatError {
  public:
   using FormatError::FormatError;

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 #include <ranges>
+#include <system_error>
 
 #include "formats/common/publish/publication.h"
-#include "formats/native/native.h"
-#include "formats/native/tables.h"
 #include "formats/registry/open/open.h"
 #include "formats/store/paths.h"
 #include "formats/store/urls.h"
@@ -14,6 +13,7 @@
 #include "runtime/checkpointer/local/host_files.h"
 #include "runtime/checkpointer/local/local_read.h"
 #include "runtime/checkpointer/local/local_write.h"
+#include "runtime/checkpointer/local/pruning.h"
 #include "runtime/group/waiting/deferred_signals.h"
 #include "shard/fail.h"
 
@@ -24,34 +24,6 @@ using State = LocalStep::State;
 
 constexpr int kUsualCopies = 2;
 constexpr int kUsualKeepLocal = 2;
-
-// A conversion that keeps every shard as it is. So each file is written by a rank that has it on
-// its own disk, and each byte is verified on its way.
-std::vector<std::string> copy_to_run_folder(Communicator& group, const Stores& stores,
-                                            const Hosts& hosts, JobOptions options,
-                                            const std::shared_ptr<RunHistory>& history,
-                                            const Drain& drain) {
-  const std::string index = path_inside(drain.path, native::kIndexName, drain.path);
-  const MakeWriter make_writer = [&](const WriteRequest& request) {
-    return make_step_writer(request, drain.number, history);
-  };
-  options.threads = BackgroundSave::threads_for(group, options.threads);
-  SaveReport report;
-  std::vector<std::string> warnings = read_local_step(
-      group, stores, hosts, drain.path, [&](const Stores& sound, const std::string& tables) {
-        Job job(group, sound, options);
-        job.compares_copies = false;
-        WriteRequest request;
-        group.together("starting to drain",
-                       [&] { request = request_for_native_copy(tables, index); });
-        request.path = path_inside(history->folder, step_name(drain.number), history->folder);
-        report = WriteJob(job, request, {.format = std::string(native::kFormatName)},
-                          Holders::any_rank, make_writer, {})
-                     .run();
-      });
-  std::ranges::move(report.warnings, std::back_inserter(warnings));
-  return warnings;
-}
 
 }  // namespace
 
@@ -84,8 +56,9 @@ std::string LocalTier::directory(const Lineage& lineage) const {
   return path_inside(local_, lineage.name, folder_);
 }
 
-std::string LocalTier::path_of(const std::string& name) const {
-  return path_inside(directory(lineage_), name, folder_);
+LocalSurvey LocalTier::survey_over(Communicator& group) const {
+  if (lineage_.name.empty()) return {};
+  return survey_hosts(group, stores_.files(), directory(lineage_), lineage_);
 }
 
 LocalSurvey LocalTier::survey(const Lineage& lineage) const {
@@ -130,11 +103,9 @@ void LocalTier::meet_hosts() {
         copies_, hosts.count(), hosts.count(),
         hosts.count() == 1 ? "this host" : fmt::format("any {} of them", hosts.count()));
   }
-  const auto copy = [stores = stores_, hosts, options = job_options_, history = history_](
-                        Communicator& group, const Drain& drain) {
-    return copy_to_run_folder(group, stores, hosts, options, history, drain);
-  };
-  drains_ = std::make_shared<Drains>(group_, folder_, history_->retention, copy);
+  drains_ =
+      std::make_shared<Drains>(group_, folder_, history_->retention,
+                               StepCopier{stores_, hosts, job_options_, history_, is_superseded_});
   hosts_ = std::move(hosts);
 }
 
@@ -161,10 +132,11 @@ LoadReport LocalTier::load(const std::string& path, const Target& target,
   return report;
 }
 
-void LocalTier::resume_from(std::optional<std::int64_t> base, std::uint64_t base_version) {
-  branch_.clear();
-  base_ = base.value_or(std::numeric_limits<std::int64_t>::max());
-  history_->base_version = base_version;
+void LocalTier::resume_from(const RunBase& base) {
+  is_recorded_ = false;
+  base_ = base.step.value_or(kNoBase);
+  base_path_ = base.local_path;
+  history_->base_version = base.version;
 }
 
 std::optional<Drain::Need> LocalTier::need_of(std::int64_t step) const {
@@ -179,7 +151,6 @@ std::optional<Drain::Need> LocalTier::need_of(std::int64_t step) const {
 SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, std::int64_t step,
                            bool is_preempted) {
   Communicator& group = job.group();
-  Store& files = stores_.files();
   const DeferredSignals deferred;
   const PatienceScope while_tidying_up = group.lend_patience();
   const auto refuse = [](const std::string& own, int rank, const std::string& other) {
@@ -190,22 +161,23 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
       "starting to write", [&] { return printable(request.path) + describe(); }, refuse);
   is_preempted = group.any("starting to write", is_preempted);
 
-  if (branch_.empty() || !is_recorded_ || step < base_) begin_branch(group, files, step);
-  remove_leftovers(group, files);
-  const std::string path = path_of(LocalName{step, branch_, saves_++}.text());
-  std::optional<std::vector<SavedStep>> durable;
-  {
-    LocalWrite write(job, request, hosts_.value(), copies_, path);
-    write.run(report);
-    if (!is_recorded_) durable = record_branch(group, files, step, report.warnings);
+  LocalSurvey before = is_recorded_ ? survey_over(group) : LocalSurvey();
+  if (!is_recorded_ || !can_continue_branch(group, before) || step < base_)
+    before = begin_branch(group, step);
+  remove_local_leftovers(group, stores_.files(), before);
+  try {
+    base_path_ = write_step(job, request, report, step);
+  } catch (const IoError& error) {
+    // Steps that wait for their drains may be what fills the disk.
+    const std::string full = std::generic_category().message(ENOSPC);
+    if (std::string_view(error.what()).find(full) == full.npos || !drain_and_prune(group)) throw;
+    base_path_ = write_step(job, request, report, step);
   }
   base_ = step;
 
-  const LocalSurvey survey = survey_hosts(group, files, directory(lineage_), lineage_);
   const std::optional<Drain::Need> need = is_preempted ? Drain::Need::urgent : need_of(step);
   const auto [has_drains, warnings] = group.on_root("queueing the drains", [&] {
-    if (durable) queue_missed_drains(survey, *durable);
-    if (need) drains_->add({path, step, *need});
+    if (need) drains_->add({base_path_, step, *need});
     BackgroundSave::warn_at_exit(
         folder_, need ? ""
                       : fmt::format("step {} of {} is only on the hosts' own disks; the "
@@ -216,121 +188,146 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
   std::ranges::copy(warnings, std::back_inserter(report.warnings));
   if (has_drains) drains_->start(group);
   try {
-    prune(group, files, survey);
+    prune(group, survey_over(group));
   } catch (const Error& error) {
     report.warnings.push_back(fmt::format("older steps stay: {}", error.what()));
   }
   return report;
 }
 
-void LocalTier::begin_branch(Communicator& group, Store& files, std::int64_t step) {
-  drains_->join();  // One of them may be of a step that this branch is about to leave behind.
-  if (group.rank() == 0) drains_->drop_after(std::min(base_, step));
-  is_recorded_ = false;
-  lineage_ = name_run(group, files, folder_);
-  branch_ = group.on_root("starting to write", [] { return id_text(random_id()); });
-  saves_ = 0;
+// Once the record has a later branch, this one's further steps would be stale. If this process
+// added that, the user means to go on, in a new branch. Another job has taken the run over. The
+// record is read only on a sign that it has changed.
+bool LocalTier::can_continue_branch(Communicator& group, const LocalSurvey& survey) {
+  return group.on_root("starting to write", [&] {
+    const bool may_be_own = lineages_written() != lineages_written_;
+    bool has_news = may_be_own;
+    for (const LocalStep& step : survey.steps)
+      has_news |= step.state == State::unrecorded && !known_branches_.contains(step.branch);
+    if (has_news && !*is_superseded_) {
+      const std::int64_t written = lineages_written();
+      const Lineage now = read_lineage(stores_.files(), folder_);
+      if (now.revision > lineage_.revision && may_be_own) return false;
+      *is_superseded_ = now.revision > lineage_.revision;
+      lineages_written_ = written;
+      for (const LocalStep& step : survey.steps) {
+        if (step.state == State::unrecorded) known_branches_.insert(step.branch);
+      }
+    }
+    if (*is_superseded_) {
+      fail<UsageError>(
+          "{}: another job has taken this run over, or begun a new one there, so no restart would "
+          "use this step. End one of the two, or give each a folder of its own",
+          printable(folder_));
+    }
+    return true;
+  });
 }
 
-std::vector<SavedStep> LocalTier::record_branch(Communicator& group, Store& files,
-                                                std::int64_t step,
-                                                std::vector<std::string>& warnings) {
-  const LocalSurvey before = survey_hosts(group, files, directory(lineage_), lineage_);
-  RecordedBranch recorded =
-      add_branch(group, files, lineage_, {branch_, step, std::min(base_, step - 1), local_}, base_);
+LocalSurvey LocalTier::begin_branch(Communicator& group, std::int64_t step) {
+  const std::int64_t inherited = std::min(base_, step - 1);
+  drains_->join();  // One of them may be of a step that this branch is about to leave behind.
+  is_recorded_ = false;
+  lineage_ = name_run(group, stores_.files(), folder_);
+  LocalSurvey survey = survey_over(group);
+  branch_ = group.on_root("starting to write", [&] {
+    *is_superseded_ = false;
+    for (const LocalStep& other : survey.steps) known_branches_.insert(other.branch);
+    drains_->drop_after(inherited);
+    queue_missed_drains(survey, inherited);
+    return id_text(random_id());
+  });
+  saves_ = 0;
+  return survey;
+}
+
+// Returns its directory.
+std::string LocalTier::write_step(Job& job, WriteRequest& request, SaveReport& report,
+                                  std::int64_t step) {
+  const std::string path =
+      path_inside(directory(lineage_), LocalName{step, branch_, saves_++}.text(), folder_);
+  LocalWrite write(job, request, hosts_.value(), copies_, path);
+  write.run(report);
+  if (!is_recorded_) record_branch(job.group(), step, report.warnings);
+  write.finish();
+  return path;
+}
+
+void LocalTier::record_branch(Communicator& group, std::int64_t step,
+                              std::vector<std::string>& warnings) {
+  const LocalSurvey before = survey_over(group);
+  RecordedBranch recorded = add_branch(group, stores_.files(), lineage_,
+                                       {branch_, step, std::min(base_, step - 1), local_}, base_);
   lineage_ = std::move(recorded.lineage);
+  lineages_written_ = lineages_written();
   is_recorded_ = true;
   std::ranges::move(recorded.warnings, std::back_inserter(warnings));
   for (const LocalStep& other : before.steps) {
-    if (other.state == State::whole && other.number > std::min(base_, step))
-      warnings.push_back(fmt::format("step {} supersedes the local step {}, which is removed", step,
-                                     other.number));
+    if (other.state != State::whole || other.number <= std::min(base_, step)) continue;
+    warnings.push_back(
+        fmt::format("step {} supersedes the local step {}, which is removed", step, other.number));
   }
-  return std::move(recorded.durable_steps);
 }
 
-// The job before this one may have been killed with some still in its queue.
-void LocalTier::queue_missed_drains(const LocalSurvey& survey,
-                                    const std::vector<SavedStep>& durable) {
+// On rank 0. An earlier job may have ended with some still in its queue.
+void LocalTier::queue_missed_drains(const LocalSurvey& survey, std::int64_t newest) {
   const Retention& retention = history_->retention;
+  const std::vector<SavedStep> durable = steps_among(list_run(stores_.files(), folder_));
   for (const LocalStep& step : std::views::reverse(survey.steps)) {
-    if (step.state != State::whole || need_of(step.number) != Drain::Need::due ||
-        std::ranges::count(durable, step.number, &SavedStep::number) > 0)
+    if (step.state != State::whole || step.number > newest ||
+        need_of(step.number) != Drain::Need::due)
       continue;
-    const auto newer = std::ranges::count_if(
-        durable, [&](const SavedStep& other) { return other.number > step.number; });
-    if (retention.keep == 0 || newer < retention.keep || retention.is_milestone(step.number))
-      drains_->add({path_of(step.name), step.number});
+    const auto newer = std::ranges::count_if(durable, [&](const SavedStep& other) {
+      return other.number > step.number && other.number <= newest;
+    });
+    const bool would_stay =
+        retention.keep == 0 || newer < retention.keep || retention.is_milestone(step.number);
+    const auto has_it = [&](const SavedStep& other) {
+      return other.number == step.number &&
+             is_drained_from(stores_.files(), path_inside(folder_, other.name, folder_), step.path);
+    };
+    if (would_stay && std::ranges::none_of(durable, has_it)) drains_->add({step.path, step.number});
   }
 }
 
-// This makes room for the new step, but never at the cost of one that could be resumed.
-void LocalTier::remove_leftovers(Communicator& group, Store& files) {
-  const LocalSurvey survey = survey_hosts(group, files, directory(lineage_), lineage_);
-  // A host that could not look may have the only commit mark of a step.
-  if (!survey.faults.empty()) throw IoError(survey.faults.front());
-  remove_steps(group, files, [&] {
-    std::vector<std::string> names;
-    for (const LocalStep& step : survey.steps) {
-      // Later on, a branch that is not in the record may be that of a newer job.
-      const bool is_dead = step.state == State::unfinished || step.state == State::stale ||
-                           (step.state == State::unrecorded && !is_recorded_);
-      if (is_dead && !step.is_locked) names.push_back(step.name);
-    }
-    return names;
-  });
+void LocalTier::prune(Communicator& group, const LocalSurvey& survey) {
+  prune_local_steps(group, stores_.files(), survey, base_, keep_local_,
+                    [&] { return drains_->pending(); });
 }
 
-void LocalTier::prune(Communicator& group, Store& files, const LocalSurvey& survey) {
-  if (!survey.faults.empty()) throw IoError(survey.faults.front());
-  remove_steps(group, files, [&] {
-    const std::set<std::string> pending = drains_->pending();
-    std::set<std::int64_t> kept;
-    std::vector<std::string> names;
-    for (const LocalStep& step : survey.steps) {
-      if (step.is_locked || step.state == State::unrecorded) continue;
-      const bool is_wanted = std::ssize(kept) < keep_local_ && !kept.contains(step.number) &&
-                             (step.state == State::whole || step.state == State::partial);
-      if (is_wanted && step.state == State::whole) kept.insert(step.number);
-      if (!is_wanted && !pending.contains(path_of(step.name))) names.push_back(step.name);
-    }
-    return names;
-  });
+// Returns whether that has made room.
+bool LocalTier::drain_and_prune(Communicator& group) {
+  drains_->start(group);
+  drains_->join();
+  const LocalSurvey survey = survey_over(group);
+  prune(group, survey);
+  return survey_over(group).steps.size() < survey.steps.size();
 }
 
-// Rank 0 chooses, from what all hosts have, and each host removes its part.
-void LocalTier::remove_steps(Communicator& group, Store& files,
-                             const std::function<std::vector<std::string>()>& choose) {
-  constexpr std::string_view kPhase = "pruning the hosts' disks";
-  const std::vector<std::string> names = group.on_root(kPhase, choose);
-  if (names.empty()) return;
-  group.together(kPhase, [&] {
-    if (!leads_host(group)) return;
-    for (const std::string& name : names) remove_local_step(files, path_of(name));
-  });
+// On rank 0, for a Checkpointer that has neither saved nor resumed. Null if there is nothing to do.
+const LocalStep* LocalTier::choose_to_drain(const LocalSurvey& survey) const {
+  if (survey.misses_last_job(lineage_)) {
+    fail<IoError>(
+        "{}: its newest steps cannot be drained from here: they are under {} on other hosts",
+        printable(folder_), printable(lineage_.last_local()));
+  }
+  const auto newest = std::ranges::find_if(survey.steps, &LocalStep::was_committed);
+  if (newest == survey.steps.end()) return nullptr;
+  const std::vector<SavedStep> durable = steps_among(list_run(stores_.files(), folder_));
+  return durable.empty() || durable.back().number <= newest->number ? &*newest : nullptr;
 }
 
-void LocalTier::drain_newest() {
+void LocalTier::drain() {
   Communicator& group = group_.communicator();
-  Store& files = stores_.files();
-  const Lineage lineage = read_lineage_together(group, files, folder_);
-  const std::vector<LocalStep> steps = survey(lineage).steps;
-  const auto newest = std::ranges::find(steps, State::whole, &LocalStep::state);
+  // A job that has saved goes by its own record. The drain finds out whether that still holds.
+  if (!is_recorded_) lineage_ = read_lineage_together(group, stores_.files(), folder_);
+  const LocalSurvey survey = survey_over(group);
   group.on_root("queueing the drains", [&] {
-    const bool has_saved = !branch_.empty() && is_recorded_;
-    if (has_saved && (newest == steps.end() || newest->number < base_)) {
-      fail<IoError>(
-          "step {} cannot be drained: it is no longer whole in {}, or another job has "
-          "taken the run over",
-          base_, printable(directory(lineage)));
-    }
-    if (newest == steps.end()) return;
-    // A step of this job's own replaces one of the same number.
-    const std::vector<SavedStep> durable = steps_among(list_run(files, folder_));
-    if (!has_saved && !durable.empty() && durable.back().number >= newest->number) return;
-    drains_->add({path_inside(directory(lineage), newest->name, folder_), newest->number,
-                  Drain::Need::urgent});
     BackgroundSave::warn_at_exit(folder_, "");
+    if (!is_recorded_) queue_missed_drains(survey, base_);
+    if (!base_path_.empty()) return drains_->add({base_path_, base_, Drain::Need::urgent});
+    if (const LocalStep* step = base_ == kNoBase ? choose_to_drain(survey) : nullptr)
+      drains_->add({step->path, step->number, Drain::Need::urgent});
   });
   drains_->start(group);
 }

@@ -8,12 +8,23 @@
 #include <shardwright/checkpointer.h>
 
 #include "runtime/checkpointer/folder/step_writer.h"
+#include "runtime/checkpointer/local/drain_step.h"
 #include "runtime/checkpointer/local/drains.h"
 #include "runtime/checkpointer/local/hosts.h"
 #include "runtime/checkpointer/local/survey.h"
 #include "runtime/jobs/load/load.h"
 
 namespace shardwright {
+
+/// The step that a job's state comes from.
+struct RunBase {
+  /// Nothing on a first start.
+  std::optional<std::int64_t> step;
+  /// As in RunHistory.
+  std::uint64_t version = 0;
+  /// Its directory on the hosts; empty if it came from the run folder.
+  std::string local_path;
+};
 
 /// The local steps of one Checkpointer. All calls are collective, and one is made at a time, unless
 /// they say otherwise.
@@ -24,8 +35,6 @@ class LocalTier {
 
   /// Not collective. What all ranks must agree on, in words.
   std::string describe() const;
-  /// Not collective. The run's directory on each host.
-  std::string directory(const Lineage& lineage) const;
   /// Also while a save is pending.
   LocalSurvey survey(const Lineage& lineage) const;
   /// A warning if the hosts have steps of other runs by this one's name, or else empty.
@@ -37,27 +46,30 @@ class LocalTier {
   /// Throws LostStep for a step that is proven to be damaged.
   LoadReport load(const std::string& path, const Target& target, const LoadOptions& options,
                   const BeforeWriting& before_writing) const;
-  /// Not collective. The next save begins a branch, from the step `base` if there is one.
-  /// `base_version` is as in RunHistory. No drain may be under way.
-  void resume_from(std::optional<std::int64_t> base, std::uint64_t base_version);
+  /// Not collective. The next save begins a branch, from there. No drain may be under way.
+  void resume_from(const RunBase& base);
 
   /// On any thread, over the job's group.
   SaveReport save(Job& job, WriteRequest& request, SaveReport report, std::int64_t step,
                   bool is_preempted);
-  /// Queues the newest step, unless the run folder has it, and starts the drains.
-  void drain_newest();
+  /// Drains the step that was last saved or resumed, or else the run's newest, and all that are
+  /// due. It does not wait.
+  void drain();
 
  private:
+  static constexpr std::int64_t kNoBase = std::numeric_limits<std::int64_t>::max();
+
   std::optional<Drain::Need> need_of(std::int64_t step) const;
-  void begin_branch(Communicator& group, Store& files, std::int64_t step);
-  std::vector<SavedStep> record_branch(Communicator& group, Store& files, std::int64_t step,
-                                       std::vector<std::string>& warnings);
-  void queue_missed_drains(const LocalSurvey& survey, const std::vector<SavedStep>& durable);
-  void remove_leftovers(Communicator& group, Store& files);
-  void prune(Communicator& group, Store& files, const LocalSurvey& survey);
-  void remove_steps(Communicator& group, Store& files,
-                    const std::function<std::vector<std::string>()>& choose);
-  std::string path_of(const std::string& name) const;
+  std::string directory(const Lineage& lineage) const;
+  LocalSurvey survey_over(Communicator& group) const;
+  bool can_continue_branch(Communicator& group, const LocalSurvey& survey);
+  LocalSurvey begin_branch(Communicator& group, std::int64_t step);
+  std::string write_step(Job& job, WriteRequest& request, SaveReport& report, std::int64_t step);
+  void record_branch(Communicator& group, std::int64_t step, std::vector<std::string>& warnings);
+  void queue_missed_drains(const LocalSurvey& survey, std::int64_t newest);
+  const LocalStep* choose_to_drain(const LocalSurvey& survey) const;
+  bool drain_and_prune(Communicator& group);
+  void prune(Communicator& group, const LocalSurvey& survey);
 
   Stores stores_;
   std::string folder_;
@@ -76,8 +88,14 @@ class LocalTier {
   std::string branch_;
   bool is_recorded_ = false;
   std::int64_t saves_ = 0;
-  /// The step that the job's state comes from.
-  std::int64_t base_ = std::numeric_limits<std::int64_t>::max();
+  /// Of the step that was last saved or resumed: its number, and its directory if it is local.
+  std::int64_t base_ = kNoBase;
+  std::string base_path_;
+
+  // On rank 0: what is known of other writers to the run.
+  std::shared_ptr<std::atomic<bool>> is_superseded_ = std::make_shared<std::atomic<bool>>();
+  std::int64_t lineages_written_ = 0;
+  std::set<std::string> known_branches_;
 };
 
 }  // namespace shardwright

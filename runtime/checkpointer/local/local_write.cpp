@@ -102,9 +102,9 @@ LocalWrite::LocalWrite(Job& job, WriteRequest& request, const Hosts& hosts, int 
                        std::string path)
     : job_(job), request_(request), hosts_(hosts), copies_(copies), path_(std::move(path)) {}
 
-LocalWrite::~LocalWrite() {
-  if (writer_) writer_->unlock(files_);
-}
+LocalWrite::~LocalWrite() = default;
+
+void LocalWrite::finish() { writer_->unlock(files_); }
 
 void LocalWrite::run(SaveReport& report) {
   const bool leads = leads_host(group_);
@@ -176,8 +176,9 @@ void LocalWrite::write_own_shards(SaveReport& report) {
   report.bytes_written = all.bytes;
   report.files = writer_->data_files = all.files;
 
+  const std::int64_t before = job_.engine().bytes_streamed();
   const ProgressBoard::Meter meter(group_.progress(), "writing", all.bytes,
-                                   [&] { return job_.engine().bytes_streamed(); });
+                                   [&] { return job_.engine().bytes_streamed() - before; });
   group_.together("writing", [&] {
     own.write_own_files();
     if (leads_host(group_))

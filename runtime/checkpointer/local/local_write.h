@@ -17,6 +17,9 @@ class LocalWrite {
 
   /// Collective. Returns once all copies are synced, and every host has the commit mark.
   void run(SaveReport& report);
+  /// Once the step's branch is in the run's record. Without this, the host's lock file stays, and
+  /// shows that the save never returned.
+  void finish();
 
  private:
   class HostWriter;

@@ -22,6 +22,8 @@ struct HeldStep {
   /// What a commit mark says.
   std::optional<std::int64_t> committed_files;
   bool is_locked = false;
+  /// It stays if the save does not return.
+  bool has_lock_file = false;
   std::int64_t time = 0;
   std::map<std::string, HeldFile> files;
 };
@@ -36,6 +38,7 @@ struct Holdings {
       HeldStep& step = all.steps[name];
       step.committed_files = std::max(step.committed_files, more.committed_files);
       step.is_locked = step.is_locked || more.is_locked;
+      step.has_lock_file = step.has_lock_file || more.has_lock_file;
       step.time = std::max(step.time, more.time);
       for (const auto& [file, other] : more.files) {
         HeldFile& known = step.files[file];
@@ -51,6 +54,7 @@ HeldStep look_at_step(Store& files, const std::string& path) {
   for (const std::string& name : files.list(path)) {
     const std::string file = path_inside(path, name, path);
     if (is_host_lock_name(name)) {
+      step.has_lock_file = true;
       step.is_locked |= files.lock(file, /*creates=*/false).state == Lock::State::busy;
       continue;
     }
@@ -91,9 +95,11 @@ Holdings look_at_host(Store& files, const std::string& directory, const std::str
   return own;
 }
 
-LocalStep sum_up(const LocalName& name, const HeldStep& held, const Lineage& lineage) {
+LocalStep sum_up(const std::string& directory, const LocalName& name, const HeldStep& held,
+                 const Lineage& lineage) {
   using State = LocalStep::State;
-  LocalStep step{name.text(), name.number, State::whole, held.is_locked};
+  LocalStep step{path_inside(directory, name.text(), directory), name.branch, name.number,
+                 State::whole, held.is_locked};
   step.time = held.time;
   step.files = held.committed_files.value_or(0) + 1;  // With the index.
   step.files_found = std::ssize(held.files);
@@ -102,7 +108,7 @@ LocalStep sum_up(const LocalName& name, const HeldStep& held, const Lineage& lin
     step.copies = step.copies == 0 ? found.copies : std::min(step.copies, found.copies);
   }
   const std::optional<std::size_t> position = lineage.position_of(name.branch);
-  if (!held.committed_files) {
+  if (!held.committed_files || (!position && held.has_lock_file)) {
     step.state = State::unfinished;
   } else if (!position) {
     step.state = State::unrecorded;
@@ -131,8 +137,15 @@ LocalSurvey survey_hosts(Communicator& group, Store& files, const std::string& d
     });
     LocalSurvey survey{{}, std::move(all.faults)};
     for (const LocalName& name : names)
-      survey.steps.push_back(sum_up(name, all.steps[name.text()], lineage));
+      survey.steps.push_back(sum_up(directory, name, all.steps[name.text()], lineage));
     return survey;
+  });
+}
+
+bool LocalSurvey::misses_last_job(const Lineage& lineage) const {
+  if (lineage.branches.empty() || lineage.branches.back().local.empty()) return false;
+  return std::ranges::none_of(steps, [&](const LocalStep& step) {
+    return step.was_committed() && step.branch == lineage.branches.back().id;
   });
 }
 

@@ -10,12 +10,14 @@ struct LocalStep {
   enum class State {
     whole,       ///< It was committed, and each of its files is on some host.
     partial,     ///< It was committed, but some files are only on hosts that are not here.
-    unfinished,  ///< No host here has its commit mark.
+    unfinished,  ///< No host here has its commit mark, or its save died before the record.
     stale,       ///< The run has since gone back before it.
-    unrecorded,  ///< The run's record does not have its branch, so its save never returned.
+    unrecorded,  ///< It was saved, but by a job that this record of the run does not list.
   };
 
-  std::string name;
+  /// Its directory on the hosts, and what the name of that says.
+  std::string path;
+  std::string branch;
   std::int64_t number = 0;
   State state = State::unfinished;
   /// Whether a live process is writing it.
@@ -28,6 +30,9 @@ struct LocalStep {
   std::int64_t files_found = 0;
   /// On how many hosts its rarest file is.
   int copies = 0;
+
+  /// Whether it is one of the run's present steps.
+  bool was_committed() const { return state == State::whole || state == State::partial; }
 };
 
 struct LocalSurvey {
@@ -35,6 +40,9 @@ struct LocalSurvey {
   std::vector<LocalStep> steps;
   /// A sentence for each thing that a host could not look at.
   std::vector<std::string> faults;
+
+  /// Whether the run's last job kept local steps, of which these hosts have none.
+  bool misses_last_job(const Lineage& lineage) const;
 };
 
 /// Collective. What the hosts have in the run's `directory`, which need not exist.

@@ -81,8 +81,8 @@ class Checkpointer {
   /// Waits for the pending saves of the group and of the folder, and for the drains, and throws
   /// their error. Any thread may call it, at any time.
   void wait();
-  /// Drains the newest step to the run folder, unless it is there, and waits. Call it after a run's
-  /// last save. Without `local`, it only waits.
+  /// Drains the step that was last saved or resumed, or else the run's newest, and waits. Call it
+  /// after a run's last save. Without `local`, it only waits.
   void drain();
 
   /// The published steps, and the local ones that are whole on these hosts, oldest first.

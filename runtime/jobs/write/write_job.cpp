@@ -130,7 +130,7 @@ std::optional<std::int64_t> WriteJob::start(Communicator& group) {
     std::optional<std::int64_t> wished;
     if (!request_.source.empty()) wished = Resumer::wished_step();
     if (wished && !Resumer::is_worthwhile(tensors, *wished)) wished.reset();
-    return std::pair(random_id(), wished);
+    return std::pair(request_.id != 0 ? request_.id : random_id(), wished);
   });
   request_.id = id;
   return step;

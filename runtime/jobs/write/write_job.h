@@ -15,8 +15,9 @@ namespace shardwright {
 using MakeWriter = std::function<std::unique_ptr<Writer>(const WriteRequest&)>;
 
 /// Writes and commits a checkpoint, or leaves the destination as it was, apart from the hidden
-/// files from which a large conversion can go on (resumer.h). It sets the request's id and
-/// options; every rank passes an otherwise equal one. What it refers to must outlive it.
+/// files from which a large conversion can go on (resumer.h). It sets the request's options, and
+/// its id unless it has one; every rank passes an otherwise equal one. What it refers to must
+/// outlive it.
 class WriteJob {
  public:
   /// Without `make_writer`, the options' format decides. `head` is what the report starts from.

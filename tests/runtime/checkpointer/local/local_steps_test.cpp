@@ -328,6 +328,82 @@ TEST_F(LocalSteps, SavesGoOnWithoutTheRunFolderAndTheNextJobMakesUpTheDrain) {
   EXPECT_EQ(cluster.restart({4, 5}).mark, 10);
 }
 
+TEST_F(LocalSteps, DrainGoesByTheSaveAndNotByItsNumber) {
+  const auto drain = [](const Member& member) { member.run.drain(); };
+  cluster.job(kFour, [](const Member& member) {
+    member.save(5, 1);
+    member.run.drain();
+    member.save(5, 2);
+  });
+  cluster.job(kFour, drain);
+  EXPECT_EQ(cluster.restart({4, 5}).mark, 2);
+
+  const std::string shard = Cluster::find(cluster.root + "/shared/run/step_5", "shard-").at(0);
+  cluster.job(kFour, drain);
+  EXPECT_TRUE(std::filesystem::remove(shard)) << "it was drained once more";
+  cluster.job(kFour, [](const Member& member) {
+    member.resume();
+    member.run.drain();
+  });
+  EXPECT_EQ(cluster.restart({4, 5}).mark, 2);
+}
+
+TEST_F(LocalSteps, DrainFailsOnHostsThatLackTheNewestStep) {
+  const auto drain = [](const Member& member) { member.run.drain(); };
+  cluster.train(kFour, {10, 11});
+  EXPECT_THAT(cluster.try_job({1, 3}, drain), HasSubstr("step 11 could not be drained"));
+  EXPECT_THAT(cluster.try_job({4, 5}, drain), HasSubstr("cannot be drained from here"));
+  EXPECT_THAT(cluster.durable_steps(), ElementsAre(10));
+}
+
+TEST_F(LocalSteps, ABacklogThatFillsTheDisksIsDrainedToMakeRoom) {
+  cluster.options.durable_every = 0;
+  cluster.options.keep_local = 3;
+  cluster.train(kFour, {10, 20, 30});
+  cluster.options = {.local = kLocal, .durable_every = 10, .keep_local = 1};
+  cluster.disk = &watched;
+  watched.on_access = [&](const WatchedFiles::Access& access) {
+    if (access.action == "write" && access.path.find("/host2/") != access.path.npos &&
+        cluster.steps_on(2).size() > 3)
+      throw IoError(access.path + ": cannot write: No space left on device");
+  };
+  cluster.train(kFour, {31});
+  EXPECT_THAT(cluster.durable_steps(), ElementsAre(10, 20, 30));
+  EXPECT_EQ(cluster.restart(kFour).mark, 31);
+}
+
+TEST_F(LocalSteps, ThoseOfJobsThatARestoredRecordLacksAreLeftAlone) {
+  namespace fs = std::filesystem;
+  const std::string run = cluster.root + kRunFolder;
+  cluster.train(kFour, {10});
+  fs::copy(run, scratch.path("backup"), fs::copy_options::recursive);
+  cluster.train(kFour, {11, 12});
+  fs::remove_all(run);
+  fs::rename(scratch.path("backup"), run);
+  const Restart found = cluster.restart(kFour);
+  EXPECT_EQ(found.mark, 10);
+  EXPECT_THAT(found.report.warnings, Contains(HasSubstr("neither used nor removed")));
+  cluster.train(kFour, {13, 14, 15});
+  EXPECT_THAT(cluster.steps_on(0), ElementsAre(11, 12, 14, 15));
+}
+
+TEST_F(LocalSteps, TheTriesOfFailingDrainsDoNotGrowWithTheQueue) {
+  std::promise<void> release;
+  std::atomic<int> tries = 0;
+  hold_drains([&, released = release.get_future().share()] {
+    released.wait();
+    ++tries;
+    throw UsageError("the run folder is away");
+  });
+  cluster.options = {.local = kLocal, .copies = 1, .durable_every = 1};
+  const std::string error = cluster.try_job({0}, [&](const Member& member) {
+    for (int step = 1; step <= 12; ++step) member.save(step);
+    release.set_value();
+  });
+  EXPECT_THAT(error, HasSubstr("could not be drained"));
+  EXPECT_LE(tries, 4);
+}
+
 TEST_F(LocalSteps, AreTheirOwnersAlone) {
   cluster.train(kFour, {1});
   const std::string run = Cluster::find(cluster.disk_of(3), "run-").at(0);
