@@ -29,6 +29,8 @@ SYMBOL_SUFFIX = ".sw"
 # auditwheel takes these symbol versions for demands on the machine, whichever file defines them.
 PRIVATE_VERSIONS = {b"GLIBCXX_": b"SWRIGHT_", b"CXXABI_": b"SWRABI_", b"ZLIB_": b"SWRZ_"}
 COMPILED_IN = ("cli11", "nlohmann_json")
+# The toolchain's own, since the machine may have no binutils.
+NM, STRIP = "x86_64-conda-linux-gnu-nm", "x86_64-conda-linux-gnu-strip"
 
 
 def run(*command: object) -> str:
@@ -57,10 +59,10 @@ def copy_libraries(binaries: list[Path], toolchain: Path, folder: Path) -> dict[
 def symbols_to_rename(copies: list[Path], binaries: list[Path]) -> set[str]:
     """What the copies define, but for names that the C library defines too, such as backtrace."""
     defined: set[str] = set()
-    for line in run("nm", "--dynamic", "--defined-only", *copies).splitlines():
+    for line in run(NM, "--dynamic", "--defined-only", *copies).splitlines():
         if found := re.fullmatch(r"\w+ [^A] ([^@]+).*", line):
             defined.add(found[1])
-    imports = run("nm", "--dynamic", "--undefined-only", *binaries)
+    imports = run(NM, "--dynamic", "--undefined-only", *binaries)
     return defined - set(re.findall(r"(\S+)@(?:GLIBC|GCC)_", imports))
 
 
@@ -84,7 +86,7 @@ def isolate(binaries: list[Path], copies: dict[str, Path], folder: Path, scratch
     renames.write_text("".join(f"{name} {name}{SYMBOL_SUFFIX}\n" for name in names))
     for binary in everything:
         # Our own keep their symbol tables, for the stacks of crashes and of memory profiles.
-        run("strip", "--strip-debug" if binary in binaries else "--strip-unneeded", binary)
+        run(STRIP, "--strip-debug" if binary in binaries else "--strip-unneeded", binary)
         run("patchelf", "--rename-dynamic-symbols", renames, binary)
         changes: list[object] = [] if binary in binaries else ["--set-soname", binary.name]
         for name in copies.keys() & needed_by(binary):
