@@ -142,8 +142,9 @@ void declare_writing(Subcommand& command, Arguments& arguments) {
       .option("--max-shard-size", "SIZE", arguments.max_shard_size,
               "For hf: the most tensor bytes in a file (default 5GB)")
       ->transform(CLI::AsSizeValue(true).description(""));
-  command.option("--assets", "DIR", arguments.assets,
-                 "For hf and megatron: where config.json and the tokenizer's files are (default: with SRC)");
+  command.option(
+      "--assets", "DIR", arguments.assets,
+      "For hf and megatron: where config.json and the tokenizer's files are (default: with SRC)");
   command.flag("--whole-snapshot", arguments.whole_snapshot,
                "For hf: write a training snapshot as it is, without --select");
   command.flag("--overwrite", arguments.overwrite, "Replace DST if it exists");

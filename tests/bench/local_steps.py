@@ -7,9 +7,8 @@ import statistics
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-from hosts import make_hosts
+from hosts import Hosts, make_hosts
 from programs import program, run
 from runs import Run, each_round, parse_run, slowest, spread
 from workloads import Workload
@@ -30,7 +29,7 @@ def evict(folder: Path) -> None:
 class Trial:
     """The hosts, and what each contender has taken in each round."""
 
-    def __init__(self, hosts: Any, workload: Workload, folder: Path) -> None:
+    def __init__(self, hosts: Hosts, workload: Workload, folder: Path) -> None:
         self.hosts, self.folder = hosts, folder
         source = workload.checkpoint("safetensors")
         self.size = source.stat().st_size

@@ -8,7 +8,10 @@ import shlex
 import shutil
 import signal
 import subprocess
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 from programs import run
 
@@ -20,7 +23,7 @@ class NoNamespacesError(Exception):
 
 
 class Hosts:
-    def __init__(self, pids, folder):
+    def __init__(self, pids: list[int], folder: Path) -> None:
         self.pids = pids
         self.addresses = [f"10.77.0.{host + 1}" for host in range(len(pids))]
         self.disks = [folder / "disks" / str(host) for host in range(len(pids))]
@@ -28,23 +31,23 @@ class Hosts:
         self.local = folder / "local"
         self.agent = folder / "agent"
 
-    def enter(self, host):
+    def enter(self, host: int) -> list[str]:
         return ["nsenter", f"--target={self.pids[host]}", "--net", "--mount", "--uts"]
 
-    def shell(self, host, *commands):
+    def shell(self, host: int, *commands: Sequence[object]) -> str:
         script = " && ".join(shlex.join(str(word) for word in words) for words in commands)
         return run(*self.enter(host), "sh", "-c", script).stdout
 
-    def launcher(self, slots):
+    def launcher(self, slots: Sequence[int]) -> Callable[..., subprocess.CompletedProcess[str]]:
         """Something like run(), which starts slots[i] ranks on host i."""
         places = {host: count for host, count in enumerate(slots) if count}
 
-        def launch(*command, ranks, **how):
+        def launch(*command: object, ranks: int, **how: Any) -> subprocess.CompletedProcess[str]:
             return run(*self.mpirun(places, ranks), *command, **how)
 
         return launch
 
-    def mpirun(self, slots, ranks=None):
+    def mpirun(self, slots: dict[int, int], ranks: int | None = None) -> list[object]:
         """The words that start slots[host] ranks on each host, in the order of that dict."""
         places = ",".join(f"{self.addresses[host]}:{count}" for host, count in slots.items())
         settings = {
@@ -60,18 +63,18 @@ class Hosts:
             *["mpirun", "--bind-to", "none", "--host", places, "-n", ranks or sum(slots.values())],
         ]
 
-    def kill(self, host):
+    def kill(self, host: int) -> None:
         """Ends all that has been started on a host, as if it had lost its power."""
         while processes := self._processes_on(host):
             for pid in processes:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
 
-    def wipe(self, host):
+    def wipe(self, host: int) -> None:
         for path in self.disks[host].iterdir():
             shutil.rmtree(path)
 
-    def _processes_on(self, host):
+    def _processes_on(self, host: int) -> list[int]:
         """Only this object's callers can have started them, in a namespace that it made."""
         own, found = os.readlink(f"/proc/{self.pids[host]}/ns/uts"), []
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
@@ -80,7 +83,7 @@ class Hosts:
                     found.append(pid)
         return found
 
-    def _set_up(self):
+    def _set_up(self) -> None:
         self.local.mkdir()
         self.shell(0, ["ip", "link", "add", "name", "eth0", "type", "bridge"])
         for host in range(1, len(self.pids)):
@@ -108,14 +111,15 @@ class Hosts:
 
 
 @contextmanager
-def make_hosts(count, folder):
+def make_hosts(count: int, folder: Path) -> Iterator[Hosts]:
     with ExitStack() as holders:
         command = ["unshare", "--net", "--mount", "--uts", "sh", "-c", "echo ready && exec cat"]
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         pids = []
         try:
             for _ in range(count):
                 holder = holders.enter_context(subprocess.Popen(command, text=True, **pipes))
+                assert holder.stdout and holder.stderr
                 if holder.stdout.readline() != "ready\n":
                     raise NoNamespacesError(holder.stderr.read().strip())
                 pids.append(holder.pid)

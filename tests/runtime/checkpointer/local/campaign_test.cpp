@@ -33,7 +33,7 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
 
   BothTiers() {
     Cluster cluster = cluster_at(prepared_.path("root"));
-    if (GetParam().from) cluster.train(hosts_, {10, 20, 21});
+    if (GetParam().from) cluster.train(all_hosts, {10, 20, 21});
   }
 
   Cluster fresh_cluster(const Scratch& scratch) const {
@@ -43,7 +43,7 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
   }
 
   std::string save(const Cluster& cluster, std::atomic<bool>& is_saved) const {
-    return cluster.try_job(hosts_, [&](const Member& member) {
+    return cluster.try_job(all_hosts, [&](const Member& member) {
       member.resume({.step = GetParam().from});
       member.save(GetParam().step, kNewMark);
       is_saved = true;
@@ -57,9 +57,9 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
     const bool had_steps = GetParam().from.has_value();
     // A run that is going back may show the step that it has yet to set aside.
     const std::set<int> old = had_steps ? std::set{20, 21} : std::set{0};
-    Cluster::Placement rest = hosts_;
+    Cluster::Placement rest = all_hosts;
     rest.erase(rest.begin() + static_cast<int>(random_() % rest.size()));
-    for (const Cluster::Placement& hosts : {hosts_, rest}) {
+    for (const Cluster::Placement& hosts : {all_hosts, rest}) {
       const Restart found = cluster.restart(hosts);
       EXPECT_TRUE(found.mark == kNewMark || (!promise.is_saved && old.contains(found.mark)))
           << found.mark << found.error;
@@ -101,13 +101,13 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
     expect_restarts(cut(disk, scratch, failing % 2 == 0), {is_saved, error.empty()});
 
     // Nor does it stand in the way of the next job, which leaves no rubbish.
-    cluster.train(hosts_, {41, 42});
-    EXPECT_EQ(cluster.restart(hosts_).mark, 42);
+    cluster.train(all_hosts, {41, 42});
+    EXPECT_EQ(cluster.restart(all_hosts).mark, 42);
     EXPECT_THAT(Cluster::find(cluster.disk_of(1), ".writing"), testing::IsEmpty());
     return true;
   }
 
-  const Cluster::Placement hosts_{0, 1, 2};
+  const Cluster::Placement all_hosts{0, 1, 2};
 
  private:
   Scratch prepared_;
