@@ -3,6 +3,7 @@
 #include "formats/store/stores.h"
 #include "python/binding/call.h"
 #include "python/binding/reports.h"
+#include "runtime/checkpointer/list_steps.h"
 #include "runtime/checkpointer/run.h"
 #include "runtime/jobs/diff/diff.h"
 #include "runtime/jobs/load/load.h"
@@ -115,8 +116,13 @@ nb::tuple load_into(const Caller& caller, const nb::dict& options, nb::handle wi
   if (options.contains("adapter")) how.adapter = from_text(options["adapter"]);
   Value state = from_wire(wire);
   PythonAllocator allocator(tensors, check, translate, state);
-  const LoadReport report = without_python(
-      caller, [&] { return load_target({}, target_in(state, allocator), path, how); });
+  const LoadReport report = without_python(caller, [&] {
+    LoadReport loaded = load_target({}, target_in(state, allocator), path, how);
+    if (caller.group.rank() != 0 || names_url(path)) return loaded;
+    if (std::string newer = describe_undrained_steps(Stores().files(), path); !newer.empty())
+      loaded.warnings.push_back(std::move(newer));
+    return loaded;
+  });
   return nb::make_tuple(to_wire(state), to_python(report), nb::none());
 }
 

@@ -130,7 +130,9 @@ def read(
         importlib.import_module("torch")
     tensors = (Tensors if library == "numpy" else tensors_for)(call, is_target=True)
     decoder = Decoder(Builder(allow), tensors.object_of)
-    wire, _, _ = _core.load(call.core, how, None, tensors, None, None)
+    wire, report, _ = _core.load(call.core, how, None, tensors, None, None)
+    if report:
+        log_warnings(report, call.rank)
     try:
         return decoder.decode_checkpoint(wire, makes_arrays=library != "torch")
     except (LookupError, TypeError, ValueError, RuntimeError) as error:

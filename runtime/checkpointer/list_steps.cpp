@@ -9,6 +9,7 @@
 #include "formats/store/paths.h"
 #include "runtime/checkpointer/folder/damage.h"
 #include "runtime/checkpointer/folder/step_writer.h"
+#include "runtime/checkpointer/local/drain_step.h"
 #include "runtime/checkpointer/local/survey.h"
 #include "shard/fail.h"
 
@@ -84,15 +85,18 @@ std::string describe_undrained_steps(Store& files, const std::string& given_fold
       survey_hosts(alone, files, path_inside(lineage.last_local(), lineage.name, folder), lineage);
   const std::vector<SavedStep> durable = steps_among(list_run(files, folder));
   const auto newest = std::ranges::find_if(here.steps, &LocalStep::was_committed);
-  if (!durable.empty() && !here.misses_last_job(lineage) && newest->number <= durable.back().number)
-    return {};
+  if (!durable.empty() && !here.misses_last_job(lineage)) {
+    const std::string last = path_inside(folder, durable.back().name, folder);
+    if (newest->number < durable.back().number || is_drained_from(files, last, newest->path))
+      return {};
+  }
   return fmt::format(
       "{} has {}, and {} on its hosts' own disks. `shardwright steps` lists those, and a "
       "Checkpointer's drain() takes the newest to the run folder",
       printable(given_folder),
       durable.empty() ? "no durable step"
                       : fmt::format("the durable step {}", durable.back().number),
-      durable.empty() || !here.misses_last_job(lineage) ? "newer steps" : "perhaps newer ones");
+      durable.empty() || !here.misses_last_job(lineage) ? "newer saves" : "perhaps newer ones");
 } catch (const Error&) {
   return {};  // Whatever then opens the path says what is wrong with it.
 }

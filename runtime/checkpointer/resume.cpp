@@ -19,6 +19,7 @@
 #include "runtime/checkpointer/folder/damage.h"
 #include "runtime/checkpointer/folder/first_start.h"
 #include "runtime/checkpointer/folder/other_tools.h"
+#include "runtime/checkpointer/list_steps.h"
 #include "runtime/checkpointer/local/local_read.h"
 #include "shard/fail.h"
 
@@ -77,7 +78,10 @@ Resumption Resume::run() {
       return step.was_committed() && is_candidate(step.path, step.number);
     });
     const bool has_durable = durable != seen_.steps.rend();
-    if (local != seen_.local.steps.end() && (!has_durable || local->number >= durable->number)) {
+    const bool is_local =
+        local != seen_.local.steps.end() && (!has_durable || local->number >= durable->number);
+    require_nothing_unseen(is_local ? local->number : has_durable ? durable->number : -1);
+    if (is_local) {
       if (try_local(*local)) break;
     } else if (!has_durable) {
       return without_own_step(is_first_try);
@@ -87,6 +91,20 @@ Resumption Resume::run() {
   }
   explain();
   return std::move(resumption_);
+}
+
+// One host's broken disk is no obstacle while the others have the newest step whole.
+void Resume::require_nothing_unseen(std::int64_t candidate) const {
+  const LocalSurvey& local = seen_.local;
+  if (local.faults.empty() || options_.step) return;
+  const bool may_hide_newer =
+      local.newest_unreadable > candidate || local.misses_last_job(seen_.lineage) ||
+      std::ranges::any_of(resumption_.passed_over, [&](auto& one) { return one.step > candidate; });
+  if (!may_hide_newer) return;
+  fail<IoError>(
+      "a newer step may lie where a host cannot look, so no older one is taken in its place. Put "
+      "this right, leave that host out, or name the step to resume from: {}{}",
+      local.faults.front(), overwriting_.has_begun() ? kPartlyOverwritten : "");
 }
 
 bool Resume::is_candidate(const std::string& name, std::int64_t number) const {
@@ -147,7 +165,8 @@ bool Resume::try_local(const LocalStep& step) {
     }
     return found;
   });
-  run_.go_on_from(seen_.steps, {step.number, version, path});
+  run_.go_on_from(seen_, {step.number, version, path,
+                          std::ranges::count(seen_.steps, step.number, &SavedStep::number) > 0});
   return true;
 }
 
@@ -178,7 +197,7 @@ bool Resume::try_durable(const SavedStep& step) {
   resumption_.step = step.number;
   resumption_.path = path;
   report.origins.run_folder = report.total.bytes_needed;
-  run_.go_on_from(seen_.steps, {step.number, version});
+  run_.go_on_from(seen_, {step.number, version, "", true});
   return true;
 }
 
@@ -246,6 +265,10 @@ void Resume::explain() {
     warnings.push_back(fmt::format("{} is a copy of the run {}, whose local steps are not used",
                                    printable(folder_), printable(seen_.lineage.folder)));
   }
+  if (run_.local_ && seen_.lineage.revision == 0) {
+    if (std::string namesakes = run_.local_->describe_namesakes(); !namesakes.empty())
+      warnings.push_back(std::move(namesakes));
+  }
   Names& all = resumption_.report.warnings;
   all.insert(all.begin(), warnings.begin(), warnings.end());
 }
@@ -279,7 +302,7 @@ Resumption Resume::without_own_step(bool is_first_try) {
                                              loading(options_.policy));
   if (!other.path.empty()) {
     other.report.origins.run_folder = other.report.total.bytes_needed;
-    run_.go_on_from(seen_.steps, {other.step});
+    run_.go_on_from(seen_, {other.step});
     return other;
   }
   if (!options_.step) return start_afresh();
@@ -294,8 +317,8 @@ Resumption Resume::start_afresh() {
     require_first_start(run_.files_, folder_, seen_.names, expand_path(options_.init_from));
   };
   with_retries([&] { group_.on_root("looking for checkpoints", check); });
-  run_.go_on_from({}, {});
-  if (run_.local_ && seen_.lineage.name.empty()) {
+  run_.go_on_from(seen_, {});
+  if (run_.local_ && seen_.lineage.revision == 0) {
     const std::string warning = run_.local_->describe_namesakes();
     if (!warning.empty() && group_.rank() == 0) BackgroundSave::warn(warning);
   }
@@ -315,8 +338,13 @@ Resumption Resume::start_afresh() {
   });
   const std::string& from = options_.init_from;
   // A URL is reported without its secrets.
-  return {.path = names_url(from) ? expand_path(from) : from,
-          .report = load_target(run_.stores_, target, from, loading(options_.init_policy))};
+  Resumption started{
+      .path = names_url(from) ? expand_path(from) : from,
+      .report = load_target(run_.stores_, target, from, loading(options_.init_policy))};
+  std::string newer = group_.on_root("listing the steps",
+                                     [&] { return describe_undrained_steps(run_.files_, from); });
+  if (!newer.empty()) started.report.warnings.push_back(std::move(newer));
+  return started;
 }
 
 // Collective. The step_version() that rank 0 sees.

@@ -26,6 +26,7 @@ class Resume {
     std::optional<std::vector<std::string>> spared_;
   };
 
+  void require_nothing_unseen(std::int64_t candidate) const;
   bool is_candidate(const std::string& name, std::int64_t number) const;
   BeforeWriting guard_for(const std::string& path);
   bool try_local(const LocalStep& step);

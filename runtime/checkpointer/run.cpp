@@ -1,5 +1,7 @@
 #include "runtime/checkpointer/run.h"
 
+#include <algorithm>
+
 #include "formats/registry/registry.h"
 #include "formats/store/paths.h"
 #include "formats/store/urls.h"
@@ -49,9 +51,12 @@ std::vector<std::string> Run::list(std::string_view arguments) const {
 // A step may be drained and pruned between the two looks, but a newer one is then on the hosts.
 Run::Sighting Run::look(std::string_view arguments) const {
   Sighting seen{list(arguments)};
-  seen.steps = steps_among(seen.names);
   if (local_ || has_lineage(seen.names))
     seen.lineage = with_retries([&] { return read_lineage_together(group(), files_, folder_); });
+  seen.steps = steps_among(seen.names);
+  std::erase_if(seen.steps, [&](const SavedStep& step) {
+    return std::ranges::count(seen.lineage.left_behind, step.name) > 0;
+  });
   if (local_) seen.local = local_->survey(seen.lineage);
   return seen;
 }
@@ -93,11 +98,12 @@ Resumption Run::resume(const Target& target, const ResumeOptions& options) {
   return Resume(*this, target, options).run();
 }
 
-void Run::go_on_from(const std::vector<SavedStep>& steps, const RunBase& base) {
+void Run::go_on_from(const Sighting& seen, const RunBase& base) {
   if (local_) return local_->resume_from(base);
-  history_->remember(steps);
+  history_->remember(steps_among(seen.names));
   if (!base.step) return;
   history_->base = *base.step;
+  history_->has_saved_base = false;
   history_->base_version = base.version;
 }
 

@@ -33,6 +33,7 @@ class Run {
   struct Sighting {
     /// In the run folder.
     std::vector<std::string> names;
+    /// Without those that the run has left behind.
     std::vector<SavedStep> steps;
     Lineage lineage;
     LocalSurvey local;
@@ -49,8 +50,8 @@ class Run {
   /// otherwise returns what `then` gives on rank 0.
   std::vector<std::string> agree(std::string_view arguments,
                                  const std::function<std::vector<std::string>()>& then) const;
-  /// Notes a resume, at which the folder had `steps`.
-  void go_on_from(const std::vector<SavedStep>& steps, const RunBase& base);
+  /// Notes a resume.
+  void go_on_from(const Sighting& seen, const RunBase& base);
   void start_local_tier();
   SaveTask task_for(std::int64_t step, const Dict& state);
 

@@ -67,6 +67,13 @@ void check_blocks(const File& file, const Checksum& checksum, std::int64_t begin
   }
 }
 
+// A disk that has failed cannot even say which files it lacks.
+bool may_hold(Store& files, const std::string& path) try {
+  return files.kind(path) != PathKind::missing;
+} catch (const IoError&) {
+  return true;
+}
+
 CheckedCopy check_copy(Communicator& group, Store& files, const std::string& path,
                        const std::vector<Checksum>& checksums) {
   CheckedCopy copy{group.rank(), group.host()};
@@ -187,7 +194,7 @@ SoundCopies find_sound_copies(Communicator& group, Store& files, int ranks_on_ho
     CheckedCopies own;
     int seen = 0;
     for (const auto& [path, of_file] : checksums) {
-      if (files.kind(path) != PathKind::missing && seen++ % ranks_on_host == local_rank)
+      if (may_hold(files, path) && seen++ % ranks_on_host == local_rank)
         own[path].push_back(check_copy(group, files, path, of_file));
     }
     return own;

@@ -84,7 +84,7 @@ def test_a_drain_that_fails_fails_the_process_but_no_save(tmp_path):
     assert "error: step 2 could not be drained" in result.stderr
 
 
-def test_another_checkpointer_of_the_process_may_save_in_between(tmp_path):
+def test_another_checkpointer_of_the_process_may_save_in_between(tmp_path, caplog):
     how = {"local": tmp_path / "local", "copies": 1, "durable_every": 0}
     checkpoints = sw.Checkpointer(tmp_path / "run", **how)
     for step in range(1, 5):
@@ -93,20 +93,37 @@ def test_another_checkpointer_of_the_process_may_save_in_between(tmp_path):
             sw.Checkpointer(tmp_path / "run").save(step, {"step": step})
     assert sw.Checkpointer(tmp_path / "run", **how).resume({"step": 0}) == 4
     said = run(program("shardwright"), "inspect", tmp_path / "run").stderr
-    assert "has the durable step 2, and newer steps on its hosts' own disks" in said
+    assert "has the durable step 2, and newer saves on its hosts' own disks" in said
+    sw.read(tmp_path / "run")
+    assert "newer saves" in caplog.text
     checkpoints.drain()
     assert run(program("shardwright"), "inspect", tmp_path / "run").stderr == ""
 
 
-@pytest.mark.parametrize("how", ["same host", "other host", "new run"])
+@pytest.mark.parametrize("is_local", [True, False])
+def test_checkpointers_that_take_turns_keep_each_others_steps(tmp_path, is_local):
+    how = {"local": tmp_path / "local", "copies": 1, "durable_every": 1}
+    pair = (
+        sw.Checkpointer(tmp_path / "run", **how),
+        sw.Checkpointer(tmp_path / "run", **(how if is_local else {})),
+    )
+    for step in range(6):
+        pair[step % 2].async_save(step, {"step": step})
+    pair[0].wait()
+    assert sorted(path.name for path in tmp_path.glob("run/step_*")) == [
+        f"step_{n}" for n in range(6)
+    ]
+
+
+@pytest.mark.parametrize("how", ["same host", "other host", "other host, going back", "new run"])
 def test_a_job_that_has_been_superseded_changes_nothing_and_fails(tmp_path, how):
     script = """if True:
         import shutil, subprocess, sys, shardwright as sw
         how, job = sys.argv[1], "old" if len(sys.argv) == 3 else "new"
-        local = "other" if job == "new" and how == "other host" else "local"
+        local = "other" if job == "new" and "other" in how else "local"
         checkpoints = sw.Checkpointer("run", local=local, copies=1, durable_every=2)
         checkpoints.resume({"job": ""})
-        for step in (2, 4, 6) if job == "old" else (4,):
+        for step in (2, 1 if "back" in how else 4, 6) if job == "old" else (4,):
             checkpoints.save(step, {"job": job})
             try:
                 checkpoints.wait()
@@ -119,7 +136,7 @@ def test_a_job_that_has_been_superseded_changes_nothing_and_fails(tmp_path, how)
     """
     result = run(sys.executable, "-c", script, how, script, cwd=tmp_path, status=1)
     assert "another job has taken this run over" in result.stderr
-    assert ("step 4 could not be drained" in result.stdout) == (how != "same host")
+    assert ("step 4 could not be drained" in result.stdout) == (how in ("other host", "new run"))
     assert sw.read(tmp_path / "run") == {"job": "new"}
     assert not any((tmp_path / "run").glob("*aside*"))
 

@@ -45,6 +45,7 @@ Lineage parse_lineage(const File& file, std::int64_t revision) {
     if (json.at("version") != kLineageVersion) refuse("was written by a newer release");
     json.at("name").get_to(lineage.name);
     json.at("folder").get_to(lineage.folder);
+    if (json.contains("left_behind")) json.at("left_behind").get_to(lineage.left_behind);
     for (const Json& branch : json.at("branches")) {
       lineage.branches.push_back({branch.at("id"), branch.at("first_step"),
                                   branch.at("inherits_up_to"), branch.at("local")});
@@ -67,10 +68,11 @@ std::string text_of(const Lineage& lineage) {
                         {"inherits_up_to", inherits_up_to},
                         {"local", local}});
   }
-  const Json json{{"version", kLineageVersion},
-                  {"name", lineage.name},
-                  {"folder", lineage.folder},
-                  {"branches", branches}};
+  Json json{{"version", kLineageVersion},
+            {"name", lineage.name},
+            {"folder", lineage.folder},
+            {"branches", branches}};
+  if (!lineage.left_behind.empty()) json["left_behind"] = lineage.left_behind;
   return json.dump(1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
@@ -171,6 +173,7 @@ void note_durable_branch(Store& files, const DirectoryLock& run, std::int64_t ba
   const Branch& last = lineage.branches.back();
   if (last.local.empty() && last.inherits_up_to <= own.inherits_up_to) return;
   lineage.branches.push_back(own);
+  lineage.left_behind.clear();  // The caller sets aside what lies beyond its base.
   ++lineage.revision;
   write_lineage(files, run, lineage);
 }

@@ -32,6 +32,8 @@ struct Lineage {
   std::string folder;
   /// Oldest first.
   std::vector<Branch> branches;
+  /// The run folder's steps that the last branch has gone back before, until they are set aside.
+  std::vector<std::string> left_behind;
 
   std::optional<std::size_t> position_of(std::string_view branch) const;
   /// Whether a later branch has gone back before this step of the branch at `position`.

@@ -68,12 +68,13 @@ class StepWriter final : public Writer {
     const auto [name, version] = is_in_place() ? commit_in_place(files, receipts, lock)
                                                : commit_by_rename(files, receipts, lock);
     if (!history_->is_of_drains && has_lineage(files.list(history_->folder)))
-      note_durable_branch(files, *lock, history_->base, step_);
+      note_durable_branch(files, *lock, history_->has_saved_base ? step_ : history_->base, step_);
     Retirement retirement(files, *lock, request_.id, is_in_place());
     retire_superseded(files, retirement, name);
     std::erase_if(*history_->known, [&](std::int64_t step) { return is_abandoned(step); });
     history_->known->insert(step_);
     history_->base = step_;
+    history_->has_saved_base = true;
     history_->base_version = version;
     try {
       retirement.prune(history_->retention, step_);

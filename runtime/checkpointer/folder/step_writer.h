@@ -36,6 +36,8 @@ struct RunHistory {
   /// Saving the same step again replaces this very checkpoint. Taken before the step is read or
   /// published, since afterwards it might be that of another job's save.
   std::uint64_t base_version = 0;
+  /// Whether the job has saved `base` itself, so that no later step can be one that it has skipped.
+  bool has_saved_base = false;
 
   /// Makes these the known steps.
   void remember(const std::vector<SavedStep>& steps);

@@ -41,10 +41,44 @@ void copy_record_to_hosts(Communicator& group, Store& files, const Lineage& line
   });
 }
 
-// Under the folder's lock. Another job may have changed it since it was read.
-Lineage newer_of(const Lineage& known, Store& files, const std::string& folder) {
-  Lineage stored = read_lineage(files, folder);
-  return stored.revision >= known.revision ? stored : known;
+// The record names these steps until the last has gone. So the run goes back in one move, however
+// many renames or copies this takes.
+void set_aside_left_behind(Store& files, const DirectoryLock& lock, ChangedRecord& changed) {
+  Lineage& lineage = changed.lineage;
+  if (lineage.left_behind.empty() || lineage.branches.empty()) return;
+  const bool is_in_place = !files.abilities(lineage.folder).renames_directories;
+  if (is_in_place) finish_departures(files, lock);
+  Retirement retirement(files, lock, random_id(), is_in_place);
+  for (const SavedStep& step : steps_among(list_run(files, lineage.folder))) {
+    if (std::ranges::count(lineage.left_behind, step.name) == 0) continue;
+    retirement.unless_gone(step.name, [&] {
+      changed.warnings.push_back(
+          retirement.set_aside(step.name, lineage.branches.back().first_step));
+    });
+  }
+  files.sync_directory(lineage.folder);
+  lineage.left_behind.clear();
+  ++lineage.revision;
+  write_lineage(files, lock, lineage);
+}
+
+// Collective. Rank 0 runs `change` with the folder locked.
+ChangedRecord change_record(Communicator& group, Store& files, const std::string& folder,
+                            const Lineage& known,
+                            const std::function<void(const DirectoryLock&, Lineage&)>& change) {
+  ChangedRecord changed = group.on_root(kRecording, [&] {
+    list_run(files, folder);  // It refuses what is no folder.
+    make_lasting_directory(files, folder);
+    const DirectoryLock lock(files, folder);
+    // Another job may have changed it since it was read.
+    ChangedRecord made{read_lineage(files, folder)};
+    if (made.lineage.revision < known.revision) made.lineage = known;
+    change(lock, made.lineage);
+    set_aside_left_behind(files, lock, made);
+    return made;
+  });
+  copy_record_to_hosts(group, files, changed.lineage);
+  return changed;
 }
 
 }  // namespace
@@ -54,53 +88,34 @@ bool is_local_name_for(std::string_view name, const std::string& folder) {
   return name.starts_with(stem) && name.size() == stem.size() + id_text(0).size();
 }
 
-Lineage name_run(Communicator& group, Store& files, const std::string& folder) {
+ChangedRecord prepare_record(Communicator& group, Store& files, const std::string& folder) {
   Lineage known = read_lineage_together(group, files, folder);
-  if (!known.name.empty()) return known;
-  Lineage named = group.on_root(kRecording, [&] {
-    list_run(files, folder);  // It refuses what is no folder.
-    make_lasting_directory(files, folder);
-    const DirectoryLock lock(files, folder);
-    Lineage lineage = newer_of(known, files, folder);
-    if (!lineage.name.empty()) return lineage;
-    lineage = {lineage.revision + 1, stem_for(folder) + id_text(random_id()), folder};
-    write_lineage(files, lock, lineage);
-    return lineage;
-  });
-  copy_record_to_hosts(group, files, named);
-  return named;
+  if (!known.name.empty() && known.left_behind.empty()) return {known};
+  return change_record(
+      group, files, folder, known, [&](const DirectoryLock& lock, Lineage& lineage) {
+        if (!lineage.name.empty()) return;
+        lineage = {lineage.revision + 1, stem_for(folder) + id_text(random_id()), folder};
+        write_lineage(files, lock, lineage);
+      });
 }
 
-RecordedBranch add_branch(Communicator& group, Store& files, const Lineage& known,
-                          const Branch& branch, std::int64_t base) {
+ChangedRecord add_branch(Communicator& group, Store& files, const Lineage& known,
+                         const Branch& branch, std::int64_t base) {
   const std::string& folder = known.folder;
-  RecordedBranch recorded = group.on_root(kRecording, [&] {
-    make_lasting_directory(files, folder);
-    const bool is_in_place = !files.abilities(folder).renames_directories;
-    const DirectoryLock lock(files, folder);
-    RecordedBranch made{newer_of(known, files, folder)};
-    if (made.lineage.name != known.name)
-      fail<IoError>("{}: another run has begun in it during this save", printable(folder));
-    made.lineage.branches.push_back(branch);
-    ++made.lineage.revision;
-    write_lineage(files, lock, made.lineage);
-
-    // Oldest first, so that a restart finds the old run's newest step until the last has gone.
-    if (is_in_place) finish_departures(files, lock);
-    Retirement retirement(files, lock, random_id(), is_in_place);
-    for (const SavedStep& step : steps_among(list_run(files, folder))) {
-      // A step that is saved again stays until a drain replaces it.
-      const bool is_saved_again = step.number == base && base == branch.first_step;
-      if (step.number <= branch.inherits_up_to || is_saved_again) continue;
-      retirement.unless_gone(step.name, [&] {
-        made.warnings.push_back(retirement.set_aside(step.name, branch.first_step));
+  return change_record(
+      group, files, folder, known, [&](const DirectoryLock& lock, Lineage& lineage) {
+        if (lineage.name != known.name)
+          fail<IoError>("{}: another run has begun in it during this save", printable(folder));
+        for (const SavedStep& step : steps_among(list_run(files, folder))) {
+          // A step that is saved again stays until a drain replaces it.
+          const bool is_saved_again = step.number == base && base == branch.first_step;
+          if (step.number > branch.inherits_up_to && !is_saved_again)
+            lineage.left_behind.push_back(step.name);
+        }
+        lineage.branches.push_back(branch);
+        ++lineage.revision;
+        write_lineage(files, lock, lineage);
       });
-    }
-    if (!made.warnings.empty()) files.sync_directory(folder);
-    return made;
-  });
-  copy_record_to_hosts(group, files, recorded.lineage);
-  return recorded;
 }
 
 }  // namespace shardwright

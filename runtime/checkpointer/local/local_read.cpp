@@ -10,6 +10,8 @@
 namespace shardwright {
 namespace {
 
+constexpr std::size_t kMostTold = 4;
+
 struct SharedIndex {
   /// Empty if no host has a sound one.
   std::string tables;
@@ -49,7 +51,6 @@ SharedIndex share_index(Communicator& group, Store& files, const std::string& pa
 
 [[noreturn]] void fail_lost(const std::string& loss, std::span<const std::string> faults,
                             bool may_pass) {
-  constexpr std::size_t kMostTold = 4;
   const std::string message =
       faults.empty()
           ? loss
@@ -67,8 +68,11 @@ std::vector<std::string> read_local_step(Communicator& group, const Stores& stor
   Store& files = stores.files();
   const std::string index_path = path_inside(path, native::kIndexName, path);
   auto [tables, faults, may_pass] = share_index(group, files, index_path);
-  if (tables.empty())
-    fail_lost(printable(index_path) + ": no host has a sound copy", faults, may_pass);
+  if (tables.empty()) {
+    fail_lost(faults.empty() ? printable(path) + ": is no longer on any of these hosts"
+                             : printable(index_path) + ": no host has a sound copy",
+              faults, may_pass);
+  }
   try {
     read(stores, tables);
   } catch (const Error& error) {
@@ -87,6 +91,10 @@ std::vector<std::string> read_local_step(Communicator& group, const Stores& stor
     read(stores.with_files_through(mended), tables);
   }
   for (std::string& fault : faults) fault += "; another host's copy was read instead";
+  if (const std::size_t count = faults.size(); count > kMostTold) {
+    faults.resize(kMostTold);
+    faults.push_back(fmt::format("so were copies of {} more files", count - kMostTold));
+  }
   return std::move(faults);
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <ranges>
+#include <map>
 #include <system_error>
 
 #include "formats/common/publish/publication.h"
@@ -88,8 +88,8 @@ std::string LocalTier::describe_namesakes() const {
                                          });
   if (found.empty()) return {};
   return fmt::format(
-      "{} has no steps, so the run starts afresh. The hosts' disks have steps of another run by "
-      "that name, in {}, which are neither used nor removed",
+      "{} has no record of local steps, so those in {} are taken for another run's, and are "
+      "neither used nor removed",
       printable(folder_), printable(found));
 }
 
@@ -136,6 +136,7 @@ void LocalTier::resume_from(const RunBase& base) {
   is_recorded_ = false;
   base_ = base.step.value_or(kNoBase);
   base_path_ = base.local_path;
+  is_base_durable_ = base.is_durable;
   history_->base_version = base.version;
 }
 
@@ -162,8 +163,15 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
   is_preempted = group.any("starting to write", is_preempted);
 
   LocalSurvey before = is_recorded_ ? survey_over(group) : LocalSurvey();
-  if (!is_recorded_ || !can_continue_branch(group, before) || step < base_)
-    before = begin_branch(group, step);
+  const bool is_followed = is_recorded_ && !can_continue_branch(group, before, step < base_);
+  const bool begins_branch = !is_recorded_ || is_followed || step < base_;
+  // A drain may be of a step that the new branch is about to leave behind, or to prune.
+  if (begins_branch) BackgroundSave::join_sequels(folder_);
+  // What the other Checkpointer has saved meanwhile is not skipped, and stays.
+  if (is_followed && step != base_) resume_from({});
+  // The tiers must not come to hold different states under one number.
+  const bool replaces_durable = step == base_ && is_base_durable_;
+  if (begins_branch) before = begin_branch(group, step, report.warnings);
   remove_local_leftovers(group, stores_.files(), before);
   try {
     base_path_ = write_step(job, request, report, step);
@@ -175,7 +183,9 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
   }
   base_ = step;
 
-  const std::optional<Drain::Need> need = is_preempted ? Drain::Need::urgent : need_of(step);
+  std::optional<Drain::Need> need = replaces_durable ? Drain::Need::due : need_of(step);
+  if (is_preempted) need = Drain::Need::urgent;
+  is_base_durable_ = need.has_value();
   const auto [has_drains, warnings] = group.on_root("queueing the drains", [&] {
     if (need) drains_->add({base_path_, step, *need});
     BackgroundSave::warn_at_exit(
@@ -198,17 +208,19 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
 // Once the record has a later branch, this one's further steps would be stale. If this process
 // added that, the user means to go on, in a new branch. Another job has taken the run over. The
 // record is read only on a sign that it has changed.
-bool LocalTier::can_continue_branch(Communicator& group, const LocalSurvey& survey) {
+bool LocalTier::can_continue_branch(Communicator& group, const LocalSurvey& survey,
+                                    bool goes_back) {
   return group.on_root("starting to write", [&] {
     const bool may_be_own = lineages_written() != lineages_written_;
-    bool has_news = may_be_own;
+    bool has_news = may_be_own || goes_back;
     for (const LocalStep& step : survey.steps)
       has_news |= step.state == State::unrecorded && !known_branches_.contains(step.branch);
     if (has_news && !*is_superseded_) {
       const std::int64_t written = lineages_written();
       const Lineage now = read_lineage(stores_.files(), folder_);
-      if (now.revision > lineage_.revision && may_be_own) return false;
-      *is_superseded_ = now.revision > lineage_.revision;
+      const bool is_followed = !now.branches.empty() && now.branches.back().id != branch_;
+      if (is_followed && may_be_own) return false;
+      *is_superseded_ = is_followed;
       lineages_written_ = written;
       for (const LocalStep& step : survey.steps) {
         if (step.state == State::unrecorded) known_branches_.insert(step.branch);
@@ -224,11 +236,13 @@ bool LocalTier::can_continue_branch(Communicator& group, const LocalSurvey& surv
   });
 }
 
-LocalSurvey LocalTier::begin_branch(Communicator& group, std::int64_t step) {
+LocalSurvey LocalTier::begin_branch(Communicator& group, std::int64_t step,
+                                    std::vector<std::string>& warnings) {
   const std::int64_t inherited = std::min(base_, step - 1);
-  drains_->join();  // One of them may be of a step that this branch is about to leave behind.
   is_recorded_ = false;
-  lineage_ = name_run(group, stores_.files(), folder_);
+  ChangedRecord prepared = prepare_record(group, stores_.files(), folder_);
+  lineage_ = std::move(prepared.lineage);
+  std::ranges::move(prepared.warnings, std::back_inserter(warnings));
   LocalSurvey survey = survey_over(group);
   branch_ = group.on_root("starting to write", [&] {
     *is_superseded_ = false;
@@ -256,8 +270,8 @@ std::string LocalTier::write_step(Job& job, WriteRequest& request, SaveReport& r
 void LocalTier::record_branch(Communicator& group, std::int64_t step,
                               std::vector<std::string>& warnings) {
   const LocalSurvey before = survey_over(group);
-  RecordedBranch recorded = add_branch(group, stores_.files(), lineage_,
-                                       {branch_, step, std::min(base_, step - 1), local_}, base_);
+  ChangedRecord recorded = add_branch(group, stores_.files(), lineage_,
+                                      {branch_, step, std::min(base_, step - 1), local_}, base_);
   lineage_ = std::move(recorded.lineage);
   lineages_written_ = lineages_written();
   is_recorded_ = true;
@@ -273,20 +287,21 @@ void LocalTier::record_branch(Communicator& group, std::int64_t step,
 void LocalTier::queue_missed_drains(const LocalSurvey& survey, std::int64_t newest) {
   const Retention& retention = history_->retention;
   const std::vector<SavedStep> durable = steps_among(list_run(stores_.files(), folder_));
-  for (const LocalStep& step : std::views::reverse(survey.steps)) {
-    if (step.state != State::whole || step.number > newest ||
-        need_of(step.number) != Drain::Need::due)
-      continue;
-    const auto newer = std::ranges::count_if(durable, [&](const SavedStep& other) {
-      return other.number > step.number && other.number <= newest;
-    });
-    const bool would_stay =
-        retention.keep == 0 || newer < retention.keep || retention.is_milestone(step.number);
-    const auto has_it = [&](const SavedStep& other) {
-      return other.number == step.number &&
-             is_drained_from(stores_.files(), path_inside(folder_, other.name, folder_), step.path);
-    };
-    if (would_stay && std::ranges::none_of(durable, has_it)) drains_->add({step.path, step.number});
+  std::map<std::int64_t, std::string> latest_saves;
+  for (const LocalStep& step : survey.steps) {
+    if (step.state == State::whole && step.number <= newest)
+      latest_saves.emplace(step.number, step.path);
+  }
+  for (const auto& [number, path] : latest_saves) {
+    std::int64_t newer = 0;
+    bool is_due = need_of(number) == Drain::Need::due;
+    for (const SavedStep& other : durable) {
+      newer += other.number > number && other.number <= newest ? 1 : 0;
+      if (other.number == number)
+        is_due = !is_drained_from(stores_.files(), path_inside(folder_, other.name, folder_), path);
+    }
+    if (is_due && (retention.keep == 0 || newer < retention.keep || retention.is_milestone(number)))
+      drains_->add({path, number});
   }
 }
 
@@ -321,14 +336,24 @@ void LocalTier::drain() {
   Communicator& group = group_.communicator();
   // A job that has saved goes by its own record. The drain finds out whether that still holds.
   if (!is_recorded_) lineage_ = read_lineage_together(group, stores_.files(), folder_);
+  if (!lineage_.left_behind.empty())
+    lineage_ = prepare_record(group, stores_.files(), folder_).lineage;
   const LocalSurvey survey = survey_over(group);
   group.on_root("queueing the drains", [&] {
     BackgroundSave::warn_at_exit(folder_, "");
     if (!is_recorded_) queue_missed_drains(survey, base_);
     if (!base_path_.empty()) return drains_->add({base_path_, base_, Drain::Need::urgent});
-    if (const LocalStep* step = base_ == kNoBase ? choose_to_drain(survey) : nullptr)
-      drains_->add({step->path, step->number, Drain::Need::urgent});
+    if (base_ == kNoBase) {
+      if (const LocalStep* step = choose_to_drain(survey))
+        drains_->add({step->path, step->number, Drain::Need::urgent});
+    } else if (is_base_durable_ &&
+               std::ranges::count(steps_among(list_run(stores_.files(), folder_)), base_,
+                                  &SavedStep::number) == 0) {
+      fail<IoError>("{}: no longer has step {}, which was resumed from it; save the step again",
+                    printable(folder_), base_);
+    }
   });
+  is_base_durable_ = is_base_durable_ || !base_path_.empty();
   drains_->start(group);
 }
 

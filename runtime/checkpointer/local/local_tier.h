@@ -24,6 +24,8 @@ struct RunBase {
   std::uint64_t version = 0;
   /// Its directory on the hosts; empty if it came from the run folder.
   std::string local_path;
+  /// Whether the run folder has a step of its own with that number.
+  bool is_durable = false;
 };
 
 /// The local steps of one Checkpointer. All calls are collective, and one is made at a time, unless
@@ -62,8 +64,9 @@ class LocalTier {
   std::optional<Drain::Need> need_of(std::int64_t step) const;
   std::string directory(const Lineage& lineage) const;
   LocalSurvey survey_over(Communicator& group) const;
-  bool can_continue_branch(Communicator& group, const LocalSurvey& survey);
-  LocalSurvey begin_branch(Communicator& group, std::int64_t step);
+  bool can_continue_branch(Communicator& group, const LocalSurvey& survey, bool goes_back);
+  LocalSurvey begin_branch(Communicator& group, std::int64_t step,
+                           std::vector<std::string>& warnings);
   std::string write_step(Job& job, WriteRequest& request, SaveReport& report, std::int64_t step);
   void record_branch(Communicator& group, std::int64_t step, std::vector<std::string>& warnings);
   void queue_missed_drains(const LocalSurvey& survey, std::int64_t newest);
@@ -91,6 +94,8 @@ class LocalTier {
   /// Of the step that was last saved or resumed: its number, and its directory if it is local.
   std::int64_t base_ = kNoBase;
   std::string base_path_;
+  /// Whether the run folder has a save of that step, or is to get one.
+  bool is_base_durable_ = false;
 
   // On rank 0: what is known of other writers to the run.
   std::shared_ptr<std::atomic<bool>> is_superseded_ = std::make_shared<std::atomic<bool>>();

@@ -31,9 +31,11 @@ struct HeldStep {
 struct Holdings {
   std::map<std::string, HeldStep> steps;
   std::vector<std::string> faults;
+  std::int64_t newest_unreadable = -1;
 
   static void merge(Holdings& all, const Holdings& later) {
     std::ranges::copy(later.faults, std::back_inserter(all.faults));
+    all.newest_unreadable = std::max(all.newest_unreadable, later.newest_unreadable);
     for (const auto& [name, more] : later.steps) {
       HeldStep& step = all.steps[name];
       step.committed_files = std::max(step.committed_files, more.committed_files);
@@ -88,8 +90,12 @@ Holdings look_at_host(Store& files, const std::string& directory, const std::str
   attempt(directory, [&] {
     for (const std::string& name : files.list(directory)) {
       const std::string path = path_inside(directory, name, directory);
-      if (LocalName::parse(name))
-        attempt(path, [&] { own.steps[name] = look_at_step(files, path); });
+      const std::optional<LocalName> step = LocalName::parse(name);
+      if (!step) continue;
+      const std::size_t faults = own.faults.size();
+      attempt(path, [&] { own.steps[name] = look_at_step(files, path); });
+      if (own.faults.size() > faults)
+        own.newest_unreadable = std::max(own.newest_unreadable, step->number);
     }
   });
   return own;
@@ -135,7 +141,7 @@ LocalSurvey survey_hosts(Communicator& group, Store& files, const std::string& d
     std::ranges::sort(names, std::greater(), [&](const LocalName& name) {
       return std::tuple(name.number, lineage.position_of(name.branch), name.sequence);
     });
-    LocalSurvey survey{{}, std::move(all.faults)};
+    LocalSurvey survey{{}, std::move(all.faults), all.newest_unreadable};
     for (const LocalName& name : names)
       survey.steps.push_back(sum_up(directory, name, all.steps[name.text()], lineage));
     return survey;

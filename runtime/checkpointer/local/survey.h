@@ -40,6 +40,8 @@ struct LocalSurvey {
   std::vector<LocalStep> steps;
   /// A sentence for each thing that a host could not look at.
   std::vector<std::string> faults;
+  /// The newest step whose own directory is among those things.
+  std::int64_t newest_unreadable = -1;
 
   /// Whether the run's last job kept local steps, of which these hosts have none.
   bool misses_last_job(const Lineage& lineage) const;

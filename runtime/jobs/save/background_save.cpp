@@ -274,6 +274,12 @@ void BackgroundSave::add_sequel(std::shared_ptr<Sequel> sequel) {
   Unreported::all().sequels.insert(std::move(sequel));
 }
 
+void BackgroundSave::join_sequels(const std::string& folder) {
+  for (const std::shared_ptr<Sequel>& sequel : Unreported::all().unfinished_sequels()) {
+    if (comparable_path(sequel->folder()) == comparable_path(folder)) sequel->join();
+  }
+}
+
 void BackgroundSave::warn_at_exit(const std::string& subject, std::string warning) {
   const std::lock_guard lock(Unreported::all().mutex);
   Unreported::all().warnings_at_exit[subject] = std::move(warning);

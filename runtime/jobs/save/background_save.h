@@ -61,6 +61,8 @@ class BackgroundSave {
   static void watch_exit(Communicator& group);
   /// Keeps it until it is over.
   static void add_sequel(std::shared_ptr<Sequel> sequel);
+  /// Waits for those into a folder, and leaves their errors to their owners.
+  static void join_sequels(const std::string& folder);
   /// await_all() prints the last warning about each subject, unless that is empty.
   static void warn_at_exit(const std::string& subject, std::string warning);
   /// How many threads work behind the training, unless the user has `wished` for a number.

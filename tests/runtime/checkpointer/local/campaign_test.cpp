@@ -55,13 +55,12 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
   void expect_restarts(const std::string& root, Promise promise) {
     const Cluster cluster = cluster_at(root);
     const bool had_steps = GetParam().from.has_value();
-    // A run that is going back may show the step that it has yet to set aside.
-    const std::set<int> old = had_steps ? std::set{20, 21} : std::set{0};
+    const int old = had_steps ? 21 : 0;
     Cluster::Placement rest = all_hosts;
     rest.erase(rest.begin() + static_cast<int>(random_() % rest.size()));
     for (const Cluster::Placement& hosts : {all_hosts, rest}) {
       const Restart found = cluster.restart(hosts);
-      EXPECT_TRUE(found.mark == kNewMark || (!promise.is_saved && old.contains(found.mark)))
+      EXPECT_TRUE(found.mark == kNewMark || (!promise.is_saved && found.mark == old))
           << found.mark << found.error;
       EXPECT_THAT(found.passed_over, testing::IsEmpty());
     }
@@ -71,7 +70,7 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
     const int base = std::min(GetParam().from.value_or(0), 20);
     EXPECT_TRUE(found.mark == kNewMark ||
                 (!promise.is_drained &&
-                 (found.mark == base || (!promise.is_saved && old.contains(found.mark)))))
+                 (found.mark == base || (!promise.is_saved && had_steps && found.mark == 20))))
         << found.mark << found.error;
     EXPECT_THAT(found.passed_over, testing::IsEmpty());
   }

@@ -335,6 +335,9 @@ TEST_F(LocalSteps, DrainGoesByTheSaveAndNotByItsNumber) {
     member.run.drain();
     member.save(5, 2);
   });
+  EXPECT_EQ(cluster.restart({4, 5}).mark, 2);
+  std::filesystem::remove_all(cluster.root + "/shared/run/step_5");
+  save({{"mark", 3}}, cluster.root + "/shared/run/step_5");
   cluster.job(kFour, drain);
   EXPECT_EQ(cluster.restart({4, 5}).mark, 2);
 
@@ -402,6 +405,34 @@ TEST_F(LocalSteps, TheTriesOfFailingDrainsDoNotGrowWithTheQueue) {
   });
   EXPECT_THAT(error, HasSubstr("could not be drained"));
   EXPECT_LE(tries, 4);
+}
+
+TEST_F(LocalSteps, AHostThatCannotLookStopsAResumeOnlyIfItMayHideANewerStep) {
+  cluster.train(kFour, {10, 11, 12});
+  for (const std::string unreadable : {"/step_12.", "/run-"}) {
+    cluster.before_look = [&](std::string_view path) {
+      if (path.find(unreadable) != path.npos) throw IoError("Permission denied");
+    };
+    EXPECT_THAT(cluster.restart(kFour).error, HasSubstr("a newer step may lie where"));
+    EXPECT_EQ(cluster.restart(kFour, {.step = 10}).mark, 10);
+  }
+  cluster.before_look = nullptr;
+  const std::string run = Cluster::find(cluster.disk_of(1), "run-").at(0);
+  std::filesystem::remove_all(run);
+  std::filesystem::create_symlink(run, run);  // Every look at it fails.
+  const Restart found = cluster.restart(kFour);
+  EXPECT_EQ(found.mark, 12) << found.error;
+  EXPECT_THAT(found.report.warnings, Contains(HasSubstr("on host1")));
+}
+
+TEST_F(LocalSteps, DrainFailsIfTheStepThatWasResumedHasGone) {
+  cluster.train(kFour, {10});
+  const std::string error = cluster.try_job({4, 5}, [&](const Member& member) {
+    member.resume();
+    if (member.group.rank() == 0) std::filesystem::remove_all(cluster.root + "/shared/run/step_10");
+    member.run.drain();
+  });
+  EXPECT_THAT(error, HasSubstr("no longer has step 10"));
 }
 
 TEST_F(LocalSteps, AreTheirOwnersAlone) {
