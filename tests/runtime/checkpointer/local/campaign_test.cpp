@@ -99,8 +99,15 @@ class BothTiers : public testing::TestWithParam<TieredSave> {
     EXPECT_THAT(error, testing::AnyOf("", testing::HasSubstr("injected")));
     expect_restarts(cut(disk, scratch, failing % 2 == 0), {is_saved, error.empty()});
 
-    // Nor does it stand in the way of the next job, which leaves no rubbish.
-    cluster.train(all_hosts, {41, 42});
+    // Nor does it stand in the way of the next job, which leaves no rubbish once it has made up
+    // the drain.
+    cluster.job(all_hosts, [](const Member& member) {
+      member.resume();
+      member.save(41);
+      member.run.wait();
+      member.save(42);
+    });
+    EXPECT_THAT(cluster.steps_on(1), testing::ElementsAre(42));
     EXPECT_EQ(cluster.restart(all_hosts).mark, 42);
     EXPECT_THAT(Cluster::find(cluster.disk_of(1), ".writing"), testing::IsEmpty());
     return true;
