@@ -36,6 +36,8 @@ def take_turns_on(
     ranks: int, script: Path, env: dict[str, str], request: Mapping[str, object]
 ) -> dict[str, list[Run]]:
     """Runs a script on gloo ranks, and returns each contender's rounds."""
+    # The ranks import the same helpers, wherever this process has found those.
+    env = {"PYTHONPATH": os.pathsep.join(sys.path)} | env
     said = run_on_gloo(script, json.dumps(request, default=str), ranks=ranks, env=env).stdout
     told: dict[str, Run] = defaultdict(list)
     for line in said.splitlines():
