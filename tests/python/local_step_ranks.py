@@ -9,9 +9,9 @@ import sys
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import shardwright as sw
+from torch_names import fully_shard
 
 
 def digest(state):

@@ -11,7 +11,7 @@ import pytest
 
 import shardwright as sw
 from hosts import NoNamespacesError, make_hosts
-from programs import program, run
+from programs import ROOT, program, run
 
 RANKS = Path(__file__).with_name("local_step_ranks.py")
 
@@ -31,7 +31,8 @@ def torchrun(hosts, members, port, *arguments):
     return json.loads(first.stdout.splitlines()[-1]), first.stderr
 
 
-def test_fsdp_goes_on_without_a_host_and_drains_when_it_is_preempted(tmp_path):
+def test_fsdp_goes_on_without_a_host_and_drains_when_it_is_preempted(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/interop"), prepend=":")
     folder = tmp_path / "run"
     try:
         with make_hosts(3, tmp_path) as hosts:
