@@ -36,7 +36,9 @@ def main(folder, local, steps, preempted_at):
     if checkpoints.report:
         told |= {"loaded": digest(state), "origins": vars(checkpoints.report.origins)}
     while state["step"] < steps and not preemption.requested():
-        model(torch.randn(8, 16)).square().mean().backward()
+        # In PyTorch 2.4, FSDP2's forward pass needs a GPU.
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach() + state["step"]
         optimizer.step()
         state["step"] += 1
         if state["step"] == preempted_at and dist.get_rank() == 1:
