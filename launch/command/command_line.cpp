@@ -12,6 +12,9 @@ namespace {
 // main.cpp looks for that flag itself, since it must also hold for a line that cannot be parsed.
 constexpr const char* kAloneHelp = "Act as one process, whatever launcher the environment names";
 
+// An unset variable in a script must not pass for a path that was left out.
+std::string refuse_empty(const std::string& given) { return given.empty() ? "it is empty" : ""; }
+
 // Declares one subcommand and its options.
 class Subcommand {
  public:
@@ -46,9 +49,7 @@ class Subcommand {
   }
   void path(const char* name, std::string& value, const char* help, bool is_required = true) {
     CLI::Option* option = command_.add_option(name, value, help)->required(is_required);
-    // An unset variable in a script must not pass for a path that was left out.
-    if (!is_required)
-      option->check([](const std::string& given) { return given.empty() ? "it is empty" : ""; });
+    if (!is_required) option->check(refuse_empty);
   }
 
   void source() { path("SRC", arguments_.source, "A checkpoint file or directory, in any format"); }
@@ -68,7 +69,7 @@ class Subcommand {
   void adapter() {
     option("--adapter", "DIR", arguments_.adapter,
            "A PEFT LoRA adapter, to merge into the weights as they pass")
-        ->check([](const std::string& given) { return given.empty() ? "it is empty" : ""; });
+        ->check(refuse_empty);
   }
   void read_mode() {
     choice("--read", "MODE", arguments_.read, {"auto", "direct", "shared"},
@@ -246,7 +247,7 @@ void declare_steps(CLI::App& app, CommandLine& line) {
   command
       .option("--local", "DIR", line.arguments.local,
               "Where the hosts keep local steps (default: where the run's last job did)")
-      ->check([](const std::string& given) { return given.empty() ? "it is empty" : ""; });
+      ->check(refuse_empty);
 }
 
 void declare_doctor(CLI::App& app, CommandLine& line) {

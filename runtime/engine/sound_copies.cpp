@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/engine/local/sum_table.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/show.h"
@@ -11,12 +12,7 @@ namespace shardwright {
 namespace {
 
 constexpr std::string_view kCheckingCopies = "looking for sound copies";
-constexpr std::int64_t kBytesOfSum = sizeof(std::uint32_t);
 constexpr std::int64_t kCheckedAtOnce = std::int64_t{4} << 20;
-
-std::int64_t offset_of_sum(const Checksum& checksum, std::int64_t block) {
-  return checksum.table_offset + (block - checksum.begin) / checksum.block_size * kBytesOfSum;
-}
 
 struct CheckedCopy {
   int rank = 0;
@@ -46,7 +42,7 @@ void check_blocks(const File& file, const Checksum& checksum, std::int64_t begin
   std::string bytes;
   std::vector<std::uint32_t> sums((end - begin + block - 1) / block);
   try {
-    file.read(offset_of_sum(checksum, begin), std::as_writable_bytes(std::span(sums)));
+    file.read(place_of_sum(checksum, begin), std::as_writable_bytes(std::span(sums)));
     bytes = file.read_string(begin, end - begin);
   } catch (const Error& error) {
     // A bad sector, or the end of a file that was cut short, spoils only some of the blocks.
@@ -134,7 +130,7 @@ struct Verdict {
           return fmt::format("has damage in every copy, and over {} would have to be mended",
                              format_bytes(kMostMendedBytes));
         donations.push_back({donor->rank, path, at, size});
-        donations.push_back({donor->rank, path, offset_of_sum(checksum, at), kBytesOfSum});
+        donations.push_back({donor->rank, path, place_of_sum(checksum, at), kSumSize});
       }
     }
     return {};

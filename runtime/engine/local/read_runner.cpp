@@ -6,6 +6,7 @@
 
 #include "formats/store/mapped_read_guard.h"
 #include "runtime/device/host/cast.h"
+#include "runtime/engine/local/sum_table.h"
 #include "shard/crc.h"
 #include "shard/fail.h"
 #include "shard/strided_loop.h"
@@ -16,14 +17,8 @@ namespace {
 // Below this, setting up a mapping costs more than the copy that it saves.
 constexpr std::int64_t kLeastMapped = std::int64_t{256} << 10;
 constexpr std::int64_t kSmallPart = 16 << 10;
-constexpr std::int64_t kSumSize = sizeof(std::uint32_t);
 constexpr std::int64_t kReadsOfSums = 256;
 constexpr std::int64_t kMostSumsAhead = 32 << 10;
-
-// Where the file has the sum of the block that holds the byte at `offset`.
-std::int64_t place_of_sum(const Checksum& checksum, std::int64_t offset) {
-  return checksum.table_offset + (offset - checksum.begin) / checksum.block_size * kSumSize;
-}
 
 }  // namespace
 
