@@ -24,7 +24,7 @@ bool is_sum_of_plain_files(const Piece& piece) {
 // The scratch and the reads that fill it share the room of one read. If there is an input for the
 // threads to share, each gives up a quarter of that room for it.
 void Engine::compute(const Piece& piece, PlanLimits limits, Worker& worker,
-                     const Tile::Store& store) {
+                     const Tile::Store& store, bool is_of_batch) {
   const Computation& computation = *piece.source.computed;
   const bool shares = std::holds_alternative<LowRankUpdate>(computation.kernel);
   std::int64_t room = limits.read_size / 8 * (shares ? 3 : 4);
@@ -39,18 +39,20 @@ void Engine::compute(const Piece& piece, PlanLimits limits, Worker& worker,
       worker.runner.run(one, *files_.get(one.file()), Caching::cached);
     for (const Piece& copy : plan.copies) worker.runner.mover().copy(copy, Caching::cached);
   };
-  std::shared_ptr<const SharedInput> shared;
-  if (shares) {
+  const auto share = [&](const Box& of_result) {
     const std::int64_t spare = options_.memory - 2 * read_size_ * std::ssize(workers_);
-    shared =
-        shared_inputs_.get(piece.source.computed, computation.input_boxes(computed_box(piece))[0],
-                           std::max(spare, options_.memory / 8), [&](const SharedInput& input) {
-                             std::vector<Piece> pieces;
-                             collect_pieces(*computation.inputs[0], piece.name, input.box,
-                                            destination_in(input.elements), pieces);
-                             read(std::move(pieces));
-                           });
-  }
+    return shared_inputs_.get(piece.source.computed, computation.input_boxes(of_result)[0],
+                              std::max(spare, options_.memory / 8), [&](const SharedInput& input) {
+                                std::vector<Piece> pieces;
+                                collect_pieces(*computation.inputs[0], piece.name, input.box,
+                                               destination_in(input.elements), pieces);
+                                read(std::move(pieces));
+                              });
+  };
+  std::shared_ptr<const SharedInput> shared;
+  // A batch may start in the middle of a row, so its pieces do not tell which columns will follow.
+  if (shares && is_of_batch) shared = share(Box::whole(computation.shape));
+  if (shares && !shared) shared = share(computed_box(piece));
   shared_.fresh_pages.fault_in(piece);
   Tile::cut(piece, room, shared.get(), [&](const Piece& cut, std::int64_t size) {
     Tile tile(cut, worker.scratch.take(std::max(size, room)).data(), shared.get());

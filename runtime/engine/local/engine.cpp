@@ -280,8 +280,11 @@ void Engine::produce(const Batch& batch, const PlanLimits& limits, Worker& worke
   }
   const Plan plan = plan_reads(std::move(pieces), limits);
   const Caching caching = batch.consume ? Caching::cached : Caching::discarded;
-  for (std::size_t step = 0; step < plan.steps(); ++step)
+  for (std::size_t step = 0; step < plan.steps() - plan.computed.size(); ++step)
     run_step(plan, step, limits, worker, caching);
+  const auto copy = [&](const Piece& piece) { worker.runner.mover().copy(piece, caching); };
+  for (const Piece& piece : plan.computed)
+    compute(piece, limits, worker, copy, /*is_of_batch=*/true);
   if (batch.consume) batch.consume(bytes);
 }
 

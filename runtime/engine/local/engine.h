@@ -150,7 +150,8 @@ class Engine {
   PlanLimits usual_limits() const;
   void run_step(const Plan& plan, std::size_t step, const PlanLimits& limits, Worker& worker,
                 Caching caching);
-  void compute(const Piece& piece, PlanLimits limits, Worker& worker, const Tile::Store& store);
+  void compute(const Piece& piece, PlanLimits limits, Worker& worker, const Tile::Store& store,
+               bool is_of_batch = false);
   void run_in_flight(const Plan& plan, const std::function<void()>& pulse);
   void produce(const Batch& batch, const PlanLimits& limits, Worker& worker);
 

@@ -3,6 +3,12 @@
 #include "shard/geometry.h"
 
 namespace shardwright {
+namespace {
+
+// Tensors are taken in order, but one thread may lag a few behind the others.
+constexpr std::size_t kMostKept = 32;
+
+}  // namespace
 
 std::shared_ptr<SharedInputs::Item> SharedInputs::find_or_add(
     const std::shared_ptr<const Computation>& computation, const Box& box, std::int64_t limit) {
@@ -10,13 +16,16 @@ std::shared_ptr<SharedInputs::Item> SharedInputs::find_or_add(
   for (const std::shared_ptr<Item>& item : items_) {
     if (item->input.has(*computation, box)) return item;
   }
-  // Tensors are taken in order, so the others that nobody is using will not be needed again.
-  items_.remove_if([&](const std::shared_ptr<Item>& item) {
-    return item.use_count() == 1 && item->input.computation != computation;
-  });
   const DType dtype = computation->inputs[0]->dtype;
   std::int64_t total = numel(box.shape) * size_of(dtype);
+  if (total > limit) return nullptr;
   for (const std::shared_ptr<Item>& item : items_) total += item->input.elements.nbytes();
+  for (auto old = items_.begin();
+       old != items_.end() && (total > limit || items_.size() >= kMostKept);) {
+    const bool is_idle = old->use_count() == 1;
+    if (is_idle) total -= (*old)->input.elements.nbytes();
+    old = is_idle ? items_.erase(old) : std::next(old);
+  }
   if (total > limit) return nullptr;
   const std::shared_ptr<Item>& item = items_.emplace_back(std::make_shared<Item>());
   item->input = {computation, box, Tensor::empty(box.shape, dtype)};

@@ -30,7 +30,7 @@ class SharedInputs {
                                     const Box& box, std::int64_t limit);
 
   std::mutex mutex_;
-  std::list<std::shared_ptr<Item>> items_;
+  std::list<std::shared_ptr<Item>> items_;  // The oldest first.
 };
 
 }  // namespace shardwright
