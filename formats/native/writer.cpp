@@ -31,7 +31,7 @@ class NativeWriter final : public Writer {
   std::string directory() const override { return request_.path; }
 
   void prepare(Store& files) override {
-    permissions_ = narrowest_permissions(files, request_.path, examine_destination(files));
+    permissions_ = permissions_of_replaced(files);
     preparation.is_private = permissions_ && permissions_->is_private();
     publication_.begin(files);
   }
@@ -57,6 +57,31 @@ class NativeWriter final : public Writer {
   }
 
  private:
+  // Another job may replace or prune the checkpoint while it is examined. What is there then
+  // counts.
+  std::optional<Permissions> permissions_of_replaced(Store& files) const {
+    while (true) {
+      const std::uint64_t version = version_of_index(files);
+      try {
+        return narrowest_permissions(files, request_.path, examine_destination(files));
+      } catch (const IoError&) {
+        files.refresh();
+        if (version_of_index(files) == version) throw;
+      }
+    }
+  }
+
+  // 0 if there is none.
+  std::uint64_t version_of_index(Store& files) const {
+    if (files.kind(request_.path) != PathKind::directory) return 0;
+    const Directory destination{files, request_.path, files.list(request_.path)};
+    try {
+      return destination.has(kIndexName) ? destination.open(kIndexName)->version() : 0;
+    } catch (const IoError&) {
+      return 0;  // It has just gone, or examine_destination() will say what is wrong with it.
+    }
+  }
+
   // Returns the names of the checkpoint that is to be replaced, or refuses the destination.
   std::vector<std::string> examine_destination(Store& files) const {
     std::unique_ptr<DirectoryLock> lock = publication_.lock_destination(files);

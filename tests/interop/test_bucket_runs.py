@@ -5,7 +5,7 @@ import random
 import re
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 
 import pytest
@@ -45,6 +45,49 @@ def test_a_claim_that_cannot_be_withdrawn_goes_with_the_next_save(crew, in_bucke
     campaign = Campaign(crew, in_bucket, STEPS[0])
     claims = [one for one in campaign.requests if one.method == "DELETE" and ".claim-" in one.key]
     assert {campaign.trial("refused", one.number) for one in claims} == {None}
+
+
+def save_beside_a_rival(crew, folder, number, resumes, rivals_step):
+    """Saves step 2 again, while another job saves a step just before the request with `number`."""
+    rival, saves = crew.job(folder.env, first=1), []
+    Step("", 1, steps=(1, 2), step=2).fill(rival, folder)
+    rival(orders.open_run, folder.url(""), keep=1)
+
+    def let_rival_in(request):
+        if request.number == number:
+            saves.append(pool.submit(rival, orders.save_step, rivals_step, 60))
+            wait(saves, 1)  # It cannot finish if the run is locked.
+
+    with Proxy(folder.server.endpoint) as proxy, ThreadPoolExecutor(1) as pool:
+        job = crew.job(proxy.env)
+        job(orders.open_run, folder.url(""), keep=1, resume=resumes)
+        proxy.clear()
+        proxy.rule = let_rival_in
+        job(orders.save_step, 2, 50)
+        for save in saves:
+            save.result()
+        return proxy.requests
+
+
+@pytest.mark.parametrize("resumes", [True, False], ids=["resumed", "started anew"])
+@pytest.mark.parametrize("rivals_step", [2, 3], ids=["replaced", "pruned"])
+def test_a_step_can_be_saved_again_while_another_job_takes_it_away(
+    crew, in_bucket, resumes, rivals_step
+):
+    alone = save_beside_a_rival(crew, in_bucket, None, resumes, rivals_step)
+    reads = [one for one in alone if one.method == "GET" and one.key.endswith("step_2/index.h5")]
+    assert reads
+    for request in alone if WHOLE else reads[:1]:
+        in_bucket.clear()
+        made = len(save_beside_a_rival(crew, in_bucket, request.number, resumes, rivals_step))
+        with in_bucket.copy() as root:
+            seeds, strays = examine_run(root)
+        assert strays == [], request
+        if made < request.number:
+            break
+        # Only the rival's later step can push this job's out.
+        assert 60 in seeds.values(), request
+        assert 50 in seeds.values() or rivals_step == 3, request
 
 
 def test_a_run_keeps_its_promises_when_a_tenth_of_the_requests_fail(crew, in_bucket):
