@@ -51,8 +51,10 @@ void Drains::drop_superseded() {
                                 !retention_.is_milestone(number);
     const bool is_superseded = newer.contains(number) || is_beyond_keep ||
                                (one.drain.need == Drain::Need::if_idle && !newer.empty());
-    if (newer.contains(number))
-      kept.front().drain.need = std::max(kept.front().drain.need, one.drain.need);
+    for (Queued& later : kept) {
+      if (later.drain.number == number)
+        later.drain.need = std::max(later.drain.need, one.drain.need);
+    }
     if (is_superseded && !one.is_under_way) continue;
     newer.insert(number);
     kept.push_front(std::move(one));
