@@ -27,6 +27,11 @@ def test_layouts_groups_and_failures_on_four_ranks(tmp_path):
     assert run_on_gloo(HERE / "layout_ranks.py", tmp_path, ranks=4).stdout.count("passed") == 4 * 14
 
 
+def test_a_job_that_ends_right_after_a_collective_does_not_abort(tmp_path):
+    run_on_gloo(HERE / "exiting_ranks.py", tmp_path / "saved", ranks=2)
+    assert sw.read(tmp_path / "saved") == {"step": 1}
+
+
 def test_the_torchrun_example_goes_on_as_if_never_stopped(tmp_path):
     def train(folder, steps, ranks):
         example = EXAMPLES / "torchrun_fsdp.py"

@@ -1,9 +1,12 @@
 """Finds the ranks of a call: a torch.distributed group, an MPI communicator, or one process."""
 
+import atexit
+import functools
 import ipaddress
 import os
 import socket
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -24,6 +27,17 @@ _torch_groups: weakref.WeakKeyDictionary[Any, tuple[_core.Group, dict[int, int]]
     weakref.WeakKeyDictionary()
 )
 _mpi_groups: dict[int, tuple[Any, _core.Group]] = {}
+
+
+@functools.cache
+def _let_gloo_finish_at_exit() -> None:
+    """Keeps a job that has succeeded from ending with SIGABRT.
+
+    A thread of gloo's frees a collective's tensors just after the collective has returned, and
+    needs the GIL for that. If Python has begun to shut down by then, the process aborts. DTensor
+    keeps a group and its threads alive after destroy_process_group(), and nothing can join them.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 class Call:
@@ -87,6 +101,7 @@ def _connect(dist: Any, group: Any, size: int, timeout: float) -> _core.Group:
     """
     if size == 1:
         return _core.Group()
+    _let_gloo_finish_at_exit()
 
     def gather(own: T) -> list[T]:
         everyone = [own] * size
