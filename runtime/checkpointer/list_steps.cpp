@@ -83,7 +83,8 @@ std::string describe_undrained_steps(Store& files, const std::string& given_fold
   Communicator alone;
   const LocalSurvey here =
       survey_hosts(alone, files, path_inside(lineage.last_local(), lineage.name, folder), lineage);
-  const std::vector<SavedStep> durable = steps_among(list_run(files, folder));
+  const std::vector<SavedStep> durable =
+      steps_among(without_steps_left_behind(files, folder, list_run(files, folder)));
   const auto newest = std::ranges::find_if(here.steps, &LocalStep::was_committed);
   if (!durable.empty() && !here.misses_last_job(lineage)) {
     const std::string last = path_inside(folder, durable.back().name, folder);
@@ -111,12 +112,16 @@ StepListing list_steps(Communicator& group, Store& files, const std::string& giv
     if (lineage.revision == 0 && files.kind(folder) == PathKind::missing)
       fail<IoError>("{}: cannot list: No such file or directory", printable(folder));
   });
+  for (ListedStep& step : listing.steps) {
+    if (std::ranges::count(lineage.left_behind, base_name(step.path)) > 0) step.state = "stale";
+  }
   const std::string root = local.empty() ? lineage.last_local() : absolute_path(local);
   if (names_url(root))
     fail<UsageError>("local steps lie on each host's own disk, not at {}", printable(root));
   if (!lineage.name.empty() && !root.empty()) {
     listing.local_directory = path_inside(root, lineage.name, folder);
     LocalSurvey survey = survey_hosts(group, files, listing.local_directory, lineage);
+    mark_replaced_saves(group, files, folder, survey);
     for (const LocalStep& step : std::views::reverse(survey.steps)) {
       listing.steps.push_back(
           {step.number, "local", word_for(step), step.bytes, step.time, step.copies, step.path});

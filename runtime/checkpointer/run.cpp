@@ -58,6 +58,7 @@ Run::Sighting Run::look(std::string_view arguments) const {
     return std::ranges::count(seen.lineage.left_behind, step.name) > 0;
   });
   if (local_) seen.local = local_->survey(seen.lineage);
+  with_retries([&] { mark_replaced_saves(group(), files_, folder_, seen.local); });
   return seen;
 }
 
@@ -91,6 +92,7 @@ void Run::drain() {
     local_->drain();
   }
   wait();
+  if (local_) local_->require_none_stranded();
 }
 
 Resumption Run::resume(const Target& target, const ResumeOptions& options) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "formats/common/publish/lineage.h"
 #include "formats/common/publish/replacement.h"
 #include "formats/common/publish/step_names.h"
 #include "formats/common/recognize/other_formats.h"
@@ -172,7 +173,8 @@ std::vector<std::string> without_emptied_steps(const Directory& run) {
 }
 
 std::string newest_step_of(const Directory& run) {
-  const std::vector<std::string> names = without_unfinished_steps(run);
+  const std::vector<std::string> names =
+      without_steps_left_behind(run.files, run.path, without_unfinished_steps(run));
   const std::string& path = run.path;
   std::vector<SavedStep> steps = steps_among(names);
   while (!steps.empty() && is_emptied(run.files, run.path_of(steps.back().name))) steps.pop_back();

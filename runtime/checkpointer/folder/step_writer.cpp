@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/common/publish/lineage.h"
 #include "formats/common/publish/publication.h"
 #include "formats/common/publish/step_names.h"
 #include "formats/native/native.h"
@@ -9,7 +10,6 @@
 #include "formats/registry/open/open.h"
 #include "formats/registry/registry.h"
 #include "runtime/checkpointer/folder/leftovers.h"
-#include "runtime/checkpointer/folder/lineage.h"
 #include "runtime/checkpointer/folder/marked_steps.h"
 #include "shard/fail.h"
 

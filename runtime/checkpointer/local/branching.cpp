@@ -49,8 +49,12 @@ void set_aside_left_behind(Store& files, const DirectoryLock& lock, ChangedRecor
   const bool is_in_place = !files.abilities(lineage.folder).renames_directories;
   if (is_in_place) finish_departures(files, lock);
   Retirement retirement(files, lock, random_id(), is_in_place);
-  for (const SavedStep& step : steps_among(list_run(files, lineage.folder))) {
+  const std::vector<SavedStep> steps = steps_among(list_run(files, lineage.folder));
+  std::size_t leaving = 0;
+  for (const SavedStep& step : steps) {
     if (std::ranges::count(lineage.left_behind, step.name) == 0) continue;
+    changed.calls_for_drain |=
+        ++leaving == steps.size() || step.number == lineage.branches.back().first_step;
     retirement.unless_gone(step.name, [&] {
       changed.warnings.push_back(
           retirement.set_aside(step.name, lineage.branches.back().first_step));

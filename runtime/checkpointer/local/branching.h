@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/checkpointer/folder/lineage.h"
+#include "formats/common/publish/lineage.h"
 #include "runtime/group/communicator.h"
 
 // The two changes that a job with local steps makes to the run folder, apart from its drains.
@@ -9,6 +9,9 @@ namespace shardwright {
 struct ChangedRecord {
   Lineage lineage;
   std::vector<std::string> warnings;
+  /// Whether the run folder has lost an earlier save of the last branch's first step, or all its
+  /// steps.
+  bool calls_for_drain = false;
 };
 
 /// Collective. Gives the run a name on the hosts, if it has none, and sets aside the steps that a

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "formats/common/publish/lineage.h"
 #include "formats/common/publish/publication.h"
 #include "formats/native/native.h"
 #include "formats/native/tables.h"
 #include "formats/store/paths.h"
 #include "runtime/checkpointer/folder/damage.h"
-#include "runtime/checkpointer/folder/lineage.h"
 #include "runtime/checkpointer/local/host_files.h"
 #include "runtime/checkpointer/local/local_read.h"
 #include "runtime/jobs/save/background_save.h"
@@ -35,7 +35,40 @@ std::string find_objection(Store& files, const std::string& folder, const std::s
   return lineage.is_stale(*position, name.number) ? "another job has taken the run over" : "";
 }
 
+// Only the same branch can have saved the step later, since another makes this save stale. The tag
+// does not give away the count of the save, so the next counts are tried.
+bool is_drained_from_later_save(Store& files, const std::string& durable,
+                                const std::string& local) {
+  constexpr int kMostSavesOfAStep = 1024;
+  const std::optional<std::uint64_t> id = id_of_whole_step(files, durable);
+  LocalName later = LocalName::parse(base_name(local)).value();
+  for (int tries = 0; id && tries < kMostSavesOfAStep; ++tries) {
+    ++later.sequence;
+    if (*id >> 32 == origin_tag(later.text())) return true;
+  }
+  return false;
+}
+
 }  // namespace
+
+void mark_replaced_saves(Communicator& group, Store& files, const std::string& folder,
+                         LocalSurvey& survey) {
+  if (survey.steps.empty()) return;
+  survey = group.on_root("listing the steps", [&] {
+    for (const SavedStep& twin : steps_among(list_run(files, folder))) {
+      for (LocalStep& step : survey.steps) {
+        if (step.number != twin.number || !step.was_committed()) continue;
+        try {
+          if (is_drained_from_later_save(files, path_inside(folder, twin.name, folder), step.path))
+            step.state = LocalStep::State::stale;
+        } catch (const IoError&) {
+          // A durable copy that cannot be read must not keep the run from its local one.
+        }
+      }
+    }
+    return survey;
+  });
+}
 
 bool is_drained_from(Store& files, const std::string& durable, const std::string& local) {
   const std::optional<std::uint64_t> id = id_of_whole_step(files, durable);

@@ -4,6 +4,7 @@
 
 #include "runtime/checkpointer/folder/step_writer.h"
 #include "runtime/checkpointer/local/hosts.h"
+#include "runtime/checkpointer/local/survey.h"
 #include "runtime/engine/job.h"
 
 namespace shardwright {
@@ -11,6 +12,11 @@ namespace shardwright {
 /// Whether the checkpoint at `durable` was drained from the very save whose directory on the hosts
 /// is `local`, and still has all its files. Two saves of one step may hold different states.
 bool is_drained_from(Store& files, const std::string& durable, const std::string& local);
+
+/// Collective. Marks a local save as stale if the run folder has a later save of the same step. The
+/// hosts alone cannot tell that, once all that had the later one are away.
+void mark_replaced_saves(Communicator& group, Store& files, const std::string& folder,
+                         LocalSurvey& survey);
 
 /// Copies local steps to the run folder.
 struct StepCopier {

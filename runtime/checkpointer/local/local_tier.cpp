@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <map>
 #include <system_error>
+#include <utility>
 
 #include "formats/common/publish/publication.h"
 #include "formats/registry/open/open.h"
@@ -183,7 +183,8 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
   }
   base_ = step;
 
-  std::optional<Drain::Need> need = replaces_durable ? Drain::Need::due : need_of(step);
+  std::optional<Drain::Need> need = need_of(step);
+  if (std::exchange(owes_drain_, false) || replaces_durable) need = Drain::Need::due;
   if (is_preempted) need = Drain::Need::urgent;
   is_base_durable_ = need.has_value();
   const auto [has_drains, warnings] = group.on_root("queueing the drains", [&] {
@@ -193,7 +194,11 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
                       : fmt::format("step {} of {} is only on the hosts' own disks; the "
                                     "Checkpointer's drain() takes a last step to the run folder",
                                     step, printable(folder_)));
-    return std::pair(!drains_->pending().empty(), drains_->take_warnings());
+    std::vector<std::string> said = drains_->take_warnings();
+    for (const auto& [path, warning] : stranded_) {
+      if (begins_branch) said.push_back(warning);
+    }
+    return std::pair(!drains_->pending().empty(), said);
   });
   std::ranges::copy(warnings, std::back_inserter(report.warnings));
   if (has_drains) drains_->start(group);
@@ -242,8 +247,10 @@ LocalSurvey LocalTier::begin_branch(Communicator& group, std::int64_t step,
   is_recorded_ = false;
   ChangedRecord prepared = prepare_record(group, stores_.files(), folder_);
   lineage_ = std::move(prepared.lineage);
+  owes_drain_ |= prepared.calls_for_drain;
   std::ranges::move(prepared.warnings, std::back_inserter(warnings));
   LocalSurvey survey = survey_over(group);
+  mark_replaced_saves(group, stores_.files(), folder_, survey);
   branch_ = group.on_root("starting to write", [&] {
     *is_superseded_ = false;
     for (const LocalStep& other : survey.steps) known_branches_.insert(other.branch);
@@ -273,6 +280,7 @@ void LocalTier::record_branch(Communicator& group, std::int64_t step,
   ChangedRecord recorded = add_branch(group, stores_.files(), lineage_,
                                       {branch_, step, std::min(base_, step - 1), local_}, base_);
   lineage_ = std::move(recorded.lineage);
+  owes_drain_ |= recorded.calls_for_drain;
   lineages_written_ = lineages_written();
   is_recorded_ = true;
   std::ranges::move(recorded.warnings, std::back_inserter(warnings));
@@ -287,12 +295,13 @@ void LocalTier::record_branch(Communicator& group, std::int64_t step,
 void LocalTier::queue_missed_drains(const LocalSurvey& survey, std::int64_t newest) {
   const Retention& retention = history_->retention;
   const std::vector<SavedStep> durable = steps_among(list_run(stores_.files(), folder_));
-  std::map<std::int64_t, std::string> latest_saves;
+  std::map<std::int64_t, const LocalStep*> latest_saves;
   for (const LocalStep& step : survey.steps) {
-    if (step.state == State::whole && step.number <= newest)
-      latest_saves.emplace(step.number, step.path);
+    if (step.was_committed() && step.number <= newest) latest_saves.emplace(step.number, &step);
   }
-  for (const auto& [number, path] : latest_saves) {
+  stranded_.clear();
+  for (const auto& [number, step] : latest_saves) {
+    const std::string& path = step->path;
     std::int64_t newer = 0;
     bool is_due = need_of(number) == Drain::Need::due;
     for (const SavedStep& other : durable) {
@@ -300,14 +309,27 @@ void LocalTier::queue_missed_drains(const LocalSurvey& survey, std::int64_t newe
       if (other.number == number)
         is_due = !is_drained_from(stores_.files(), path_inside(folder_, other.name, folder_), path);
     }
-    if (is_due && (retention.keep == 0 || newer < retention.keep || retention.is_milestone(number)))
+    const bool would_stay =
+        retention.keep == 0 || newer < retention.keep || retention.is_milestone(number);
+    if (!is_due || !would_stay) continue;
+    if (step->state == State::whole) {
       drains_->add({path, number});
+    } else {
+      stranded_[path] = fmt::format(
+          "step {} is due in {}, but only {} of its {} files are on this job's hosts. They stay "
+          "for "
+          "a job that has the rest; to give the step up, remove {} on each host",
+          number, printable(folder_), step->files_found, step->files, printable(path));
+    }
   }
 }
 
 void LocalTier::prune(Communicator& group, const LocalSurvey& survey) {
-  prune_local_steps(group, stores_.files(), survey, base_, keep_local_,
-                    [&] { return drains_->pending(); });
+  prune_local_steps(group, stores_.files(), survey, base_, keep_local_, [&] {
+    std::set<std::string> pinned = drains_->pending();
+    for (const auto& [path, warning] : stranded_) pinned.insert(path);
+    return pinned;
+  });
 }
 
 // Returns whether that has made room.
@@ -338,7 +360,8 @@ void LocalTier::drain() {
   if (!is_recorded_) lineage_ = read_lineage_together(group, stores_.files(), folder_);
   if (!lineage_.left_behind.empty())
     lineage_ = prepare_record(group, stores_.files(), folder_).lineage;
-  const LocalSurvey survey = survey_over(group);
+  LocalSurvey survey = survey_over(group);
+  if (!is_recorded_) mark_replaced_saves(group, stores_.files(), folder_, survey);
   group.on_root("queueing the drains", [&] {
     BackgroundSave::warn_at_exit(folder_, "");
     if (!is_recorded_) queue_missed_drains(survey, base_);
@@ -355,6 +378,19 @@ void LocalTier::drain() {
   });
   is_base_durable_ = is_base_durable_ || !base_path_.empty();
   drains_->start(group);
+}
+
+// A step may since have been given up, or the drains may have taken it beyond `keep`.
+void LocalTier::require_none_stranded() {
+  Communicator& group = group_.communicator();
+  if (group.on_root("draining", [&] { return stranded_.empty(); })) return;
+  LocalSurvey survey = survey_over(group);
+  group.on_root("draining", [&] {
+    std::erase_if(survey.steps,
+                  [&](const LocalStep& step) { return !stranded_.contains(step.path); });
+    queue_missed_drains(survey, base_);
+    if (!stranded_.empty()) throw IoError(stranded_.begin()->second);
+  });
 }
 
 }  // namespace shardwright

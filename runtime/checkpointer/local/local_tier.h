@@ -5,6 +5,8 @@
 // the copies, survey.h finds what the hosts hold between them, and drains.h takes some steps to the
 // run folder.
 
+#include <map>
+
 #include <shardwright/checkpointer.h>
 
 #include "runtime/checkpointer/folder/step_writer.h"
@@ -57,6 +59,8 @@ class LocalTier {
   /// Drains the step that was last saved or resumed, or else the run's newest, and all that are
   /// due. It does not wait.
   void drain();
+  /// Throws IoError if a step is due, and cannot be drained because its other hosts are away.
+  void require_none_stranded();
 
  private:
   static constexpr std::int64_t kNoBase = std::numeric_limits<std::int64_t>::max();
@@ -96,11 +100,15 @@ class LocalTier {
   std::string base_path_;
   /// Whether the run folder has a save of that step, or is to get one.
   bool is_base_durable_ = false;
+  /// Whether the next step is due because of what the run folder has set aside for it.
+  bool owes_drain_ = false;
 
   // On rank 0: what is known of other writers to the run.
   std::shared_ptr<std::atomic<bool>> is_superseded_ = std::make_shared<std::atomic<bool>>();
   std::int64_t lineages_written_ = 0;
   std::set<std::string> known_branches_;
+  /// On rank 0, by path: what to say of each step that is due, but is not whole on these hosts.
+  std::map<std::string, std::string> stranded_;
 };
 
 }  // namespace shardwright

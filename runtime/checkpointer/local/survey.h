@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/checkpointer/folder/lineage.h"
+#include "formats/common/publish/lineage.h"
 #include "runtime/group/communicator.h"
 
 namespace shardwright {
@@ -11,7 +11,7 @@ struct LocalStep {
     whole,       ///< It was committed, and each of its files is on some host.
     partial,     ///< It was committed, but some files are only on hosts that are not here.
     unfinished,  ///< No host here has its commit mark, or its save died before the record.
-    stale,       ///< The run has since gone back before it.
+    stale,       ///< The run has since gone back before it, or saved it again.
     unrecorded,  ///< It was saved, but by a job that this record of the run does not list.
   };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/common/publish/lineage.h"
 #include "formats/common/publish/step_names.h"
 #include "formats/registry/open/open.h"
 #include "formats/registry/steps/other_runs.h"
@@ -30,7 +31,7 @@ std::vector<OtherStep> finished_steps(const Directory& run, std::vector<OtherSte
 
 ChosenSteps last_steps_of(Store& files, const std::string& path, std::size_t count) {
   Directory run{files, path, files.list(path)};
-  run.names = without_emptied_steps(run);
+  run.names = without_steps_left_behind(files, path, without_emptied_steps(run));
   std::vector<OtherStep> unfinished;
   std::vector<OtherStep> steps = finished_steps(run, unfinished);
   const std::vector<SavedStep> own = steps_among(without_unfinished_steps(run));

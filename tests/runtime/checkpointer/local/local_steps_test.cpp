@@ -5,6 +5,8 @@
 
 #include <shardwright/preemption.h>
 
+#include "runtime/checkpointer/list_steps.h"
+#include "runtime/jobs/average/last_steps.h"
 #include "tests/runtime/checkpointer/local/cluster.h"
 #include "tests/support/watched_files.h"
 
@@ -433,6 +435,116 @@ TEST_F(LocalSteps, DrainFailsIfTheStepThatWasResumedHasGone) {
     member.run.drain();
   });
   EXPECT_THAT(error, HasSubstr("no longer has step 10"));
+}
+
+TEST_F(LocalSteps, ADueStepOutlivesAJobThatHasOnlyPartOfIt) {
+  const auto go_on = [](const Member& member, int step) {
+    member.resume();
+    return member.save(step).warnings;
+  };
+  hold_drains([] { throw UsageError("the run folder is away"); });
+  const auto fails = HasSubstr("step 10 could not be drained");
+  EXPECT_THAT(cluster.try_job(kFour, [&](const Member& member) { go_on(member, 10); }), fails);
+  EXPECT_THAT(cluster.try_job({0, 1}, [&](const Member& member) { go_on(member, 11); }), fails);
+  cluster.disk = &posix_store();
+  const auto is_stranded = AllOf(HasSubstr("step 10 is due"), HasSubstr("only 3 of its 5 files"));
+  const std::string error = cluster.try_job({0, 2}, [&](const Member& member) {
+    EXPECT_THAT(go_on(member, 12), ElementsAre(is_stranded));
+    for (const int step : {13, 14}) EXPECT_THAT(member.save(step).warnings, IsEmpty());
+    member.run.drain();
+  });
+  EXPECT_THAT(error, is_stranded);
+  EXPECT_THAT(cluster.durable_steps(), ElementsAre(14));
+  cluster.train(kFour, {15});
+  EXPECT_EQ(cluster.restart({4, 5}, {.step = 10}).mark, 10);
+  EXPECT_THAT(cluster.steps_on(0), testing::Not(Contains(12)));
+}
+
+TEST_F(LocalSteps, ADueStepThatIsNotWholeIsGivenUpOnceKeepWouldHaveRemovedIt) {
+  cluster.options.keep = 1;
+  hold_drains([] { throw UsageError("the run folder is away"); });
+  EXPECT_NE(cluster.try_job(kFour, [](const Member& member) { member.save(10); }), "");
+  EXPECT_NE(cluster.try_job({0, 1}, [](const Member& member) { member.save(11); }), "");
+  cluster.disk = &posix_store();
+  cluster.job({0, 2}, [](const Member& member) {
+    member.resume();
+    EXPECT_THAT(member.save(20).warnings, Contains(HasSubstr("step 10 is due")));
+    member.run.drain();
+    member.save(21);
+  });
+  EXPECT_THAT(cluster.steps_on(0), ElementsAre(20, 21));
+}
+
+TEST_F(LocalSteps, NothingTakesTheDurableStepsThatAnInterruptedRollbackHasLeftBehind) {
+  cluster.train(kFour, {10, 20, 30});
+  cluster.disk = &watched;
+  watched.on_access = [](const WatchedFiles::Access& access) {
+    if (access.action == "rename" && access.path.find("/shared/run/step_") != access.path.npos)
+      throw UsageError("the job ends here");
+  };
+  EXPECT_THAT(cluster.try_job(kFour,
+                              [](const Member& member) {
+                                member.resume({.step = 10});
+                                member.save(15);
+                              }),
+              HasSubstr("the job ends here"));
+  ASSERT_THAT(cluster.durable_steps(), ElementsAre(10, 20, 30));
+
+  const std::string run = cluster.root + kRunFolder;
+  Dict state{{"mark", 0}};
+  load(state, run);
+  EXPECT_EQ(state.at("mark").as<std::int64_t>(), 10);
+  EXPECT_THAT(last_steps_of(posix_store(), run, 1).paths, ElementsAre(run + "/step_10"));
+  HostView view(posix_store(), cluster.root, 0);
+  EXPECT_THAT(describe_undrained_steps(view, kRunFolder), HasSubstr("the durable step 10,"));
+  Communicator alone;
+  std::vector<std::string> states;
+  for (const ListedStep& step : list_steps(alone, view, kRunFolder, "").steps) {
+    if (step.tier == "durable") states.push_back(step.state);
+  }
+  EXPECT_THAT(states, ElementsAre("whole", "stale", "stale"));
+}
+
+TEST_F(LocalSteps, AHostsEarlierSaveOfAStepGivesWayToTheRunFoldersLaterOne) {
+  const std::string snapshot = scratch.path("snapshot");
+  const auto restore = [&] {
+    std::filesystem::remove_all(cluster.disk_of(0));
+    std::filesystem::copy(snapshot, cluster.disk_of(0), std::filesystem::copy_options::recursive);
+  };
+  cluster.job({0, 1}, [&](const Member& member) {
+    member.save(20, 1);
+    member.run.wait();
+    if (member.group.rank() == 0)
+      std::filesystem::copy(cluster.disk_of(0), snapshot, std::filesystem::copy_options::recursive);
+    for (const int mark : {2, 3}) member.save(20, mark);
+  });
+  restore();
+  EXPECT_EQ(cluster.restart({0, 2}).mark, 3);
+  cluster.try_job({0, 2}, [](const Member& member) { member.run.drain(); });
+  EXPECT_EQ(cluster.restart({4, 5}).mark, 3);
+  cluster.train({0, 2}, {21});
+  EXPECT_EQ(cluster.restart({4, 5}).mark, 3);
+  EXPECT_THAT(cluster.steps_on(0), ElementsAre(21));
+}
+
+TEST_F(LocalSteps, AStepThatPushesOutItsDurableTwinOrTheLastDurableStepIsDrained) {
+  const auto go_back = [&](int to, int step, int mark) {
+    cluster.job(kFour, [&](const Member& member) {
+      member.resume({.step = to});
+      member.save(step, mark);
+    });
+  };
+  cluster.options.keep_local = 9;
+  cluster.job(kFour, [](const Member& member) {
+    for (const int step : {5, 10, 15}) member.save(step);
+    member.run.drain();
+  });
+  go_back(10, 15, 1);
+  EXPECT_EQ(cluster.restart({4, 5}).mark, 1);
+  go_back(10, 12, 2);
+  EXPECT_THAT(cluster.durable_steps(), ElementsAre(10));
+  go_back(5, 7, 3);
+  EXPECT_EQ(cluster.restart({4, 5}).mark, 3);
 }
 
 TEST_F(LocalSteps, AreTheirOwnersAlone) {

@@ -28,7 +28,7 @@ struct Lineage {
   std::int64_t revision = 0;
   /// Of the run's directory on each host. Empty if it has none yet.
   std::string name;
-  /// The run folder. In a copy of a run, it is the original's, and the other two are empty.
+  /// The run folder. In a copy of a run, it is the original's, and there is no name or branch.
   std::string folder;
   /// Oldest first.
   std::vector<Branch> branches;
@@ -47,6 +47,9 @@ struct Lineage {
 bool has_lineage(const std::vector<std::string>& names);
 /// The folder need not exist. Throws FormatError for a record that is damaged, or too new.
 Lineage read_lineage(Store& files, const std::string& folder);
+/// The names in a run folder without Lineage::left_behind. Throws as read_lineage() does.
+std::vector<std::string> without_steps_left_behind(Store& files, const std::string& folder,
+                                                   std::vector<std::string> names);
 /// Stores it under its revision, and removes the earlier ones.
 void write_lineage(Store& files, const DirectoryLock& run, const Lineage& lineage);
 /// How often this process has done that, for any run.

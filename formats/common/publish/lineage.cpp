@@ -1,4 +1,4 @@
-#include "runtime/checkpointer/folder/lineage.h"
+#include "formats/common/publish/lineage.h"
 
 #include <algorithm>
 #include <atomic>
@@ -140,9 +140,17 @@ bool has_lineage(const std::vector<std::string>& names) {
 Lineage read_lineage(Store& files, const std::string& folder) {
   Lineage lineage = read_as_stored(files, folder);
   if (lineage.revision == 0) return lineage;
-  if (is_copy(files, lineage, folder)) return {lineage.revision, "", lineage.folder};
+  if (is_copy(files, lineage, folder))
+    return {lineage.revision, "", lineage.folder, {}, lineage.left_behind};
   lineage.folder = folder;
   return lineage;
+}
+
+std::vector<std::string> without_steps_left_behind(Store& files, const std::string& folder,
+                                                   std::vector<std::string> names) {
+  if (!has_lineage(names)) return names;
+  for (const std::string& name : read_as_stored(files, folder).left_behind) std::erase(names, name);
+  return names;
 }
 
 // Each revision has a name of its own, since some stores cannot replace a file in one step.
