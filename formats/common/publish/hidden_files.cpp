@@ -47,7 +47,8 @@ std::vector<std::string> HiddenFiles::paths(Store& files) const {
     if (owner_of(name) == id_) own.push_back(path_inside(directory_, name, directory_));
   }
   // A plan is judged by where its files are, so it must not outlast any of them.
-  std::ranges::stable_partition(own, [&](auto& one) { return one == path(kPlanSuffix); });
+  std::stable_partition(own.begin(), own.end(),
+                        [&](auto& one) { return one == path(kPlanSuffix); });
   return own;
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
-#include <ranges>
+#include <span>
 
 #include <nlohmann/json.hpp>
 
@@ -123,10 +123,9 @@ bool Lineage::is_stale(std::size_t position, std::int64_t step) const {
 }
 
 std::string Lineage::last_local() const {
-  for (const Branch& branch : std::views::reverse(branches)) {
-    if (!branch.local.empty()) return branch.local;
-  }
-  return {};
+  const auto last = std::find_if(branches.rbegin(), branches.rend(),
+                                 [](const Branch& branch) { return !branch.local.empty(); });
+  return last != branches.rend() ? last->local : std::string();
 }
 
 std::string Lineage::file_name() const {
