@@ -61,12 +61,15 @@ void DirectoryWriter::write_small_file(Store& files, std::string_view name,
 }
 
 void DirectoryWriter::prepare(Store& files) {
+  // Held for every look at the old files, which another job's commit would move or remove.
+  std::unique_ptr<DirectoryLock> lock = publication_.lock_destination(files);
   std::vector<std::string> staying;
-  if (const auto lock = publication_.lock_destination(files)) staying = find_old(files, *lock);
+  if (lock) staying = find_old(files, *lock);
   publication_.require_empty(staying);
   examine(files, staying);
   const auto permissions = narrowest_permissions(files, request.path, old_names_);
   preparation.is_private = permissions && permissions->is_private();
+  lock.reset();
   publication_.begin(files);
   files.make_directories(publication_.hidden().path(kStagingSuffix));
 }

@@ -2,6 +2,9 @@
 #include <filesystem>
 #include <future>
 
+#include "formats/common/publish/directory_lock.h"
+#include "formats/common/publish/hidden_files.h"
+#include "formats/store/paths.h"
 #include "runtime/checkpointer/run.h"
 #include "runtime/jobs/convert/convert.h"
 #include "runtime/jobs/save/save.h"
@@ -18,7 +21,8 @@ class TwoWriters : public testing::Test {
  protected:
   void write(Store& through, const std::string& format, int mark, bool overwrite) const {
     const std::string source = scratch.path(std::to_string(mark) + ".safetensors");
-    save({{"a", floats(Floats(6, mark))}, {"b", floats(Floats(6, mark))}}, source, {.sync = false});
+    save({{"a", floats(Floats(6, mark))}, {"b", floats(Floats(6, mark))}}, source,
+         {.overwrite = true, .sync = false});
     convert_checkpoint(through, source, destination,
                        {.output = {.format = format,
                                    .overwrite = overwrite,
@@ -83,6 +87,57 @@ TEST_F(TwoWriters, ThatOverwriteLeaveNoDataFileBehind) {
   other.get();
   EXPECT_EQ(mark(), 3);
   EXPECT_EQ(names_in(destination).size(), names);
+}
+
+// Lets another job run from start to end just before one operation, unless that job would have to
+// wait for the directory's lock.
+class Interrupted final : public ForwardingStore {
+ public:
+  Interrupted(int operation, std::function<void()> other_job)
+      : operations_left_(operation), other_job_(std::move(other_job)) {}
+
+  Lock lock(const std::string& path, bool creates) override {
+    Lock lock = ForwardingStore::lock(path, creates);
+    if (HiddenFiles::owner_of(base_name(path)) == DirectoryLock::kId) directory_lock_ = lock.holder;
+    return lock;
+  }
+  bool has_reached_operation() const { return operations_left_ < 0; }
+
+ private:
+  Store& behind(const std::string& /*path*/) override {
+    if (operations_left_-- == 0 && directory_lock_.expired()) other_job_();
+    return posix_store();
+  }
+
+  std::atomic<int> operations_left_;
+  std::function<void()> other_job_;
+  std::weak_ptr<void> directory_lock_;
+};
+
+TEST_F(TwoWriters, BothSucceedWheneverOneOvertakesTheOther) {
+  for (const std::string format : {"hdf5", "dcp", "hf", "torch-sharded", "safetensors"}) {
+    int overtakings = 0;
+    for (int operation = 0; !HasFailure(); ++operation) {
+      SCOPED_TRACE(testing::Message() << format << ", before operation " << operation);
+      std::filesystem::remove_all(scratch.path("new"));
+      write(posix_store(), format, 1, false);
+      const auto count_files = [&] {
+        return std::distance(std::filesystem::recursive_directory_iterator(scratch.path("new")), {});
+      };
+      const std::ptrdiff_t files_of_one = count_files();
+      Interrupted interrupted(operation, [&] {
+        write(posix_store(), format, 3, true);
+        ++overtakings;
+      });
+      EXPECT_EQ(error_of([&] { write(interrupted, format, 2, true); }), "(nothing was thrown)");
+      const Dict state = read(destination).as<Dict>();
+      EXPECT_THAT(mark(), testing::AnyOf(2, 3));
+      EXPECT_EQ(floats_of(state.at("a")), floats_of(state.at("b")));
+      EXPECT_EQ(count_files(), files_of_one);
+      if (!interrupted.has_reached_operation()) break;
+    }
+    EXPECT_GT(overtakings, 10);
+  }
 }
 
 TEST_F(TwoWriters, NeverBothFillOneNewDirectory) {
