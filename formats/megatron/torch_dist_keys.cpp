@@ -244,7 +244,7 @@ class KeyMaker {
         for (const auto& [expert, entry] : layers[number]->at(key)) {
           if (!have_same_form(*entry, *experts.begin()->second))
             refuse(fmt::format("the parts of {} differ in dtype or shape", quote(tensor.key)));
-          Shape& index = tensor.parts.emplace_back(Shape(), entry).index;
+          Shape& index = tensor.parts.emplace_back(KeyedTensor::Part{{}, entry}).index;
           if (stacks) index.push_back(number);
           if (expert != kNoExpert) index.push_back(expert);
         }

@@ -1,7 +1,6 @@
 #include "runtime/checkpointer/list_steps.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "formats/common/recognize/recognize.h"
 #include "formats/registry/open/open.h"
@@ -12,6 +11,7 @@
 #include "runtime/checkpointer/local/drain_step.h"
 #include "runtime/checkpointer/local/survey.h"
 #include "shard/fail.h"
+#include "shard/reversed.h"
 
 namespace shardwright {
 namespace {
@@ -122,7 +122,7 @@ StepListing list_steps(Communicator& group, Store& files, const std::string& giv
     listing.local_directory = path_inside(root, lineage.name, folder);
     LocalSurvey survey = survey_hosts(group, files, listing.local_directory, lineage);
     mark_replaced_saves(group, files, folder, survey);
-    for (const LocalStep& step : std::views::reverse(survey.steps)) {
+    for (const LocalStep& step : reversed(survey.steps)) {
       listing.steps.push_back(
           {step.number, "local", word_for(step), step.bytes, step.time, step.copies, step.path});
     }

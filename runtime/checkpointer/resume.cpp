@@ -10,7 +10,6 @@
 #include "runtime/checkpointer/resume.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "formats/common/recognize/recognize.h"
 #include "formats/native/tables.h"
@@ -71,7 +70,7 @@ Resumption Resume::run() {
   for (bool is_first_try = true;; is_first_try = false) {
     seen_ = run_.look(arguments_);
     if (run_.local_) run_.local_->meet_hosts();
-    const auto durable = std::ranges::find_if(std::views::reverse(seen_.steps), [&](auto& step) {
+    const auto durable = std::find_if(seen_.steps.rbegin(), seen_.steps.rend(), [&](auto& step) {
       return is_candidate(step.name, step.number);
     });
     const auto local = std::ranges::find_if(seen_.local.steps, [&](const LocalStep& step) {

@@ -36,7 +36,7 @@ std::vector<std::string> settled_files(const Directory& step) {
     });
   }
   // Another tool's checkpoint must lose its index first too.
-  std::ranges::stable_partition(names, [](const std::string& name) {
+  std::stable_partition(names.begin(), names.end(), [](const std::string& name) {
     return all_formats().entry_point(name) != EntryPoint::no;
   });
   return names;

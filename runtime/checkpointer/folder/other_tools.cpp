@@ -1,7 +1,6 @@
 #include "runtime/checkpointer/folder/other_tools.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "formats/registry/folders/other_checkpoints.h"
 #include "formats/registry/steps/other_runs.h"
@@ -11,6 +10,7 @@
 #include "runtime/jobs/open/open_together.h"
 #include "shard/any_tensor.h"
 #include "shard/fail.h"
+#include "shard/reversed.h"
 #include "shard/tree.h"
 
 namespace shardwright {
@@ -33,7 +33,7 @@ Choice choose_step(const Directory& run, const ResumeOptions& options) {
   Choice choice;
   const std::vector<OtherStep> steps = other_steps_in(run);
   bool has_unknown = false;
-  for (const OtherStep& step : std::views::reverse(steps)) {
+  for (const OtherStep& step : reversed(steps)) {
     if (wanted && !step.is_counted && step.number != *wanted) continue;
     const OtherStep::State state = state_of(run, step);
     has_unknown = has_unknown || (state == OtherStep::State::unknown && step.number >= 0);
@@ -125,7 +125,7 @@ Resumption resume_other_tools_step(Stores stores, const std::string& folder,
 
 std::string describe_later_step_of_other_tool(const std::vector<std::string>& names,
                                               std::int64_t number, bool is_other_tools) {
-  for (const std::string& name : std::views::reverse(names)) {
+  for (const std::string& name : reversed(names)) {
     if (is_other_tools && is_counted_name(name)) return may_be_later(name);
     if (step_in_other_name(name) <= number) continue;
     return fmt::format(

@@ -1,13 +1,13 @@
 #include "runtime/checkpointer/local/drains.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "runtime/checkpointer/folder/retries.h"
 #include "runtime/checkpointer/local/local_read.h"
 #include "runtime/group/waiting/deferred_signals.h"
 #include "shard/fail.h"
+#include "shard/reversed.h"
 
 namespace shardwright {
 
@@ -45,15 +45,17 @@ void Drains::add(const Drain& drain) {
 void Drains::drop_superseded() {
   std::deque<Queued> kept;
   std::set<std::int64_t> newer;
-  for (Queued& one : std::views::reverse(queue_)) {
+  for (Queued& one : reversed(queue_)) {
     const std::int64_t number = one.drain.number;
     const bool is_beyond_keep = retention_.keep > 0 && std::ssize(newer) >= retention_.keep &&
                                 !retention_.is_milestone(number);
-    const bool is_superseded = newer.contains(number) || is_beyond_keep ||
+    const bool is_saved_again = newer.contains(number);
+    const bool is_superseded = is_saved_again || is_beyond_keep ||
                                (one.drain.need == Drain::Need::if_idle && !newer.empty());
-    for (Queued& later : kept) {
-      if (later.drain.number == number)
-        later.drain.need = std::max(later.drain.need, one.drain.need);
+    if (is_saved_again) {
+      Drain& later =
+          std::ranges::find(kept, number, [](auto& other) { return other.drain.number; })->drain;
+      later.need = std::max(later.need, one.drain.need);
     }
     if (is_superseded && !one.is_under_way) continue;
     newer.insert(number);

@@ -52,8 +52,8 @@ std::vector<OwningModel> find_owners(const Parameters& parameters,
   for (auto& [prefix, pairs] : found) {
     // Of several tensors for one parameter, the first counts.
     std::ranges::sort(pairs);
-    const auto later = std::ranges::unique(pairs, {}, &std::pair<std::size_t, std::size_t>::first);
-    pairs.erase(later.begin(), later.end());
+    const auto is_same_parameter = [](auto& a, auto& b) { return a.first == b.first; };
+    pairs.erase(std::unique(pairs.begin(), pairs.end(), is_same_parameter), pairs.end());
     most = std::max(most, pairs.size());
   }
 
