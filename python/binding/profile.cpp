@@ -1,6 +1,7 @@
 #include <nanobind/stl/pair.h>
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "python/binding/wire.h"
@@ -80,6 +81,31 @@ profile::StackFrame describe_python_frame(const ScriptFrame& frame) {
           std::max(frame_reader->line_at(frame.code, frame.offset), 0)};
 }
 
+// Puts a scope's hook in front of one of Python's allocators, while it lives. It needs the GIL.
+class WatchedAllocator {
+ public:
+  WatchedAllocator(profile::Scope& scope, bool of_buffers)
+      : of_buffers_(of_buffers),
+        inner_(frame_reader->allocator(of_buffers)),
+        hook_(std::bit_cast<ShardwrightAllocator>(
+            scope.watch(std::bit_cast<profile::ObjectAllocator>(inner_)))) {
+    frame_reader->set_allocator(of_buffers_, hook_);
+  }
+  WatchedAllocator(const WatchedAllocator&) = delete;
+  WatchedAllocator& operator=(const WatchedAllocator&) = delete;
+
+  // What tracemalloc has set since must stay. The hook under it then only passes calls on.
+  ~WatchedAllocator() {
+    if (frame_reader->allocator(of_buffers_).context == hook_.context)
+      frame_reader->set_allocator(of_buffers_, inner_);
+  }
+
+ private:
+  bool of_buffers_;
+  ShardwrightAllocator inner_;
+  ShardwrightAllocator hook_;
+};
+
 class MemoryScope {
  public:
   MemoryScope(nb::handle folder, std::int64_t limit, std::optional<std::pair<int, int>> place,
@@ -91,6 +117,8 @@ class MemoryScope {
     options.interpreter = {reinterpret_cast<const void*>(&PyEval_EvalCode), walk_python_frames,
                            describe_python_frame};
     scope_ = profile::open_scope(from_text(folder), options);
+    objects_.emplace(*scope_, /*of_buffers=*/false);
+    buffers_.emplace(*scope_, /*of_buffers=*/true);
   }
 
   void step(std::optional<std::pair<std::int64_t, std::int64_t>> cuda) {
@@ -106,6 +134,8 @@ class MemoryScope {
   std::optional<std::vector<std::int64_t>> finish(bool has_failed) {
     // Taken away under the GIL, so that no other thread can step into the scope as it ends.
     const auto scope = std::exchange(scope_, nullptr);
+    objects_.reset();
+    buffers_.reset();
     const nb::gil_scoped_release released;
     const auto ending = has_failed ? profile::Ending::exception : profile::Ending::finished;
     const auto use = scope ? scope->finish(ending) : std::nullopt;
@@ -117,6 +147,8 @@ class MemoryScope {
 
  private:
   std::shared_ptr<profile::Scope> scope_;
+  std::optional<WatchedAllocator> objects_;
+  std::optional<WatchedAllocator> buffers_;
 };
 
 }  // namespace

@@ -55,7 +55,18 @@ static struct ShardwrightCode describe(void* object) {
 
 static int line_at(void* code, int offset) { return PyCode_Addr2Line(code, offset); }
 
-static struct ShardwrightFrameReader reader = {walk, describe, line_at};
+static struct ShardwrightAllocator allocator(int of_buffers) {
+  PyMemAllocatorEx own;
+  PyMem_GetAllocator(of_buffers ? PYMEM_DOMAIN_MEM : PYMEM_DOMAIN_OBJ, &own);
+  return (struct ShardwrightAllocator){own.ctx, own.malloc, own.calloc, own.realloc, own.free};
+}
+
+static void set_allocator(int of_buffers, struct ShardwrightAllocator to) {
+  PyMemAllocatorEx own = {to.context, to.allocate, to.allocate_zeros, to.resize, to.free};
+  PyMem_SetAllocator(of_buffers ? PYMEM_DOMAIN_MEM : PYMEM_DOMAIN_OBJ, &own);
+}
+
+static struct ShardwrightFrameReader reader = {walk, describe, line_at, allocator, set_allocator};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shardwright._frames"};
 
 PyMODINIT_FUNC PyInit__frames(void) {

@@ -43,6 +43,16 @@ struct Interpreter {
   StackFrame (*describe)(const ScriptFrame&);
 };
 
+/// An interpreter's allocator of objects. It serves small ones from pools of its own, and may find
+/// room there that was freed before the scope, so no call of malloc or mmap shows them.
+struct ObjectAllocator {
+  void* context;
+  void* (*allocate)(void* context, std::size_t size);
+  void* (*allocate_zeros)(void* context, std::size_t count, std::size_t size);
+  void* (*resize)(void* context, void* address, std::size_t size);
+  void (*free)(void* context, void* address);
+};
+
 /// A process's place in its job.
 struct JobRank {
   int rank = 0;
@@ -76,6 +86,9 @@ class Scope {
   virtual void step(std::optional<TorchCuda> torch_cuda) = 0;
   /// While paused, frees count but allocations do not.
   virtual void set_paused(bool is_paused) = 0;
+  /// An allocator to use in place of `inner`, which records objects in any scope that is open.
+  /// It stays valid as long as the process.
+  virtual ObjectAllocator watch(const ObjectAllocator& inner) = 0;
   /// Only the first call writes the report.
   virtual std::optional<MemoryUse> finish(Ending ending) = 0;
 };

@@ -59,6 +59,11 @@ class OpenScope final : public Scope {
     if (hooks_ && !is_in_forked_child()) hooks_->set_paused(is_paused);
   }
 
+  ObjectAllocator watch(const ObjectAllocator& inner) override {
+    const Untracked untracked;
+    return hooked_object_allocator(inner);
+  }
+
   std::optional<MemoryUse> finish(Ending ending) override {
     if (is_in_forked_child()) return {};
     if (!hooks_) return use_;

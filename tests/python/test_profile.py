@@ -72,14 +72,54 @@ def test_the_example_that_keeps_its_workers_batches_is_diagnosed(tmp_path):
     assert "writing" in [phase["name"] for phase in rank["peak_by_phase"]]
 
 
-def test_small_python_objects_that_pile_up_are_growth(tmp_path):
-    kept = []
+@pytest.mark.parametrize("freed_before", [0, 200_000])
+def test_small_python_objects_that_pile_up_are_growth(tmp_path, freed_before):
+    # The few that stay keep Python from giving back the room of the others.
+    kept = [bytes(400) + b"%d" % i for i in range(freed_before)][::1000]
     with sw.profile_memory(tmp_path) as profile:
         for step in range(16):
             kept.append([bytes(400) + b"%d" % i for i in range(step, step + 8000)])  # objects
             profile.step()
     rank = only_rank_in(tmp_path)
-    assert marks(rank, "growth")["objects"] > 2 * MIB
+    # Each takes 448 bytes, and 8 in its list.
+    assert marks(rank, "growth")["objects"] == about(8000 * 456 / MIB)
+    assert rank["peak"] == about(16 * 8000 * 456 / MIB)
+
+
+def test_small_python_objects_that_are_replaced_are_no_growth(tmp_path):
+    for steps in [5, 6, 8] * 5:
+        with sw.profile_memory(tmp_path) as profile:
+            for _ in range(steps):
+                held = [bytes(400) + b"%d" % i for i in range(50_000)]
+                profile.step()
+            del held
+        assert profile.result.growth_per_step == 0
+
+
+PILE_OF_LISTS = """
+import sys, tracemalloc, shardwright as sw
+def peak_of_lists(before=lambda: None, inside=lambda: None):
+    before()
+    with sw.profile_memory(sys.argv[1]) as profile:
+        inside()
+        kept = [[] for _ in range(50_000)]
+        for one in kept:
+            one += [None] * 20
+            one += [None] * 20
+    return profile.result.peak / (sys.getsizeof(one) * len(kept))
+print(peak_of_lists())
+peak_of_lists(inside=tracemalloc.start)
+assert tracemalloc.get_object_traceback(bytes(100) + b"x")
+print(peak_of_lists(before=tracemalloc.stop))
+peak_of_lists(before=tracemalloc.start, inside=tracemalloc.stop)
+print(peak_of_lists())
+"""
+
+
+@pytest.mark.parametrize("allocator", ["pymalloc", "malloc"])
+def test_objects_count_once_under_each_allocator_and_after_tracemalloc(tmp_path, allocator):
+    result = run(sys.executable, "-c", PILE_OF_LISTS, tmp_path, env={"PYTHONMALLOC": allocator})
+    assert list(map(float, result.stdout.split())) == pytest.approx([1.05] * 3, abs=0.1)
 
 
 @pytest.mark.parametrize("steps_itself", [False, True])

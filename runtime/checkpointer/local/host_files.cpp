@@ -67,7 +67,8 @@ void make_lasting_directory(Store& files, const std::string& path) {
 void remove_local_step(Store& files, const std::string& path) {
   if (files.kind(path) != PathKind::directory || files.examine(path).is_link) return;
   std::vector<std::string> names = files.list(path);
-  std::partition(names.begin(), names.end(), [](auto& name) { return files_in_commit_mark(name).has_value(); });
+  std::partition(names.begin(), names.end(),
+                 [](auto& name) { return files_in_commit_mark(name).has_value(); });
   for (const std::string& name : names) {
     if (files_in_commit_mark(name) || is_host_lock_name(name) || name == native::kIndexName ||
         native::is_data_file_name(name))

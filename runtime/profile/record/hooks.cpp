@@ -12,9 +12,11 @@
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
+#include <deque>
 #include <thread>
 #include <utility>
 
+#include "runtime/profile/record/object_sampler.h"
 #include "runtime/profile/record/process_memory.h"
 #include "shard/fail.h"
 
@@ -38,9 +40,12 @@ struct Shared {
   std::atomic<std::int64_t> resident_high = 0;
   std::atomic<int> forks = 0;
   std::atomic<int> loader_visits = 0;
+  ObjectSampler objects;
 };
 constinit Shared shared;
 constinit thread_local bool is_untracked = false;
+// The pools that a small object needs are not counted, since the object itself is.
+constinit thread_local bool is_making_small_object = false;
 constinit thread_local bool was_untracked_before_fork = false;
 
 bool is_tracking() {
@@ -96,7 +101,7 @@ void change_tracker(const Change& change) noexcept try {
 void record_allocation(Memory memory, const void* address, std::size_t size, const void* caller,
                        std::int64_t preexisting = 0) {
   constexpr std::size_t kSmall = 4096;
-  if (address == nullptr || shared.is_paused) return;
+  if (address == nullptr || shared.is_paused || is_making_small_object) return;
   const int error = errno;
   const Stack stack = [&] {
     // Unwinding for each of these would be most of what profiling a load costs.
@@ -275,6 +280,56 @@ std::shared_ptr<std::byte> hook_pool(Pool pool, std::int64_t size, const PoolAll
           }};
 }
 
+// A sample is kept under an odd address, so that it is never taken for a block of malloc's.
+const void* sample_of(const void* object) { return static_cast<const std::byte*>(object) + 1; }
+
+template <class Make>
+void* make_object(std::size_t size, const Make& make) {
+  if (size > ObjectSampler::kLargestObject || !is_tracking() || is_making_small_object)
+    return make();
+  is_making_small_object = true;
+  void* object = make();
+  is_making_small_object = false;
+  if (object != nullptr && shared.objects.takes(size)) {
+    const Untracked untracked;
+    record_allocation(Memory::objects, sample_of(object), ObjectSampler::kBytesPerSample, nullptr);
+  }
+  return object;
+}
+
+void forget_object(const void* object) {
+  if (object == nullptr || !is_tracking()) return;
+  const Untracked untracked;
+  record_free(sample_of(object));
+}
+
+const ObjectAllocator& inner_allocator(void* context) {
+  return *static_cast<const ObjectAllocator*>(context);
+}
+
+void* hook_allocate_object(void* context, std::size_t size) {
+  const ObjectAllocator& inner = inner_allocator(context);
+  return make_object(size, [&] { return inner.allocate(inner.context, size); });
+}
+
+void* hook_allocate_zeroed_object(void* context, std::size_t count, std::size_t size) {
+  const ObjectAllocator& inner = inner_allocator(context);
+  return make_object(count * size,
+                     [&] { return inner.allocate_zeros(inner.context, count, size); });
+}
+
+void* hook_resize_object(void* context, void* object, std::size_t size) {
+  const ObjectAllocator& inner = inner_allocator(context);
+  forget_object(object);
+  return make_object(size, [&] { return inner.resize(inner.context, object, size); });
+}
+
+void hook_free_object(void* context, void* object) {
+  const ObjectAllocator& inner = inner_allocator(context);
+  forget_object(object);
+  inner.free(inner.context, object);
+}
+
 template <SymbolName kName, class Hook>
 Redirection redirect(Hook* hook, const void* except_in = nullptr) {
   original<kName> = definition_of(kName.text);
@@ -346,6 +401,13 @@ Untracked::Untracked() : was_(std::exchange(is_untracked, true)) {
 Untracked::~Untracked() {
   std::atomic_signal_fence(std::memory_order_seq_cst);
   is_untracked = was_;
+}
+
+ObjectAllocator hooked_object_allocator(const ObjectAllocator& inner) {
+  // Never freed: a tool such as tracemalloc may have put its own allocator on top of this one.
+  static auto* const kInners = new std::deque<ObjectAllocator>;
+  return {&kInners->emplace_back(inner), hook_allocate_object, hook_allocate_zeroed_object,
+          hook_resize_object, hook_free_object};
 }
 
 Hooks::Hooks(const std::optional<Interpreter>& interpreter) {

@@ -24,6 +24,9 @@ class Untracked {
   bool was_;
 };
 
+/// As Scope::watch().
+ObjectAllocator hooked_object_allocator(const ObjectAllocator& inner);
+
 /// Tracks the process's allocations, from its construction until stop(). A forked child tracks
 /// nothing, and must not use or destroy its copy. Callers must be Untracked.
 class Hooks {

@@ -8,8 +8,13 @@
 namespace shardwright::profile {
 namespace {
 
-constexpr std::array<std::string_view, 6> kMemoryNames{
-    "", "small blocks", "anonymous map", "shared memory", "pinned pool", "device memory"};
+constexpr std::array<std::string_view, 7> kMemoryNames{"",
+                                                       "small blocks",
+                                                       "Python objects",
+                                                       "anonymous map",
+                                                       "shared memory",
+                                                       "pinned pool",
+                                                       "device memory"};
 
 std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
   hash = (hash ^ value) * 0x9e3779b97f4a7c15;

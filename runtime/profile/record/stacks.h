@@ -19,8 +19,9 @@ struct LoadedInterpreter : Interpreter {
   AddressRange binary;
 };
 
-/// Where a block comes from. `own_small_block` is a small block that Shardwright itself allocated.
-enum class Memory { heap, own_small_block, map, shared, pinned, device };
+/// Where a block comes from. `own_small_block` is a small block that Shardwright itself allocated,
+/// and `objects` is one sample of an interpreter's small objects (object_sampler.h).
+enum class Memory { heap, own_small_block, objects, map, shared, pinned, device };
 
 /// The calling thread's stack at an allocation. Making one allocates nothing.
 class Stack {

@@ -53,7 +53,7 @@ std::uint32_t Tracker::site_of(const Stack& stack, std::int64_t size) {
     return is_device ? kOtherDeviceSite : kOtherHostSite;
   // Several hashes may mean one stack: a call's offset changes when Python specialises it.
   const auto [found, is_new] = site_by_stack_.try_emplace(stacks_.keep(stack), sites_.size());
-  if (is_new) sites_.push_back({found->first, is_device});
+  if (is_new) sites_.push_back({found->first, is_device, stack.memory() == Memory::objects});
   return site_by_hash_[stack.hash()] = found->second;
 }
 
@@ -77,7 +77,9 @@ void Tracker::add(std::uintptr_t address, std::int64_t size, std::int64_t preexi
   remove(address);
   const std::uint32_t site = site_of(stack, size);
   const std::int64_t counted = size - preexisting;
-  const bool is_heap = stack.memory() == Memory::heap || stack.memory() == Memory::own_small_block;
+  const bool is_heap = stack.memory() == Memory::heap ||
+                       stack.memory() == Memory::own_small_block ||
+                       stack.memory() == Memory::objects;
   if (is_heap && size < kLarge) {
     small_.insert(
         {address, static_cast<std::uint32_t>(size), static_cast<std::uint32_t>(preexisting), site});

@@ -29,6 +29,8 @@ struct Site {
   /// The stack's number in the StackTable.
   std::uint32_t stack = 0;
   bool is_device = false;
+  /// Whether its amounts are estimates from samples of objects.
+  bool is_sampled = false;
   Amount now;
   Amount at_peak;
   /// Bytes that were never touched: the most of any freed block, or of all the live ones together.

@@ -1,7 +1,10 @@
 #include "runtime/profile/report/growth.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+
+#include "runtime/profile/record/object_sampler.h"
 
 namespace shardwright::profile {
 namespace {
@@ -71,13 +74,24 @@ double typical_rise(const Series& series) {
   return mean > 0 ? mean : rise_of(series);
 }
 
-double steady_rise(const Series& series) {
-  return rises_steadily(series) ? typical_rise(series) : 0;
+// When objects are replaced by as many new ones, the number of samples among them changes by
+// chance. This bounds the variance of that, in square bytes.
+double sampling_variance(const Site& site, const Series& series) {
+  if (!site.is_sampled) return 0;
+  const auto [least, most] =
+      std::ranges::minmax(std::span(series).subspan(start_of_quarter(series.size(), 1)));
+  return least == most ? 0 : most * ObjectSampler::kBytesPerSample;
 }
 
-double steady_fall(Series series) {
+double steady_rise(const Series& series, double variance) {
+  constexpr double kLeastDeviations = 4;
+  const double rise = rises_steadily(series) ? typical_rise(series) : 0;
+  return rise > kLeastDeviations * std::sqrt(variance) ? rise : 0;
+}
+
+double steady_fall(Series series, double variance) {
   for (double& level : series) level = -level;
-  return steady_rise(series);
+  return steady_rise(series, variance);
 }
 
 std::size_t count_rises(const Series& series) {
@@ -98,11 +112,13 @@ std::vector<double> steady_rises(const SiteTotals& totals) {
   double rise = 0;
   double fall = 0;
   double uneven_rise = 0;
+  double variance_of_rest = 0;
   for (std::size_t i = 0; i < rises.size(); ++i) {
     const Site& site = totals.sites[i];
     if (site.history.empty()) continue;
     const Series allocated = series_of(site, totals, &Amount::allocated);
-    rises[i] = steady_rise(allocated);
+    const double variance = sampling_variance(site, allocated);
+    rises[i] = steady_rise(allocated, variance);
     // A vector that doubles is allocated in jumps, but touched evenly. Where pages were seldom
     // scanned, it is the other way round. The finer of the two series gives the rate.
     if (rise_of(allocated) > 0 && allocated[0] < floor_of(allocated, 2)) {
@@ -113,15 +129,17 @@ std::vector<double> steady_rises(const SiteTotals& totals) {
     }
     rise += rises[i];
     if (rises[i] > 0) continue;
-    const double own_fall = steady_fall(allocated);
+    const double own_fall = steady_fall(allocated, variance);
     fall += own_fall;
     if (own_fall > 0) continue;
     add_series(rest, allocated);
+    variance_of_rest += variance;
     uneven_rise += uneven[i] = std::max(rise_of(allocated), 0.0);
   }
-  // A new arena of Python's goes to whichever line needs one, so only the sum of such sites is
-  // steady. It is shared out among them by how much each rose.
-  if (const double together = steady_rise(rest); together > 0 && uneven_rise > 0) {
+  // A leak may be spread over so many stacks that only their sum is steady. It is shared out among
+  // them by how much each rose.
+  if (const double together = steady_rise(rest, variance_of_rest);
+      together > 0 && uneven_rise > 0) {
     for (std::size_t i = 0; i < rises.size(); ++i) rises[i] += uneven[i] * together / uneven_rise;
     rise += together;
   }

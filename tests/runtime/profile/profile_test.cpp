@@ -83,9 +83,9 @@ TEST(Growth, ALeakHasItsRateHoweverSeldomItsPagesAreLookedAt) {
 }
 
 TEST(Growth, ALeakThatMovesFromSiteToSiteIsFoundInTheirSum) {
-  std::vector<Level> arenas(40);
-  for (int i = 0; i < 40; ++i) arenas[i] = [i](std::int64_t step) { return step > i ? kMiB : 0; };
-  EXPECT_NEAR(rate_of(growth_of(40, arenas)), kMiB, 1);
+  std::vector<Level> sites(40);
+  for (int i = 0; i < 40; ++i) sites[i] = [i](std::int64_t step) { return step > i ? kMiB : 0; };
+  EXPECT_NEAR(rate_of(growth_of(40, sites)), kMiB, 1);
 }
 
 TEST(Growth, MemoryThatPassesFromOneSiteToAnotherIsNone) {

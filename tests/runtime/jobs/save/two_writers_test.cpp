@@ -122,7 +122,8 @@ TEST_F(TwoWriters, BothSucceedWheneverOneOvertakesTheOther) {
       std::filesystem::remove_all(scratch.path("new"));
       write(posix_store(), format, 1, false);
       const auto count_files = [&] {
-        return std::distance(std::filesystem::recursive_directory_iterator(scratch.path("new")), {});
+        return std::distance(std::filesystem::recursive_directory_iterator(scratch.path("new")),
+                             {});
       };
       const std::ptrdiff_t files_of_one = count_files();
       Interrupted interrupted(operation, [&] {
