@@ -55,9 +55,11 @@ std::string kernel_id() {
   return fmt::format("{}-{}", random(), random());
 }
 
-bool is_on_local_disk(int descriptor) {
+Medium medium_of(int descriptor) {
   struct statfs disk {};
-  return fstatfs(descriptor, &disk) == 0 && is_of_type(disk, kLocalTypes);
+  if (fstatfs(descriptor, &disk) != 0) return Medium::other;
+  if (is_of_type(disk, kLocalTypes)) return Medium::local_disk;
+  return is_of_type(disk, kSmbTypes) ? Medium::smb : Medium::other;
 }
 
 bool is_on_fuse(const std::string& path) { return lies_on(path, kFuseType); }

@@ -5,8 +5,9 @@
 // What is known of this host's file systems, by their types.
 namespace shardwright {
 
-/// Whether an open file is known to lie on a disk of this host.
-bool is_on_local_disk(int descriptor);
+enum class Medium { local_disk, smb, other };
+/// Where an open file is known to lie.
+Medium medium_of(int descriptor);
 /// Store::mount_of() for the operating system's files.
 Mount find_mount(const std::string& path);
 /// Store::abilities() for them. It tries a mount of unknown type once, with a few hidden files.

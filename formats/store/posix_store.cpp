@@ -10,11 +10,13 @@
 #include <cstdio>
 #include <filesystem>
 #include <system_error>
+#include <thread>
 #include <tuple>
 #include <utility>
 
 #include "formats/store/activity.h"
 #include "formats/store/mounts.h"
+#include "formats/store/smb.h"
 #include "formats/store/store.h"
 #include "shard/fail.h"
 #include "shard/huge_pages.h"
@@ -41,8 +43,7 @@ class Descriptor {
       : Descriptor(path, flags) {
     if (fd_ < 0) fail_io(path, action);
   }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   ~Descriptor() {
     if (fd_ >= 0) ::close(fd_);
   }
@@ -58,12 +59,45 @@ bool is_unsupported(int code) { return code == EINVAL || code == ENOSYS || code 
 
 constexpr const char* kAclAttribute = "system.posix_acl_access";
 
+struct OpenFile {
+  Descriptor descriptor;
+  Medium medium;
+};
+
+// Gives nothing while an SMB client has only a replaced file to offer; see smb.h.
+std::optional<OpenFile> try_open_to_read(const std::string& path) {
+  // O_NONBLOCK, or opening a named pipe would wait for a writer.
+  Descriptor descriptor(path, O_RDONLY | O_NONBLOCK);
+  if (const int code = errno; descriptor.get() < 0) {
+    if (code == EINVAL && is_on_smb(path)) return {};
+    fail_io(path, "open", code);
+  }
+  const Medium medium = medium_of(descriptor.get());
+  if (medium == Medium::smb) {
+    forbid_deferred_close(descriptor.get());
+    if (holds_replaced_file(path)) return {};
+  }
+  return OpenFile{std::move(descriptor), medium};
+}
+
+OpenFile open_to_read(const std::string& path) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 15s;
+  do {
+    if (std::optional<OpenFile> file = try_open_to_read(path)) return std::move(*file);
+    std::this_thread::sleep_for(100ms);
+    ActivityListener::notify();
+  } while (std::chrono::steady_clock::now() < deadline);
+  fail<IoError>(
+      "{}: cannot open: another host has replaced it, and SMB gives this host only the old file "
+      "while any process here has that open",
+      printable(path));
+}
+
 class LocalFile final : public File {
  public:
-  // O_NONBLOCK, or opening a named pipe would wait for a writer.
-  explicit LocalFile(const std::string& path)
-      : path_(path), fd_(path, O_RDONLY | O_NONBLOCK, "open") {
-    local_ = is_on_local_disk(fd_.get());
+  LocalFile(const std::string& path, OpenFile file)
+      : path_(path), fd_(std::move(file.descriptor)), local_(file.medium == Medium::local_disk) {
     // The kernel may still have the size and time of a file that another host has since replaced.
     if (struct statx fresh{}; !local_)
       statx(fd_.get(), "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh);
@@ -200,6 +234,7 @@ class PosixStore final : public Store {
     if (!abilities(path).renames_files) return std::to_string(examine(path).size);
     // Opening makes NFS ask the server, which knows of other hosts' writes.
     const Descriptor opened(path, O_RDONLY | O_NONBLOCK | O_NOFOLLOW);
+    if (medium_of(opened.get()) == Medium::smb) forbid_deferred_close(opened.get());
     struct stat status {};
     if (lstat(path.c_str(), &status) != 0) fail_io(path, "examine");
     return fmt::format("{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
@@ -221,7 +256,7 @@ class PosixStore final : public Store {
 
   std::unique_ptr<File> open(const std::string& path) override {
     ActivityListener::notify();
-    return std::make_unique<LocalFile>(path);
+    return std::make_unique<LocalFile>(path, open_to_read(path));
   }
 
   Abilities abilities(const std::string& path) override {

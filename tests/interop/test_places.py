@@ -133,6 +133,16 @@ def test_a_checkpoint_is_overwritten_only_if_asked(place, played, kind):
 
 
 @pytest.mark.parametrize("kind", RACED)
+def test_a_host_that_has_read_a_checkpoint_then_reads_its_replacement(place, played, kind):
+    ranks = played.each_rank(f"watched-{kind}")
+    if place.can_rename:
+        assert (ranks[0], ranks[played.rival]) == ([], [1, 2, 3, 4])
+    else:
+        assert ["cannot rename" in error for error in ranks[0]] == [True] * 3
+        assert ranks[played.rival] == [1] * 4
+
+
+@pytest.mark.parametrize("kind", RACED)
 def test_racing_writers_never_mix(place, played, kind):
     require_exclusion(place)
     ranks = played.each_rank(f"raced-{kind}")

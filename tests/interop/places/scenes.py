@@ -7,6 +7,7 @@ It asserts nothing, since a rank that left a scene early would hang the others.
 """
 
 import json
+import os
 import re
 import sys
 import time
@@ -56,6 +57,26 @@ def replaced(team, folder, kind):
     notes["seeds"].append(team.load(path, kind))
     notes["errors"].append(error_of(team.save, 4, path, kind, overwrite=True, behind=True))
     return notes
+
+
+def watched(team, folder, kind, second):
+    """What one rank finds, each time just after the others have overwritten. They note errors."""
+    job, side = rivals(team, second)
+    seeds = []
+    # The flags with which another program on its host reads the old files, if one does.
+    for seed, flags in enumerate([None, os.O_RDONLY, os.O_RDONLY | os.O_NONBLOCK, None], 1):
+        error = job == 1 and error_of(side.save, seed, f"{folder}/out", kind, overwrite=True)
+        team.meet()
+        if job == 2:
+            error = error_of(lambda: seeds.append(side.load(f"{folder}/out", kind)))
+            for file in Path(folder).rglob("*"):
+                if flags is not None and file.is_file():
+                    descriptor = os.open(file, flags)
+                    os.read(descriptor, 1)
+                    os.close(descriptor)
+        seeds += [error] if error else []
+        team.meet()
+    return seeds
 
 
 def raced(team, folder, kind, second):
@@ -140,7 +161,7 @@ def main(place, notes):
     targets = plan["targets"]
     scenes = [(killed, kind, targets[kind]) for kind in VICTIMS if kind in targets]
     scenes += [(scene, kind) for scene in (saved, behind, replaced) for kind in FORMATS]
-    scenes += [(raced, kind, plan["rival"]) for kind in RACED]
+    scenes += [(scene, kind, plan["rival"]) for scene in (watched, raced) for kind in RACED]
     scenes += [(scene,) for scene in (first_start, retention, saved_again, rollback)]
     scenes += [(two_jobs, plan["rival"])]
     outcomes = {}
