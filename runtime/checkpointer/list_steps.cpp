@@ -84,7 +84,7 @@ std::string describe_undrained_steps(Store& files, const std::string& given_fold
   const LocalSurvey here =
       survey_hosts(alone, files, path_inside(lineage.last_local(), lineage.name, folder), lineage);
   const std::vector<SavedStep> durable =
-      steps_among(without_steps_left_behind(files, folder, list_run(files, folder)));
+      steps_among(lineage.without_left_behind(list_run(files, folder)));
   const auto newest = std::ranges::find_if(here.steps, &LocalStep::was_committed);
   if (!durable.empty() && !here.misses_last_job(lineage)) {
     const std::string last = path_inside(folder, durable.back().name, folder);

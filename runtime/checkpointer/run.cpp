@@ -53,10 +53,7 @@ Run::Sighting Run::look(std::string_view arguments) const {
   Sighting seen{list(arguments)};
   if (local_ || has_lineage(seen.names))
     seen.lineage = with_retries([&] { return read_lineage_together(group(), files_, folder_); });
-  seen.steps = steps_among(seen.names);
-  std::erase_if(seen.steps, [&](const SavedStep& step) {
-    return std::ranges::count(seen.lineage.left_behind, step.name) > 0;
-  });
+  seen.steps = steps_among(seen.lineage.without_left_behind(seen.names));
   if (local_) seen.local = local_->survey(seen.lineage);
   with_retries([&] { mark_replaced_saves(group(), files_, folder_, seen.local); });
   return seen;

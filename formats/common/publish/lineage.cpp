@@ -122,6 +122,11 @@ bool Lineage::is_stale(std::size_t position, std::int64_t step) const {
                              [&](const Branch& later) { return step > later.inherits_up_to; });
 }
 
+std::vector<std::string> Lineage::without_left_behind(std::vector<std::string> names) const {
+  for (const std::string& step : left_behind) std::erase(names, step);
+  return names;
+}
+
 std::string Lineage::last_local() const {
   const auto last = std::find_if(branches.rbegin(), branches.rend(),
                                  [](const Branch& branch) { return !branch.local.empty(); });
@@ -148,8 +153,7 @@ Lineage read_lineage(Store& files, const std::string& folder) {
 std::vector<std::string> without_steps_left_behind(Store& files, const std::string& folder,
                                                    std::vector<std::string> names) {
   if (!has_lineage(names)) return names;
-  for (const std::string& name : read_as_stored(files, folder).left_behind) std::erase(names, name);
-  return names;
+  return read_as_stored(files, folder).without_left_behind(std::move(names));
 }
 
 // Each revision has a name of its own, since some stores cannot replace a file in one step.

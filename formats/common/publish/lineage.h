@@ -38,6 +38,8 @@ struct Lineage {
   std::optional<std::size_t> position_of(std::string_view branch) const;
   /// Whether a later branch has gone back before this step of the branch at `position`.
   bool is_stale(std::size_t position, std::int64_t step) const;
+  /// The names of the run folder without `left_behind`.
+  std::vector<std::string> without_left_behind(std::vector<std::string> names) const;
   /// Where the last job to keep local steps kept them; empty if none has.
   std::string last_local() const;
   bool is_of_copied_run() const { return revision > 0 && name.empty(); }

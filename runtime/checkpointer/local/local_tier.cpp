@@ -195,8 +195,8 @@ SaveReport LocalTier::save(Job& job, WriteRequest& request, SaveReport report, s
                                     "Checkpointer's drain() takes a last step to the run folder",
                                     step, printable(folder_)));
     std::vector<std::string> said = drains_->take_warnings();
-    for (const auto& [path, warning] : stranded_) {
-      if (begins_branch) said.push_back(warning);
+    if (begins_branch) {
+      for (const auto& [path, warning] : stranded_) said.push_back(warning);
     }
     return std::pair(!drains_->pending().empty(), said);
   });
@@ -317,8 +317,7 @@ void LocalTier::queue_missed_drains(const LocalSurvey& survey, std::int64_t newe
     } else {
       stranded_[path] = fmt::format(
           "step {} is due in {}, but only {} of its {} files are on this job's hosts. They stay "
-          "for "
-          "a job that has the rest; to give the step up, remove {} on each host",
+          "for a job that has the rest; to give the step up, remove {} on each host",
           number, printable(folder_), step->files_found, step->files, printable(path));
     }
   }
