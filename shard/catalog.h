@@ -61,6 +61,9 @@ struct ConfigValue {
 struct Surroundings {
   /// The checkpoint's folder, in which a `config.json` or `params.json` may lie.
   std::string folder;
+  /// The index or file that the checkpoint was opened by, if that is known. The files beside it
+  /// describe this checkpoint only while it is unchanged.
+  std::shared_ptr<const SourceFile> opened_by;
   /// The numbers that the checkpoint itself holds, such as Megatron's "args.hidden_size".
   std::map<std::string, std::int64_t> numbers;
   /// The integers and flags of `config.json` that an adapter has changed, with their new values.

@@ -43,6 +43,9 @@ struct SourceFile {
   std::uint64_t version = 0;
   /// If set, the source is just that range, and offsets and checksums are of its decoded bytes.
   std::optional<Encoding> encoding;
+  /// The index that lists it, if the next save may give another file its name. A file that is
+  /// opened after the catalog was read is the listed one only while that index is unchanged.
+  std::shared_ptr<const SourceFile> index;
 };
 
 /// The CRC-32 (zlib's) that guards bytes `begin` to `end` of a file.

@@ -196,6 +196,8 @@ Catalog read_tree(Store& files, const std::string& directory, const std::string&
   const std::string bytes = file->read_string(0, file->size());
   const pickle::Graph graph = pickle::parse(bytes);
   const dcp::Metadata metadata = dcp::parse_metadata(graph, directory, path, is_of_rank);
+  const std::shared_ptr<const SourceFile> index = file->as_source();
+  for (const std::shared_ptr<SourceFile>& listed : metadata.files) listed->index = index;
   std::vector<Value> values = read_values(files, metadata);
   Catalog catalog{List(), dcp::kFormatName};
   if (!metadata.annex.empty()) {

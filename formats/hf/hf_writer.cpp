@@ -137,9 +137,26 @@ class HfWriter final : public DirectoryWriter {
   void examine(Store& files, const std::vector<std::string>& staying) override {
     // Replacing a model by its adapter would lose the only weights that the adapter is good for.
     if (is_adapter() && !is_old_of_own_format()) refuse_beside(old_names());
-    assets_ = plan_assets(files, request, tensors_, staying,
-                          [this](const auto& names) { refuse_beside(names); });
+    assets_ = plan_assets_beside(files, staying);
+    require_source_unchanged(files);
     std::ranges::copy(assets_.warnings, std::back_inserter(notes));
+  }
+
+  // Another model's tokenizer may have come, which is refused as if it had been here first.
+  void reexamine(Store& files, const std::vector<std::string>& staying) const override {
+    plan_assets_beside(files, staying);
+  }
+
+  AssetPlan plan_assets_beside(Store& files, const std::vector<std::string>& staying) const {
+    return plan_assets(files, request, tensors_, staying,
+                       [this](const auto& names) { refuse_beside(names); });
+  }
+
+  // What was read from beside the source belongs to its weights only if they are still there.
+  void require_source_unchanged(Store& files) const {
+    const Surroundings& source = request.catalog.surroundings;
+    if (source.opened_by && !assets_.folder.empty() && is_same_file(assets_.folder, source.folder))
+      require_still_there(files, source.opened_by);
   }
 
   void complete(Store& files, const std::vector<std::string>& /*receipts*/) override {
@@ -150,6 +167,7 @@ class HfWriter final : public DirectoryWriter {
       if (request.sync && name.starts_with(kTemplateFolder))
         files.sync_directory(path_of(kTemplateFolder));
     }
+    if (!assets_.copied.empty()) require_source_unchanged(files);
     for (const auto& [name, text] : assets_.made) write_small_file(files, name, ByteChain(text));
     if (file_count() == 1) return;
     std::int64_t total = 0;

@@ -104,6 +104,7 @@ void TorchDistWriter::examine(Store& files, const std::vector<std::string>& stay
   if (files.kind(request.path) == PathKind::directory)
     preparation.generation = dcp::next_generation(files.list(request.path));
   config_ = find_config(files);
+  require_still_there(files, model_.catalog.surroundings.opened_by);
   require_described_model(model_, keys_, config_);
 }
 

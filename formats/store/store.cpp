@@ -71,6 +71,17 @@ std::vector<std::string> Store::list_starting(const std::string& directory,
   return names;
 }
 
+void require_still_there(Store& files, const std::shared_ptr<const SourceFile>& file) {
+  if (!file || file->version == 0) return;
+  try {
+    if (files.open(file->path)->version() == file->version) return;
+  } catch (const IoError&) {
+    if (files.kind(file->path) != PathKind::missing) throw;
+  }
+  fail<IoError>("{}: changed while it was being read: it has been replaced or removed",
+                printable(file->path));
+}
+
 void write_new_file(Store& files, const std::string& path, std::string_view content, bool sync) {
   const auto file = files.create(path, 0);
   if (!content.empty()) file->write(0, bytes_of(content));

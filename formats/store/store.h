@@ -182,6 +182,10 @@ class Store {
 /// The operating system's.
 Store& posix_store();
 
+/// Throws IoError if the file has been replaced, rewritten or removed. Null, or a version of 0,
+/// gives nothing to check.
+void require_still_there(Store& files, const std::shared_ptr<const SourceFile>& file);
+
 /// Makes a new file that holds `content`.
 void write_new_file(Store& files, const std::string& path, std::string_view content, bool sync);
 /// Copies a file to a new path, through this host. A copy that fails is removed.

@@ -209,6 +209,34 @@ TEST(Conversion, RefusesASourceThatDiffersBetweenRanks) {
               HasSubstr("see different files"));
 }
 
+TEST(DcpFiles, AreRefusedOnceTheirMetadataHasBeenReplaced) {
+  // The next save's data files may have the same names, and nothing in them tells them apart.
+  class Overtaken final : public ForwardingStore {
+   public:
+    explicit Overtaken(std::string next) : next_(std::move(next)) {}
+    std::unique_ptr<File> open(const std::string& path) override {
+      if (path.ends_with(".distcp")) is_replaced_ = true;
+      return ForwardingStore::open(is_replaced_ ? next_ + path.substr(path.rfind('/')) : path);
+    }
+
+   private:
+    std::string next_;
+    std::atomic<bool> is_replaced_ = false;
+  };
+  const Pattern weight{"w", {600, 1000}};
+  const std::array paths{shared_path(), shared_path()};
+  for (const std::string& path : paths)
+    save(TestState::filled().add(weight, cut(0)).dict, path, saving("dcp"));
+  for (const ReadMode mode : {ReadMode::direct, ReadMode::shared}) {
+    Overtaken files(paths[1]);
+    TestState target = TestState::blank().add(weight, cut(1));
+    LoadOptions options = loading();
+    options.read = mode;
+    EXPECT_THAT(error_of<IoError>([&] { load_target(files, {&target.dict}, paths[0], options); }),
+                HasSubstr(".metadata: changed while it was being read"));
+  }
+}
+
 TEST(Timeout, DoesNotEndARankThatIsSlowButMakesProgress) {
   using namespace std::chrono_literals;
   const Pattern weight{"w", {8 << 20}, DType::uint8};

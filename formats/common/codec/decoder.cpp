@@ -284,7 +284,8 @@ std::unique_ptr<Decoder> make_decoder(const Encoding& encoding) {
 }
 
 std::shared_ptr<const SourceFile> encoded_source(const SourceFile& file, const Encoding& encoding) {
-  return std::make_shared<const SourceFile>(SourceFile{file.path, file.version, encoding});
+  return std::make_shared<const SourceFile>(
+      SourceFile{file.path, file.version, encoding, file.index});
 }
 
 DecodedBytes::DecodedBytes(const ByteSource& file, const Encoding& encoding)

@@ -63,10 +63,9 @@ void DirectoryWriter::write_small_file(Store& files, std::string_view name,
 void DirectoryWriter::prepare(Store& files) {
   // Held for every look at the old files, which another job's commit would move or remove.
   std::unique_ptr<DirectoryLock> lock = publication_.lock_destination(files);
-  std::vector<std::string> staying;
-  if (lock) staying = find_old(files, *lock);
-  publication_.require_empty(staying);
-  examine(files, staying);
+  if (lock) staying_ = find_old(files, *lock);
+  publication_.require_empty(staying_);
+  examine(files, staying_);
   const auto permissions = narrowest_permissions(files, request.path, old_names_);
   preparation.is_private = permissions && permissions->is_private();
   lock.reset();
@@ -221,7 +220,8 @@ void DirectoryWriter::commit(Store& files, const std::vector<std::string>& recei
 
   HiddenFiles& hidden = publication_.hidden();
   const DirectoryLock lock(files, request.path);
-  find_old(files, lock);  // Another job may have saved here meanwhile.
+  // Another job may have saved here meanwhile.
+  if (const auto staying = find_old(files, lock); staying != staying_) reexamine(files, staying);
   publication_.require_undisturbed(files);
   Replacement replacement = plan(files, data_files);
   std::vector<std::string> obsolete;

@@ -33,6 +33,8 @@ class DirectoryWriter : public Writer {
   virtual std::vector<std::string> rivals_among(const std::vector<std::string>& staying) const;
   /// The format's own look at the destination, which may refuse it before anything is written.
   virtual void examine(Store& files, const std::vector<std::string>& staying) = 0;
+  /// Another look at the commit, if other names stay by then than examine() saw.
+  virtual void reexamine(Store& /*files*/, const std::vector<std::string>& /*staying*/) const {}
   /// Writes the files other than data files.
   virtual void complete(Store& /*files*/, const std::vector<std::string>& /*receipts*/) {}
   /// Whether a file that complete() has written may replace a different one of that name, which is
@@ -71,6 +73,8 @@ class DirectoryWriter : public Writer {
   /// What the destination held when it was last looked at, and the checkpoint among that.
   std::vector<std::string> names_;
   std::vector<std::string> old_names_;
+  /// What examine() was given.
+  std::vector<std::string> staying_;
   bool is_old_of_own_format_ = false;
 };
 

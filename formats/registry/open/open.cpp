@@ -30,7 +30,10 @@ Catalog open_file(const OpenContext& context, const std::string& path) {
   const std::string head = read_head(*file);
   for (const Format& format : all_formats()) {
     if (format.recognize == nullptr || format.recognize(*file, head) == Recognized::no) continue;
-    if (auto catalog = format.open_file(context, *file)) return *std::move(catalog);
+    if (auto catalog = format.open_file(context, *file)) {
+      catalog->surroundings.opened_by = file->as_source();
+      return *std::move(catalog);
+    }
   }
   refuse_unknown_file(*file);
 }

@@ -212,6 +212,7 @@ class StepOpener {
     if (step_.format.empty()) {
       step_.format = part.format;
       step_.metadata = part.metadata;
+      step_.surroundings.opened_by = part.surroundings.opened_by;
     }
     std::ranges::move(part.former_ties, std::back_inserter(step_.former_ties));
     std::ranges::move(part.losses, std::back_inserter(step_.losses));

@@ -32,6 +32,7 @@ void PlacedOrder::add(const Piece& piece) {
     encode(out, held->tensor);
     encode(out, held->box);
   } else {
+    if (const auto& index = piece.source.file->index) order.index = index->path;
     encode(out, piece.source.file->encoding);
     out.text(encode_frame(piece.source.frame.get()));
     encode(out, piece.source.checksum);
@@ -64,20 +65,23 @@ std::byte* PlacedOrder::place_in_target(Device device) const {
   return unpack[0].target;
 }
 
-const std::shared_ptr<const SourceFile>& OrderReader::file_at(
-    const std::string& path, const std::optional<Encoding>& encoding) {
-  std::shared_ptr<const SourceFile>& file = files_[{path, encoding}];
+std::shared_ptr<const SourceFile> OrderReader::file_at(const std::string& path,
+                                                       const std::optional<Encoding>& encoding,
+                                                       const std::string& index) {
+  std::shared_ptr<SourceFile>& file = files_[{path, encoding}];
   if (!file) {
     const auto version = versions_.find(path);
     file = std::make_shared<SourceFile>(
         SourceFile{path, version == versions_.end() ? 0 : version->second, encoding});
   }
+  if (!file->index && !index.empty()) file->index = file_at(index);
   return file;
 }
 
 void OrderReader::adopt(Piece& piece) {
   Source& source = piece.source;
-  source.file = file_at(source.file->path, source.file->encoding);
+  source.file = file_at(source.file->path, source.file->encoding,
+                        source.file->index ? source.file->index->path : "");
   source.frame = frame_in(*source.file, encode_frame(source.frame.get()));
 }
 
@@ -99,7 +103,7 @@ void OrderReader::append_pieces(const Order& order, std::byte* message, Device d
       piece.source.held =
           std::make_shared<HeldShard>(HeldShard{0, decode<std::size_t>(in), decode<Box>(in)});
     } else {
-      piece.source.file = file_at(order.path, decode<std::optional<Encoding>>(in));
+      piece.source.file = file_at(order.path, decode<std::optional<Encoding>>(in), order.index);
       piece.source.frame = frame_in(*piece.source.file, in.text());
       piece.source.checksum = decode<Checksum>(in);
     }

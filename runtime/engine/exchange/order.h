@@ -23,6 +23,8 @@ struct Order {
   std::int64_t size = 0;
   /// The pieces, encoded. Ranks that want the same elements have the same text here.
   std::string items;
+  /// The path of SourceFile::index, or empty.
+  std::string index;
 };
 
 /// An order that this rank places with another, and what it does with the answer.
@@ -56,16 +58,17 @@ class OrderReader {
   /// planner sees that they share bytes.
   void adopt(Piece& piece);
 
-  const std::shared_ptr<const SourceFile>& file_at(const std::string& path,
-                                                   const std::optional<Encoding>& encoding = {});
+  /// `index` is as Order::index.
+  std::shared_ptr<const SourceFile> file_at(const std::string& path,
+                                            const std::optional<Encoding>& encoding = {},
+                                            const std::string& index = {});
 
   /// The frame that encode_frame() gave, in a file that file_at() gave.
   std::shared_ptr<const Frame> frame_in(const SourceFile& file, std::string_view encoded);
 
  private:
   const FileVersions& versions_;
-  std::map<std::pair<std::string, std::optional<Encoding>>, std::shared_ptr<const SourceFile>>
-      files_;
+  std::map<std::pair<std::string, std::optional<Encoding>>, std::shared_ptr<SourceFile>> files_;
   std::map<std::pair<const SourceFile*, std::string>, std::shared_ptr<const Frame>> frames_;
   std::unordered_set<std::string> names_;
 };

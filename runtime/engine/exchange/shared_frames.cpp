@@ -85,7 +85,7 @@ void resolve_frames_together(Communicator& group, Stores stores, Engine& engine,
   const auto read_own = [&] {
     std::vector<Source> frames;
     for (const auto& [path, offset, frame] : to_read) {
-      const auto& file = reader.file_at(path);
+      const auto file = reader.file_at(path);
       frames.push_back({.file = file, .frame = reader.frame_in(*file, frame)});
     }
     engine.resolve_all(frames);

@@ -11,8 +11,25 @@ OpenFiles::OpenFiles(Stores stores, std::int64_t decoder_memory)
     : stores_(stores), decoders_(std::make_shared<DecoderCache>(decoder_memory)) {}
 
 std::shared_ptr<const File> OpenFiles::get(const SourceFile& source) {
-  std::shared_ptr<const File> file = get_stored(source);
+  std::shared_ptr<const File> file;
+  try {
+    file = get_stored(source);
+  } catch (const IoError&) {
+    require_still_there(stores_.files(), source.index);  // That is the likelier cause.
+    throw;
+  }
+  if (source.index) require_listed(source);
   return source.encoding ? decoders_->open(std::move(file), *source.encoding) : file;
+}
+
+void OpenFiles::require_listed(const SourceFile& source) {
+  std::unique_lock lock(mutex_);
+  Known& known = known_.at(source.path);
+  if (known.is_listed) return;
+  lock.unlock();
+  require_still_there(stores_.files(), source.index);
+  lock.lock();
+  known.is_listed = true;
 }
 
 std::shared_ptr<const File> OpenFiles::get_stored(const SourceFile& source) {
@@ -35,7 +52,7 @@ std::shared_ptr<const File> OpenFiles::get_stored(const SourceFile& source) {
   request_size_ = std::min(request_size_.load(), wanted.size);
   in_flight_ = std::max(in_flight_.load(), wanted.in_flight);
   merge_gap_ = std::max(merge_gap_.load(), wanted.merge_gap);
-  known = {file->version(), file};
+  known = {file->version(), file, known.is_listed};
   open_.push_back(&known);
   return file;
 }

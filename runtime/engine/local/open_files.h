@@ -37,9 +37,12 @@ class OpenFiles {
   struct Known {
     std::uint64_t version = 0;
     std::shared_ptr<const File> file;
+    /// Whether SourceFile::index was still there after this version had been opened.
+    bool is_listed = false;
   };
 
   std::shared_ptr<const File> get_stored(const SourceFile& source);
+  void require_listed(const SourceFile& source);
 
   Stores stores_;
   std::shared_ptr<DecoderCache> decoders_;

@@ -88,7 +88,8 @@ class LayoutDigester {
     if (source.file) {
       if (source.file != last_file_) into_.sources.insert(source.file->path);
       last_file_ = source.file;
-      encode(out_, std::tie(*source.file, source.checksum));
+      encode(out_, std::tie(source.file->path, source.file->version, source.file->encoding,
+                            source.checksum));
       out_.text(encode_frame(source.frame.get()));
     } else if (const Computation* computation = source.computed.get()) {
       out_.text(computation->description());

@@ -1,6 +1,7 @@
 // Another job acts in the destination, at the worst moment of a write.
 #include <filesystem>
 #include <future>
+#include <set>
 
 #include "formats/common/publish/directory_lock.h"
 #include "formats/common/publish/hidden_files.h"
@@ -139,6 +140,73 @@ TEST_F(TwoWriters, BothSucceedWheneverOneOvertakesTheOther) {
     }
     EXPECT_GT(overtakings, 10);
   }
+}
+
+// Model folders whose every file shows which save it is from.
+class ReplacedModels : public TwoWriters {
+ protected:
+  static std::string settings(int mark) { return "{\"mark\": " + std::to_string(mark) + "}"; }
+  static ConvertOptions as(const std::string& format) {
+    return {.output = {.format = format,
+                       .overwrite = true,
+                       .sync = false,
+                       .threads = 1,
+                       .max_shard_size = 24},
+            .shards = format == "hf" ? 0 : 2};
+  }
+  std::string make_model(const std::string& format, int mark, const Names& assets) const {
+    const std::string name = format + std::to_string(mark);
+    const std::string source = scratch.path(name + ".safetensors");
+    save({{"a", floats(Floats(6, mark))}, {"b", floats(Floats(6, mark))}}, source, {.sync = false});
+    convert(source, scratch.path(name), as(format));
+    for (const std::string& asset : assets) scratch.write(name + "/" + asset, settings(mark));
+    return scratch.path(name);
+  }
+};
+
+TEST_F(ReplacedModels, AConversionNeverMixesTwoSavesOfItsSource) {
+  namespace fs = std::filesystem;
+  const Names assets{"config.json", "tokenizer_config.json"};
+  const std::string source = scratch.path("source");
+  for (const std::string format : {"dcp", "hf", "torch-sharded"}) {
+    // A set of ranks' files has no index to tell which files beside it are its own.
+    const Names own_assets = format == "torch-sharded" ? Names() : assets;
+    const std::array saves{make_model(format, 1, own_assets), make_model(format, 2, own_assets)};
+    std::set<float> outcomes;
+    for (int operation = 0; !HasFailure(); ++operation) {
+      SCOPED_TRACE(testing::Message() << format << ", before operation " << operation);
+      for (const std::string& folder : {source, destination}) fs::remove_all(folder);
+      fs::copy(saves[0], source, fs::copy_options::create_hard_links | fs::copy_options::recursive);
+      Interrupted interrupted(operation, [&] {
+        fs::remove_all(source);
+        fs::copy(saves[1], source);
+      });
+      try {
+        convert_checkpoint(interrupted, source, destination, as("hf"));
+        outcomes.insert(mark());
+        EXPECT_EQ(floats_of(read(destination).as<Dict>().at("b"))[0], mark());
+        for (const std::string& asset : own_assets) {
+          const auto file = posix_store().open(destination + "/" + asset);
+          EXPECT_EQ(file->read_string(0, file->size()), settings(static_cast<int>(mark())));
+        }
+      } catch (const IoError& error) {
+        EXPECT_THAT(error.what(), HasSubstr("changed while it was being read"));
+        outcomes.insert(0);
+      }
+      if (!interrupted.has_reached_operation()) break;
+    }
+    EXPECT_THAT(outcomes, testing::ElementsAre(0, 1, 2)) << format;
+  }
+}
+
+TEST_F(ReplacedModels, AnotherModelsTokenizerThatComesMeanwhileIsRefused) {
+  const std::string ours = make_model("hf", 1, {"config.json", "tokenizer_config.json"});
+  const std::string theirs =
+      make_model("hf", 2, {"config.json", "tokenizer_config.json", "special_tokens_map.json"});
+  before("create", ".new/", [&] { convert(theirs, destination, as("hf")); });
+  EXPECT_THAT(error_of<UsageError>([&] { convert_checkpoint(files, ours, destination, as("hf")); }),
+              HasSubstr("special_tokens_map.json"));
+  EXPECT_EQ(mark(), 2);
 }
 
 TEST_F(TwoWriters, NeverBothFillOneNewDirectory) {
