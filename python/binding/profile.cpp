@@ -8,6 +8,7 @@
 #include "python/frames/frames.h"
 #include "runtime/plugin/profiler.h"
 #include "shard/fail.h"
+#include "shard/reversed.h"
 
 // Opens memory profiles for Python, and shows them Python's stacks. The profiler asks for those
 // inside malloc, on a thread that may not hold the GIL.
@@ -81,29 +82,46 @@ profile::StackFrame describe_python_frame(const ScriptFrame& frame) {
           std::max(frame_reader->line_at(frame.code, frame.offset), 0)};
 }
 
-// Puts a scope's hook in front of one of Python's allocators, while it lives. It needs the GIL.
+// Keeps a scope's hook in front of one of Python's allocators, while it lives. It needs the GIL.
+// tracemalloc sets allocators too: on top of the hook as it starts, and in its place as it stops.
 class WatchedAllocator {
  public:
   WatchedAllocator(profile::Scope& scope, bool of_buffers)
-      : of_buffers_(of_buffers),
-        inner_(frame_reader->allocator(of_buffers)),
-        hook_(std::bit_cast<ShardwrightAllocator>(
-            scope.watch(std::bit_cast<profile::ObjectAllocator>(inner_)))) {
-    frame_reader->set_allocator(of_buffers_, hook_);
+      : scope_(scope), of_buffers_(of_buffers) {
+    renew();
   }
   WatchedAllocator(const WatchedAllocator&) = delete;
   WatchedAllocator& operator=(const WatchedAllocator&) = delete;
 
-  // What tracemalloc has set since must stay. The hook under it then only passes calls on.
+  // A hook that lies under another's allocator must stay, and then only passes calls on.
   ~WatchedAllocator() {
-    if (frame_reader->allocator(of_buffers_).context == hook_.context)
-      frame_reader->set_allocator(of_buffers_, inner_);
+    for (const Layer& layer : reversed(layers_)) {
+      if (is_on_top(layer)) frame_reader->set_allocator(of_buffers_, layer.inner);
+    }
+  }
+
+  void renew() {
+    if (std::ranges::any_of(layers_, [&](const Layer& layer) { return is_on_top(layer); })) return;
+    const ShardwrightAllocator inner = frame_reader->allocator(of_buffers_);
+    const profile::ObjectAllocator hook =
+        scope_.watch(std::bit_cast<profile::ObjectAllocator>(inner));
+    layers_.push_back({inner, hook.context});
+    frame_reader->set_allocator(of_buffers_, std::bit_cast<ShardwrightAllocator>(hook));
   }
 
  private:
+  struct Layer {
+    ShardwrightAllocator inner;
+    void* hook_context;
+  };
+
+  bool is_on_top(const Layer& layer) const {
+    return frame_reader->allocator(of_buffers_).context == layer.hook_context;
+  }
+
+  profile::Scope& scope_;
   bool of_buffers_;
-  ShardwrightAllocator inner_;
-  ShardwrightAllocator hook_;
+  std::vector<Layer> layers_;
 };
 
 class MemoryScope {
@@ -124,7 +142,10 @@ class MemoryScope {
   void step(std::optional<std::pair<std::int64_t, std::int64_t>> cuda) {
     std::optional<profile::TorchCuda> totals;
     if (cuda) totals = {cuda->first, cuda->second};
-    if (scope_) scope_->step(totals);
+    if (!scope_) return;
+    objects_->renew();
+    buffers_->renew();
+    scope_->step(totals);
   }
 
   void set_paused(bool is_paused) {

@@ -6,6 +6,7 @@ import mmap
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import numpy
 import pytest
@@ -84,6 +85,17 @@ def test_small_python_objects_that_pile_up_are_growth(tmp_path, freed_before):
     # Each takes 448 bytes, and 8 in its list.
     assert marks(rank, "growth")["objects"] == about(8000 * 456 / MIB)
     assert rank["peak"] == about(16 * 8000 * 456 / MIB)
+
+
+def test_small_python_objects_are_seen_after_tracemalloc_has_stopped(tmp_path):
+    kept = [bytes(400) + b"%d" % i for i in range(200_000)][::1000]
+    tracemalloc.start()
+    with sw.profile_memory(tmp_path) as profile:
+        tracemalloc.stop()
+        for _ in range(16):
+            kept.append([bytes(400) + b"%d" % i for i in range(8000)])
+            profile.step()
+    assert profile.result.growth_per_step == about(8000 * 456 / MIB)
 
 
 def test_small_python_objects_that_are_replaced_are_no_growth(tmp_path):
