@@ -59,24 +59,32 @@ def replaced(team, folder, kind):
     return notes
 
 
+def peek(folder, flags):
+    for file in filter(Path.is_file, Path(folder).rglob("*")):
+        descriptor = os.open(file, flags)
+        os.read(descriptor, 1)
+        os.close(descriptor)
+
+
 def watched(team, folder, kind, second):
     """What one rank finds, each time just after the others have overwritten. They note errors."""
     job, side = rivals(team, second)
-    seeds = []
-    # The flags with which another program on its host reads the old files, if one does.
+    path, notes = f"{folder}/out", []
+
+    def load():
+        notes.append(side.load(path, kind))
+
+    # The flags with which another program on its host then reads the files, if one does.
     for seed, flags in enumerate([None, os.O_RDONLY, os.O_RDONLY | os.O_NONBLOCK, None], 1):
-        error = job == 1 and error_of(side.save, seed, f"{folder}/out", kind, overwrite=True)
+        if job == 1 and (error := error_of(side.save, seed, path, kind, overwrite=True)):
+            notes.append(error)
         team.meet()
-        if job == 2:
-            error = error_of(lambda: seeds.append(side.load(f"{folder}/out", kind)))
-            for file in Path(folder).rglob("*"):
-                if flags is not None and file.is_file():
-                    descriptor = os.open(file, flags)
-                    os.read(descriptor, 1)
-                    os.close(descriptor)
-        seeds += [error] if error else []
+        if job == 2 and (error := error_of(load)):
+            notes.append(error)
+        elif job == 2 and flags is not None:
+            peek(folder, flags)
         team.meet()
-    return seeds
+    return notes
 
 
 def raced(team, folder, kind, second):

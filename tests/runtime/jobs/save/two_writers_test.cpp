@@ -147,11 +147,11 @@ class ReplacedModels : public TwoWriters {
  protected:
   static std::string settings(int mark) { return "{\"mark\": " + std::to_string(mark) + "}"; }
   static ConvertOptions as(const std::string& format) {
-    return {.output = {.format = format,
-                       .overwrite = true,
-                       .sync = false,
-                       .threads = 1,
-                       .max_shard_size = 24},
+    return {.output = SaveOptions{.format = format,
+                                  .overwrite = true,
+                                  .sync = false,
+                                  .threads = 1,
+                                  .max_shard_size = 24},
             .shards = format == "hf" ? 0 : 2};
   }
   std::string make_model(const std::string& format, int mark, const Names& assets) const {
