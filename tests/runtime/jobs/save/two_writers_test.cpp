@@ -1,4 +1,7 @@
 // Another job acts in the destination, at the worst moment of a write.
+#include <fcntl.h>
+
+#include <cstdio>
 #include <filesystem>
 #include <future>
 #include <set>
@@ -168,6 +171,7 @@ TEST_F(ReplacedModels, AConversionNeverMixesTwoSavesOfItsSource) {
   namespace fs = std::filesystem;
   const Names assets{"config.json", "tokenizer_config.json"};
   const std::string source = scratch.path("source");
+  const std::string next = scratch.path("next");
   for (const std::string format : {"dcp", "hf", "torch-sharded"}) {
     // A set of ranks' files has no index to tell which files beside it are its own.
     const Names own_assets = format == "torch-sharded" ? Names() : assets;
@@ -175,11 +179,12 @@ TEST_F(ReplacedModels, AConversionNeverMixesTwoSavesOfItsSource) {
     std::set<float> outcomes;
     for (int operation = 0; !HasFailure(); ++operation) {
       SCOPED_TRACE(testing::Message() << format << ", before operation " << operation);
-      for (const std::string& folder : {source, destination}) fs::remove_all(folder);
-      fs::copy(saves[0], source, fs::copy_options::create_hard_links | fs::copy_options::recursive);
+      for (const std::string& folder : {source, next, destination}) fs::remove_all(folder);
+      fs::copy(saves[0], source);
+      fs::copy(saves[1], next);
+      // In one step, since the engine's other threads go on meanwhile.
       Interrupted interrupted(operation, [&] {
-        fs::remove_all(source);
-        fs::copy(saves[1], source);
+        renameat2(AT_FDCWD, next.c_str(), AT_FDCWD, source.c_str(), RENAME_EXCHANGE);
       });
       try {
         convert_checkpoint(interrupted, source, destination, as("hf"));
